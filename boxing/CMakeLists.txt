@@ -1,0 +1,1 @@
+plait_layer(boxing USES core kernels transport)

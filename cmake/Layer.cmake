@@ -1,0 +1,18 @@
+# plait_layer(NAME [USES layer...] [LIBRARIES target...]) makes the object library plait_NAME from
+# every source below the current folder.
+#
+# Its include path holds a link to its own folder and to those it uses, not the project's root, so
+# an include of any other layer does not compile.
+function(plait_layer name)
+  cmake_parse_arguments(ARG "" "" "USES;LIBRARIES" ${ARGN})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  add_library(plait_${name} OBJECT ${sources})
+
+  set(include_root ${PROJECT_BINARY_DIR}/layers/${name})
+  file(MAKE_DIRECTORY ${include_root})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${include_root}/${name} SYMBOLIC)
+  target_include_directories(plait_${name} PUBLIC ${include_root})
+
+  list(TRANSFORM ARG_USES PREPEND plait_)
+  target_link_libraries(plait_${name} PUBLIC ${ARG_USES} PRIVATE ${ARG_LIBRARIES})
+endfunction()

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+
+#include "core/dtype.h"
+#include "core/layout.h"
+
+namespace plait {
+
+/// The shape, dtype and layout of a tensor. Copies share one immutable value.
+class Meta {
+ public:
+  Meta() = default;
+  /// Refuses a negative or overflowing size, and a split of an axis that the shape lacks.
+  Meta(const Dims& shape, DType dtype, Layout layout = {});
+
+  explicit operator bool() const { return data_ != nullptr; }
+  const Dims& shape() const { return data_->shape; }
+  DType dtype() const { return data_->dtype; }
+  const Layout& layout() const { return data_->layout; }
+  const Placement& placement() const { return layout().placement(); }
+  bool is_global() const { return layout().is_global(); }
+  int ndim() const { return shape().size(); }
+  int64_t nbytes() const { return shape().product() * size_of(dtype()); }
+  Digest digest() const { return data_ ? data_->digest : 0; }
+
+  Meta with(Layout layout) const { return {shape(), dtype(), std::move(layout)}; }
+
+  bool operator==(const Meta& other) const {
+    return data_ == other.data_ || (digest() == other.digest() && shape() == other.shape() &&
+                                    dtype() == other.dtype() && layout() == other.layout());
+  }
+  /// Such as "float32 (4, 6) split(0) on ranks [0, 1]".
+  std::string str() const;
+
+ private:
+  struct Data {
+    Dims shape;
+    DType dtype;
+    Layout layout;
+    Digest digest;
+  };
+  std::shared_ptr<const Data> data_;
+};
+
+}  // namespace plait

@@ -1,0 +1,90 @@
+#include "core/view.h"
+
+#include <utility>
+
+namespace plait {
+namespace {
+
+std::pair<const std::byte*, const std::byte*> address_range(const View& view) {
+  int64_t low = 0, high = 1;
+  for (int axis = 0; axis < view.ndim(); ++axis) {
+    const int64_t reach = (view.shape[axis] - 1) * view.strides[axis];
+    (reach < 0 ? low : high) += reach;
+  }
+  return {view.data + low * size_of(view.dtype), view.data + high * size_of(view.dtype)};
+}
+
+}  // namespace
+
+View View::block(const Dims& offset, const Dims& size) const {
+  View part{data, dtype, size, strides};
+  if (data == nullptr || size.contains(0)) return part;
+  for (int axis = 0; axis < ndim(); ++axis) {
+    part.data += offset[axis] * strides[axis] * size_of(dtype);
+  }
+  return part;
+}
+
+View View::sliced(int axis, int64_t start, int64_t count, int64_t step) const {
+  View part = block(Dims::filled(ndim(), 0).with(axis, start), shape.with(axis, count));
+  if (count > 1) part.strides[axis] *= step;
+  return part;
+}
+
+View View::permuted(const Dims& order) const {
+  View result = *this;
+  for (int axis = 0; axis < ndim(); ++axis) {
+    result.shape[axis] = shape[order[axis]];
+    result.strides[axis] = strides[order[axis]];
+  }
+  return result;
+}
+
+View View::expanded(const Dims& target) const {
+  View result{data, dtype, target, Dims::filled(target.size(), 0)};
+  const int added = target.size() - ndim();
+  for (int axis = 0; axis < ndim(); ++axis) {
+    if (shape[axis] == target[added + axis]) result.strides[added + axis] = strides[axis];
+  }
+  return result;
+}
+
+std::optional<View> View::reshaped(const Dims& target) const {
+  View result = dense(data, dtype, target);
+  if (is_contiguous()) return result;
+  // From the last axis on, each new axis takes its elements from a run of evenly spaced ones.
+  int next = ndim() - 1;
+  int64_t run = 1, step = 1;
+  for (int axis = target.size() - 1; axis >= 0; --axis) {
+    while (run % target[axis] != 0) {
+      while (shape[next] == 1) --next;
+      if (run == 1) {
+        step = strides[next];
+      } else if (strides[next] != run * step) {
+        return std::nullopt;
+      }
+      run *= shape[next--];
+    }
+    result.strides[axis] = step;
+    step *= target[axis];
+    run /= target[axis];
+  }
+  return result;
+}
+
+bool may_overlap(const View& a, const View& b) {
+  if (a.numel() == 0 || b.numel() == 0) return false;
+  const auto [a_first, a_end] = address_range(a);
+  const auto [b_first, b_end] = address_range(b);
+  return a_first < b_end && b_first < a_end;
+}
+
+bool same_elements(const View& a, const View& b) {
+  if (a.data != b.data || a.dtype != b.dtype || a.shape != b.shape) return false;
+  for (int axis = 0; axis < a.ndim(); ++axis) {
+    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
+}
+
+}  // namespace plait

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "core/stream.h"
+#include "core/view.h"
+
+namespace plait::kernels {
+
+/// Names one random tensor. Its element at a row-major index is a Philox function of the seed, the
+/// offset and that index alone, so a region of it is the same however the tensor is cut. Draws
+/// with different offsets, or for different distributions, are independent.
+struct Draw {
+  uint64_t seed = 0;
+  uint64_t offset = 0;
+};
+
+// `out` is the region at `window` of the random tensor, and may be strided.
+
+/// Floating values in [low, high).
+void uniform(Stream& stream, Draw draw, double low, double high, const Window& window,
+             const View& out);
+void normal(Stream& stream, Draw draw, double mean, double deviation, const Window& window,
+            const View& out);
+/// Whole numbers in [low, high), in any dtype.
+void integers(Stream& stream, Draw draw, int64_t low, int64_t high, const Window& window,
+              const View& out);
+
+/// Multiplies each element by 0 with probability `p` (in [0, 1]) and by 1 / (1 - p) otherwise. The
+/// mask does not depend on the dtype. `out` is contiguous.
+void dropout(Stream& stream, Draw draw, double p, const Window& window, const View& x,
+             const View& out);
+
+}  // namespace plait::kernels

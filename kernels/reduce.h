@@ -1,0 +1,24 @@
+#pragma once
+
+#include "core/stream.h"
+#include "core/view.h"
+
+namespace plait::kernels {
+
+/// Reduces every axis along which `out` has size 1. Both have one dtype and one number of axes,
+/// but a kLogSumExp may also be written as `statistics_type`. No elements give the identity.
+/// Floating sums are pairwise or wider, so their error does not grow with the count.
+void reduce(Stream& stream, Reduction reduction, const View& x, const View& out);
+
+/// The int64 index of the first maximum (kMax) or minimum (kMin) along `axis`, where `out` has
+/// size 1. NaN beats every number.
+void arg_reduce(Stream& stream, Reduction reduction, const View& x, int axis, const View& out);
+
+/// The running kSum or kProduct along `axis`.
+void scan(Stream& stream, Reduction reduction, const View& x, int axis, const View& out);
+
+/// The int64 indices that sort `x` along `axis`, stably and with NaN as the largest value. If
+/// `indices` is shorter along that axis, it gets the first ones.
+void argsort(Stream& stream, const View& x, int axis, bool descending, const View& indices);
+
+}  // namespace plait::kernels

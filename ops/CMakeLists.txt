@@ -1,0 +1,1 @@
+plait_layer(ops USES worker)

@@ -1,0 +1,1 @@
+plait_layer(transport USES core kernels control)

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "control/member.h"
+#include "core/stream.h"
+#include "core/view.h"
+
+namespace plait {
+
+/// What both ends believe a message to be. It travels ahead of the data with the message's size and
+/// its sequence number for that ordered pair of ranks, and is compared before a byte is used.
+using Token = TensorId;
+
+/// The elements of `data`, which may be strided or empty, in row-major order.
+struct Send {
+  int peer;
+  Token token;
+  View data;
+  int label = 0;  ///< An index into the exchange's labels.
+};
+
+struct Receive {
+  int peer;
+  Token token;
+  View data;
+  int label = 0;
+  /// If set, data = reduction(base, message), element by element. It has the shape of `data`, and
+  /// may be the same elements.
+  std::optional<View> base;
+  Reduction reduction = Reduction::kSum;
+  /// An earlier receive, and a send, of as many elements, that this one may not overtake: it writes
+  /// element i only when they are done with theirs. The first fixes the order of a sum, and the
+  /// second lets a tensor be reduced in place.
+  int after_receive = -1;
+  int after_send = -1;
+  /// Set by a rank that cannot know the token's value part. The first message fills it in, and
+  /// others that share the pointer must agree. It outlives the exchange.
+  std::optional<Digest>* adopted_value = nullptr;
+};
+
+/// Messages that all make progress together, so that no order of them can deadlock. Those for one
+/// peer travel in the order listed. A rank is never its own peer.
+struct Exchange {
+  std::vector<Send> sends;
+  std::vector<Receive> receives;
+  std::vector<TransferLabel> labels;
+};
+
+/// Moves bytes between the ranks of a job, through a fixed amount of staging memory.
+class Transport {
+ public:
+  /// Connects on the first exchange, by the means that the member's config names.
+  explicit Transport(Member& member);
+  ~Transport();
+
+  /// At the event, every receive is complete and the memory of every send may be reused. A token
+  /// that differs is a ConsistencyError and a lost rank is a PeerError; both end the job. The
+  /// caller orders exchanges on different streams.
+  Event exchange(Stream& stream, Exchange exchange);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace plait
