@@ -1,0 +1,114 @@
+#include <cstring>
+
+#include "kernels/cpu/dense.h"
+#include "kernels/cpu/loop.h"
+#include "kernels/cpu/simd.h"
+#include "kernels/elementwise.h"
+
+namespace plait::kernels {
+namespace {
+
+constexpr int kTo = 0, kFrom = 1;
+
+/// Both sides of a tile stay in the first-level cache, so each line is fetched once.
+constexpr int64_t kTile = 32;
+
+/// An outer axis along which the source is dense while its rows are not, or 0.
+int transposed_axis(const Loop& loop, DType from) {
+  if (std::abs(loop.steps()[kFrom]) <= size_of(from) || loop.axes[0].size < 4) return 0;
+  for (int axis = 1; axis < loop.axis_count; ++axis) {
+    if (loop.axes[axis].steps[kFrom] == size_of(from)) return axis;
+  }
+  return 0;
+}
+
+void copy_in_tiles(const Loop& loop, int axis, DType from, DType to) {
+  const Loop::Axis along = loop.axes[0], across = loop.axes[axis];
+  const bool moves_words = from == to && size_of(to) == 4 && along.steps[kTo] == 4;
+  const auto copy_tile = [&](const std::byte* source, std::byte* target, int64_t rows,
+                             int64_t columns) {
+    if (moves_words) {
+      return simd().transpose(source, along.steps[kFrom], target, across.steps[kTo], columns, rows);
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      convert({source + row * across.steps[kFrom], from, along.steps[kFrom]},
+              {target + row * across.steps[kTo], to, along.steps[kTo]}, columns);
+    }
+  };
+  const Loop planes = loop.without(axis).without(0);
+  const int64_t bands = divide_up(across.size, kTile);
+  parallel_for(planes.numel * bands, kTile * along.size, [&](int64_t first, int64_t last) {
+    for (int64_t task = first; task < last; ++task) {
+      const int64_t plane = task / bands, row = task % bands * kTile;
+      planes.walk(plane, plane + 1, [&](const Loop::Pointers& at, int64_t) {
+        for (int64_t column = 0; column < along.size; column += kTile) {
+          copy_tile(at[kFrom] + row * across.steps[kFrom] + column * along.steps[kFrom],
+                    at[kTo] + row * across.steps[kTo] + column * along.steps[kTo],
+                    std::min(kTile, across.size - row), std::min(kTile, along.size - column));
+        }
+      });
+    }
+  });
+}
+
+template <class T>
+void write_sequence(T start, T step, int64_t first, const View& out) {
+  parallel_for(out.numel(), 1, [&](int64_t begin, int64_t end) {
+    T values[kChunk];
+    for (; begin < end; begin += kChunk) {
+      const int64_t count = std::min(kChunk, end - begin);
+      for (int64_t i = 0; i < count; ++i) values[i] = start + T(first + begin + i) * step;
+      convert({values, kDTypeOf<T>}, {out.data + begin * size_of(out.dtype), out.dtype}, count);
+    }
+  });
+}
+
+}  // namespace
+
+void copy_now(const View& from, const View& to) {
+  const Loop loop{&to, &from};
+  if (loop.numel == 0) return;
+  if (const int axis = transposed_axis(loop, from.dtype)) {
+    return copy_in_tiles(loop, axis, from.dtype, to.dtype);
+  }
+  const int64_t size = size_of(to.dtype);
+  const int64_t to_step = loop.steps()[kTo], from_step = loop.steps()[kFrom];
+  if (from.dtype == to.dtype && to_step == size && from_step == size) {
+    return loop.run([&](const Loop::Pointers& at, int64_t count) {
+      std::memmove(at[kTo], at[kFrom], count * size);
+    });
+  }
+  loop.run([&](const Loop::Pointers& at, int64_t count) {
+    convert({at[kFrom], from.dtype, from_step}, {at[kTo], to.dtype, to_step}, count);
+  });
+}
+
+void fill_now(Scalar value, const View& out) {
+  const double floating = value.as_double();
+  const int64_t integer = value.as_int();
+  uint64_t element = 0;
+  convert(value.is_floating() ? Spaced<const void>{&floating, DType::kFloat64}
+                              : Spaced<const void>{&integer, DType::kInt64},
+          {&element, out.dtype}, 1);
+  copy_now(View::dense(&element, out.dtype, {}), out);
+}
+
+void copy(Stream& stream, const View& from, const View& to) {
+  stream.run([=] { copy_now(from, to); });
+}
+
+void fill(Stream& stream, Scalar value, const View& out) {
+  stream.run([=] { fill_now(value, out); });
+}
+
+void arange(Stream& stream, Scalar start, Scalar step, int64_t first, const View& out) {
+  stream.run([=] {
+    if (start.is_floating() || step.is_floating()) {
+      write_sequence(start.as_double(), step.as_double(), first, out);
+    } else {
+      write_sequence(start.as_int(), step.as_int(), first, out);
+    }
+  });
+}
+
+}  // namespace plait::kernels

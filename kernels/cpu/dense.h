@@ -1,0 +1,70 @@
+#pragma once
+
+// A fused kernel is written for dense memory of its compute type. These classes give it that: the
+// view's own memory in the usual case, and otherwise a converted copy.
+
+#include "core/view.h"
+#include "kernels/cpu/convert.h"
+#include "kernels/cpu/scratch.h"
+
+namespace plait::kernels {
+
+/// `copy` and `fill` for a caller that is already on the stream.
+void copy_now(const View& from, const View& to);
+void fill_now(Scalar value, const View& out);
+
+/// Dense memory of `dtype` that stands for a view, which must outlive it.
+class StandIn {
+ public:
+  StandIn(const View& view, DType dtype)
+      : view_(view),
+        dtype_(dtype),
+        is_copy_(view.dtype != dtype || !view.is_contiguous()),
+        copy_(is_copy_ ? view.numel() * size_of(dtype) : 0) {}
+
+  std::byte* bytes() const { return is_copy_ ? copy_.data() : view_.data; }
+  /// Takes the values of the view.
+  void read() const {
+    if (is_copy_) copy_now(view_, View::dense(bytes(), dtype_, view_.shape));
+  }
+  /// Gives the values to the view.
+  void write() const {
+    if (is_copy_) copy_now(View::dense(bytes(), dtype_, view_.shape), view_);
+  }
+
+ private:
+  const View& view_;
+  DType dtype_;
+  bool is_copy_;
+  ScratchBytes copy_;
+};
+
+/// Its values reach the view at `write()`.
+template <class T>
+class Output : public StandIn {
+ public:
+  explicit Output(const View& view) : StandIn(view, kDTypeOf<T>) {}
+  explicit Output(View&&) = delete;
+
+  T* data() const { return reinterpret_cast<T*>(bytes()); }
+  T& operator[](int64_t i) const { return data()[i]; }
+};
+
+template <class T>
+class Input : private StandIn {
+ public:
+  explicit Input(const View& view) : StandIn(view, kDTypeOf<T>) { read(); }
+  explicit Input(View&&) = delete;
+
+  const T* data() const { return reinterpret_cast<const T*>(bytes()); }
+  const T& operator[](int64_t i) const { return data()[i]; }
+};
+
+/// The number of elements in the axes [first, last).
+inline int64_t extent(const Dims& shape, int first, int last) {
+  int64_t count = 1;
+  for (int axis = first; axis < last; ++axis) count *= shape[axis];
+  return count;
+}
+
+}  // namespace plait::kernels

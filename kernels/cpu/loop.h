@@ -1,0 +1,80 @@
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "core/view.h"
+#include "kernels/cpu/parallel.h"
+
+namespace plait::kernels {
+
+/// A walk over several strided views at once, in as few and as long rows as they allow. The views
+/// are broadcast to the shape of the first, and the axes are ordered as that one lies in memory.
+/// Along any one axis the walk goes upwards.
+struct Loop {
+  static constexpr int kMaxViews = 4;
+  using Pointers = std::array<std::byte*, kMaxViews>;
+  using Steps = std::array<int64_t, kMaxViews>;
+
+  struct Axis {
+    int64_t size;
+    Steps steps;  ///< In bytes, for each view.
+  };
+
+  explicit Loop(std::span<const View* const> views);
+  Loop(std::initializer_list<const View*> views) : Loop(std::span(views.begin(), views.size())) {}
+
+  /// The bytes between the elements of a row, for each view.
+  const Steps& steps() const { return axes[0].steps; }
+  /// The same walk with one axis held at its start.
+  Loop without(int axis) const;
+
+  /// Calls `row(pointers, count)` on runs of elements that cover the positions [first, last).
+  template <class Row>
+  void walk(int64_t first, int64_t last, const Row& row) const {
+    if (first == last) return;
+    Pointers at = start;
+    int64_t index[kMaxDims] = {};
+    for (int64_t axis = 0, rest = first; rest != 0; rest /= axes[axis++].size) {
+      index[axis] = rest % axes[axis].size;
+      advance(at, axis, index[axis]);
+    }
+    while (true) {
+      const int64_t count = std::min(axes[0].size - index[0], last - first);
+      row(at, count);
+      first += count;
+      if (first == last) return;
+      int axis = 0;
+      do {
+        advance(at, axis, -index[axis]);
+        index[axis++] = 0;
+      } while (index[axis] + 1 == axes[axis].size);
+      ++index[axis];
+      advance(at, axis, 1);
+    }
+  }
+
+  /// Walks all positions, on several threads if there are many.
+  template <class Row>
+  void run(const Row& row, int64_t cost = 1) const {
+    parallel_for(numel, cost, [&](int64_t first, int64_t last) { walk(first, last, row); });
+  }
+
+  int64_t numel = 1;
+  int axis_count = 0;   ///< At least 1.
+  Axis axes[kMaxDims];  ///< Innermost first.
+  Pointers start{};
+
+ private:
+  void advance(Pointers& at, int64_t axis, int64_t count) const {
+    for (int view = 0; view < kMaxViews; ++view) at[view] += count * axes[axis].steps[view];
+  }
+};
+
+/// The coordinates of a row-major `index`.
+Dims unravel(int64_t index, const Dims& shape);
+
+/// The part of `view` at a row-major `index` of its first `axes` axes, without those axes.
+View item_at(const View& view, int axes, int64_t index);
+
+}  // namespace plait::kernels

@@ -1,0 +1,57 @@
+#include "kernels/cpu/parallel.h"
+
+#include <omp.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <exception>
+
+#include "core/error.h"
+#include "kernels/threads.h"
+
+namespace plait::kernels {
+namespace {
+
+// These describe the process, as OpenMP's pool of threads does.
+std::atomic<int> chosen_count = omp_get_max_threads();
+std::atomic<bool> is_forked_child = false;
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+
+}  // namespace
+
+int thread_count() { return is_forked_child ? 1 : chosen_count.load(); }
+
+void set_thread_count(int count) {
+  if (count < 1) fail<ValueError>("the number of threads must be positive, but got {}", count);
+  chosen_count = count;
+}
+
+void run_on_threads(int64_t count, int64_t most_threads, const void* body,
+                    void (*call)(const void* body, int64_t first, int64_t last)) {
+  const int threads = static_cast<int>(std::min<int64_t>(thread_count(), most_threads));
+  if (threads == 1 || omp_in_parallel() != 0) return call(body, 0, count);
+  std::exception_ptr error;
+  int failed_part = threads;
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  for (int part = 0; part < threads; ++part) {
+    try {
+      call(body, count * part / threads, count * (part + 1) / threads);
+    } catch (...) {
+#pragma omp critical(plait_kernel_error)
+      if (part < failed_part) {
+        failed_part = part;
+        error = std::current_exception();
+      }
+    }
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+LibraryThreads::LibraryThreads() : previous_(omp_get_max_threads()) {
+  omp_set_num_threads(thread_count());
+}
+
+LibraryThreads::~LibraryThreads() { omp_set_num_threads(previous_); }
+
+}  // namespace plait::kernels

@@ -1,0 +1,92 @@
+// The one source that includes Highway, whose headers are slow to compile. foreach_target.h
+// includes this file again for each instruction set, and `simd` picks one at run time.
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "kernels/cpu/simd.h"
+#include "kernels/function_traits.h"
+#include "kernels/philox.h"
+
+// x86 gets AVX-512, AVX2 and a plain fallback. `Pack` needs a vector size that is fixed.
+#ifndef HWY_DISABLED_TARGETS
+#define HWY_DISABLED_TARGETS \
+  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+#endif
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/simd/loops.cpp"
+#include <hwy/foreach_target.h>
+// After foreach_target.h, as Highway requires.
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace plait::kernels::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// The vector overloads below would otherwise hide these.
+using kernels::maximum;
+using kernels::minimum;
+
+#include "kernels/cpu/simd/pack-inl.h"
+// After the type that it extends.
+#include "kernels/cpu/simd/math-inl.h"
+// After both.
+#include "kernels/cpu/simd/map-inl.h"
+#include "kernels/cpu/simd/memory-inl.h"
+#include "kernels/cpu/simd/optimizer-inl.h"
+#include "kernels/cpu/simd/product-inl.h"
+#include "kernels/cpu/simd/random-inl.h"
+#include "kernels/cpu/simd/rows-inl.h"
+
+template <class T>
+FloatingLoops<T> floating_loops() {
+  return {.sum = row_sum<T>,
+          .dot = row_dot<T>,
+          .maximum = row_extreme<T, true>,
+          .minimum = row_extreme<T, false>,
+          .log_sum_exp = row_log_sum_exp<T>,
+          .softmax = row_softmax<T>,
+          .log_softmax = row_log_softmax<T>,
+          .softmax_grad = row_softmax_grad<T>,
+          .log_softmax_grad = row_log_softmax_grad<T>,
+          .probabilities = row_probabilities<T>,
+          .layer_norm = row_layer_norm<T>,
+          .layer_norm_grad = row_layer_norm_grad<T>,
+          .adam = adam_row<T>,
+          .sgd = sgd_row<T>,
+          .multiply = multiply<T>};
+}
+
+HWY_NOINLINE SimdLoops gather_loops() {
+  return {.map_rows = vector_rows(),
+          .floats = floating_loops<float>(),
+          .doubles = floating_loops<double>(),
+          .repeat = repeat,
+          .transpose = transpose,
+          .philox = philox_blocks,
+          .normal = normal_row,
+          .dropout = dropout_row};
+}
+
+const SimdLoops* target_loops() {
+  static const SimdLoops loops = gather_loops();
+  return &loops;
+}
+
+}  // namespace
+}  // namespace plait::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace plait::kernels {
+
+HWY_EXPORT(target_loops);
+
+const SimdLoops& simd() { return *HWY_DYNAMIC_DISPATCH(target_loops)(); }
+
+}  // namespace plait::kernels
+#endif
