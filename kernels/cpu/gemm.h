@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+
+namespace plait::kernels {
+
+template <class T>
+struct Matrix {
+  const T* data;
+  int64_t rows, columns;
+  int64_t row_stride, column_stride;
+
+  static Matrix dense(const T* data, int64_t rows, int64_t columns) {
+    return {data, rows, columns, columns, 1};
+  }
+  Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+  Matrix block(int64_t row, int64_t column, int64_t row_count, int64_t column_count) const {
+    return {data + row * row_stride + column * column_stride, row_count, column_count, row_stride,
+            column_stride};
+  }
+};
+
+/// c = start + a b for a dense `c`, in float, double or int64. `start` is null for zero, `c`
+/// itself, or one row that every row gets.
+template <class T>
+void gemm(const Matrix<T>& a, const Matrix<T>& b, const T* start, T* c);
+
+}  // namespace plait::kernels

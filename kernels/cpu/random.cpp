@@ -1,0 +1,185 @@
+#include "kernels/random.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "kernels/cpu/dense.h"
+#include "kernels/cpu/dropout.h"
+#include "kernels/cpu/loop.h"
+#include "kernels/cpu/simd.h"
+
+namespace plait::kernels {
+namespace {
+
+/// Goes into Philox's key, so each distribution has a sequence of its own. These numbers, and how
+/// many words an element takes, define the values that a seed gives.
+enum class Distribution : uint64_t { kUniform = 1, kNormal = 2, kIntegers = 3, kDropout = 4 };
+
+/// The random words of up to kChunk elements.
+class Words {
+ public:
+  Words(Draw draw, Distribution distribution, int words_each, int64_t index, int64_t count) {
+    const int each_block = 4 / words_each;
+    const int64_t skipped = index % each_block * words_each;
+    const int64_t blocks = divide_up(skipped + count * words_each, 4);
+    const uint64_t key = mix(static_cast<uint64_t>(distribution), draw.seed);
+    simd().philox(key, draw.offset, index / each_block, blocks, buffer_);
+    first_ = buffer_ + skipped;
+  }
+  Words(const Words&) = delete;
+
+  const uint32_t* data() const { return first_; }
+  uint64_t pair(int64_t i) const { return first_[2 * i] | uint64_t{first_[2 * i + 1]} << 32; }
+  /// In [0, 1), from 53 bits of a pair.
+  double fraction(int64_t i) const { return static_cast<int64_t>(pair(i) >> 11) * 0x1p-53; }
+
+ private:
+  alignas(64) uint32_t buffer_[4 * kChunk + kPhiloxSlack];
+  const uint32_t* first_;
+};
+
+/// Calls `run(index, position, count)` on runs of at most kChunk elements that are consecutive both
+/// in the whole tensor, from `index` on, and in the dense region, from `position` on.
+template <class Run>
+void each_run(const Window& window, const Dims& shape, const Run& run) {
+  int cut = shape.size();  // the axes from `cut` on make one run
+  while (cut > 0 && (cut == shape.size() || shape[cut] == window.whole[cut])) --cut;
+  const int64_t length = extent(shape, cut, shape.size());
+  const Dims strides = contiguous_strides(window.whole);
+  int64_t origin = 0;
+  for (int axis = 0; axis < shape.size(); ++axis) origin += window.offset[axis] * strides[axis];
+  parallel_for(shape.product(), 8, [&](int64_t position, int64_t last) {
+    while (position < last) {
+      const int64_t within = position % length;
+      int64_t index = origin + within, rest = position / length;
+      for (int axis = cut - 1; rest != 0; rest /= shape[axis--]) {
+        index += rest % shape[axis] * strides[axis];
+      }
+      const int64_t count = std::min({kChunk, length - within, last - position});
+      run(index, position, count);
+      position += count;
+    }
+  });
+}
+
+/// Fills `out` from `make(index, values, count)`, which gives values of T.
+template <class T, class Make>
+void generate(const Window& window, const View& out, const Make& make) {
+  const StandIn dense(out, out.dtype);
+  each_run(window, out.shape, [&](int64_t index, int64_t position, int64_t count) {
+    alignas(64) T values[kChunk];
+    make(index, values, count);
+    convert({values, kDTypeOf<T>}, {dense.bytes() + position * size_of(out.dtype), out.dtype},
+            count);
+  });
+  dense.write();
+}
+
+/// Rounds values to those that the floating `dtype` can hold.
+template <class T>
+void round_to(DType dtype, T* values, int64_t count) {
+  if (dtype == kDTypeOf<T>) return;
+  uint16_t narrow[kChunk];
+  convert({values, kDTypeOf<T>}, {narrow, dtype}, count);
+  convert({narrow, dtype}, {values, kDTypeOf<T>}, count);
+}
+
+template <class T>
+void uniform_now(Draw draw, double low, double high, const Window& window, const View& out) {
+  constexpr bool kIsFloat = std::is_same_v<T, float>;
+  T bounds[] = {static_cast<T>(low), static_cast<T>(high)};
+  round_to(out.dtype, bounds, 2);
+  generate<T>(window, out, [&](int64_t index, T* values, int64_t count) {
+    const Words words(draw, Distribution::kUniform, kIsFloat ? 1 : 2, index, count);
+    for (int64_t i = 0; i < count; ++i) {
+      const double fraction = kIsFloat ? (words.data()[i] >> 8) * 0x1p-24 : words.fraction(i);
+      values[i] = static_cast<T>(low + fraction * (high - low));
+    }
+    // Rounding may reach the upper bound, which is excluded.
+    round_to(out.dtype, values, count);
+    for (int64_t i = 0; i < count; ++i) {
+      if (values[i] >= bounds[1]) values[i] = bounds[0];
+    }
+  });
+}
+
+}  // namespace
+
+template <class T>
+void drop_run(Draw draw, double p, int64_t index, const T* x, T* out, int64_t count) {
+  const auto threshold = static_cast<int32_t>(std::min<double>(p * 0x1p31, INT32_MAX));
+  const auto scale = static_cast<T>(p < 1 ? 1 / (1 - p) : 0);
+  for (int64_t first = 0; first < count; first += kChunk) {
+    const int64_t size = std::min(kChunk, count - first);
+    const Words words(draw, Distribution::kDropout, 1, index + first, size);
+    if constexpr (std::is_same_v<T, float>) {
+      simd().dropout(words.data(), threshold, scale, x + first, out + first, size);
+    } else {
+      for (int64_t i = 0; i < size; ++i) {
+        out[first + i] = x[first + i] * (words.data()[i] >> 1 < threshold ? 0 : scale);
+      }
+    }
+  }
+}
+
+template void drop_run(Draw, double, int64_t, const float*, float*, int64_t);
+template void drop_run(Draw, double, int64_t, const double*, double*, int64_t);
+
+void uniform(Stream& stream, Draw draw, double low, double high, const Window& window,
+             const View& out) {
+  stream.run([=] {
+    with_floating_type(out.dtype, [&]<class T>() { uniform_now<T>(draw, low, high, window, out); });
+  });
+}
+
+void normal(Stream& stream, Draw draw, double mean, double deviation, const Window& window,
+            const View& out) {
+  stream.run([=] {
+    if (out.dtype != DType::kFloat64) {
+      return generate<float>(window, out, [&](int64_t index, float* values, int64_t count) {
+        const Words words(draw, Distribution::kNormal, 2, index, count);
+        simd().normal(words.data(), mean, deviation, values, count);
+      });
+    }
+    generate<double>(window, out, [&](int64_t index, double* values, int64_t count) {
+      const Words words(draw, Distribution::kNormal, 4, index, count);
+      for (int64_t i = 0; i < count; ++i) {
+        const double radius = std::sqrt(-2 * std::log(1 - words.fraction(2 * i)));
+        values[i] =
+            mean + deviation * radius * std::cos(std::numbers::pi * words.fraction(2 * i + 1));
+      }
+    });
+  });
+}
+
+void integers(Stream& stream, Draw draw, int64_t low, int64_t high, const Window& window,
+              const View& out) {
+  stream.run([=] {
+    const __uint128_t range = static_cast<uint64_t>(high) - static_cast<uint64_t>(low);
+    generate<int64_t>(window, out, [&](int64_t index, int64_t* values, int64_t count) {
+      // A fraction of 128 bits times the range has no bias to speak of, and needs no retries.
+      const Words words(draw, Distribution::kIntegers, 4, index, count);
+      for (int64_t i = 0; i < count; ++i) {
+        const __uint128_t scaled =
+            range * words.pair(2 * i) + (range * words.pair(2 * i + 1) >> 64);
+        values[i] = low + static_cast<int64_t>(scaled >> 64);
+      }
+    });
+  });
+}
+
+void dropout(Stream& stream, Draw draw, double p, const Window& window, const View& x,
+             const View& out) {
+  stream.run([=] {
+    with_floating_type(x.dtype, [&]<class T>() {
+      const Input<T> values(x);
+      const Output<T> result(out);
+      each_run(window, out.shape, [&](int64_t index, int64_t position, int64_t count) {
+        drop_run(draw, p, index, values.data() + position, result.data() + position, count);
+      });
+      result.write();
+    });
+  });
+}
+
+}  // namespace plait::kernels

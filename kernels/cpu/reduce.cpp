@@ -1,0 +1,208 @@
+#include "kernels/cpu/reduce.h"
+
+#include "kernels/cpu/dense.h"
+#include "kernels/cpu/map_table.h"
+#include "kernels/cpu/parallel.h"
+#include "kernels/math.h"
+#include "kernels/optimizer.h"
+#include "kernels/reduce.h"
+
+namespace plait::kernels {
+namespace {
+
+/// Results of parts of a row are joined in this type.
+template <class T>
+using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
+
+/// A long row is cut into pieces of a fixed size, so the threads do not change the result.
+constexpr int64_t kPiece = 64 * kChunk;
+
+Scalar identity(Reduction reduction, DType dtype) {
+  if (reduction == Reduction::kSum) return 0;
+  if (reduction == Reduction::kProduct) return 1;
+  const bool lowest = reduction != Reduction::kMin;
+  if (is_floating(dtype)) return lowest ? -kInfinity<double> : kInfinity<double>;
+  if (dtype == DType::kBool || dtype == DType::kUInt8) return lowest ? 0 : 255;
+  const int64_t highest = INT64_MAX >> (64 - 8 * size_of(dtype));
+  return lowest ? -highest - 1 : highest;
+}
+
+template <class T>
+T join(Reduction reduction, T a, T b) {
+  if (reduction == Reduction::kSum) return a + b;
+  if (reduction == Reduction::kProduct) return a * b;
+  if (reduction == Reduction::kMin) return minimum(a, b);
+  if constexpr (std::is_floating_point_v<T>) {
+    if (reduction == Reduction::kLogSumExp) return log_add_exp(a, b);
+  }
+  return maximum(a, b);
+}
+
+/// Joins `leaf(first, last)` of runs no longer than `run`, as a balanced tree.
+template <class Leaf>
+auto pairwise(Reduction reduction, int64_t first, int64_t last, int64_t run, const Leaf& leaf) {
+  if (last - first <= run) return leaf(first, last);
+  const int64_t middle = first + divide_up(last - first, run) / 2 * run;
+  const auto left = pairwise(reduction, first, middle, run, leaf);
+  return join(reduction, left, pairwise(reduction, middle, last, run, leaf));
+}
+
+template <class T>
+Wide<T> reduce_run(Reduction reduction, const T* x, int64_t count) {
+  if constexpr (std::is_floating_point_v<T>) {
+    const FloatingLoops<T>& loops = simd().of<T>();
+    if (reduction == Reduction::kSum) return loops.sum(x, count);
+    if (reduction == Reduction::kMax) return loops.maximum(x, count);
+    if (reduction == Reduction::kMin) return loops.minimum(x, count);
+    if (reduction == Reduction::kLogSumExp) return loops.log_sum_exp(x, count);
+  }
+  Wide<T> result = x[0];
+  for (int64_t i = 1; i < count; ++i) result = join<Wide<T>>(reduction, result, x[i]);
+  return result;
+}
+
+/// Dense elements of any dtype, seen as [outer, count, inner], of which `count` is reduced.
+struct Slab {
+  template <class T>
+  const T* values(int64_t first, int64_t size, T* buffer) const {
+    return values_as(data + first * size_of(dtype), dtype, size, buffer);
+  }
+
+  const std::byte* data;
+  DType dtype;
+  int64_t outer, count, inner;
+};
+
+/// For an `inner` of 1. `of_run(values, count)` reduces a run of a row.
+template <class T, class OfRun>
+void reduce_rows(Reduction reduction, const Slab& x, T* out, const OfRun& of_run) {
+  const int64_t pieces = divide_up(x.count, kPiece);
+  const int64_t run = x.dtype == kDTypeOf<T> ? 4 * kChunk : kChunk;
+  const Scratch<Wide<T>> partial(pieces > 1 ? x.outer * pieces : 0);
+  parallel_for(x.outer * pieces, x.count / pieces + 16, [&](int64_t first, int64_t last) {
+    T buffer[kChunk];
+    const auto leaf = [&](int64_t begin, int64_t end) -> Wide<T> {
+      return of_run(x.values(begin, end - begin, buffer), end - begin);
+    };
+    for (int64_t task = first; task < last; ++task) {
+      if (pieces == 1) {
+        out[task] = pairwise(reduction, task * x.count, (task + 1) * x.count, run, leaf);
+        continue;
+      }
+      const int64_t row = task / pieces * x.count, begin = task % pieces * kPiece;
+      partial[task] =
+          pairwise(reduction, row + begin, row + std::min(begin + kPiece, x.count), run, leaf);
+    }
+  });
+  for (int64_t row = 0; pieces > 1 && row < x.outer; ++row) {
+    out[row] = pairwise(reduction, row * pieces, (row + 1) * pieces, 1,
+                        [&](int64_t piece, int64_t) { return partial[piece]; });
+  }
+}
+
+/// Joins `rows` rows of `width` elements from element `first` on, as a balanced tree.
+template <class T>
+void join_rows(MapRow function, const Slab& x, int64_t first, int64_t rows, int64_t width, T* out) {
+  constexpr int64_t kChain = 8;
+  static constexpr Scalar kNoParameters[2];
+  alignas(64) T buffer[kChunk];
+  const auto join_into_out = [&](const T* a, const T* b) {
+    const void* inputs[] = {a, b};
+    function(inputs, out, width, kNoParameters);
+  };
+  if (rows > kChain) {
+    join_rows(function, x, first, rows / 2, width, out);
+    join_rows(function, x, first + rows / 2 * x.inner, rows - rows / 2, width, buffer);
+    return join_into_out(out, buffer);
+  }
+  const T* so_far = x.values(first, width, out);
+  for (int64_t row = 1; row < rows; ++row, so_far = out) {
+    join_into_out(so_far, x.values(first + row * x.inner, width, buffer));
+  }
+  if (so_far != out) std::copy_n(so_far, width, out);
+}
+
+template <class T>
+void reduce_slab(Reduction reduction, const Slab& x, T* out) {
+  if (x.inner == 1) {
+    return reduce_rows(reduction, x, out, [&](const T* values, int64_t count) {
+      return reduce_run(reduction, values, count);
+    });
+  }
+  const MapRow function = joining_function(reduction).row(kDTypeOf<T>);
+  const int64_t bands = divide_up(x.inner, kChunk);
+  parallel_for(x.outer * bands, x.count * (x.inner / bands), [&](int64_t first, int64_t last) {
+    for (int64_t task = first; task < last; ++task) {
+      const int64_t item = task / bands, column = task % bands * kChunk;
+      join_rows(function, x, item * x.count * x.inner + column, x.count,
+                std::min(kChunk, x.inner - column), out + item * x.inner + column);
+    }
+  });
+}
+
+/// Reduces the innermost run of reduced axes of the dense `x`, and then the others in turn.
+template <class T>
+void reduce_dense(Reduction reduction, const std::byte* x, DType dtype, const Dims& shape,
+                  const Dims& kept, T* out) {
+  int last = shape.size();
+  while (shape[last - 1] == kept[last - 1]) --last;
+  Dims rest = shape;
+  int first = last;
+  while (first > 0 && kept[first - 1] == 1) rest[--first] = 1;
+  const Slab slab{x, dtype, extent(shape, 0, first), extent(shape, first, last),
+                  extent(shape, last, shape.size())};
+  if (rest == kept) return reduce_slab(reduction, slab, out);
+  const Scratch<T> partial(slab.outer * slab.inner);
+  reduce_slab(reduction, slab, partial.data());
+  reduce_dense(reduction, reinterpret_cast<const std::byte*>(partial.data()), kDTypeOf<T>, rest,
+               kept, out);
+}
+
+/// The axes of `x` from the outermost in memory to the innermost.
+Dims memory_order(const View& x) {
+  Dims order;
+  for (int axis = 0; axis < x.ndim(); ++axis) {
+    order.push_back(axis);
+    for (int i = axis; i > 0 && x.strides[order[i - 1]] < x.strides[axis]; --i) {
+      std::swap(order[i - 1], order[i]);
+    }
+  }
+  return order;
+}
+
+}  // namespace
+
+void reduce_now(Reduction reduction, const View& x, const View& out) {
+  if (x.numel() == 0) return fill_now(identity(reduction, out.dtype), out);
+  if (x.shape == out.shape) return copy_now(x, out);
+  // In memory order, a transposed tensor is dense and needs no copy.
+  const Dims order = memory_order(x);
+  const View source = x.permuted(order), target = out.permuted(order);
+  const StandIn dense(source, x.dtype);
+  dense.read();
+  with_compute_type(x.dtype, [&]<class T>() {
+    const Output<T> result(target);
+    reduce_dense(reduction, dense.bytes(), x.dtype, source.shape, target.shape, result.data());
+    result.write();
+  });
+}
+
+void reduce(Stream& stream, Reduction reduction, const View& x, const View& out) {
+  stream.run([=] { reduce_now(reduction, x, out); });
+}
+
+void square_sum(Stream& stream, const View& x, const View& out) {
+  stream.run([=] {
+    if (x.numel() == 0) return fill_now(0, out);
+    const View source = x.permuted(memory_order(x));
+    const StandIn dense(source, x.dtype);
+    dense.read();
+    with_floating_type(x.dtype, [&]<class T>() {
+      const auto dot = simd().of<T>().dot;
+      reduce_rows(Reduction::kSum, Slab{dense.bytes(), x.dtype, 1, x.numel(), 1}, out.as<T>(),
+                  [&](const T* values, int64_t count) { return dot(values, values, count); });
+    });
+  });
+}
+
+}  // namespace plait::kernels
