@@ -1,0 +1,80 @@
+"""plait: write a model once, as if for one big device, and say where each tensor lives."""
+
+# Each family of functions lists its public names in `__all__`.
+# ruff: noqa: F403
+
+from math import e as e
+from math import inf as inf
+from math import nan as nan
+from math import pi as pi
+
+from plait import _C, _job
+from plait import autograd as autograd
+from plait import comm as comm
+from plait import cuda as cuda
+from plait import env as env
+from plait import linalg as linalg
+from plait import memory as memory
+from plait import nn as nn
+from plait import optim as optim
+from plait import sbp as sbp
+from plait import utils as utils
+from plait._C import ConsistencyError as ConsistencyError
+from plait._C import Generator as Generator
+from plait._C import PeerError as PeerError
+from plait._C import RecursiveBoxingError as RecursiveBoxingError
+from plait._C import dtype as dtype
+from plait._C import get_num_threads as get_num_threads
+from plait._C import placement as placement
+from plait._C import promote_types as promote_types
+from plait._C import result_type as result_type
+from plait._C import set_num_threads as set_num_threads
+from plait._casts import global_to_global as global_to_global
+from plait._casts import local_to_global as local_to_global
+from plait._casts import to_global as to_global
+from plait._casts import to_local as to_local
+from plait._custom_op import custom_op as custom_op
+from plait._device import device as device
+from plait._dtypes import can_cast as can_cast
+from plait._dtypes import finfo as finfo
+from plait._dtypes import get_default_dtype as get_default_dtype
+from plait._dtypes import iinfo as iinfo
+from plait._ops.activations import *
+from plait._ops.arguments import broadcast_shapes as broadcast_shapes
+from plait._ops.assembly import *
+from plait._ops.conversion import *
+from plait._ops.creation import *
+from plait._ops.einsum import *
+from plait._ops.indexing import *
+from plait._ops.ordering import *
+from plait._ops.pointwise import *
+from plait._ops.products import *
+from plait._ops.random import *
+from plait._ops.reductions import *
+from plait._ops.shape import *
+from plait._ops.subscripts import index_put as index_put
+from plait._printing import set_printoptions as set_printoptions
+from plait._shard import shard as shard
+from plait._size import Size as Size
+from plait._tensor import Tensor as Tensor
+from plait._typed_tensors import *
+from plait.autograd import enable_grad as enable_grad
+from plait.autograd import inference_mode as inference_mode
+from plait.autograd import is_grad_enabled as is_grad_enabled
+from plait.autograd import no_grad as no_grad
+from plait.autograd import set_grad_enabled as set_grad_enabled
+
+bool = dtype.bool
+uint8 = dtype.uint8
+int8 = char = dtype.int8
+int16 = short = dtype.int16
+int32 = int = dtype.int32
+int64 = long = dtype.int64
+float16 = half = dtype.float16
+bfloat16 = dtype.bfloat16
+float32 = float = dtype.float32
+float64 = double = dtype.float64
+
+default_generator = _C.default_generator()
+
+_job.install()

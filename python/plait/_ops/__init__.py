@@ -1,0 +1,10 @@
+"""PyTorch's functions, a family a file, as plain compositions of the runtime's primitives.
+
+Each gives the one-process answer on every layout. To keep that true, a function here
+
+- branches only on what all ranks know alike: arguments, shapes, dtypes and layouts;
+- makes its helper tensors with `layouts.constant` and `layouts.positions`, which follow the
+  input's placement and not `global_mode`;
+- takes a shape that depends on data from `_C.whole_value`;
+- avoids reshapes that merge axes, since merging an unevenly split axis moves data.
+"""

@@ -1,0 +1,180 @@
+"""Between tensors and NumPy arrays, Python values and other dtypes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait import _C
+from plait._device import CPU, DeviceLike, check_available
+from plait._dtypes import NUMPY_TYPES
+from plait._ops import primitives as prim
+
+if TYPE_CHECKING:
+    from plait._tensor import Tensor
+
+__all__ = ["cast", "from_dlpack", "from_numpy", "is_floating_point", "is_tensor", "numel"]
+
+
+def _check_array_dtype(op: str, array: NDArray[Any]) -> None:
+    if array.dtype.newbyteorder("=") not in NUMPY_TYPES.values():
+        known = ", ".join(str(each) for each in NUMPY_TYPES.values())
+        raise TypeError(f"{op}: cannot hold data of dtype {array.dtype}; convert to one of {known}")
+
+
+def is_shareable(array: NDArray[Any]) -> bool:
+    """Whether a tensor can lie on the memory of this array."""
+    return (
+        array.flags.aligned
+        and array.flags.writeable
+        and array.dtype in NUMPY_TYPES.values()
+        and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    )
+
+
+def copy_of_array(op: str, array: NDArray[Any], dtype: _C.dtype | None) -> Tensor:
+    """A local tensor with the values of any array: strided, read-only, misaligned or swapped."""
+    if dtype is None or array.dtype.kind not in "biuf":
+        _check_array_dtype(op, array)
+    if dtype is None:
+        dtype = _C.dtype[array.dtype.name]
+    result = _C.empty(array.shape, dtype if dtype in NUMPY_TYPES else _C.dtype.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.copyto(_C.to_array(result), array, casting="unsafe")
+    return _C.cast(result, dtype)
+
+
+def _brings_dtype(data: object) -> bool:
+    if isinstance(data, list | tuple):
+        return len(data) > 0 and _brings_dtype(data[0])
+    return isinstance(data, np.ndarray | np.generic | _C.TensorBase)
+
+
+def local_copy(op: str, data: object, dtype: _C.dtype | None) -> Tensor:
+    """A new local tensor from a tensor, an array, a number or nested sequences of them."""
+    if isinstance(data, _C.TensorBase):
+        whole = _C.whole_value(data.detach())
+        return prim.clone(whole if dtype is None else _C.cast(whole, dtype))
+    array = np.asarray(data)
+    is_python = not _brings_dtype(data)
+    if is_python and dtype is None and array.dtype == np.float64:
+        dtype = _C.dtype.float32
+    if is_python and dtype in NUMPY_TYPES and array.size and array.dtype.kind in "iuf":
+        _check_fits(op, array, NUMPY_TYPES[dtype])
+    return copy_of_array(op, array, dtype)
+
+
+def _check_fits(op: str, array: NDArray[Any], dtype: np.dtype[Any]) -> None:
+    if dtype.kind not in "iu":
+        return
+    limits = np.iinfo(dtype)
+    low, high = array.min().item(), array.max().item()
+    # PyTorch lets negative integers wrap around into uint8.
+    floor = -limits.max if dtype.kind == array.dtype.kind.replace("i", "u") else limits.min
+    if not floor <= low <= high <= limits.max:
+        raise RuntimeError(f"{op}: values from {low} to {high} do not fit in {dtype}")
+
+
+def from_numpy(array: NDArray[Any]) -> Tensor:
+    """A local tensor on the memory of the array, or a copy if that is read-only or misaligned."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"from_numpy: expected an ndarray, not {type(array).__name__}")
+    _check_array_dtype("from_numpy", array)
+    if is_shareable(array):
+        return _C.from_array(array)
+    if not array.dtype.isnative or any(stride < 0 for stride in array.strides):
+        raise ValueError(
+            f"from_numpy: cannot share an array of dtype {array.dtype} with strides "
+            f"{array.strides}; plait.tensor(array) copies it"
+        )
+    return copy_of_array("from_numpy", array, None)
+
+
+def from_dlpack(source: Any) -> Tensor:
+    """A local tensor on the memory of an object that has `__dlpack__`."""
+    if isinstance(source, _C.TensorBase) and source.is_local:
+        return source.detach()
+    return _C.from_array(source)
+
+
+def numpy(input: Tensor) -> NDArray[Any]:
+    """An array on a local tensor's memory, or a copy of a global one's value on every rank."""
+    source = input.detach()
+    whole = source if source.is_local else _C.whole_value(source)
+    if whole.dtype is _C.dtype.bfloat16:
+        return _C.to_array(_C.cast(whole, _C.dtype.float32))
+    # A write to the array would otherwise change one rank's replica alone.
+    if source.is_global and whole.data_ptr() == _C.to_local(source, False).data_ptr():
+        whole = prim.clone(whole)
+    return _C.to_array(whole)
+
+
+def item(input: Tensor) -> Any:
+    """The value of a tensor of one element, as a Python number."""
+    if input.numel() != 1:
+        raise RuntimeError(f"item: a tensor of shape {tuple(input.shape)} is not one number")
+    return numpy(input).item()
+
+
+def tolist(input: Tensor) -> Any:
+    """The logical value as nested lists."""
+    return numpy(input).tolist()
+
+
+def parse_target(
+    op: str, args: tuple[object, ...], device: DeviceLike | None, dtype: _C.dtype | None
+) -> _C.dtype | None:
+    """The dtype that the arguments of `to` ask for, if any. Their device is checked."""
+    for argument in args:
+        if isinstance(argument, _C.TensorBase) and dtype is None and device is None:
+            device, dtype = CPU, argument.dtype
+        elif isinstance(argument, _C.dtype) and dtype is None:
+            dtype = argument
+        elif isinstance(argument, DeviceLike) and not isinstance(argument, bool) and device is None:
+            device = argument
+        elif argument is not None:
+            raise TypeError(f"{op}: expected one device and one dtype, or a tensor, not {args}")
+    check_available(op, device)
+    return dtype
+
+
+def to(
+    input: Tensor,
+    *args: DeviceLike | _C.dtype | Tensor | None,
+    device: DeviceLike | None = None,
+    dtype: _C.dtype | None = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+) -> Tensor:
+    """The tensor on a device or in a dtype. `non_blocking` permits an overlap that CPUs lack."""
+    dtype = parse_target("to", args, device, dtype)
+    if dtype is None or dtype is input.dtype:
+        return prim.clone(input) if copy else input
+    return _C.cast(input, dtype)
+
+
+def cast(input: Tensor, dtype: _C.dtype) -> Tensor:
+    """The tensor in another dtype."""
+    return _C.cast(input, dtype)
+
+
+def type_as(input: Tensor, other: Tensor) -> Tensor:
+    """The tensor in the dtype of `other`."""
+    return _C.cast(input, other.dtype)
+
+
+def is_tensor(obj: object) -> bool:
+    """Whether `obj` is a plait tensor."""
+    return isinstance(obj, _C.TensorBase)
+
+
+def is_floating_point(input: Tensor) -> bool:
+    """Whether the dtype is a floating one."""
+    return bool(input.dtype.is_floating_point)
+
+
+def numel(input: Tensor) -> int:
+    """The number of elements of the logical value."""
+    return input.numel()

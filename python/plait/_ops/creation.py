@@ -1,0 +1,312 @@
+"""Constructors. Each is `empty` and a fill, so it allocates only this rank's region."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
+
+import numpy as np
+
+from plait import _C
+from plait._device import DeviceLike, check_available
+from plait._dtypes import dtype_of_number
+from plait._global_mode import current_global_mode
+from plait._ops import primitives as prim
+from plait._ops.arguments import Ints, Number, check_tensor, ints_of, sizes_of
+from plait._ops.conversion import is_shareable, item, local_copy
+from plait._ops.layouts import BROADCAST, empty_alike, placed_beside, positions
+from plait._size import Size
+
+if TYPE_CHECKING:
+    from plait._tensor import Tensor
+
+__all__ = [
+    "arange", "as_tensor", "empty", "empty_like", "empty_strided", "eye", "full", "full_like",
+    "linspace", "new_empty", "new_full", "new_ones", "new_zeros", "ones", "ones_like", "tensor",
+    "zeros", "zeros_like",
+]  # fmt: skip
+
+Sbps: TypeAlias = _C.sbp | Sequence[_C.sbp]
+_Layout: TypeAlias = tuple[_C.placement, Sequence[_C.sbp]]
+_FLOAT = _C.dtype.float32
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every constructor. A `placement` needs an `sbp`, and excludes a `device`."""
+
+    dtype: _C.dtype | None
+    device: DeviceLike | None
+    placement: _C.placement | None
+    sbp: Sbps | None
+    requires_grad: bool
+
+
+_OPTION_NAMES = frozenset(Options.__annotations__)
+
+
+def _layout(op: str, options: Options, ndim: int, like: Tensor | None) -> _Layout | None:
+    """The layout that is asked for, inherited from `like`, or set by `global_mode`."""
+    if not _OPTION_NAMES.issuperset(options):
+        raise TypeError(f"{op}: unexpected keywords {sorted(set(options) - _OPTION_NAMES)}")
+    device, placement, sbp = options.get("device"), options.get("placement"), options.get("sbp")
+    # These are the types that OneFlow raises.
+    error = TypeError if op == "tensor" or op.startswith("rand") else AssertionError
+    if placement is not None and device is not None:
+        raise error(f"{op}: give a device or a placement, not both")
+    check_available(op, device)
+
+    inherited: Any = None
+    if like is not None:
+        inherited = like if like.is_global and device is None else None
+    elif placement is None and current_global_mode().is_enabled:
+        inherited = current_global_mode()
+    if inherited is not None:
+        placement = inherited.placement if placement is None else placement
+        if sbp is None:
+            # An inherited split of an axis that the new tensor lacks leaves it whole.
+            axes = (None, *range(ndim))
+            sbp = [each if each.split_axis in axes else BROADCAST for each in inherited.sbp]
+
+    if placement is None and sbp is None:
+        return None
+    if placement is None or sbp is None:
+        raise error(f"{op}: placement and sbp go together, but got {placement} and {sbp}")
+    if not isinstance(placement, _C.placement):
+        raise TypeError(f"{op}: expected a plait.placement, not {placement!r}")
+    sbps = [sbp] if isinstance(sbp, _C.sbp) else sbp
+    if not isinstance(sbps, list | tuple) or not all(isinstance(s, _C.sbp) for s in sbps):
+        raise TypeError(f"{op}: sbp must be an SBP or a sequence of them, not {sbp!r}")
+    if len(sbps) != placement.ranks.ndim:
+        raise error(f"{op}: give one SBP for each axis of {placement}, not {sbp}")
+    return placement, sbps
+
+
+def allocate(
+    op: str, shape: Sequence[int], default: _C.dtype, options: Options, like: Tensor | None = None
+) -> Tensor:
+    """The uninitialised tensor that a constructor fills, and then hands to `finish`."""
+    layout = _layout(op, options, len(shape), like)
+    dtype = options.get("dtype")
+    return _C.empty(shape, default if dtype is None else dtype, *(layout or ()))
+
+
+def allocate_like(op: str, like: Tensor, shape: Ints | None, options: Options) -> Tensor:
+    """As `allocate`, with the dtype and the layout of `like` by default."""
+    check_tensor(op, like)
+    return allocate(op, like.shape if shape is None else ints_of(shape), like.dtype, options, like)
+
+
+def finish(result: Tensor, options: Options) -> Tensor:
+    """Applies `requires_grad`, which has to wait until the tensor is filled."""
+    if options.get("requires_grad"):
+        result.requires_grad = True
+    return result
+
+
+def _number(value: Number | Tensor) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    return item(value) if isinstance(value, _C.TensorBase) else value
+
+
+def _filled(result: Tensor, value: Number | Tensor, options: Options) -> Tensor:
+    _C.fill_(result, _number(value))
+    return finish(result, options)
+
+
+def empty(
+    *sizes: Ints, size: Ints | None = None, pin_memory: bool = False, **options: Unpack[Options]
+) -> Tensor:
+    """An uninitialised tensor."""
+    if pin_memory:
+        check_available("empty(pin_memory=True)", "cuda")
+    return finish(allocate("empty", sizes_of("empty", sizes, size), _FLOAT, options), options)
+
+
+def empty_strided(
+    size: Sequence[int],
+    stride: Sequence[int],
+    *,
+    dtype: _C.dtype | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """An uninitialised local tensor with the given strides, in elements."""
+    check_available("empty_strided", device)
+    result = _C.empty_strided(size, stride, _FLOAT if dtype is None else dtype)
+    return finish(result, {"requires_grad": requires_grad})
+
+
+def zeros(*sizes: Ints, size: Ints | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of zeros."""
+    return _filled(allocate("zeros", sizes_of("zeros", sizes, size), _FLOAT, options), 0, options)
+
+
+def ones(*sizes: Ints, size: Ints | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of ones."""
+    return _filled(allocate("ones", sizes_of("ones", sizes, size), _FLOAT, options), 1, options)
+
+
+def full(size: Ints, fill_value: Number | Tensor, **options: Unpack[Options]) -> Tensor:
+    """A tensor of one value, whose type gives the dtype."""
+    value = _number(fill_value)
+    return _filled(allocate("full", ints_of(size), dtype_of_number(value), options), value, options)
+
+
+def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """An uninitialised tensor with the shape, dtype and layout of `input`."""
+    return finish(allocate_like("empty_like", input, None, options), options)
+
+
+def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """Zeros with the shape, dtype and layout of `input`."""
+    return _filled(allocate_like("zeros_like", input, None, options), 0, options)
+
+
+def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """Ones with the shape, dtype and layout of `input`."""
+    return _filled(allocate_like("ones_like", input, None, options), 1, options)
+
+
+def full_like(input: Tensor, fill_value: Number | Tensor, **options: Unpack[Options]) -> Tensor:
+    """One value with the shape, dtype and layout of `input`."""
+    return _filled(allocate_like("full_like", input, None, options), fill_value, options)
+
+
+def new_empty(
+    input: Tensor, *sizes: Ints, size: Ints | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """An uninitialised tensor with the dtype and layout of `input`."""
+    shape = sizes_of("new_empty", sizes, size)
+    return finish(allocate_like("new_empty", input, shape, options), options)
+
+
+def new_zeros(
+    input: Tensor, *sizes: Ints, size: Ints | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """Zeros with the dtype and layout of `input`."""
+    shape = sizes_of("new_zeros", sizes, size)
+    return _filled(allocate_like("new_zeros", input, shape, options), 0, options)
+
+
+def new_ones(
+    input: Tensor, *sizes: Ints, size: Ints | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """Ones with the dtype and layout of `input`."""
+    shape = sizes_of("new_ones", sizes, size)
+    return _filled(allocate_like("new_ones", input, shape, options), 1, options)
+
+
+def new_full(
+    input: Tensor, size: Ints, fill_value: Number | Tensor, **options: Unpack[Options]
+) -> Tensor:
+    """One value with the dtype and layout of `input`."""
+    return _filled(allocate_like("new_full", input, size, options), fill_value, options)
+
+
+def _from_data(whole: Tensor, options: Options, like: Tensor | None) -> Tensor:
+    layout = _layout("tensor", options, whole.ndim, like)
+    return finish(whole if layout is None else _C.from_whole(whole, *layout), options)
+
+
+def tensor(data: Any, *, pin_memory: bool = False, **options: Unpack[Options]) -> Tensor:
+    """A copy of `data`. With a placement, it is the whole value, the same on all its ranks."""
+    if pin_memory:
+        check_available("tensor(pin_memory=True)", "cuda")
+    dtype = options.get("dtype")
+    if isinstance(data, _C.TensorBase) and data.is_global:
+        source = data.detach()
+        result = allocate_like("tensor", source, None, options)
+        _C.copy_(result, source if result.is_global else _C.whole_value(source))
+        return finish(result, options)
+    if isinstance(data, np.ndarray) and is_shareable(data) and options.get("placement"):
+        shared = _C.from_array(data)
+        if dtype in (None, shared.dtype):
+            return _from_data(shared, options, None)  # Only this rank's region is copied.
+    return _from_data(local_copy("tensor", data, dtype), options, None)
+
+
+def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
+    """A copy of `data` with the dtype and layout of `input`."""
+    dtype = options.get("dtype")
+    whole = local_copy("new_tensor", data, input.dtype if dtype is None else dtype)
+    return _from_data(whole, options, input)
+
+
+def as_tensor(data: Any, dtype: _C.dtype | None = None, device: DeviceLike | None = None) -> Tensor:
+    """As `tensor`, but a tensor or an array that already fits is shared."""
+    check_available("as_tensor", device)
+    if isinstance(data, np.ndarray) and is_shareable(data) and not current_global_mode().is_enabled:
+        data = _C.from_array(data)
+    if isinstance(data, _C.TensorBase):
+        return _C.cast(data, data.dtype if dtype is None else dtype)
+    return tensor(data, dtype=dtype)
+
+
+def arange(
+    start: Number | Tensor | None = None,
+    end: Number | Tensor | None = None,
+    step: Number | Tensor = 1,
+    **options: Unpack[Options],
+) -> Tensor:
+    """The values from `start` (0) up to, but not including, `end`, `step` apart."""
+    if end is None:
+        start, end = 0, start
+    if end is None:
+        raise TypeError("arange: give the end of the range")
+    first, stop, stride = _number(0 if start is None else start), _number(end), _number(step)
+    if not (
+        math.isfinite(first) and math.isfinite(stop) and stride and (stop - first) / stride >= 0
+    ):
+        raise RuntimeError(f"arange: steps of {stride} do not lead from {first} to {stop}")
+    whole_numbers = all(isinstance(each, int) for each in (first, stop, stride))
+    count = len(range(first, stop, stride)) if whole_numbers else math.ceil((stop - first) / stride)
+    result = allocate("arange", (count,), _C.dtype.int64 if whole_numbers else _FLOAT, options)
+    _C.arange_(result, first, stride)
+    return finish(result, options)
+
+
+def linspace(
+    start: Number | Tensor, end: Number | Tensor, steps: int, **options: Unpack[Options]
+) -> Tensor:
+    """`steps` evenly spaced values from `start` to `end`, both included."""
+    result = allocate("linspace", (steps,), _FLOAT, options)
+    first, last = _number(start), _number(end)
+    step = (last - first) / max(steps - 1, 1)
+    index = empty_alike(result, _C.dtype.float64)
+    _C.arange_(index, 0, 1)
+    # Each half counts from its own end, so that both ends are exact.
+    rising, falling = index * step + first, (index - (steps - 1)) * step + last
+    _C.copy_(result, prim.where(prim.lt(index, max(steps // 2, 1)), rising, falling))
+    return finish(result, options)
+
+
+def write_identity(matrix: Tensor) -> None:
+    """Fills a matrix of any layout with ones on the diagonal and zeros elsewhere."""
+    rows, columns = matrix.shape
+    prim.eq(positions(matrix, rows, trailing=1), positions(matrix, columns), out=matrix)
+
+
+def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
+    """An `n` by `m` matrix with ones on the diagonal."""
+    result = allocate("eye", (n, n if m is None else m), _FLOAT, options)
+    write_identity(result)
+    return finish(result, options)
+
+
+def data_beside(op: str, like: Tensor, data: object, dtype: _C.dtype | None = None) -> Tensor:
+    """A list or an array that was given with `like`, as a tensor that can meet it in an op."""
+    return placed_beside(like, local_copy(op, data, dtype))
+
+
+def typed_tensor(dtype: _C.dtype, args: tuple[Any, ...], options: Options) -> Tensor:
+    """What `Tensor(...)` and `LongTensor(...)` make: ints are sizes, anything else is data."""
+    options = {**options, "dtype": dtype}
+    if len(args) == 1 and isinstance(args[0], Size):
+        return empty(args[0], **options)
+    if all(isinstance(each, int | np.integer) for each in args):
+        return empty(args or (0,), **options)
+    if len(args) != 1:
+        raise TypeError(f"Tensor: expected sizes or one piece of data, not {len(args)} arguments")
+    return tensor(args[0], **options)

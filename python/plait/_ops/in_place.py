@@ -1,0 +1,74 @@
+"""The methods that end in an underscore. Each keeps the layout of the tensor that it changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Concatenate
+
+from plait import _C
+from plait._ops import primitives as prim
+from plait._ops.arguments import Operand, check_tensor, deliver
+
+if TYPE_CHECKING:
+    from plait._tensor import Tensor
+
+    Method = Callable[Concatenate[Tensor, ...], Tensor]
+
+
+def _named_after(function: Callable[..., Tensor], method: Method) -> Method:
+    method.__name__ = method.__qualname__ = f"{function.__name__}_"
+    method.__doc__ = f"`{function.__name__}`, in place."
+    return method
+
+
+def direct(function: Callable[..., Tensor]) -> Method:
+    """The in-place form of a function whose primitive can write over its own input."""
+
+    def method(input: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        return function(input, *args, **kwargs, out=input)
+
+    return _named_after(function, method)
+
+
+def overwrite(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Writes `function(input, ...)` over `input`."""
+    recorded = _C.is_grad_enabled() and any(
+        isinstance(each, _C.TensorBase) and each.requires_grad
+        for each in (input, *args, *kwargs.values())
+    )
+    # The gradient may need the values that are about to be overwritten.
+    source = prim.clone(input) if recorded else input
+    return deliver(f"{function.__name__}_", function(source, *args, **kwargs), input)
+
+
+def composed(function: Callable[..., Tensor]) -> Method:
+    """The in-place form of a function that is made of several primitives."""
+
+    def method(input: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        return overwrite(function, input, *args, **kwargs)
+
+    return _named_after(function, method)
+
+
+def copy_(input: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
+    """Takes the values of `src`, which is broadcast, cast and moved to this tensor's layout."""
+    check_tensor("copy_", src)
+    _C.copy_(input, src)
+    return input
+
+
+def fill_(input: Tensor, value: Operand) -> Tensor:
+    """Sets every element to `value`."""
+    if not isinstance(value, _C.TensorBase):
+        _C.fill_(input, value)
+    elif value.ndim:
+        raise RuntimeError(f"fill_: the value must have no axes, not {tuple(value.shape)}")
+    else:
+        _C.copy_(input, value)
+    return input
+
+
+def zero_(input: Tensor) -> Tensor:
+    """Sets every element to zero."""
+    _C.fill_(input, 0)
+    return input

@@ -1,0 +1,243 @@
+"""Reading and writing elements by tensors of indices."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, overload
+
+import numpy as np
+
+from plait import _C
+from plait._ops import primitives as prim
+from plait._ops.arguments import Number, Operand, axis_of, check_tensor, deliver
+from plait._ops.conversion import item, numpy
+from plait._ops.creation import data_beside
+from plait._ops.layouts import constant, positions
+from plait._ops.pointwise import as_element
+from plait._ops.shape import broadcast_tensors, flatten
+
+if TYPE_CHECKING:
+    from plait._tensor import Tensor
+
+__all__ = [
+    "argwhere", "gather", "index_add", "index_copy", "index_fill", "index_select", "masked_select",
+    "nonzero", "scatter", "scatter_add", "take_along_dim", "where",
+]  # fmt: skip
+
+
+class OutOfRangeError(IndexError, RuntimeError):
+    """An index out of range, in a function for which PyTorch raises RuntimeError."""
+
+
+def long_indices(op: str, index: Tensor) -> Tensor:
+    """An index tensor as int64."""
+    if isinstance(index, _C.TensorBase) and index.dtype is _C.dtype.int64:
+        return index
+    check_tensor(op, index)
+    if index.dtype is not _C.dtype.int32:
+        raise RuntimeError(f"{op}: indices must be int64 or int32, not {index.dtype}; use long()")
+    return _C.cast(index, _C.dtype.int64)
+
+
+def _by_index(op: _C.Op, axis: int, *operands: Tensor) -> Tensor:
+    try:
+        return op(*operands, axes=(axis,))
+    except IndexError as error:
+        raise OutOfRangeError(*error.args) from None
+
+
+def _vector_at_least(x: Tensor) -> Tensor:
+    return x if x.ndim else _C.reshape(x, (1,))
+
+
+def _corner(op: str, x: Tensor, index: Tensor, skipped: int | None) -> Tensor:
+    """The part of `x` that `index` covers along all axes but the skipped one."""
+    pairs = list(enumerate(zip(index.shape, x.shape, strict=False)))
+    if index.ndim != x.ndim or any(a > b for axis, (a, b) in pairs if axis != skipped):
+        raise RuntimeError(
+            f"{op}: an index of shape {tuple(index.shape)} does not fit in {tuple(x.shape)}"
+        )
+    for axis, (wanted, size) in pairs:
+        if axis != skipped and wanted != size:
+            x = _C.narrow(x, axis, 0, wanted)
+    return x
+
+
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """out[i][j] = input[index[i][j]][j] for `dim` 0, and likewise for the others."""
+    axis = axis_of("gather", input, dim)
+    indices = _vector_at_least(long_indices("gather", index))
+    source = _corner("gather", _vector_at_least(input), indices, axis)
+    result = _by_index(prim.gather, axis, indices, source)
+    return result if index.ndim else _C.reshape(result, ())
+
+
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """`gather`, where the other axes broadcast; without `dim`, from the flattened tensor."""
+    if dim is None:
+        return gather(flatten(input), 0, flatten(indices))
+    axis = axis_of("take_along_dim", input, dim)
+    if input.ndim != indices.ndim:
+        raise RuntimeError(
+            f"take_along_dim: {input.ndim} axes, but the indices have {indices.ndim}"
+        )
+    shape = [a if b == 1 else b for a, b in zip(input.shape, indices.shape, strict=True)]
+    shape[axis] = -1
+    return gather(_C.expand(input, shape), axis, _C.expand(indices, shape))
+
+
+def _scatter(op: _C.Op, input: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
+    axis = axis_of(op.name, input, dim)
+    indices, base = _vector_at_least(long_indices(op.name, index)), _vector_at_least(input)
+    if not isinstance(src, _C.TensorBase):
+        values = constant(input, src, indices.shape)
+    elif src.dtype is input.dtype:
+        values = _corner(op.name, _vector_at_least(src), indices, None)
+    else:
+        raise RuntimeError(f"{op.name}: cannot put {src.dtype} values into a {input.dtype} tensor")
+    part = _corner(op.name, base, indices, axis)
+    result = _by_index(op, axis, values, indices, part)
+    if part is not base:
+        changed, result = result, prim.clone(base)
+        _C.copy_(_corner(op.name, result, indices, axis), changed)
+    return result if input.ndim else _C.reshape(result, ())
+
+
+def scatter(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Operand | None = None,
+    *,
+    value: Number | None = None,
+) -> Tensor:
+    """`input` with out[index[i][j]][j] = src[i][j] for `dim` 0. The last write to a place stays."""
+    if src is not None and value is None:
+        return _scatter(prim.scatter, input, dim, index, src)
+    if src is None and value is not None:
+        return _scatter(prim.scatter, input, dim, index, value)
+    raise TypeError("scatter: give either src or value")
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`input` with out[index[i][j]][j] += src[i][j] for `dim` 0, and likewise for the others."""
+    check_tensor("scatter_add", src)
+    return _scatter(prim.scatter_add, input, dim, index, src)
+
+
+def _index_vector(op: str, index: Tensor) -> Tensor:
+    indices = long_indices(op, index)
+    if indices.ndim > 1:
+        raise IndexError(f"{op}: the index must be a vector, not of shape {tuple(index.shape)}")
+    return _vector_at_least(indices)
+
+
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices along `dim` at the given indices."""
+    axis = axis_of("index_select", input, dim)
+    indices = _index_vector("index_select", index)
+    result = _by_index(prim.index_select, axis, indices, _vector_at_least(input))
+    return result if input.ndim else _C.reshape(result, ())
+
+
+def _check_slices(op: str, input: Tensor, axis: int, count: int, source: Tensor) -> None:
+    shape = (*input.shape[:axis], count, *input.shape[axis + 1 :])
+    if source.shape != shape or source.dtype is not input.dtype:
+        raise RuntimeError(
+            f"{op}: the source must be {input.dtype} of shape {shape}, not {source.dtype} of "
+            f"{tuple(source.shape)}"
+        )
+
+
+def index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1
+) -> Tensor:
+    """`input` with alpha times the slices of `source` added at the given indices along `dim`."""
+    axis, indices = axis_of("index_add", input, dim), _index_vector("index_add", index)
+    _check_slices("index_add", input, axis, len(indices), source)
+    values = source if alpha == 1 else source * as_element("index_add", alpha, source.dtype)
+    return _by_index(prim.index_add, axis, values, indices, input)
+
+
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`input` with the slices of `source` at the given indices along `dim`."""
+    axis, indices = axis_of("index_copy", input, dim), _index_vector("index_copy", index)
+    _check_slices("index_copy", input, axis, len(indices), source)
+    return _by_index(prim.index_put, axis, source, indices, input)
+
+
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    """`input` with `value` in the slices at the given indices along `dim`."""
+    axis, indices = axis_of("index_fill", input, dim), _index_vector("index_fill", index)
+    shape = (*input.shape[:axis], len(indices), *input.shape[axis + 1 :])
+    element = as_element("index_fill", value, input.dtype)
+    if not isinstance(element, _C.TensorBase):
+        element = constant(input, element)
+    return _by_index(prim.index_put, axis, _C.expand(element, shape), indices, input)
+
+
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
+    """The indices of the elements that are not zero: a row for each, or a vector for each axis."""
+    check_tensor("nonzero", input)
+    flags = numpy(_C.cast(input, _C.dtype.bool))
+    if as_tuple:
+        return tuple(data_beside("nonzero", input, each) for each in np.atleast_1d(flags).nonzero())
+    return data_beside("nonzero", input, np.argwhere(flags))
+
+
+def argwhere(input: Tensor) -> Tensor:
+    """A row of indices for each element that is not zero."""
+    return nonzero(input)
+
+
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """The elements where `mask` is true, as a vector."""
+    if mask.dtype is not _C.dtype.bool:
+        raise RuntimeError(f"masked_select: the mask must be bool, not {mask.dtype}")
+    values, flags = broadcast_tensors(input, mask)
+    chosen = data_beside("masked_select", flags, np.flatnonzero(numpy(flags)))
+    return prim.index_select(chosen, flatten(values), axes=(0,))
+
+
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(
+    condition: Tensor, input: Operand, other: Operand, *, out: Tensor | None = None
+) -> Tensor: ...
+def where(
+    condition: Tensor,
+    input: Operand | None = None,
+    other: Operand | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor | tuple[Tensor, ...]:
+    """`input` where the condition holds and `other` elsewhere; alone, the indices where it does."""
+    if input is None and other is None and out is None:
+        return nonzero(condition, as_tuple=True)
+    if input is None or other is None:
+        raise TypeError("where: give both input and other, or neither")
+    check_tensor("where", condition)
+    if condition.dtype is _C.dtype.uint8:
+        condition = _C.cast(condition, _C.dtype.bool)
+    return deliver("where", prim.where(condition, input, other), out)
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """For each class index, a row with 1 at that index; by default as long as the largest needs."""
+    check_tensor("one_hot", tensor)
+    if tensor.dtype is not _C.dtype.int64:
+        raise RuntimeError(f"one_hot: the classes must be int64, not {tensor.dtype}; use long()")
+    if num_classes == -1:
+        if not tensor.numel():
+            raise RuntimeError("one_hot: give num_classes, since the tensor is empty")
+        num_classes = max(item(prim.amax(tensor, axes=range(tensor.ndim))) + 1, 1)
+    classes = positions(tensor, num_classes)
+    try:
+        checked = prim.index_select(tensor, classes, axes=(0,))
+    except IndexError:
+        raise OutOfRangeError(f"one_hot: a class lies outside [0, {num_classes})") from None
+    return _C.cast(prim.eq(_C.reshape(checked, (*tensor.shape, 1)), classes), _C.dtype.int64)

@@ -1,0 +1,86 @@
+"""What a composition needs in order to treat local and global tensors alike."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from plait import _C
+from plait._ops import primitives as prim
+
+if TYPE_CHECKING:
+    from plait._ops.arguments import Number
+    from plait._tensor import Tensor
+
+BROADCAST = _C.sbp(-1)
+PARTIAL_SUM = _C.sbp(-2)
+
+
+def empty_beside(like: Tensor, shape: Sequence[int], dtype: _C.dtype) -> Tensor:
+    """An uninitialised tensor that can meet `like` in an op: local, or broadcast beside it."""
+    if like.is_local:
+        return _C.empty(shape, dtype)
+    return _C.empty(shape, dtype, like.placement, [BROADCAST] * len(like.sbp))
+
+
+def empty_alike(like: Tensor, dtype: _C.dtype) -> Tensor:
+    """An uninitialised tensor with the shape and the splits of `like`, and no partial sums."""
+    if like.is_local:
+        return _C.empty(like.shape, dtype)
+    return _C.empty(like.shape, dtype, like.placement, _whole_sbps(like))
+
+
+def constant(
+    like: Tensor, value: Number, shape: Sequence[int] = (), dtype: _C.dtype | None = None
+) -> Tensor:
+    """One element beside `like`, expanded to `shape`."""
+    element = empty_beside(like, (), like.dtype if dtype is None else dtype)
+    _C.fill_(element, value)
+    return _C.expand(element, shape) if shape else element
+
+
+def positions(like: Tensor, count: int, *, trailing: int = 0, start: int = 0) -> Tensor:
+    """`count` int64 values from `start` on, beside `like`, before `trailing` axes of size 1."""
+    values = empty_beside(like, (count,), _C.dtype.int64)
+    _C.arange_(values, start, 1)
+    return _C.reshape(values, (count,) + (1,) * trailing) if trailing else values
+
+
+def placed_beside(like: Tensor, whole: Tensor) -> Tensor:
+    """A local value that all ranks have alike, in a form that can meet `like` in an op."""
+    if like.is_local:
+        return whole
+    return _C.from_whole(whole, like.placement, [BROADCAST] * len(like.sbp))
+
+
+def is_split_along(x: Tensor, axes: Collection[int]) -> bool:
+    """Whether any of these axes, counted from the start, is cut among ranks."""
+    return x.is_global and any(sbp.split_axis in axes for sbp in x.sbp)
+
+
+def _whole_sbps(x: Tensor) -> list[_C.sbp]:
+    return [BROADCAST if sbp == PARTIAL_SUM else sbp for sbp in x.sbp]
+
+
+def without_partial(x: Tensor) -> Tensor:
+    """`x` with its partial sums added up once, not by every op and gradient that uses it."""
+    if x.is_local or PARTIAL_SUM not in x.sbp:
+        return x
+    # The user did not ask for this transfer. Where that is forbidden, the next op says so.
+    if _C.forbid_implicit(False):
+        _C.forbid_implicit(True)
+        return x
+    return _C.global_to_global(x, None, _whole_sbps(x), None, False)
+
+
+def refuse_if_any(bad: Tensor, message: str) -> None:
+    """Raises RuntimeError on all ranks of the placement if an element of `bad` is true."""
+    if not bad.numel():
+        return
+    found = _C.cast(prim.amax(bad, axes=range(bad.ndim)), _C.dtype.int64)
+    # As an index, the flag is checked by a kernel. Reading it in Python would involve every rank
+    # of the job, and could not be traced.
+    try:
+        prim.index_select(found, positions(bad, 1), axes=(0,))
+    except IndexError:
+        raise RuntimeError(message) from None

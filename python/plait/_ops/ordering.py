@@ -1,0 +1,156 @@
+"""Extremes with their positions, and sorting. Of equal values, the first always comes first."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, overload
+
+from plait import _C
+from plait._ops import primitives as prim
+from plait._ops.arguments import axes_of, axis_of, numpy_aliases
+from plait._ops.layouts import constant, is_split_along, positions, without_partial
+from plait._ops.reductions import check_not_empty, count_along, drop_axes, extreme
+
+if TYPE_CHECKING:
+    from plait._tensor import Tensor
+
+__all__ = ["argmax", "argmin", "argsort", "max", "min", "sort", "topk"]
+
+
+class Selection(NamedTuple):
+    """Chosen values, and where along the axis each was found."""
+
+    values: Tensor
+    indices: Tensor
+
+
+def _first_extreme(x: Tensor, axes: tuple[int, ...], largest: bool) -> Tensor:
+    """The row-major index within `axes`, which are kept, of the first extreme value."""
+    x = without_partial(x.detach())
+    if not axes:
+        return constant(x, 0, dtype=_C.dtype.int64)
+    if not is_split_along(x, axes):
+        find = prim.argmax if largest else prim.argmin
+        if len(axes) == 1:
+            return find(x, axes=axes)
+        return _C.reshape(find(_C.reshape(x, (-1,)), axes=(0,)), (1,) * x.ndim)
+
+    # Ranks exchange only their best values and then their best positions.
+    best = (prim.amax if largest else prim.amin)(x, axes=axes)
+    is_best = prim.bitwise_or(prim.eq(x, best), prim.isnan(x))
+    index, stride = prim.where(is_best, 0, count_along(x, axes)), 1
+    for axis in reversed(axes):
+        index = index + positions(x, x.shape[axis], trailing=x.ndim - 1 - axis) * stride
+        stride *= x.shape[axis]
+    return prim.amin(index, axes=axes)
+
+
+def _arg_extreme(op: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    axes = axes_of(op, input, None if dim is None else axis_of(op, input, dim))
+    if input.dtype is _C.dtype.bool:
+        raise RuntimeError(f"{op}: does not take bool tensors; convert with int()")
+    check_not_empty(op, input, dim, axes)
+    return drop_axes(_first_extreme(input, axes, op == "argmax"), axes, keepdim)
+
+
+@numpy_aliases
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first largest value along `dim`, or in the flattened tensor."""
+    return _arg_extreme("argmax", input, dim, keepdim)
+
+
+@numpy_aliases
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first smallest value along `dim`, or in the flattened tensor."""
+    return _arg_extreme("argmin", input, dim, keepdim)
+
+
+def _picked(x: Tensor, indices: Tensor, axis: int, keepdim: bool) -> Selection:
+    if not x.ndim:
+        return Selection(prim.clone(x), indices)
+    values = prim.gather(indices, x, axes=(axis,))
+    return Selection(drop_axes(values, (axis,), keepdim), drop_axes(indices, (axis,), keepdim))
+
+
+def _max_or_min(
+    op: str, input: Tensor, dim: int | Tensor | None, keepdim: bool, other: Tensor | None
+) -> Tensor | Selection:
+    largest = op == "max"
+    if isinstance(dim, _C.TensorBase):
+        dim, other = None, dim
+    if other is not None:
+        if dim is not None or keepdim:
+            raise TypeError(f"{op}: give another tensor or a dim, not both")
+        return (prim.maximum if largest else prim.minimum)(input, other)
+    if dim is None:
+        return extreme(op, prim.amax if largest else prim.amin, input, None, keepdim)
+    axis = axis_of(op, input, dim)
+    axes = axes_of(op, input, axis)
+    check_not_empty(op, input, dim, axes)
+    x = without_partial(input)
+    return _picked(x, _first_extreme(x, axes, largest), axis, keepdim)
+
+
+@overload
+def max(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+@overload
+def max(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
+@numpy_aliases
+def max(
+    input: Tensor,
+    dim: int | Tensor | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+) -> Tensor | Selection:
+    """The largest value; with `dim`, those along it and their indices; with a tensor, `maximum`."""
+    return _max_or_min("max", input, dim, keepdim, other)
+
+
+@overload
+def min(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+@overload
+def min(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
+@numpy_aliases
+def min(
+    input: Tensor,
+    dim: int | Tensor | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+) -> Tensor | Selection:
+    """The least value; with `dim`, those along it and their indices; with a tensor, `minimum`."""
+    return _max_or_min("min", input, dim, keepdim, other)
+
+
+def _order(x: Tensor, axis: int, descending: bool, count: int | None = None) -> Tensor:
+    if not x.ndim:
+        return constant(x, 0, dtype=_C.dtype.int64)
+    count = x.shape[axis] if count is None else count
+    return prim.argsort(x.detach(), axes=(axis,), ints=(bool(descending), count))
+
+
+@numpy_aliases
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """The indices that sort `input` along `dim`. The sort is stable even if that is not asked."""
+    return _order(input, axis_of("argsort", input, dim), descending)
+
+
+@numpy_aliases
+def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Selection:
+    """The values in order along `dim`, and their indices. The sort is always stable."""
+    axis = axis_of("sort", input, dim)
+    x = without_partial(input)
+    return _picked(x, _order(x, axis, descending), axis, True)
+
+
+@numpy_aliases
+def topk(
+    input: Tensor, k: int, dim: int | None = -1, largest: bool = True, sorted: bool = True
+) -> Selection:
+    """The `k` largest or smallest values along `dim`, always in order, and their indices."""
+    axis = axis_of("topk", input, -1 if dim is None else dim)
+    size = input.shape[axis] if input.ndim else 1
+    if not 0 <= k <= size:
+        raise RuntimeError(f"topk: k={k} is out of range for an axis of size {size}")
+    x = without_partial(input)
+    return _picked(x, _order(x, axis, largest, k), axis, True)

@@ -1,0 +1,52 @@
+"""Copying and pickling tensors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from numpy.typing import NDArray
+
+from plait import _C
+from plait._ops import primitives as prim
+from plait._ops.conversion import copy_of_array, numpy
+
+if TYPE_CHECKING:
+    from plait._tensor import Tensor
+
+_T = TypeVar("_T", bound="Tensor")
+
+
+def leaf_of_type(cls: type[_T], source: Tensor, requires_grad: bool) -> _T:
+    """A Tensor or a subclass on the memory of `source`, whatever its constructor takes."""
+    result = cls.__new__(cls)
+    _C.TensorBase.__init__(result, source)
+    result.requires_grad = requires_grad
+    return result
+
+
+def independent_copy(x: _T) -> _T:
+    """A leaf with the type, the layout and the values of `x`."""
+    if not x.is_leaf:
+        raise RuntimeError("deepcopy: this tensor is part of a graph; copy its detach() instead")
+    return leaf_of_type(type(x), prim.clone(x.detach()), x.requires_grad)
+
+
+def reduce(x: Tensor) -> tuple[Any, ...]:
+    """What pickle stores. A global tensor is stored whole, so all ranks have to take part."""
+    layout = (x.placement.type, x.placement.ranks, x.sbp) if x.is_global else None
+    return restore, (type(x), numpy(x), x.dtype.name, layout, x.requires_grad), vars(x) or None
+
+
+def restore(
+    cls: type[_T],
+    values: NDArray[Any],
+    dtype: str,
+    layout: tuple[str, NDArray[Any], tuple[_C.sbp, ...]] | None,
+    requires_grad: bool,
+) -> _T:
+    """The tensor that `reduce` stored."""
+    whole = copy_of_array("pickle", values, _C.dtype[dtype])
+    if layout is not None:
+        device_type, ranks, sbp = layout
+        whole = _C.from_whole(whole, _C.placement(device_type, ranks), sbp)
+    return leaf_of_type(cls, whole, requires_grad)

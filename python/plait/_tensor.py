@@ -1,0 +1,528 @@
+"""The Tensor class: Python's protocols, and the functions of `_ops` as methods."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, Unpack, overload
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from plait import _C, _casts, _device, _pickling, _printing, autograd
+from plait._global_mode import current_global_mode
+from plait._ops import (
+    activations,
+    assembly,
+    conversion,
+    creation,
+    in_place,
+    indexing,
+    ordering,
+    pointwise,
+    products,
+    random,
+    reductions,
+    subscripts,
+)
+from plait._ops import primitives as prim
+from plait._ops import shape as views
+from plait._ops.arguments import Operand, axis_of
+from plait._ops.in_place import composed, direct
+from plait._size import Size
+from plait._typed_tensors import type_or_cast
+from plait.autograd._handle import RemovableHandle
+
+_OPERANDS = (_C.TensorBase, int, float, np.number, np.bool_)
+
+
+def _operator(op: _C.Op, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Any:
+        if not isinstance(other, _OPERANDS):
+            return NotImplemented
+        return op(other, self) if reflected else op(self, other)  # type: ignore[arg-type]
+
+    return method
+
+
+def _converter(dtype: _C.dtype) -> Callable[[Tensor], Tensor]:
+    def method(self: Tensor) -> Tensor:
+        return _C.cast(self, dtype)
+
+    method.__doc__ = f"The tensor as {dtype.name}."
+    return method
+
+
+class Tensor(_C.TensorBase):
+    """An array of numbers: local to this rank, or global and laid out over a placement.
+
+    `Tensor(data)` and `Tensor(*size)` are always float32; `plait.tensor` keeps the data's type.
+    """
+
+    # NumPy then leaves `np.float32(2) * x` to `__rmul__`.
+    __array_priority__ = 1000
+
+    def __init__(self, *args: Any, **options: Unpack[creation.Options]) -> None:
+        if "dtype" in options:
+            raise TypeError("Tensor: is always float32; use plait.tensor(data, dtype=...)")
+        source = creation.typed_tensor(_C.dtype.float32, args, options)
+        super().__init__(source)
+        self.requires_grad = source.requires_grad
+
+    @property
+    def device(self) -> _device.device:
+        """Where a local tensor lives."""
+        # Under global_mode, `zeros(3, device=x.device)` lets unchanged code make a global tensor.
+        if self.is_global and not current_global_mode().is_enabled:
+            raise RuntimeError("device: a global tensor has no one device; use its placement")
+        return _device.CPU
+
+    @property
+    def is_consistent(self) -> bool:
+        """`is_global`, by its older name."""
+        return self.is_global
+
+    @property
+    def is_cuda(self) -> bool:
+        """Whether the tensor is on GPUs."""
+        return self.is_global and self.placement.type == "cuda"
+
+    @property
+    def data(self) -> Tensor:
+        """The same memory, apart from autograd. Assigning to it replaces the memory."""
+        return self.detach()
+
+    @data.setter
+    def data(self, source: Tensor) -> None:
+        self._set_data(source)
+
+    @property
+    def T(self) -> Tensor:
+        """A view with the axes in reverse order."""
+        return _C.permute(self, range(self.ndim - 1, -1, -1))
+
+    @property
+    def mT(self) -> Tensor:
+        """A view with the last two axes swapped."""
+        if self.ndim < 2:
+            raise RuntimeError(f"mT: shape {tuple(self.shape)} holds no matrices")
+        return _C.transpose(self, -2, -1)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the logical value."""
+        return self.numel() * self.dtype.itemsize
+
+    def element_size(self) -> int:
+        """The bytes of one element."""
+        return self.dtype.itemsize
+
+    def dim(self) -> int:
+        """The number of axes."""
+        return self.ndim
+
+    def _listed_axis(self, op: str, dim: int) -> int:
+        if not self.ndim:
+            raise IndexError(f"{op}: got dim={dim}, but the tensor has no axes")
+        return axis_of(op, self, dim)
+
+    @overload
+    def size(self, dim: None = None) -> Size: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> Size | int:
+        """The logical shape, or the size of one axis."""
+        return self.shape if dim is None else self.shape[self._listed_axis("size", dim)]
+
+    @overload
+    def stride(self, dim: None = None) -> tuple[int, ...]: ...
+    @overload
+    def stride(self, dim: int) -> int: ...
+    def stride(self, dim: int | None = None) -> tuple[int, ...] | int:
+        """The distance, in elements, between neighbours along each axis or along one."""
+        return self._strides() if dim is None else self._strides()[self._listed_axis("stride", dim)]
+
+    def cpu(self) -> Tensor:
+        """The tensor on the CPU."""
+        return conversion.to(self, "cpu")
+
+    def cuda(self, device: _device.DeviceLike | None = None) -> Tensor:
+        """The tensor on a GPU."""
+        return conversion.to(self, "cuda" if device is None else device)
+
+    # Autograd
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets `requires_grad`, and returns the tensor."""
+        self.requires_grad = requires_grad
+        return self
+
+    def backward(
+        self,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Tensor | Sequence[Tensor] | None = None,
+    ) -> None:
+        """Adds the gradient of this tensor to the `grad` of each leaf that it was made from."""
+        autograd.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+        """Calls `hook` with each gradient of this tensor; a result replaces the gradient."""
+        return RemovableHandle(self._add_hook(hook))
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
+        """Calls `hook` with this leaf whenever backward has updated its `grad`."""
+        return RemovableHandle(self._add_post_accumulate_hook(hook))
+
+    # Python's protocols
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len: the tensor has no axes")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (views.select(self, 0, index) for index in range(len(self)))
+
+    def __reversed__(self) -> Iterator[Tensor]:
+        return (views.select(self, 0, index) for index in reversed(range(len(self))))
+
+    def __contains__(self, value: Operand) -> bool:
+        return bool(reductions.any(prim.eq(self, value)))
+
+    def _as_number(self, error: type[Exception], kind: str) -> Any:
+        if self.numel() != 1:
+            raise error(f"{kind}: a tensor of shape {tuple(self.shape)} is not one value")
+        return conversion.item(self)
+
+    def __bool__(self) -> bool:
+        return bool(self._as_number(RuntimeError, "bool"))
+
+    def __int__(self) -> int:
+        return int(self._as_number(ValueError, "int"))
+
+    def __float__(self) -> float:
+        return float(self._as_number(ValueError, "float"))
+
+    def __index__(self) -> int:
+        if self.dtype.is_floating_point:
+            raise TypeError(f"a {self.dtype} tensor cannot be an index")
+        return int(self._as_number(TypeError, "index"))
+
+    def __format__(self, format_spec: str) -> str:
+        return super().__format__(format_spec) if self.ndim else format(self.item(), format_spec)
+
+    def __repr__(self) -> str:
+        return _printing.describe(self)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False and (self.is_global or self.dtype is _C.dtype.bfloat16):
+            raise ValueError("only a local tensor that is not bfloat16 can share NumPy's memory")
+        array = conversion.numpy(self)
+        return np.array(array, dtype) if copy else np.asarray(array, dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if self.is_global or self.requires_grad or self.dtype is _C.dtype.bfloat16:
+            raise BufferError(
+                "DLPack takes a local tensor that is not bfloat16 and needs no gradient; use "
+                "to_local(), float() or detach()"
+            )
+        return _C.to_array(self).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # DLPack's code for the CPU, and its index.
+
+    def __copy__(self) -> Self:
+        result = _pickling.leaf_of_type(type(self), self, self.requires_grad)
+        vars(result).update(vars(self))
+        return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        result = memo[id(self)] = _pickling.independent_copy(self)
+        vars(result).update(copy.deepcopy(vars(self), memo))
+        if self._has_grad:
+            result.grad = copy.deepcopy(self.grad, memo)
+        return result
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __neg__(self) -> Tensor:
+        return prim.neg(self)
+
+    def __abs__(self) -> Tensor:
+        return prim.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return prim.bitwise_not(self)
+
+    __reduce__ = _pickling.reduce
+    __hash__ = object.__hash__
+    __getitem__ = subscripts.getitem
+    __setitem__ = subscripts.setitem
+
+    __eq__ = _operator(prim.eq)  # type: ignore[assignment]
+    __ne__ = _operator(prim.ne)  # type: ignore[assignment]
+    __lt__ = _operator(prim.lt)
+    __le__ = _operator(prim.le)
+    __gt__ = _operator(prim.gt)
+    __ge__ = _operator(prim.ge)
+    __floordiv__ = _operator(prim.floor_divide)
+    __rfloordiv__ = _operator(prim.floor_divide, reflected=True)
+    __mod__ = _operator(prim.remainder)
+    __rmod__ = _operator(prim.remainder, reflected=True)
+    __pow__ = _operator(prim.pow)
+    __rpow__ = _operator(prim.pow, reflected=True)
+    __and__ = _operator(prim.bitwise_and)
+    __rand__ = _operator(prim.bitwise_and, reflected=True)
+    __or__ = _operator(prim.bitwise_or)
+    __ror__ = _operator(prim.bitwise_or, reflected=True)
+    __xor__ = _operator(prim.bitwise_xor)
+    __rxor__ = _operator(prim.bitwise_xor, reflected=True)
+    __lshift__ = _operator(prim.bitwise_left_shift)
+    __rlshift__ = _operator(prim.bitwise_left_shift, reflected=True)
+    __rshift__ = _operator(prim.bitwise_right_shift)
+    __rrshift__ = _operator(prim.bitwise_right_shift, reflected=True)
+
+    # Layouts
+
+    to_global = to_consistent = _casts.tensor_to_global
+    local_to_global = _casts.tensor_local_to_global
+    global_to_global = _casts.global_to_global
+    to_local = _casts.tensor_to_local
+
+    # New tensors, and fills
+
+    new_empty = creation.new_empty
+    new_zeros = creation.new_zeros
+    new_ones = creation.new_ones
+    new_full = creation.new_full
+    new_tensor = creation.new_tensor
+    copy_ = in_place.copy_
+    fill_ = in_place.fill_
+    zero_ = in_place.zero_
+    uniform_ = random.uniform_
+    normal_ = random.normal_
+    random_ = random.random_
+    exponential_ = random.exponential_
+    bernoulli_ = random.bernoulli_
+    bernoulli = random.bernoulli
+    multinomial = random.multinomial
+
+    # Elementwise
+
+    add = pointwise.add
+    add_ = __iadd__ = direct(pointwise.add)
+    sub = subtract = pointwise.sub
+    sub_ = subtract_ = __isub__ = direct(pointwise.sub)
+    mul = multiply = pointwise.mul
+    mul_ = multiply_ = __imul__ = direct(pointwise.mul)
+    div = divide = true_divide = pointwise.div
+    div_ = divide_ = true_divide_ = __itruediv__ = direct(pointwise.div)
+    floor_divide = pointwise.floor_divide
+    floor_divide_ = __ifloordiv__ = direct(pointwise.floor_divide)
+    remainder = pointwise.remainder
+    remainder_ = __imod__ = direct(pointwise.remainder)
+    pow = pointwise.pow
+    pow_ = __ipow__ = direct(pointwise.pow)
+    bitwise_and = pointwise.bitwise_and
+    bitwise_and_ = __iand__ = direct(pointwise.bitwise_and)
+    bitwise_or = pointwise.bitwise_or
+    bitwise_or_ = __ior__ = direct(pointwise.bitwise_or)
+    bitwise_xor = pointwise.bitwise_xor
+    bitwise_xor_ = __ixor__ = direct(pointwise.bitwise_xor)
+    bitwise_left_shift = pointwise.bitwise_left_shift
+    bitwise_left_shift_ = __ilshift__ = direct(pointwise.bitwise_left_shift)
+    bitwise_right_shift = pointwise.bitwise_right_shift
+    bitwise_right_shift_ = __irshift__ = direct(pointwise.bitwise_right_shift)
+    bitwise_not, bitwise_not_ = pointwise.bitwise_not, direct(pointwise.bitwise_not)
+    fmod, fmod_ = pointwise.fmod, direct(pointwise.fmod)
+    abs, abs_ = pointwise.abs, direct(pointwise.abs)
+    neg, neg_ = pointwise.neg, direct(pointwise.neg)
+    sign, sign_ = pointwise.sign, direct(pointwise.sign)
+    floor, floor_ = pointwise.floor, direct(pointwise.floor)
+    ceil, ceil_ = pointwise.ceil, direct(pointwise.ceil)
+    trunc, trunc_ = pointwise.trunc, direct(pointwise.trunc)
+    round, round_ = pointwise.round, direct(pointwise.round)
+    frac, frac_ = pointwise.frac, direct(pointwise.frac)
+    square, square_ = pointwise.square, direct(pointwise.square)
+    exp, exp_ = pointwise.exp, direct(pointwise.exp)
+    exp2, exp2_ = pointwise.exp2, direct(pointwise.exp2)
+    expm1, expm1_ = pointwise.expm1, direct(pointwise.expm1)
+    log, log_ = pointwise.log, direct(pointwise.log)
+    log2, log2_ = pointwise.log2, direct(pointwise.log2)
+    log10, log10_ = pointwise.log10, direct(pointwise.log10)
+    log1p, log1p_ = pointwise.log1p, direct(pointwise.log1p)
+    sqrt, sqrt_ = pointwise.sqrt, direct(pointwise.sqrt)
+    rsqrt, rsqrt_ = pointwise.rsqrt, direct(pointwise.rsqrt)
+    reciprocal, reciprocal_ = pointwise.reciprocal, direct(pointwise.reciprocal)
+    sin, sin_ = pointwise.sin, direct(pointwise.sin)
+    cos, cos_ = pointwise.cos, direct(pointwise.cos)
+    tan, tan_ = pointwise.tan, direct(pointwise.tan)
+    asin, asin_ = pointwise.asin, direct(pointwise.asin)
+    acos, acos_ = pointwise.acos, direct(pointwise.acos)
+    atan, atan_ = pointwise.atan, direct(pointwise.atan)
+    atan2, atan2_ = pointwise.atan2, direct(pointwise.atan2)
+    sinh, sinh_ = pointwise.sinh, direct(pointwise.sinh)
+    cosh, cosh_ = pointwise.cosh, direct(pointwise.cosh)
+    tanh, tanh_ = pointwise.tanh, direct(pointwise.tanh)
+    asinh, asinh_ = pointwise.asinh, direct(pointwise.asinh)
+    acosh, acosh_ = pointwise.acosh, direct(pointwise.acosh)
+    atanh, atanh_ = pointwise.atanh, direct(pointwise.atanh)
+    erf, erf_ = pointwise.erf, direct(pointwise.erf)
+    erfc, erfc_ = pointwise.erfc, direct(pointwise.erfc)
+    erfinv, erfinv_ = pointwise.erfinv, direct(pointwise.erfinv)
+    lgamma, lgamma_ = pointwise.lgamma, direct(pointwise.lgamma)
+    sigmoid, sigmoid_ = pointwise.sigmoid, direct(pointwise.sigmoid)
+    eq, eq_ = pointwise.eq, direct(pointwise.eq)
+    ne, ne_ = pointwise.ne, direct(pointwise.ne)
+    lt, lt_ = pointwise.lt, direct(pointwise.lt)
+    le, le_ = pointwise.le, direct(pointwise.le)
+    gt, gt_ = pointwise.gt, direct(pointwise.gt)
+    ge, ge_ = pointwise.ge, direct(pointwise.ge)
+    logical_not, logical_not_ = pointwise.logical_not, direct(pointwise.logical_not)
+    logical_and, logical_and_ = pointwise.logical_and, direct(pointwise.logical_and)
+    logical_or, logical_or_ = pointwise.logical_or, direct(pointwise.logical_or)
+    logical_xor, logical_xor_ = pointwise.logical_xor, direct(pointwise.logical_xor)
+    clamp = clip = pointwise.clamp
+    clamp_ = clip_ = composed(pointwise.clamp)
+    clamp_min, clamp_min_ = pointwise.clamp_min, composed(pointwise.clamp_min)
+    clamp_max, clamp_max_ = pointwise.clamp_max, composed(pointwise.clamp_max)
+    masked_fill, masked_fill_ = pointwise.masked_fill, composed(pointwise.masked_fill)
+    nan_to_num, nan_to_num_ = pointwise.nan_to_num, composed(pointwise.nan_to_num)
+    lerp, lerp_ = pointwise.lerp, composed(pointwise.lerp)
+    addcmul, addcmul_ = pointwise.addcmul, composed(pointwise.addcmul)
+    addcdiv, addcdiv_ = pointwise.addcdiv, composed(pointwise.addcdiv)
+    absolute, negative, not_equal = abs, neg, ne
+    less, less_equal, greater, greater_equal = lt, le, gt, ge
+    arcsin, arccos, arctan, arcsinh, arccosh, arctanh = asin, acos, atan, asinh, acosh, atanh
+    maximum = pointwise.maximum
+    minimum = pointwise.minimum
+    logaddexp = pointwise.logaddexp
+    xlogy = pointwise.xlogy
+    isnan = pointwise.isnan
+    isinf = pointwise.isinf
+    isfinite = pointwise.isfinite
+    isclose = pointwise.isclose
+    allclose = pointwise.allclose
+    equal = pointwise.equal
+    relu = activations.relu
+    relu_ = activations.relu_
+    gelu = activations.gelu
+    silu = activations.silu
+    selu = activations.selu
+    mish = activations.mish
+    softplus = activations.softplus
+    softsign = activations.softsign
+    softmax = activations.softmax
+    log_softmax = activations.log_softmax
+
+    def where(self, condition: Tensor, other: Operand) -> Tensor:
+        """This tensor where the condition holds, and `other` elsewhere."""
+        return indexing.where(condition, self, other)
+
+    # Reductions and products
+
+    sum = reductions.sum
+    prod = reductions.prod
+    mean = reductions.mean
+    var = reductions.var
+    std = reductions.std
+    norm = reductions.norm
+    logsumexp = reductions.logsumexp
+    amax = reductions.amax
+    amin = reductions.amin
+    any = reductions.any
+    all = reductions.all
+    count_nonzero = reductions.count_nonzero
+    cumsum = reductions.cumsum
+    cumprod = reductions.cumprod
+    max = ordering.max
+    min = ordering.min
+    argmax = ordering.argmax
+    argmin = ordering.argmin
+    sort = ordering.sort
+    argsort = ordering.argsort
+    topk = ordering.topk
+    matmul = products.matmul
+    mm = products.mm
+    bmm = products.bmm
+    mv = products.mv
+    dot = products.dot
+    outer = products.outer
+    addmm = products.addmm
+    baddbmm = products.baddbmm
+    trace = products.trace
+
+    # Shapes and indices
+
+    reshape = views.reshape
+    reshape_as = views.reshape_as
+    view = views.view
+    view_as = views.view_as
+    flatten = views.flatten
+    unflatten = views.unflatten
+    squeeze = views.squeeze
+    unsqueeze = views.unsqueeze
+    transpose = swapaxes = swapdims = views.transpose
+    t = views.t
+    permute = views.permute
+    movedim = moveaxis = views.movedim
+    expand = views.expand
+    expand_as = views.expand_as
+    broadcast_to = views.broadcast_to
+    clone = views.clone
+    contiguous = views.contiguous
+    narrow = views.narrow
+    select = views.select
+    unbind = views.unbind
+    split = views.split
+    chunk = views.chunk
+    tensor_split = views.tensor_split
+    repeat = assembly.repeat
+    tile = assembly.tile
+    repeat_interleave = assembly.repeat_interleave
+    flip = assembly.flip
+    roll = assembly.roll
+    diag = assembly.diag
+    tril, tril_ = assembly.tril, composed(assembly.tril)
+    triu, triu_ = assembly.triu, composed(assembly.triu)
+    gather = indexing.gather
+    take_along_dim = indexing.take_along_dim
+    index_select = indexing.index_select
+    masked_select = indexing.masked_select
+    nonzero = indexing.nonzero
+    argwhere = indexing.argwhere
+    scatter, scatter_ = indexing.scatter, composed(indexing.scatter)
+    scatter_add, scatter_add_ = indexing.scatter_add, composed(indexing.scatter_add)
+    index_add, index_add_ = indexing.index_add, composed(indexing.index_add)
+    index_copy, index_copy_ = indexing.index_copy, composed(indexing.index_copy)
+    index_fill, index_fill_ = indexing.index_fill, composed(indexing.index_fill)
+    index_put = subscripts.index_put
+    index_put_ = subscripts.index_put_
+
+    # Conversions. They come last because some hide the built-in types.
+
+    numpy = conversion.numpy
+    item = conversion.item
+    tolist = conversion.tolist
+    to = conversion.to
+    type_as = conversion.type_as
+    is_floating_point = conversion.is_floating_point
+    nelement = conversion.numel
+    ndimension = dim
+    type = type_or_cast
+    bool = _converter(_C.dtype.bool)
+    byte = _converter(_C.dtype.uint8)
+    char = _converter(_C.dtype.int8)
+    short = _converter(_C.dtype.int16)
+    int = _converter(_C.dtype.int32)
+    long = _converter(_C.dtype.int64)
+    half = _converter(_C.dtype.float16)
+    bfloat16 = _converter(_C.dtype.bfloat16)
+    float = _converter(_C.dtype.float32)
+    double = _converter(_C.dtype.float64)
+
+
+_C.register_types(Tensor, Size)

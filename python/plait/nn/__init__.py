@@ -1,0 +1,16 @@
+"""Layers, losses and the means to build models from them."""
+
+# Each family of modules lists its public names in `__all__`.
+# ruff: noqa: F403
+
+from plait.nn import functional as functional
+from plait.nn import init as init
+from plait.nn import parallel as parallel
+from plait.nn import utils as utils
+from plait.nn.modules.activations import *
+from plait.nn.modules.basic import *
+from plait.nn.modules.containers import *
+from plait.nn.modules.losses import *
+from plait.nn.modules.module import Module as Module
+from plait.nn.modules.normalization import *
+from plait.nn.parameter import Parameter as Parameter

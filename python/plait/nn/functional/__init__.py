@@ -1,0 +1,23 @@
+"""The functions behind the layers of `plait.nn`."""
+
+# Each family of functions lists its public names in `__all__`.
+# ruff: noqa: F403
+
+from plait._ops.activations import *
+from plait._ops.activations import celu as celu
+from plait._ops.activations import elu as elu
+from plait._ops.activations import glu as glu
+from plait._ops.activations import hardsigmoid as hardsigmoid
+from plait._ops.activations import hardswish as hardswish
+from plait._ops.activations import hardtanh as hardtanh
+from plait._ops.activations import leaky_relu as leaky_relu
+from plait._ops.activations import logsigmoid as logsigmoid
+from plait._ops.activations import prelu as prelu
+from plait._ops.activations import relu6 as relu6
+from plait._ops.assembly import pad as pad
+from plait._ops.indexing import one_hot as one_hot
+from plait._ops.pointwise import sigmoid as sigmoid
+from plait._ops.pointwise import tanh as tanh
+from plait.nn.functional._layers import *
+from plait.nn.functional._losses import *
+from plait.nn.functional._normalization import *

@@ -1,0 +1,207 @@
+"""Normalisation. Statistics are those of the logical tensor, however it is split."""
+
+from __future__ import annotations
+
+from plait import _C
+from plait._dtypes import HALF_TYPES, finfo
+from plait._ops import primitives as prim
+from plait._ops.arguments import Ints, check_floating, ints_of, widened
+from plait._ops.layouts import constant, without_partial
+from plait._ops.reductions import average, count_along
+from plait._ops.shape import broadcast_tensors
+from plait._tensor import Tensor
+
+__all__ = [
+    "batch_norm", "cosine_similarity", "group_norm", "instance_norm", "layer_norm", "normalize",
+    "rms_norm",
+]  # fmt: skip
+
+
+def _check_operands(op: str, x: Tensor, shape: tuple[int, ...], **operands: Tensor | None) -> None:
+    check_floating(op, x)
+    dtypes = (x.dtype, _C.dtype.float32) if x.dtype in HALF_TYPES else (x.dtype,)
+    for name, operand in operands.items():
+        if operand is not None and (operand.shape != shape or operand.dtype not in dtypes):
+            raise RuntimeError(
+                f"{op}: for an input of shape {tuple(x.shape)}, {name} must be {x.dtype} of shape "
+                f"{shape}, not {operand.dtype} of {tuple(operand.shape)}"
+            )
+
+
+def _trailing_axes(op: str, x: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise RuntimeError(f"{op}: the input's shape {tuple(x.shape)} does not end in {shape}")
+    return tuple(range(x.ndim - len(shape), x.ndim))
+
+
+def _moments(input: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    """The centred input, its mean and its biased variance, in at least float32."""
+    x = widened(without_partial(input))
+    mean = average(x, axes)
+    centred = x - mean
+    return centred, mean, average(centred * centred, axes)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: _C.dtype) -> Tensor:
+    if weight is not None:
+        x = x * weight
+    return _C.cast(x if bias is None else x + bias, dtype)
+
+
+def _per_channel(vector: Tensor | None, like: Tensor) -> Tensor | None:
+    return None if vector is None else _C.reshape(vector, (len(vector),) + (1,) * (like.ndim - 2))
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Ints,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Gives the trailing axes a mean of 0 and a variance of 1, then scales and shifts them."""
+    shape = ints_of(normalized_shape)
+    if (
+        isinstance(input, Tensor)
+        and weight is not None
+        and bias is not None
+        and len(shape) == 1
+        and weight.shape == shape
+        and weight.dtype is input.dtype
+    ):
+        return prim.layer_norm(input, weight, bias, scalars=(eps,))
+
+    _check_operands("layer_norm", input, shape, weight=weight, bias=bias)
+    axes = _trailing_axes("layer_norm", input, shape)
+    if len(shape) == 1:
+        x = widened(input)
+        scale = constant(x, 1, shape) if weight is None else widened(weight)
+        shift = constant(x, 0, shape) if bias is None else widened(bias)
+        return _C.cast(prim.layer_norm(x, scale, shift, scalars=(eps,)), input.dtype)
+    centred, _, variance = _moments(input, axes)
+    return _affine(centred * prim.rsqrt(variance + eps), weight, bias, input.dtype)
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Ints, weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """Divides the trailing axes by their root mean square, then scales them."""
+    shape = ints_of(normalized_shape)
+    _check_operands("rms_norm", input, shape, weight=weight)
+    x = widened(without_partial(input))
+    mean_square = average(x * x, _trailing_axes("rms_norm", input, shape))
+    scale = prim.rsqrt(mean_square + (finfo(x.dtype).eps if eps is None else eps))
+    return _affine(x * scale, weight, None, input.dtype)
+
+
+def _channels(op: str, input: Tensor) -> int:
+    if input.ndim < 2:
+        raise RuntimeError(f"{op}: expected a batch and channels, not shape {tuple(input.shape)}")
+    return input.shape[1]
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalises each group of channels of each sample, then scales and shifts each channel."""
+    channels = _channels("group_norm", input)
+    _check_operands("group_norm", input, (channels,), weight=weight, bias=bias)
+    if num_groups < 1 or channels % num_groups:
+        raise RuntimeError(f"group_norm: {channels} channels do not form {num_groups} groups")
+    groups = input.unflatten(1, (num_groups, channels // num_groups))
+    centred, _, variance = _moments(groups, tuple(range(2, groups.ndim)))
+    normal = _C.reshape(centred * prim.rsqrt(variance + eps), input.shape)
+    return _affine(normal, _per_channel(weight, input), _per_channel(bias, input), input.dtype)
+
+
+def _follow(running: Tensor | None, observed: Tensor, momentum: float) -> None:
+    if running is not None:
+        state = running.detach()
+        current = _C.reshape(observed.detach().mean(0), state.shape)
+        _C.copy_(state, widened(state) * (1 - momentum) + current * momentum)
+
+
+def _channel_norm(
+    op: str,
+    input: Tensor,
+    running: tuple[Tensor | None, Tensor | None],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    measured_axes: tuple[int, ...] | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    running_mean, running_var = running
+    statistics = {"running_mean": running_mean, "running_var": running_var}
+    _check_operands(op, input, (_channels(op, input),), weight=weight, bias=bias, **statistics)
+    if measured_axes is not None:
+        count = count_along(input, measured_axes)
+        if count == 1:
+            raise ValueError(
+                f"{op}: shape {tuple(input.shape)} has one value a channel to train on"
+            )
+        if not input.numel():
+            return _affine(
+                input.clone(), _per_channel(weight, input), _per_channel(bias, input), input.dtype
+            )
+        centred, mean, variance = _moments(input, measured_axes)
+        _follow(running_mean, mean, momentum)
+        _follow(running_var, variance * (count / (count - 1)), momentum)
+    elif running_mean is not None and running_var is not None:
+        shape = (-1,) + (1,) * (input.ndim - 2)
+        centred = widened(input) - _C.reshape(running_mean, shape)
+        variance = widened(_C.reshape(running_var, shape))
+    else:
+        raise RuntimeError(f"{op}: evaluation needs running_mean and running_var")
+    # The weight joins the small factor, which saves a pass over the input.
+    scale = _affine(prim.rsqrt(variance + eps), _per_channel(weight, input), None, variance.dtype)
+    return _affine(centred, scale, _per_channel(bias, input), input.dtype)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalises each channel: in training over the whole batch, updating the running values."""
+    axes = (0, *range(2, input.ndim)) if training else None
+    running = running_mean, running_var
+    return _channel_norm("batch_norm", input, running, weight, bias, axes, momentum, eps)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalises each channel of each sample."""
+    axes = tuple(range(2, input.ndim)) if use_input_stats else None
+    running = running_mean, running_var
+    return _channel_norm("instance_norm", input, running, weight, bias, axes, momentum, eps)
+
+
+def normalize(input: Tensor, p: float = 2.0, dim: Ints = 1, eps: float = 1e-12) -> Tensor:
+    """The vectors along `dim`, divided by their p-norm or by `eps` if that is larger."""
+    x = without_partial(input)
+    return x / x.norm(p, dim, keepdim=True).clamp_min(eps)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between the vectors along `dim`."""
+    dtype = _C.result_type(x1, x2)
+    a, b = (widened(_C.cast(x, dtype)) for x in broadcast_tensors(x1, x2))
+    return _C.cast((normalize(a, 2, dim, eps) * normalize(b, 2, dim, eps)).sum(dim), dtype)

@@ -1,0 +1,1 @@
+"""The modules of `plait.nn`, a family a file."""

@@ -1,0 +1,424 @@
+"""The base class of layers and models."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from plait import _C, _casts
+from plait._device import DeviceLike
+from plait._loading import Saved, load_into
+from plait._ops.conversion import parse_target
+from plait._ops.creation import Sbps
+from plait._tensor import Tensor
+from plait.autograd._handle import RemovableHandle
+from plait.nn.modules._hooks import Hook, Hooks
+from plait.nn.parameter import Parameter
+
+_TABLES = ("_parameters", "_modules", "_buffers")
+
+
+class IncompatibleKeys(NamedTuple):
+    """The names that only the module has, and those that only the state dict has."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+class Module:
+    """A function with state. Parameters and modules that are assigned to it are registered."""
+
+    training: bool
+    _parameters: dict[str, Parameter | None]
+    _buffers: dict[str, Tensor | None]
+    _modules: dict[str, Module | None]
+    _non_persistent_buffers_set: set[str]
+    _hooks: Hooks | None
+
+    def __init__(self) -> None:
+        vars(self).update(
+            training=True,
+            _parameters={},
+            _buffers={},
+            _modules={},
+            _non_persistent_buffers_set=set(),
+            _hooks=None,
+        )
+
+    def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define forward")
+
+    # Declared as an attribute, so that a subclass may give it any signature.
+    forward: Callable[..., Any] = _missing_forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._hooks is None:
+            return self.forward(*args, **kwargs)
+        return self._hooks.around_forward(self, args, kwargs)
+
+    # Members
+
+    def __getattr__(self, name: str) -> Any:
+        state = self.__dict__
+        if "_parameters" not in state:
+            raise AttributeError(f"{type(self).__name__} has no {name!r}; call super().__init__()")
+        for table in _TABLES:
+            if name in state[table]:
+                return state[table][name]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _table_of(self, name: str) -> str | None:
+        return next((table for table in _TABLES if name in vars(self).get(table, ())), None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        table = self._table_of(name)
+        if isinstance(value, Parameter) or (isinstance(value, Module) and table != "_parameters"):
+            wanted = "_parameters" if isinstance(value, Parameter) else "_modules"
+            if table not in (None, wanted) or name in vars(self):
+                delattr(self, name)
+            self._register(wanted, name, value)
+        elif table is not None:
+            self._register(table, name, value)
+        else:
+            object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        table = self._table_of(name)
+        if table is None:
+            object.__delattr__(self, name)
+        else:
+            del vars(self)[table][name]
+            self._non_persistent_buffers_set.discard(name)
+
+    def __dir__(self) -> list[str]:
+        members = (name for table in _TABLES for name in vars(self)[table] if name.isidentifier())
+        return sorted({*super().__dir__(), *members})
+
+    def _register(self, table: str, name: str, value: object) -> None:
+        kind = {"_parameters": Parameter, "_buffers": Tensor, "_modules": Module}[table]
+        if table not in vars(self):
+            raise AttributeError(f"cannot assign {name!r} before super().__init__() is called")
+        if not isinstance(name, str):
+            raise TypeError(f"the name of a {kind.__name__} must be a string, not {name!r}")
+        if not name or "." in name:
+            raise KeyError(f"the name of a {kind.__name__} cannot be empty or hold a dot: {name!r}")
+        if name not in vars(self)[table] and hasattr(self, name):
+            raise KeyError(f"{type(self).__name__} already has an attribute {name!r}")
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(
+                f"{name!r} must be a {kind.__name__} or None, not {type(value).__name__}"
+            )
+        vars(self)[table][name] = value
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Adds a parameter."""
+        self._register("_parameters", name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Adds state that is not trained. Only a persistent buffer is in the state dict."""
+        self._register("_buffers", name, tensor)
+        if persistent:
+            self._non_persistent_buffers_set.discard(name)
+        else:
+            self._non_persistent_buffers_set.add(name)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        """Adds a child module."""
+        self._register("_modules", name, module)
+
+    register_module = add_module
+
+    def _member(self, target: str, table: str) -> Any:
+        path, _, name = target.rpartition(".")
+        member = vars(self.get_submodule(path))[table].get(name)
+        if member is None:
+            raise AttributeError(f"{target!r} is none of the {table[1:]} of {type(self).__name__}")
+        return member
+
+    def get_submodule(self, target: str) -> Module:
+        """The module at a dotted path."""
+        module: Module = self._member(target, "_modules") if target else self
+        return module
+
+    def get_parameter(self, target: str) -> Parameter:
+        """The parameter at a dotted path."""
+        parameter: Parameter = self._member(target, "_parameters")
+        return parameter
+
+    def get_buffer(self, target: str) -> Tensor:
+        """The buffer at a dotted path."""
+        buffer: Tensor = self._member(target, "_buffers")
+        return buffer
+
+    # Walking the tree
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The direct children, each once, with their names."""
+        seen = set()
+        for name, child in self._modules.items():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                yield name, child
+
+    def children(self) -> Iterator[Module]:
+        """The direct children, each once."""
+        return (child for _, child in self.named_children())
+
+    def named_modules(
+        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        """This module and all below it but those in `memo`, parents first, with their paths."""
+        seen = set() if memo is None else memo
+        pending = [(prefix, self)]
+        while pending:
+            path, module = pending.pop()
+            if module in seen:
+                continue
+            if remove_duplicate:
+                seen.add(module)
+            yield path, module
+            for name, child in reversed(module._modules.items()):
+                if child is not None:
+                    pending.append((_joined(path, name), child))
+
+    def modules(self) -> Iterator[Module]:
+        """This module and all below it, each once."""
+        return (module for _, module in self.named_modules())
+
+    def _named_tensors(
+        self, table: str, prefix: str, recurse: bool, remove_duplicate: bool
+    ) -> Iterator[tuple[str, Any]]:
+        seen = set()
+        owners = self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]
+        for path, module in owners:
+            for name, tensor in module.__dict__[table].items():
+                if tensor is not None and id(tensor) not in seen:
+                    if remove_duplicate:
+                        seen.add(id(tensor))
+                    yield _joined(path, name), tensor
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """The parameters with their paths; a tied one comes once, under its first."""
+        return self._named_tensors("_parameters", prefix, recurse, remove_duplicate)
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """The parameters, each once."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The buffers with their paths."""
+        return self._named_tensors("_buffers", prefix, recurse, remove_duplicate)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """The buffers, each once."""
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Calls `fn` on every module, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets `training` on this module and all below it."""
+        if not isinstance(mode, bool):
+            raise ValueError(f"train: mode must be True or False, not {mode!r}")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """`train(False)`."""
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets `requires_grad` on every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops or zeroes the gradients, without communicating."""
+        for parameter in self.parameters():
+            if set_to_none:
+                parameter.grad = None
+            else:
+                parameter._zero_grad()
+
+    # Hooks
+
+    def _add_hook(self, kind: str, hook: Hook, prepend: bool) -> RemovableHandle:
+        if self._hooks is None:
+            self._hooks = Hooks()
+        return self._hooks.add(kind, hook, prepend)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Calls `hook(module, args[, kwargs])` before forward; a result replaces the arguments."""
+        return self._add_hook("before", Hook(hook, with_kwargs), prepend)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Calls `hook(module, args[, kwargs], output)` afterwards; a result replaces `output`."""
+        return self._add_hook("after", Hook(hook, with_kwargs), prepend)
+
+    def register_full_backward_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """Calls `hook(module, grad_input, grad_output)`; a result replaces `grad_input`."""
+        return self._add_hook("backward", Hook(hook, False), prepend)
+
+    # Conversions
+
+    def _convert(self, convert: Callable[[Tensor], Tensor]) -> Self:
+        """Converts each tensor once. Parameters stay the same objects, for ties and optimizers."""
+        parameters = list(self.parameters())
+        _C.settle_grads(parameters)
+        for parameter in parameters:
+            old, grad = parameter.detach(), parameter.grad
+            new = convert(old)
+            if new is not old:
+                new_grad = None if grad is None else convert(grad.detach())
+                parameter.grad = None
+                parameter._set_data(new)
+                parameter.grad = new_grad
+
+        buffers: dict[Tensor, Tensor] = {each: each for each in parameters}
+        for module in self.modules():
+            for name, buffer in module._buffers.items():
+                if buffer is not None:
+                    if buffer not in buffers:
+                        buffers[buffer] = convert(buffer)
+                    module._buffers[name] = buffers[buffer]
+        return self
+
+    def to_global(self, placement: _C.placement | None = None, sbp: Sbps | None = None) -> Self:
+        """Applies `to_global` to the parameters, their gradients and the buffers, in place."""
+        return self._convert(lambda x: _casts.to_global(x, placement, sbp))
+
+    to_consistent = to_global
+
+    def to_local(self) -> Self:
+        """Replaces the global parameters, gradients and buffers by this rank's pieces."""
+        return self._convert(lambda x: _C.to_local(x, False) if x.is_global else x)
+
+    def to(
+        self,
+        *args: DeviceLike | _C.dtype | Tensor | None,
+        device: DeviceLike | None = None,
+        dtype: _C.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> Self:
+        """Moves the tensors to a device, or casts the floating ones, in place."""
+        wanted = parse_target("Module.to", args, device, dtype)
+        if wanted is None:
+            return self
+        if not wanted.is_floating_point:
+            raise TypeError(f"Module.to: takes only floating dtypes, not {wanted}")
+        return self._convert(lambda x: _C.cast(x, wanted) if x.dtype.is_floating_point else x)
+
+    # State
+
+    def state_dict(
+        self,
+        destination: dict[str, Tensor] | None = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+    ) -> dict[str, Tensor]:
+        """The parameters and persistent buffers by path. They share memory with the module."""
+        state: dict[str, Tensor] = OrderedDict() if destination is None else destination
+        for name, tensor in itertools.chain(self._parameters.items(), self._buffers.items()):
+            if tensor is not None and name not in self._non_persistent_buffers_set:
+                state[prefix + name] = tensor if keep_vars else tensor.detach()
+        for name, child in self._modules.items():
+            if child is not None:
+                child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        return state
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Saved], strict: bool = True
+    ) -> IncompatibleKeys:
+        """Copies saved values in, converting dtypes and layouts; if one does not fit, none.
+
+        A local tensor or a NumPy array is the whole value, of which each rank reads its region.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"load_state_dict: expected a dict, not {type(state_dict).__name__}")
+        targets = Module.state_dict(self, keep_vars=True)
+        keys = IncompatibleKeys(
+            [name for name in targets if name not in state_dict],
+            [name for name in state_dict if name not in targets],
+        )
+        sources = {name: state_dict[name] for name in targets if name in state_dict}
+        problems = []
+        if strict and keys.missing_keys:
+            problems.append(f"Missing key(s) in state_dict: {keys.missing_keys}")
+        if strict and keys.unexpected_keys:
+            problems.append(f"Unexpected key(s) in state_dict: {keys.unexpected_keys}")
+        for name, source in sources.items():
+            is_array = isinstance(source, np.ndarray) and source.dtype.kind in "biuf"
+            if not is_array and not isinstance(source, Tensor):
+                problems.append(f"{name} is a {type(source).__name__}, not a tensor of numbers")
+            elif source.shape != targets[name].shape:
+                shapes = f"{tuple(source.shape)} is saved, {tuple(targets[name].shape)} is needed"
+                problems.append(f"size mismatch for {name}: {shapes}")
+        if problems:
+            raise RuntimeError(
+                "\n  ".join([f"load_state_dict for {type(self).__name__}:", *problems])
+            )
+        for name, source in sources.items():
+            load_into(targets[name], source)
+        return keys
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows."""
+        return ""
+
+    def __repr__(self) -> str:
+        settings = self.extra_repr().splitlines()
+        children = [f"({name}): {child!r}" for name, child in self._modules.items()]
+        if not children and len(settings) < 2:
+            return f"{type(self).__name__}({''.join(settings)})"
+        body = textwrap.indent("\n".join(settings + children), "  ")
+        return f"{type(self).__name__}(\n{body}\n)"
+
+    def cpu(self) -> Self:
+        """`to("cpu")`."""
+        return self.to("cpu")
+
+    def cuda(self, device: DeviceLike | None = None) -> Self:
+        """`to("cuda")`."""
+        return self.to("cuda" if device is None else device)
+
+    def half(self) -> Self:
+        """Casts the floating tensors to float16."""
+        return self.to(_C.dtype.float16)
+
+    def bfloat16(self) -> Self:
+        """Casts the floating tensors to bfloat16."""
+        return self.to(_C.dtype.bfloat16)
+
+    def float(self) -> Self:
+        """Casts the floating tensors to float32."""
+        return self.to(_C.dtype.float32)
+
+    def double(self) -> Self:
+        """Casts the floating tensors to float64."""
+        return self.to(_C.dtype.float64)

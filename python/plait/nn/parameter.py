@@ -1,0 +1,21 @@
+"""The tensors that a module trains."""
+
+from __future__ import annotations
+
+from plait import _C
+from plait._ops.arguments import check_tensor
+from plait._tensor import Tensor
+
+
+class Parameter(Tensor):
+    """A leaf on the memory of `data`, which a module registers when it is assigned to it."""
+
+    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+        if data is None:
+            data = _C.empty((0,), _C.dtype.float32)
+        check_tensor("Parameter", data)
+        _C.TensorBase.__init__(self, data)
+        self.requires_grad = requires_grad
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"

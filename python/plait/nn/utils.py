@@ -1,0 +1,93 @@
+"""Gradient clipping."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+
+from plait import _C
+from plait._ops import primitives as prim
+from plait._ops.arguments import widened
+from plait._ops.layouts import BROADCAST, without_partial
+from plait._tensor import Tensor
+
+__all__ = ["clip_grad_norm_", "clip_grad_value_"]
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    distinct = list({id(each): each for each in listed}.values())
+    _C.settle_grads(distinct)
+    grads = (each.grad for each in distinct)
+    return [grad.detach() for grad in grads if grad is not None]
+
+
+def _share(grad: Tensor, norm_type: float) -> Tensor:
+    """What one gradient adds to the total: partial if the gradient is split, and never twice."""
+    if norm_type == 2:
+        return prim.square_sum(grad)
+    if math.isinf(norm_type):
+        return widened(grad).norm(norm_type)
+    return (widened(without_partial(grad)).abs() ** norm_type).sum()
+
+
+def _replicated_on(x: Tensor, placement: _C.placement) -> Tensor:
+    return _C.global_to_global(x, placement, [BROADCAST] * placement.ranks.ndim, None, False)
+
+
+def _total_norm(grads: list[Tensor], norm_type: float) -> Tensor:
+    join = {math.inf: prim.maximum, -math.inf: prim.minimum}.get(norm_type, prim.add)
+    # Shares of one layout and dtype add up without a transfer, so only their sum is reduced.
+    alike: dict[object, Tensor] = {}
+    for grad in grads:
+        share = _share(grad, norm_type)
+        key = (share.placement, share.sbp, share.dtype) if share.is_global else share.dtype
+        alike[key] = join(alike[key], share) if key in alike else share
+    totals = list(alike.values())
+
+    if any(each.is_global for each in totals):
+        if not all(each.is_global for each in totals):
+            raise RuntimeError("clip_grad_norm_: some gradients are local and some are global")
+        placements = list(dict.fromkeys(each.placement for each in totals))
+        ranks = sorted({int(rank) for each in placements for rank in each.ranks.flat})
+        common = placements[0] if len(placements) == 1 else _C.placement(placements[0].type, ranks)
+        totals = [_replicated_on(each, common) for each in totals]
+    total = functools.reduce(join, totals)
+    return total if math.isinf(norm_type) else total ** (1 / norm_type)
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """Scales the gradients so that their joint norm is at most `max_norm`; returns the old norm.
+
+    The gradients may lie on different placements. The norm is broadcast on all their ranks.
+    """
+    order = float(norm_type)
+    if order == 0 or math.isnan(order):
+        raise ValueError(f"clip_grad_norm_: norm_type={norm_type} is no norm to scale by")
+    grads = [grad for grad in _gradients(parameters) if grad.numel()]
+    if not grads:
+        return _C.empty((), _C.dtype.float32).zero_()
+    norm = _total_norm(grads, order)
+    if error_if_nonfinite and not math.isfinite(norm.item()):
+        raise RuntimeError(f"clip_grad_norm_: the gradients' norm of order {order} is not finite")
+
+    factor = prim.minimum(max_norm / (norm + 1e-6), 1.0)
+    factors = {factor.placement if factor.is_global else None: factor}
+    for grad in grads:
+        placement = grad.placement if grad.is_global else None
+        if placement is not None and placement not in factors:
+            factors[placement] = _replicated_on(factor, placement)
+        prim.mul(grad, factors[placement], out=grad)
+    return _C.cast(norm, functools.reduce(_C.promote_types, {grad.dtype for grad in grads}))
+
+
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+    """Brings every element of the gradients into [-clip_value, clip_value]."""
+    for grad in _gradients(parameters):
+        prim.minimum(prim.maximum(grad, -clip_value, out=grad), clip_value, out=grad)

@@ -1,0 +1,201 @@
+"""The built-in optimizers. Their settings and the names of their state are PyTorch's."""
+
+from __future__ import annotations
+
+from plait import _C
+from plait._ops import primitives as prim
+from plait._ops.creation import empty_like, full_like, zeros_like
+from plait._tensor import Tensor
+from plait.optim.optimizer import Group, Optimizer, Params, State, check_not_negative
+
+
+def _zeros_in(state: State, name: str, parameter: Tensor) -> Tensor:
+    if name not in state:
+        state[name] = zeros_like(parameter)
+    tensor: Tensor = state[name]
+    return tensor
+
+
+def _count_step(state: State) -> int:
+    step: int = state.get("step", 0) + 1
+    state["step"] = step
+    return step
+
+
+def _with_decay(grad: Tensor, parameter: Tensor, group: Group) -> Tensor:
+    decay: float = group["weight_decay"]
+    return grad + parameter * decay if decay else grad
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with plain or Nesterov momentum."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        settings = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        check_not_negative("SGD", **settings)
+        if nesterov and (not momentum or dampening):
+            raise ValueError("SGD: nesterov needs a momentum and no dampening")
+        others = {"dampening": dampening, "nesterov": nesterov, "maximize": maximize}
+        super().__init__(params, settings | others)
+
+    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        momentum = group["momentum"]
+        velocity = state.get("momentum_buffer") if momentum else None
+        is_first = velocity is None
+        if momentum and is_first:
+            velocity = state["momentum_buffer"] = empty_like(parameter)
+        settings = group["lr"], momentum, group["dampening"], group["weight_decay"]
+        _C.sgd_(parameter, grad, velocity, *settings, group["nesterov"], is_first)
+
+
+class Adam(Optimizer):
+    """Steps by the running mean of the gradient over the root of that of its square."""
+
+    _decoupled = False
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        settings = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
+        check_not_negative(type(self).__name__, **settings)
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"{type(self).__name__}: expected two betas in [0, 1), not {betas}")
+        super().__init__(
+            params, {**settings, "betas": betas, "amsgrad": amsgrad, "maximize": maximize}
+        )
+
+    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        step = _count_step(state)
+        mean = _zeros_in(state, "exp_avg", parameter)
+        square = _zeros_in(state, "exp_avg_sq", parameter)
+        lr, (beta1, beta2), eps, decay = (
+            group["lr"],
+            group["betas"],
+            group["eps"],
+            group["weight_decay"],
+        )
+        if not group["amsgrad"]:
+            _C.adam_(
+                parameter, grad, mean, square, lr, beta1, beta2, eps, decay, step, self._decoupled
+            )
+            return
+
+        if self._decoupled:
+            parameter.mul_(1 - lr * decay)
+        else:
+            grad = _with_decay(grad, parameter, group)
+        mean.lerp_(grad, 1 - beta1)
+        square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        peak = _zeros_in(state, "max_exp_avg_sq", parameter)
+        spread = prim.maximum(peak, square, out=peak).sqrt() / (1 - beta2**step) ** 0.5 + eps
+        parameter.addcdiv_(mean, spread, value=-lr / (1 - beta1**step))
+
+
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the parameter itself, apart from the gradient."""
+
+    _decoupled = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+
+
+class Adagrad(Optimizer):
+    """Steps by the gradient over the root of the sum of its squares so far."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        settings = {
+            "lr": lr,
+            "lr_decay": lr_decay,
+            "weight_decay": weight_decay,
+            "initial_accumulator_value": initial_accumulator_value,
+            "eps": eps,
+        }
+        check_not_negative("Adagrad", **settings)
+        super().__init__(params, settings | {"maximize": maximize})
+
+    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        lr = group["lr"] / (1 + (_count_step(state) - 1) * group["lr_decay"])
+        if "sum" not in state:
+            state["sum"] = full_like(parameter, group["initial_accumulator_value"])
+        grad = _with_decay(grad, parameter, group)
+        spread = state["sum"].addcmul_(grad, grad).sqrt().add_(group["eps"])
+        parameter.addcdiv_(grad, spread, value=-lr)
+
+
+class RMSprop(Optimizer):
+    """Steps by the gradient over its running root mean square, or its deviation if `centered`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        settings = {
+            "lr": lr,
+            "alpha": alpha,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+        }
+        check_not_negative("RMSprop", **settings)
+        super().__init__(params, settings | {"centered": centered, "maximize": maximize})
+
+    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        _count_step(state)
+        grad, alpha = _with_decay(grad, parameter, group), group["alpha"]
+        square = _zeros_in(state, "square_avg", parameter)
+        square.mul_(alpha).addcmul_(grad, grad, value=1 - alpha)
+        if group["centered"]:
+            mean = _zeros_in(state, "grad_avg", parameter).lerp_(grad, 1 - alpha)
+            square = square - mean * mean
+        direction = grad / square.sqrt().add_(group["eps"])
+        if group["momentum"]:
+            velocity = _zeros_in(state, "momentum_buffer", parameter)
+            direction = velocity.mul_(group["momentum"]).add_(direction)
+        parameter.sub_(direction, alpha=group["lr"])

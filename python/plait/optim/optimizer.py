@@ -1,0 +1,191 @@
+"""The base class of optimizers."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from plait import _C
+from plait._loading import load_into
+from plait._ops.creation import empty_like
+from plait._tensor import Tensor
+from plait.autograd import enable_grad, no_grad
+from plait.nn.utils import clip_grad_norm_
+
+Group: TypeAlias = dict[str, Any]
+State: TypeAlias = dict[str, Any]
+Params: TypeAlias = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+
+
+def check_not_negative(optimizer: str, **settings: float) -> None:
+    """Raises ValueError for a setting that is negative or NaN."""
+    for name, value in settings.items():
+        if not value >= 0:
+            raise ValueError(f"{optimizer}: {name} must not be negative, but is {value}")
+
+
+def _relaid(state: Tensor, parameter: Tensor) -> Tensor:
+    """A state tensor after the change of layout or dtype that its parameter has been through."""
+    if parameter.is_local:
+        moved = _C.to_local(state, False) if state.is_global else state
+    elif state.is_global:
+        moved = _C.global_to_global(state, parameter.placement, parameter.sbp, None, False)
+    elif state.shape == parameter.shape:
+        moved = _C.distribute(state, parameter.placement, parameter.sbp)
+    else:
+        moved = _C.local_to_global(state, parameter.placement, parameter.sbp, True, False)
+    return _C.cast(moved, parameter.dtype)
+
+
+def _form(x: Tensor) -> object:
+    return (x.dtype, x.placement, x.sbp) if x.is_global else x.dtype
+
+
+class Optimizer:
+    """Updates groups of parameters, each group with its own settings.
+
+    A subclass defines `_update` for one parameter, or all of `step`. State is made on first use, in
+    its parameter's layout, and follows the parameter if that is moved later.
+    """
+
+    def __init__(self, params: Params, defaults: Group) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError("an optimizer takes an iterable of tensors or of dicts, not one tensor")
+        self.defaults = defaults
+        self.state: defaultdict[Tensor, State] = defaultdict(dict)
+        self.param_groups: list[Group] = []
+        listed: list[Any] = list(params)
+        if not listed:
+            raise ValueError("the optimizer got an empty list of parameters")
+        for group in listed if isinstance(listed[0], dict) else [{"params": listed}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a dict of "params" and of the settings in which they differ from the defaults."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"a parameter group is a dict, not a {type(param_group).__name__}")
+        given = param_group["params"]
+        if isinstance(given, set):
+            raise TypeError("a set has another order on every rank; give the parameters as a list")
+        params = [given] if isinstance(given, Tensor) else list(given)
+        if params and all(isinstance(each, tuple) for each in params):
+            param_group["param_names"] = [name for name, _ in params]
+            params = [parameter for _, parameter in params]
+        taken = {id(each) for each in self._parameters()}
+        for parameter in params:
+            if not isinstance(parameter, Tensor):
+                raise TypeError(f"can optimize only tensors, not a {type(parameter).__name__}")
+            if not parameter.is_leaf:
+                raise ValueError("cannot optimize a tensor that is not a leaf; use its detach()")
+            if id(parameter) in taken:
+                raise ValueError(f"a parameter of shape {tuple(parameter.shape)} is in two groups")
+        param_group["params"] = params
+        for name, value in self.defaults.items():
+            param_group.setdefault(name, value)
+        self.param_groups.append(param_group)
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops or zeroes the gradients, without communicating."""
+        for parameter in self._parameters():
+            if set_to_none:
+                parameter.grad = None
+            else:
+                parameter._zero_grad()
+
+    def clip_grad(self, error_if_nonfinite: bool = False) -> None:
+        """Clips each group that has a "clip_grad_max_norm", by its "clip_grad_norm_type" or 2."""
+        for group in self.param_groups:
+            if "clip_grad_max_norm" in group:
+                limit, order = group["clip_grad_max_norm"], group.get("clip_grad_norm_type", 2.0)
+                clip_grad_norm_(group["params"], limit, order, error_if_nonfinite)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient. Returns what `closure`, run first, does."""
+        loss = None
+        if closure is not None:
+            with enable_grad():
+                loss = closure()
+        _C.settle_grads(self._parameters())
+        with no_grad():
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    grad = parameter.grad
+                    if grad is not None:
+                        direction = -grad if group.get("maximize") else grad
+                        self._update(parameter, direction, self._state_of(parameter), group)
+        return loss
+
+    def _state_of(self, parameter: Tensor) -> State:
+        state = self.state[parameter]
+        for value in state.values():
+            if isinstance(value, Tensor):
+                # The tensors of one state move together, so the first speaks for all.
+                if _form(value) != _form(parameter):
+                    for name, each in state.items():
+                        state[name] = _relaid(each, parameter) if isinstance(each, Tensor) else each
+                break
+        return state
+
+    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        raise NotImplementedError(f"{type(self).__name__} defines neither step nor _update")
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings and the state, with parameters by number. It shares the state's memory."""
+        parameters = self._parameters()
+        numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
+        return {
+            "state": {
+                numbers[id(each)]: dict(self.state[each])
+                for each in parameters
+                if self.state.get(each)
+            },
+            "param_groups": [
+                {**group, "params": [numbers[id(each)] for each in group["params"]]}
+                for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes the settings, and copies the state into the parameters' present layouts."""
+        groups = state_dict["param_groups"]
+        sizes = [[len(group["params"]) for group in each] for each in (groups, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(f"load_state_dict: groups of {sizes[0]} are saved, not of {sizes[1]}")
+        numbers = (number for group in groups for number in group["params"])
+        parameters = dict(zip(numbers, self._parameters(), strict=True))
+        state: defaultdict[Tensor, State] = defaultdict(dict)
+        for number, saved in state_dict["state"].items():
+            parameter = parameters[int(number)]
+            state[parameter] = {name: _restored(name, saved[name], parameter) for name in saved}
+        self.state = state
+        for group, saved in zip(self.param_groups, groups, strict=True):
+            group.update(copy.deepcopy(saved), params=group["params"])
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__} ("]
+        for number, group in enumerate(self.param_groups):
+            lines.append(f"Parameter Group {number}")
+            lines += [f"    {name}: {group[name]}" for name in sorted(group) if name != "params"]
+        return "\n".join([*lines, ")"])
+
+
+def _restored(name: str, saved: Any, parameter: Tensor) -> Any:
+    if not isinstance(saved, Tensor | np.ndarray):
+        return copy.deepcopy(saved)
+    if name == "step":  # PyTorch keeps the count in a tensor.
+        return int(saved.item())
+    if saved.shape != parameter.shape:
+        raise ValueError(
+            f"load_state_dict: {name} has shape {tuple(saved.shape)}, but its parameter has "
+            f"{tuple(parameter.shape)}"
+        )
+    result = empty_like(parameter)
+    load_into(result, saved)
+    return result
