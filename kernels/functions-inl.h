@@ -131,9 +131,11 @@ void list_functions(Define define) {
   });
   define("gelu_tanh_grad", kFloatVectors, []<class T>(T dy, T x) {
     const T square = x * x;
-    const T gate = sigmoid(x * (T(kGeluLinear) + T(kGeluCubic) * square));
+    const T odds = exp(x * (T(-kGeluLinear) - T(kGeluCubic) * square));
+    const T gate = T(1) / (T(1) + odds);
+    const T rest = select(x > T(0), odds * gate, T(1) - gate);  // neither cancels nor overflows
     const T slope = T(kGeluLinear) + T(3 * kGeluCubic) * square;
-    return dy * (gate + gate * (T(1) - gate) * x * slope);
+    return dy * (gate + gate * rest * x * slope);
   });
   define("softplus", kFloats, []<class T>(T x, Parameters<T> p) {
     const auto [beta, threshold] = p;

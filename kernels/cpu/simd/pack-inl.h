@@ -134,7 +134,7 @@ template <class T, class Term, class Join>
 /// The sum of `term(at)` over a row. Short runs are added in T, and their sums in double.
 template <class T, class Term>
 [[gnu::flatten]] HWY_INLINE double sum_over(int64_t count, const Term& term) {
-  constexpr int64_t kRun = 64 * kLanes<T>;
+  constexpr int64_t kRun = 32 * kLanes<T>;
   double total = 0;
   for (int64_t first = 0; first < count; first += kRun) {
     total += sum_of_lanes(fold(first, std::min(first + kRun, count), Pack<T>(0), term,

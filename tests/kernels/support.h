@@ -1,0 +1,77 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "core/stream.h"
+#include "core/view.h"
+
+namespace plait::kernels {
+
+using Values = std::vector<double>;
+using enum DType;
+
+inline constexpr double kInf = INFINITY, kNan = NAN;
+inline constexpr DType kFloatingTypes[] = {kFloat16, kBFloat16, kFloat32, kFloat64};
+
+/// How an array's elements lie in memory.
+enum class Order { kDense, kTransposed, kSpaced, kReversed };
+inline constexpr Order kOrders[] = {Order::kDense, Order::kTransposed, Order::kSpaced,
+                                    Order::kReversed};
+
+/// A view that owns its memory. It reads and writes elements without the kernels under test.
+class Array : public View {
+ public:
+  /// Uninitialised in effect: it holds a pattern that no test expects.
+  Array(DType dtype, const Dims& shape, Order order = Order::kDense);
+  Array(DType dtype, const Dims& shape, const Values& values, Order order = Order::kDense);
+  /// Values in [low, high), rounded to `dtype`, that differ from one array to the next.
+  static Array random(DType dtype, const Dims& shape, Order order = Order::kDense, double low = -2,
+                      double high = 2);
+
+  /// Whether the bytes just outside the array are as they were made.
+  bool has_clean_margins() const;
+
+ private:
+  std::shared_ptr<std::vector<std::byte>> memory_;
+};
+
+/// Calls `visit` for each index of `shape`, in row-major order.
+void each_index(const Dims& shape, const std::function<void(const Dims&)>& visit);
+int64_t flat_index(const Dims& index, const Dims& shape);
+/// The elements in row-major order.
+Values values_of(const View& view);
+/// The gap between 1 and the next value of `dtype`; zero for whole numbers.
+double epsilon_of(DType dtype);
+
+/// Runs each test on each instruction set, and with two threads on a stream that delays its work.
+class KernelTest : public testing::TestWithParam<int> {
+ protected:
+  void SetUp() override;
+  void TearDown() override;
+
+  Stream& stream() { return *stream_; }
+  /// The elements, once the stream has finished.
+  Values read(const View& view);
+  /// Whether each element is within `ulps` steps of its dtype, at the size of the expected value
+  /// plus `floor`. The floor stands for the size of the terms that may have cancelled.
+  testing::AssertionResult near(const Array& actual, const Values& expected, double ulps = 0,
+                                double floor = 0);
+
+ private:
+  std::unique_ptr<Stream> stream_;
+  int threads_before_ = 1;
+};
+
+inline constexpr int kSettingCount = 4;
+std::string setting_name(const testing::TestParamInfo<int>& setting);
+
+#define PLAIT_KERNEL_SUITE(Name)     \
+  class Name : public KernelTest {}; \
+  INSTANTIATE_TEST_SUITE_P(, Name, testing::Range(0, kSettingCount), setting_name)
+
+}  // namespace plait::kernels
