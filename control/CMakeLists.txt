@@ -1,1 +1,21 @@
-plait_layer(control USES core)
+pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++ protobuf)
+find_program(PROTOC protoc REQUIRED)
+find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
+
+set(generated ${PROJECT_BINARY_DIR}/generated)
+set(wire ${generated}/control/wire)
+file(MAKE_DIRECTORY ${generated})
+add_custom_command(
+  OUTPUT ${wire}.pb.cc ${wire}.pb.h ${wire}.grpc.pb.cc ${wire}.grpc.pb.h
+  COMMAND ${PROTOC} -I ${PROJECT_SOURCE_DIR} --cpp_out=${generated} --grpc_out=${generated}
+          --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} ${CMAKE_CURRENT_SOURCE_DIR}/wire.proto
+  DEPENDS wire.proto)
+
+plait_layer(control USES core LIBRARIES PkgConfig::grpc PkgConfig::glog Threads::Threads)
+target_sources(plait_control PRIVATE ${wire}.pb.cc ${wire}.grpc.pb.cc)
+target_include_directories(plait_control SYSTEM PRIVATE ${generated})
+# pkg-config lists every library that gRPC uses, and each one that is loaded delays the start.
+target_link_options(plait_control INTERFACE LINKER:--as-needed)
+# These run a few times a second, and optimising them would double the time to build the layer.
+set_source_files_properties(${wire}.pb.cc ${wire}.grpc.pb.cc rpc.cpp coordinator.cpp report.cpp
+                            PROPERTIES COMPILE_OPTIONS -O1)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <stdexcept>
 #include <string>
 
 namespace plait {
@@ -18,10 +19,62 @@ struct JobConfig {
   TransportKind transport = TransportKind::kAuto;
   double timeout_seconds = 7200;
   double heartbeat_seconds = 20;
+  double warning_seconds = 60;
   bool debug = false;
+  /// The launcher runs the coordinator and prints the report. Otherwise rank 0 runs it.
+  bool launched = false;
+  /// This process only inherited the environment of the rank that started it.
+  bool is_child = false;
 
   /// What the launcher and the PLAIT_* variables say. With none set, a job of one rank.
   static JobConfig from_environment();
+
+  /// The value of `kOwnerVariable` that tells the children of this process that the rank is taken.
+  std::string ownership() const;
+};
+
+inline constexpr const char* kOwnerVariable = "PLAIT_RANK_OWNER";
+inline constexpr const char* kLauncherVariable = "PLAIT_LAUNCHER_PID";
+
+/// Why a job ended before its ranks were done.
+struct Verdict {
+  enum class Kind { kDisagreement, kPeerFailure, kAbort };
+  Kind kind = Kind::kPeerFailure;
+  std::string report;
+  int status = 1;
+
+  /// Throws a ConsistencyError, a PeerError or JobAborted.
+  [[noreturn]] void raise() const;
+};
+
+/// Another rank ended the job on purpose. It is not an `Error`: the rank is just to exit.
+struct JobAborted : std::runtime_error {
+  JobAborted(const std::string& message, int status) : runtime_error(message), status(status) {}
+  int status;
+};
+
+/// How a rank leaves its job.
+struct Parting {
+  enum class Kind { kFinished, kRaised, kAborted };
+  Kind kind = Kind::kFinished;
+  std::string message;  ///< The exception in one line, or the reason for the abort.
+  std::string traceback;
+  int status = 0;
+};
+
+/// Where the user's program is.
+struct Whereabouts {
+  std::string line;
+  std::string traceback;
+};
+
+/// What the program that embeds a rank can do for its reports. Both are optional, and are called on
+/// threads of plait's own.
+struct Embedder {
+  /// It may block, as for Python's GIL; a report then does without it.
+  std::function<Whereabouts()> locate;
+  /// Shows a report or a warning in a job that has no launcher to do so.
+  std::function<void(const std::string& message, bool is_error)> print;
 };
 
 /// How a rank blocks without holding up the program that embeds it. `blocked(wait)` calls `wait`,

@@ -32,4 +32,23 @@ struct TransferLabel {
   TensorId id;      ///< Zero for a local tensor.
 };
 
+/// A peer without which a transfer cannot go on.
+struct Awaited {
+  int peer = 0;
+  bool sending = false;  ///< This rank has bytes for it and no room. Otherwise it expects some.
+  bool broken = false;   ///< The connection to it has closed.
+};
+
+/// A message whose header is not the one that its receiver expected.
+struct Mismatch {
+  int sender = 0;
+  uint64_t sequence = 0;
+  TransferLabel expected;
+  int64_t expected_bytes = 0;
+  int64_t sent_bytes = 0;
+  /// The earlier message from which the receiver adopted the value that this one contradicts.
+  int first_sender = -1;
+  uint64_t first_sequence = 0;
+};
+
 }  // namespace plait

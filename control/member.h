@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <span>
 
 #include "control/job.h"
 #include "control/journal.h"
@@ -15,10 +17,45 @@ class Member {
   ~Member();
 
   const JobConfig& config() const;
+  /// Whether this process is a child of the rank, forked or not, and so has no part in the job.
+  bool is_bystander() const;
+
+  /// Takes effect if it is called before the rank joins.
+  void embed(Embedder embedder);
+  /// Starts the heartbeat, without waiting for anyone. A lone rank has nothing to join.
+  void join();
+  /// Hands in this rank's message counts, and returns once every message that it sent has been
+  /// received and, without a launcher, every rank has left. The result is why the job failed, if
+  /// it has. A second call only repeats it.
+  std::optional<Verdict> leave(const Parting& parting = {});
 
   /// Called for each output of each global op, so it makes no system call once the rank has joined.
   /// It throws in a forked child, which has local ops only.
   void record(const OpRecord& record);
+
+  // The rest is for a transport.
+
+  /// Joins, and throws unless this rank is in a job that is still going.
+  void require_job();
+  /// Tells peers where to connect.
+  void publish(const std::string& address);
+  /// What `peer` has published. It is asked for on the first call, and never waited for.
+  std::optional<std::string> address_of(int peer);
+
+  /// Each returns the message's sequence number.
+  uint64_t record_send(int peer, const TransferLabel& label);
+  uint64_t record_receipt(int peer);
+
+  /// Runs `sleep` through the blocking hook, while the heartbeat says what the rank waits for. It
+  /// goes on saying so until `record_progress`. Throws if the job has ended.
+  void wait(const TransferLabel& label, std::span<const Awaited> awaited,
+            const std::function<void()>& sleep);
+  void record_progress();
+  /// Runs `sleep` through the blocking hook, for a wait that is not for another rank.
+  void block(const std::function<void()>& sleep) const;
+
+  /// Ends the job, and throws its report.
+  [[noreturn]] void report(const Mismatch& mismatch);
 
  private:
   struct State;

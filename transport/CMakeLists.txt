@@ -1,1 +1,2 @@
-plait_layer(transport USES core kernels control)
+find_package(Boost 1.74 REQUIRED)
+plait_layer(transport USES core kernels control LIBRARIES Boost::headers Threads::Threads)

@@ -52,7 +52,7 @@ struct Exchange {
 /// Moves bytes between the ranks of a job, through a fixed amount of staging memory.
 class Transport {
  public:
-  /// Connects on the first exchange, by the means that the member's config names.
+  /// Listens by the means that the member's config names, and connects to a peer on first need.
   explicit Transport(Member& member);
   ~Transport();
 

@@ -1,0 +1,150 @@
+#include "control/diagnosis.h"
+
+#include <algorithm>
+
+namespace plait {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// How long the launcher is given to learn the exit status of a rank that has gone.
+constexpr auto kStatusDelay = 1s;
+/// Longer than any pulse or message is on its way.
+constexpr auto kSettling = 200ms;
+
+/// Whether `awaited` has sent `rank` something that it has yet to take.
+bool is_on_its_way(const Roster& roster, int rank, const wire::Awaited& awaited) {
+  return !awaited.sending() && roster[awaited.peer()].traffic_with(rank).sent() >
+                                   roster[rank].traffic_with(awaited.peer()).received();
+}
+
+std::optional<Fault> find_lost(const Roster& roster, bool launched, Clock::time_point now) {
+  for (int rank = 0; rank < std::ssize(roster); ++rank) {
+    const Seat& seat = roster[rank];
+    if (seat.released || seat.end) continue;
+    if (seat.joined && seat.call == 0) {
+      if (launched && now < seat.disconnected_at + kStatusDelay) continue;
+      return Fault{Fault::Kind::kDisconnected, rank};
+    }
+    if ((seat.joined || seat.stopped) &&
+        seconds_between(seat.heard_at, now) > seat.hello.heartbeat_seconds()) {
+      return Fault{Fault::Kind::kSilent, rank};
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Fault> find_left_early(const Roster& roster, bool launched, Clock::time_point now) {
+  const auto is_gone = [&](const Seat& seat) {
+    return seat.has_left() && (!launched || seat.end || now > seat.left_at + kStatusDelay);
+  };
+  for (int rank = 0; rank < std::ssize(roster); ++rank) {
+    const Seat& seat = roster[rank];
+    if (!seat.is_waiting()) continue;
+    for (const wire::Awaited& awaited : seat.pulse.wait().awaited()) {
+      const Seat& peer = roster[awaited.peer()];
+      if (!is_gone(peer)) continue;
+      if (peer.has_final_counts()
+              ? !is_on_its_way(roster, rank, awaited)
+              : seat.polled_after > std::max(peer.left_at, seat.stuck_since) + kSettling) {
+        return Fault{Fault::Kind::kLeftEarly, awaited.peer(), rank};
+      }
+    }
+  }
+  for (int rank = 0; rank < std::ssize(roster); ++rank) {
+    for (const wire::Traffic& traffic : roster[rank].pulse.traffic()) {
+      const Seat& peer = roster[traffic.peer()];
+      if (is_gone(peer) && peer.has_final_counts() &&
+          traffic.sent() > peer.traffic_with(rank).received()) {
+        return Fault{Fault::Kind::kLeftEarly, traffic.peer(), rank};
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+/// Pulses are taken at different times, so a cycle in them proves nothing by itself. These ranks
+/// were all stuck at one instant, each looked again after it, and none can be moved by a rank
+/// outside the set or by a message that is still on its way.
+std::optional<Fault> find_deadlock(const Roster& roster, Clock::time_point now) {
+  const Clock::time_point instant = now - 4 * kSettling;
+  std::vector<bool> stuck(roster.size());
+  for (int rank = 0; rank < std::ssize(roster); ++rank) {
+    const Seat& seat = roster[rank];
+    stuck[rank] =
+        seat.is_waiting() && seat.stuck_since < instant && seat.polled_after > instant + kSettling;
+  }
+  for (bool changed = true; changed;) {
+    changed = false;
+    for (int rank = 0; rank < std::ssize(roster); ++rank) {
+      if (!stuck[rank]) continue;
+      for (const wire::Awaited& awaited : roster[rank].pulse.wait().awaited()) {
+        if (stuck[awaited.peer()] && !is_on_its_way(roster, rank, awaited)) continue;
+        stuck[rank] = false;
+        changed = true;
+      }
+    }
+  }
+  const auto first = std::find(stuck.begin(), stuck.end(), true);
+  if (first == stuck.end()) return std::nullopt;
+
+  // Whoever is stuck leads to a cycle; the ranks on the way there are only its victims.
+  std::vector<int> path;
+  int rank = static_cast<int>(first - stuck.begin());
+  while (std::ranges::find(path, rank) == path.end()) {
+    path.push_back(rank);
+    rank = roster[rank].pulse.wait().awaited(0).peer();
+  }
+  path.erase(path.begin(), std::ranges::find(path, rank));
+  std::ranges::sort(path);
+  return Fault{.kind = Fault::Kind::kDeadlock, .rank = path.front(), .ranks = path};
+}
+
+std::optional<Fault> find_hopeless_wait(const Roster& roster) {
+  for (int rank = 0; rank < std::ssize(roster); ++rank) {
+    const Seat& seat = roster[rank];
+    if (!seat.is_waiting()) continue;
+    for (const wire::Awaited& awaited : seat.pulse.wait().awaited()) {
+      // A peer that has died breaks its links too, so this one must have been heard since.
+      if (awaited.broken() && seat.polled_after > seat.stuck_since + kStatusDelay &&
+          roster[awaited.peer()].heard_at > seat.polled_after) {
+        return Fault{Fault::Kind::kBrokenLink, rank, awaited.peer()};
+      }
+    }
+    if (seat.pulse.wait().seconds() > seat.hello.timeout_seconds()) {
+      return Fault{Fault::Kind::kTimeout, rank};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Fault> find_fault(const Roster& roster, bool launched, Clock::time_point now) {
+  if (auto fault = find_lost(roster, launched, now)) return fault;
+  if (auto fault = find_left_early(roster, launched, now)) return fault;
+  if (auto fault = find_deadlock(roster, now)) return fault;
+  return find_hopeless_wait(roster);
+}
+
+std::vector<int> ranks_holding_up(const Roster& roster, int rank) {
+  std::vector<bool> seen(roster.size());
+  std::vector<int> pending{rank}, found;
+  seen[rank] = true;
+  while (!pending.empty()) {
+    const int next = pending.back();
+    pending.pop_back();
+    if (!roster[next].is_waiting()) {
+      found.push_back(next);
+      continue;
+    }
+    for (const wire::Awaited& awaited : roster[next].pulse.wait().awaited()) {
+      if (!seen[awaited.peer()]) pending.push_back(awaited.peer());
+      seen[awaited.peer()] = true;
+    }
+  }
+  std::ranges::sort(found);
+  return found;
+}
+
+}  // namespace plait

@@ -1,0 +1,300 @@
+#include "control/envoy.h"
+
+#include <unistd.h>
+
+#include <condition_variable>
+#include <future>
+#include <thread>
+#include <unordered_map>
+
+#include "control/report.h"
+#include "control/timing.h"
+#include "core/error.h"
+
+namespace plait {
+
+class Envoy::State {
+ public:
+  State(const JobConfig& config, const Logbook& logbook, Embedder embedder,
+        std::atomic<bool>& dismissed)
+      : config_(config),
+        logbook_(logbook),
+        embedder_(std::move(embedder)),
+        dismissed_(dismissed),
+        client_(std::make_unique<RpcClient>(resolve(config.master_address), config.master_port,
+                                            /*patient=*/!config.launched,
+                                            [this](const wire::Notice* notice) { hear(notice); })) {
+    wire::Request request;
+    wire::Hello& hello = *request.mutable_hello();
+    hello.set_rank(config.rank);
+    hello.set_world_size(config.world_size);
+    hello.set_host(host_name());
+    hello.set_pid(getpid());
+    hello.set_heartbeat_seconds(config.heartbeat_seconds);
+    hello.set_timeout_seconds(config.timeout_seconds);
+    hello.set_warning_seconds(config.warning_seconds);
+    client_->send(std::move(request));
+    thread_ = std::thread([this] { serve(); });
+  }
+
+  void send(wire::Request request) {
+    const std::lock_guard lock(mutex_);
+    outbox_.push_back(std::move(request));
+    if (client_) client_->wake();
+  }
+
+  std::optional<std::string> address_of(int peer) {
+    {
+      const std::lock_guard lock(mutex_);
+      const auto [entry, is_new] = addresses_.try_emplace(peer);
+      if (!is_new) return entry->second;
+    }
+    wire::Request request;
+    request.set_ask_address_of(peer);
+    send(std::move(request));
+    return std::nullopt;
+  }
+
+  void report(const Mismatch& mismatch) {
+    wire::Request request;
+    wire::Mismatch& words = *request.mutable_mismatch();
+    const auto name = [&](wire::MessageName& message, int sender, uint64_t sequence) {
+      message.set_sender(sender);
+      message.set_receiver(config_.rank);
+      message.set_sequence(sequence);
+    };
+    name(*words.mutable_message(), mismatch.sender, mismatch.sequence);
+    if (mismatch.first_sender >= 0) {
+      name(*words.mutable_adopted_from(), mismatch.first_sender, mismatch.first_sequence);
+    }
+    describe(mismatch.expected, *words.mutable_expected());
+    words.set_expected_bytes(mismatch.expected_bytes);
+    words.set_sent_bytes(mismatch.sent_bytes);
+    send(std::move(request));
+  }
+
+  void part(const Parting& parting) {
+    wire::Request request;
+    wire::Parting& words = *request.mutable_parting();
+    words.set_kind(static_cast<wire::Parting::Kind>(parting.kind));
+    words.set_message(parting.message);
+    words.set_traceback(parting.traceback);
+    words.set_status(parting.status);
+    logbook_.write(*words.mutable_pulse());
+    {
+      const std::lock_guard lock(mutex_);
+      parting_ = parting;
+      parted_at_ = Clock::now();
+    }
+    send(std::move(request));
+  }
+
+  void await_dismissal() {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, kBlockingSlice, [&] { return dismissed_.load(); });
+  }
+
+  std::optional<Verdict> verdict() const {
+    const std::lock_guard lock(mutex_);
+    return verdict_;
+  }
+
+  void stop() {
+    if (!thread_.joinable()) return;
+    {
+      const std::lock_guard lock(mutex_);
+      stopping_ = true;
+      if (client_) client_->wake();
+    }
+    thread_.join();
+    if (location_.valid()) location_.wait();
+    // Each rank that was started by hand may have a terminal of its own, and so needs a line.
+    if (verdict_ && verdict_->kind != Verdict::Kind::kAbort && teller_ >= 0 &&
+        teller_ != config_.rank && (exception_.empty() || parting_.message != exception_)) {
+      print(text("{} (rank {} has the report)",
+                 verdict_->report.substr(0, verdict_->report.find('\n')), teller_));
+    }
+  }
+
+ private:
+  void serve() {
+    const auto period = pulse_period(config_.heartbeat_seconds);
+    Clock::time_point last_turn = Clock::now(), next_pulse = last_turn + period;
+    while (!dismissed_ && forward_outbox()) {
+      client_->poll(std::chrono::ceil<std::chrono::milliseconds>(
+          std::max(next_pulse - Clock::now(), Clock::duration::zero())));
+      const Clock::time_point now = Clock::now();
+      if (heard_at_ && now - last_turn > kSuspension) heard_at_ = now;
+      last_turn = now;
+      if (now < next_pulse) continue;
+      next_pulse = now + period;
+      wire::Request request;
+      logbook_.write(*request.mutable_pulse());
+      watch_coordinator(request.pulse(), now);
+      if (!client_->is_backed_up()) client_->send(std::move(request));
+    }
+    std::unique_lock lock(mutex_);
+    const std::unique_ptr<RpcClient> closing = std::move(client_);
+    lock.unlock();
+  }
+
+  /// Returns false when it is time to stop.
+  bool forward_outbox() {
+    const std::lock_guard lock(mutex_);
+    for (wire::Request& request : std::exchange(outbox_, {})) client_->send(std::move(request));
+    return !stopping_;
+  }
+
+  /// Nobody else can tell this rank that the coordinator is gone or never came.
+  void watch_coordinator(const wire::Pulse& pulse, Clock::time_point now) {
+    if (heard_at_) {
+      if (!config_.launched && seconds_between(*heard_at_, now) > config_.heartbeat_seconds) {
+        give_up(text("rank 0 was lost: it has been silent for {:g} s (PLAIT_HEARTBEAT_SECONDS)",
+                     config_.heartbeat_seconds));
+      }
+      return;
+    }
+    const double waited = pulse.wait().seconds();
+    const std::string absence =
+        text("rank {} has waited {:.0f} s for rank 0 to open port {} on {}", config_.rank, waited,
+             config_.master_port, config_.master_address);
+    if (waited > config_.timeout_seconds) {
+      return give_up(absence + ", which is the limit (PLAIT_TIMEOUT_SECONDS)");
+    }
+    if (waited > (warnings_ + 1) * config_.warning_seconds) {
+      ++warnings_;
+      print("plait: warning: " + absence);
+    }
+    std::unique_lock lock(mutex_);
+    if (config_.launched || !parted_at_ || now < *parted_at_ + kLinger) return;
+    const Parting parting = parting_;
+    lock.unlock();
+    part_alone(parting);
+  }
+
+  void part_alone(const Parting& parting) {
+    if (parting.kind == Parting::Kind::kFinished) return dismiss(std::nullopt);
+    if (parting.kind == Parting::Kind::kAborted) {
+      return tell({Verdict::Kind::kAbort, parting.message, parting.status});
+    }
+    tell({Verdict::Kind::kPeerFailure,
+          text("plait: rank {} raised {}\nTraceback (most recent call last):\n{}", config_.rank,
+               parting.message, parting.traceback),
+          std::max(parting.status, 1)});
+  }
+
+  void hear(const wire::Notice* notice) {
+    if (dismissed_) return;
+    if (notice == nullptr) {
+      if (config_.launched) return give_up("the launcher has gone");
+      return give_up(heard_at_ ? "rank 0 was lost: its process ended without leaving the job"
+                               : text("what listens at port {} on {} is not a plait job",
+                                      config_.master_port, config_.master_address));
+    }
+    heard_at_ = Clock::now();
+    if (notice->has_address()) {
+      const std::lock_guard lock(mutex_);
+      addresses_[notice->address().rank()] = notice->address().address();
+    } else if (notice->has_inquiry()) {
+      answer(notice->inquiry());
+    } else if (notice->has_released()) {
+      dismiss(std::nullopt);
+    } else if (notice->has_verdict()) {
+      const wire::Verdict& words = notice->verdict();
+      const Verdict verdict{static_cast<Verdict::Kind>(words.kind()), words.report(),
+                            words.status()};
+      teller_ = words.teller();
+      exception_ = words.exception();
+      teller_ == config_.rank ? tell(verdict) : dismiss(verdict);
+    }
+  }
+
+  void answer(const wire::Inquiry& inquiry) {
+    wire::Request request;
+    wire::Evidence& evidence = *request.mutable_evidence();
+    evidence.set_inquiry(inquiry.number());
+    const Whereabouts whereabouts = locate();
+    evidence.set_line(whereabouts.line);
+    evidence.set_traceback(whereabouts.traceback);
+    logbook_.write(inquiry, evidence);
+    client_->send(std::move(request));
+  }
+
+  /// On another thread, as the heartbeat must not stop while the embedder blocks.
+  Whereabouts locate() {
+    const auto is_ready = [&](std::chrono::milliseconds limit) {
+      return location_.wait_for(limit) == std::future_status::ready;
+    };
+    if (!embedder_.locate || (location_.valid() && !is_ready({}))) return {};
+    location_ = std::async(std::launch::async, embedder_.locate);
+    const auto limit = std::min(kLocateLimit, pulse_period(config_.heartbeat_seconds));
+    return is_ready(limit) ? location_.get() : Whereabouts{};
+  }
+
+  void give_up(const std::string& cause) {
+    if (dismissed_) return;
+    wire::Pulse pulse;
+    logbook_.write(pulse);
+    tell({Verdict::Kind::kPeerFailure, lone_report(cause, config_.rank, pulse)});
+  }
+
+  /// At once, for the rank itself may be busy for a long time yet.
+  void tell(const Verdict& verdict) {
+    print(verdict.report, verdict.status != 0);
+    dismiss(verdict);
+  }
+
+  void print(const std::string& message, bool is_error = true) const {
+    if (embedder_.print) embedder_.print(message, is_error);
+  }
+
+  void dismiss(std::optional<Verdict> verdict) {
+    const std::lock_guard lock(mutex_);
+    verdict_ = std::move(verdict);
+    dismissed_ = true;
+    changed_.notify_all();
+  }
+
+  const JobConfig config_;
+  const Logbook& logbook_;
+  const Embedder embedder_;
+  std::atomic<bool>& dismissed_;
+
+  // The envoy's thread alone uses these until it has ended.
+  std::optional<Clock::time_point> heard_at_;
+  std::future<Whereabouts> location_;
+  int warnings_ = 0;
+  int teller_ = -1;
+  std::string exception_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::unique_ptr<RpcClient> client_;
+  std::vector<wire::Request> outbox_;
+  std::unordered_map<int, std::optional<std::string>> addresses_;
+  Parting parting_;
+  std::optional<Clock::time_point> parted_at_;
+  std::optional<Verdict> verdict_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+Envoy::Envoy(const JobConfig& config, const Logbook& logbook, Embedder embedder)
+    : state_(std::make_unique<State>(config, logbook, std::move(embedder), dismissed_)) {}
+
+Envoy::~Envoy() { stop(); }
+
+void Envoy::publish(const std::string& address) {
+  wire::Request request;
+  request.set_publish_address(address);
+  state_->send(std::move(request));
+}
+
+std::optional<std::string> Envoy::address_of(int peer) { return state_->address_of(peer); }
+void Envoy::report(const Mismatch& mismatch) { state_->report(mismatch); }
+void Envoy::part(const Parting& parting) { state_->part(parting); }
+void Envoy::await_dismissal() { state_->await_dismissal(); }
+std::optional<Verdict> Envoy::verdict() const { return state_->verdict(); }
+void Envoy::stop() { state_->stop(); }
+
+}  // namespace plait

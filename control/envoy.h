@@ -1,0 +1,38 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "control/job.h"
+#include "control/logbook.h"
+
+namespace plait {
+
+/// The thread that speaks for a rank to the coordinator. It needs nothing from the rank's own
+/// threads, so a rank that computes for an hour, even under Python's GIL, is still alive.
+class Envoy {
+ public:
+  Envoy(const JobConfig& config, const Logbook& logbook, Embedder embedder);
+  ~Envoy();
+
+  void publish(const std::string& address);
+  std::optional<std::string> address_of(int peer);
+  void report(const Mismatch& mismatch);
+  void part(const Parting& parting);
+
+  /// Whether the coordinator has had its last word, or is lost.
+  bool is_dismissed() const { return dismissed_.load(std::memory_order_acquire); }
+  /// Waits a moment for that.
+  void await_dismissal();
+  std::optional<Verdict> verdict() const;
+  /// Ends the thread and closes the connection. It waits for `Embedder::locate` to return.
+  void stop();
+
+ private:
+  class State;
+  std::atomic<bool> dismissed_ = false;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace plait

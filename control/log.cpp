@@ -1,0 +1,21 @@
+#include "control/log.h"
+
+#include <glog/logging.h>
+
+#include <mutex>
+
+namespace plait {
+
+void log_event(const std::string& event, const char* file, int line) {
+  if (FLAGS_v < 1) return;
+  // glog belongs to the whole process, so it is left alone unless the user asks for its output.
+  static std::once_flag started;
+  std::call_once(started, [] {
+    if (google::IsGoogleLoggingInitialized()) return;
+    if (FLAGS_log_dir.empty()) FLAGS_logtostderr = true;
+    google::InitGoogleLogging("plait");
+  });
+  google::LogMessage(file, line).stream() << event;
+}
+
+}  // namespace plait

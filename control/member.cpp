@@ -1,0 +1,168 @@
+#include "control/member.h"
+
+#include "control/coordinator.h"
+#include "control/envoy.h"
+#include "control/log.h"
+#include "core/error.h"
+
+namespace plait {
+
+struct Member::State {
+  State(JobConfig config, BlockingHook blocked)
+      : config(std::move(config)), blocked(std::move(blocked)) {}
+
+  bool is_alone() const { return config.world_size == 1 && !config.launched; }
+
+  void throw_if_failed() const {
+    if (!joined.load(std::memory_order_acquire) || !envoy->is_dismissed()) return;
+    if (const std::optional<Verdict> verdict = envoy->verdict()) verdict->raise();
+  }
+
+  const JobConfig config;
+  const BlockingHook blocked;
+  const unsigned generation = fork_generation();
+  Logbook logbook{config.world_size};
+  std::atomic<bool> joined = false, left = false;
+
+  std::mutex joining;
+  Embedder embedder;
+  std::optional<std::string> address;
+  std::unique_ptr<Coordinator> coordinator;
+  std::unique_ptr<Envoy> envoy;
+};
+
+Member::Member(JobConfig config, BlockingHook blocked)
+    : state_(std::make_unique<State>(std::move(config), std::move(blocked))) {}
+
+Member::~Member() {
+  if (state_->generation != fork_generation()) {
+    // The threads were not forked with us, and the connections are the parent's.
+    [[maybe_unused]] const State* abandoned = state_.release();
+    return;
+  }
+  try {
+    const bool unwinding = std::uncaught_exceptions() > 0;
+    leave(unwinding ? Parting{Parting::Kind::kRaised, "a C++ exception"} : Parting{});
+  } catch (const std::exception& error) {
+    log_event(text("rank {} could not leave its job: {}", config().rank, error.what()));
+  }
+}
+
+const JobConfig& Member::config() const { return state_->config; }
+
+bool Member::is_bystander() const {
+  return state_->config.is_child || state_->generation != fork_generation();
+}
+
+void Member::embed(Embedder embedder) {
+  const std::lock_guard lock(state_->joining);
+  state_->embedder = std::move(embedder);
+}
+
+void Member::join() {
+  State& state = *state_;
+  if (is_bystander()) {
+    fail(
+        "this process is a child of rank {}, and has local tensors only; use global tensors in the "
+        "rank itself",
+        state.config.rank);
+  }
+  if (state.joined.load(std::memory_order_acquire) || state.is_alone() || state.left) return;
+  const std::lock_guard lock(state.joining);
+  if (state.joined) return;
+  if (state.config.master_port == 0) {
+    fail("WORLD_SIZE is {} but MASTER_PORT is not set; start the job with `plait launch`",
+         state.config.world_size);
+  }
+  if (state.config.rank == 0 && !state.config.launched) {
+    const auto warn = [print = state.embedder.print](const std::string& warning) {
+      if (print) print(warning, true);
+    };
+    state.coordinator = std::make_unique<Coordinator>(state.config, Coordinator::Callbacks{warn});
+  }
+  state.envoy = std::make_unique<Envoy>(state.config, state.logbook, state.embedder);
+  if (state.address) state.envoy->publish(*state.address);
+  state.joined.store(true, std::memory_order_release);
+}
+
+std::optional<Verdict> Member::leave(const Parting& parting) {
+  State& state = *state_;
+  if (is_bystander()) return std::nullopt;
+  // A launcher sees a rank finish for itself; without one, the others have to be told.
+  const bool has_news = parting.kind != Parting::Kind::kFinished || !state.config.launched;
+  if (has_news && state.config.master_port != 0) join();
+  const bool had_left = state.left.exchange(true);
+  if (!state.joined) return std::nullopt;
+  if (had_left) return state.envoy->verdict();
+
+  const auto close = [&] {
+    state.envoy->stop();
+    state.coordinator.reset();
+  };
+  try {
+    state.envoy->part(parting);
+    while (!state.envoy->is_dismissed()) block([&] { state.envoy->await_dismissal(); });
+    // Without a verdict of its own, the coordinator that failed us has nothing more to tell.
+    bool over = !state.coordinator || (state.envoy->verdict() && !state.coordinator->verdict());
+    while (!over) block([&] { over = state.coordinator->await_end(); });
+  } catch (...) {
+    block(close);
+    throw;
+  }
+  block(close);
+  return state.envoy->verdict();
+}
+
+void Member::record(const OpRecord& record) {
+  join();
+  if (state_->is_alone()) return;
+  state_->throw_if_failed();
+  state_->logbook.record(record);
+}
+
+void Member::require_job() {
+  join();
+  state_->throw_if_failed();
+  if (state_->left) fail("rank {} has already left its job, as it is exiting", config().rank);
+}
+
+void Member::publish(const std::string& address) {
+  const std::lock_guard lock(state_->joining);
+  state_->address = address;
+  if (state_->joined) state_->envoy->publish(address);
+}
+
+std::optional<std::string> Member::address_of(int peer) {
+  require_job();
+  return state_->envoy->address_of(peer);
+}
+
+uint64_t Member::record_send(int peer, const TransferLabel& label) {
+  return state_->logbook.record_send(peer, label);
+}
+
+uint64_t Member::record_receipt(int peer) { return state_->logbook.record_receipt(peer); }
+
+void Member::wait(const TransferLabel& label, std::span<const Awaited> awaited,
+                  const std::function<void()>& sleep) {
+  require_job();
+  state_->logbook.record_wait(label, awaited);
+  block(sleep);
+}
+
+void Member::record_progress() { state_->logbook.record_progress(); }
+
+void Member::block(const std::function<void()>& sleep) const {
+  state_->blocked ? state_->blocked(sleep) : sleep();
+}
+
+void Member::report(const Mismatch& mismatch) {
+  require_job();
+  state_->envoy->report(mismatch);
+  while (true) {
+    block([&] { state_->envoy->await_dismissal(); });
+    require_job();
+  }
+}
+
+}  // namespace plait

@@ -1,0 +1,28 @@
+#pragma once
+
+// Laying out text for people.
+
+#include <string>
+#include <vector>
+
+namespace plait {
+
+using Lines = std::vector<std::string>;
+using Row = std::vector<std::string>;
+
+/// "rank 3" or "ranks 0, 2, 4-7".
+std::string name_ranks(std::vector<int> ranks);
+
+/// "an all_gather", "a send".
+std::string with_article(const std::string& noun);
+
+/// Aligns the columns, and leaves out those that are empty in every row.
+Lines tabulate(const std::vector<Row>& rows, const std::string& indent);
+
+Lines split_lines(const std::string& text);
+std::string join_lines(const Lines& lines);
+
+/// At most `limit` lines: the first `head`, a note of the gap, and the last ones.
+Lines shortened(Lines lines, int limit, int head);
+
+}  // namespace plait

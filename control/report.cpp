@@ -1,0 +1,325 @@
+#include "control/report.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "control/diagnosis.h"
+#include "control/lineage.h"
+#include "control/prose.h"
+#include "core/error.h"
+
+namespace plait {
+namespace {
+
+constexpr int kMostRows = 10;
+
+struct Draft {
+  std::string cause;
+  std::vector<Row> rows;
+  std::vector<int> covered;  ///< Ranks that need no further row.
+  Lines notes;
+  int traced_rank = -1;
+};
+
+/// The first column is as wide as "ranks 0-3" at least, so that all reports look alike.
+std::string row_title(const std::vector<int>& ranks) { return text("{:9}", name_ranks(ranks)); }
+
+std::string kind_of(const wire::Call& call) {
+  return with_article(call.kind().empty() ? "transfer" : call.kind());
+}
+
+std::vector<int> awaited_by(const Seat& seat) {
+  std::vector<int> peers;
+  for (const wire::Awaited& one : seat.pulse.wait().awaited()) peers.push_back(one.peer());
+  return peers;
+}
+
+std::string describe(const ProcessEnd& end) {
+  if (end.signal == 0) return text("exited with status {}", end.status);
+  const char* name = sigabbrev_np(end.signal);
+  return name ? text("was killed by SIG{}", name) : text("was killed by signal {}", end.signal);
+}
+
+/// The line where a rank is, or else the last one where it is known to have been.
+std::string line_of(const Seat& seat) {
+  if (seat.is_waiting()) return seat.pulse.wait().call().line();
+  if (!seat.evidence.line().empty()) return seat.evidence.line();
+  // Only a parting's pulse is sure to be up to date once the rank has gone.
+  const char* hedge = seat.parting || seat.call != 0 ? "after " : "last seen at ";
+  return seat.pulse.last_line().empty() ? "" : hedge + seat.pulse.last_line();
+}
+
+std::string activity_of(const Seat& seat) {
+  if (seat.parting && seat.parting->kind() == wire::Parting::RAISED) {
+    return "raised " + seat.parting->message();
+  }
+  if (seat.end && seat.end->code() != 0) return describe(*seat.end);
+  if (seat.has_left()) return "has finished";
+  if (seat.stopped) return "is stopped";
+  if (!seat.joined) return "has not joined the job yet";
+  if (seat.call == 0) return "has gone";
+  if (!seat.is_waiting()) return "is running";
+  const wire::Wait& wait = seat.pulse.wait();
+  return text("waits in {} for {}", kind_of(wait.call()), name_ranks(awaited_by(seat)));
+}
+
+/// Line, op, tensor and activity.
+Row state_of(const Seat& seat) {
+  if (!seat.is_waiting()) {
+    return line_of(seat).empty() ? Row{activity_of(seat)} : Row{line_of(seat), activity_of(seat)};
+  }
+  const wire::Call& call = seat.pulse.wait().call();
+  return {call.line(), call.op(), call.tensor(), activity_of(seat)};
+}
+
+/// Ranks in the same state share a row.
+void add_other_ranks(Draft& draft, const Roster& roster) {
+  std::vector<std::pair<Row, std::vector<int>>> groups;
+  for (int rank = 0; rank < std::ssize(roster); ++rank) {
+    if (std::ranges::find(draft.covered, rank) != draft.covered.end()) continue;
+    const Row state = state_of(roster[rank]);
+    auto group = std::ranges::find_if(groups, [&](const auto& one) { return one.first == state; });
+    if (group == groups.end()) group = groups.insert(group, {state, {}});
+    group->second.push_back(rank);
+  }
+  for (auto& [row, ranks] : groups) {
+    row.insert(row.begin(), row_title(ranks));
+    draft.rows.push_back(row);
+  }
+}
+
+/// One of the two ranks in a disagreement.
+struct Party {
+  int rank;
+  const wire::Call& call;
+  uint64_t bytes;
+};
+
+/// Line, op and tensor, and whatever else sets the call apart from the other's.
+Row row_for(const Party& party, const Party& other) {
+  const wire::Call& call = party.call;
+  if (call.line().empty()) return {row_title({party.rank}), "a call that is no longer on record"};
+  std::string what = call.tensor();
+  if (call.placement() != other.call.placement() && !call.placement().empty()) {
+    what += " on ranks " + call.placement();
+  }
+  if (call.target() != other.call.target() && !call.target().empty())
+    what += " to " + call.target();
+  if (call.tensor() == other.call.tensor() && call.target() == other.call.target() &&
+      party.bytes != other.bytes) {
+    what += text("{}{} bytes", what.empty() ? "" : ", ", party.bytes);
+  }
+  Row row{row_title({party.rank}), call.line(), call.op(), what};
+  if (call.kind() != other.call.kind()) row.push_back("in " + kind_of(call));
+  return row;
+}
+
+Lines explain(const Divergence& found, int first_rank, int second_rank) {
+  const auto place = [](const wire::Op& op) { return text("{}, in {}()", op.line(), op.name()); };
+  const auto [first, second, swapped] = found;
+  if (!first && !second) return {};
+  if (!first || !second) {
+    return {text("  they first differ at {}, which only rank {} applied to this tensor",
+                 place(first ? *first : *second), first ? first_rank : second_rank)};
+  }
+  if (swapped) {
+    return {text("  rank {} passes the tensor from {}", first_rank, place(*first)),
+            text("  rank {} passes the tensor from {}", second_rank, place(*second)),
+            "  both ranks made both tensors: a call was skipped, or the order differs"};
+  }
+  if (place(*first) != place(*second)) {
+    return {text("  they first differ at {} on rank {}, and at {} on rank {}", place(*first),
+                 first_rank, place(*second), second_rank)};
+  }
+  Lines lines{"  they first differ at " + place(*first)};
+  if (first->result() != second->result()) {
+    lines.push_back(text("    rank {} makes {}", first_rank, first->result()));
+    lines.push_back(text("    rank {} makes {}", second_rank, second->result()));
+  } else if (first->scalars() != second->scalars()) {
+    lines.push_back(text("    rank {} passes {}", first_rank, first->scalars()));
+    lines.push_back(text("    rank {} passes {}", second_rank, second->scalars()));
+  } else {
+    lines.push_back("    its arguments, its data or the random seed differ");
+  }
+  return lines;
+}
+
+Draft draft_mismatch(const Fault& fault, const Roster& roster) {
+  const wire::Mismatch& mismatch = fault.mismatch;
+  const wire::Call& expected = mismatch.expected();
+  const int sender = mismatch.message().sender();
+  const Party sending{sender, roster[sender].evidence.sent(), mismatch.sent_bytes()};
+  // A receiver that had the value from another sender is only the witness.
+  const int rival = mismatch.has_adopted_from() ? mismatch.adopted_from().sender() : fault.rank;
+  const Party expecting{rival, rival == fault.rank ? expected : roster[rival].evidence.sent(),
+                        mismatch.expected_bytes()};
+  const Party& first = sender < rival ? sending : expecting;
+  const Party& second = sender < rival ? expecting : sending;
+
+  Draft draft{.cause = "ranks disagree at " + kind_of(expected)};
+  if (!expected.group().empty()) draft.cause += " on ranks " + expected.group();
+  draft.rows = {row_for(first, second), row_for(second, first)};
+  draft.covered = {first.rank, second.rank};
+  if (!sending.call.line().empty() && !expecting.call.line().empty()) {
+    draft.notes = explain(find_divergence({first.call.id(), roster[first.rank].evidence},
+                                          {second.call.id(), roster[second.rank].evidence}),
+                          first.rank, second.rank);
+  }
+  draft.traced_rank = fault.rank;
+  return draft;
+}
+
+Draft draft_exception(const Fault& fault, const Roster& roster) {
+  const std::string& exception = roster[fault.rank].parting->message();
+  Draft draft{.traced_rank = fault.rank};
+  for (int rank = 0; rank < std::ssize(roster); ++rank) {
+    const auto& parting = roster[rank].parting;
+    if (parting && parting->message() == exception) draft.covered.push_back(rank);
+  }
+  draft.cause = text("{} raised {}", name_ranks(draft.covered), exception);
+  return draft;
+}
+
+/// For a rank that can no longer speak for itself.
+Draft draft_loss(int rank, const std::string& cause, const Roster& roster) {
+  const Seat& seat = roster[rank];
+  Draft draft{.cause = text("rank {} {}", rank, cause), .covered = {rank}};
+  std::string where = text("process {} on {}", seat.hello.pid(), seat.hello.host());
+  if (!seat.pulse.last_line().empty()) where += ", last seen at " + seat.pulse.last_line();
+  draft.rows.push_back({row_title({rank}), where});
+  const auto waiter = std::ranges::find_if(
+      roster, [&](const Seat& other) { return &other != &seat && other.is_waiting(); });
+  if (waiter != roster.end()) draft.traced_rank = static_cast<int>(waiter - roster.begin());
+  return draft;
+}
+
+Draft draft_left_early(const Fault& fault, const Roster& roster) {
+  const Seat& other = roster[fault.other];
+  const std::vector<int> awaited = other.is_waiting() ? awaited_by(other) : std::vector<int>{};
+  if (std::ranges::find(awaited, fault.rank) != awaited.end()) {
+    return {.cause = text("rank {} has finished, but rank {} still waits for it", fault.rank,
+                          fault.other),
+            .traced_rank = fault.other};
+  }
+  Draft draft{.cause = text("rank {} has finished without receiving a message that rank {} sent",
+                            fault.rank, fault.other)};
+  if (other.evidence.has_sent()) {
+    const wire::Call& call = other.evidence.sent();
+    draft.rows = {{row_title({fault.other}), call.line(), call.op(), call.tensor(),
+                   "sent it in " + kind_of(call)}};
+    draft.covered = {fault.other};
+  }
+  return draft;
+}
+
+Draft draft_slow(int rank, const Roster& roster) {
+  std::vector<int> slow = ranks_holding_up(roster, rank);
+  if (slow.empty()) slow = awaited_by(roster[rank]);
+  // The wait may have ended while the ranks were being asked.
+  if (slow.empty() || !roster[rank].is_waiting()) {
+    return {.cause = text("rank {} has had to wait too long", rank)};
+  }
+  return {.cause = text("rank {} has waited {:.0f} s for {}", rank,
+                        roster[rank].pulse.wait().seconds(), name_ranks(slow)),
+          .traced_rank = slow.front()};
+}
+
+Draft draft_for(const Fault& fault, const Roster& roster) {
+  const Seat& seat = roster[fault.rank];
+  switch (fault.kind) {
+    case Fault::Kind::kMismatch:
+      return draft_mismatch(fault, roster);
+    case Fault::Kind::kRaised:
+    case Fault::Kind::kAborted:
+      return draft_exception(fault, roster);
+    case Fault::Kind::kEnded:
+      return draft_loss(fault.rank, describe(*seat.end), roster);
+    case Fault::Kind::kDisconnected:
+      return draft_loss(fault.rank, "was lost: its process ended without leaving the job", roster);
+    case Fault::Kind::kSilent:
+      return draft_loss(fault.rank,
+                        text("was lost: it has been {} for {:g} s (PLAIT_HEARTBEAT_SECONDS)",
+                             seat.stopped ? "stopped" : "silent", seat.hello.heartbeat_seconds()),
+                        roster);
+    case Fault::Kind::kLeftEarly:
+      return draft_left_early(fault, roster);
+    case Fault::Kind::kDeadlock:
+      return {.cause = text("deadlock: {} wait for each other", name_ranks(fault.ranks)),
+              .traced_rank = fault.rank};
+    case Fault::Kind::kBrokenLink:
+      return {.cause = text("rank {} has lost its connection to rank {}", fault.rank, fault.other),
+              .traced_rank = fault.rank};
+    case Fault::Kind::kTimeout:
+      break;
+  }
+  Draft draft = draft_slow(fault.rank, roster);
+  draft.cause += ", which is the limit (PLAIT_TIMEOUT_SECONDS)";
+  return draft;
+}
+
+Lines summary_of(Draft draft, const Roster& roster) {
+  add_other_ranks(draft, roster);
+  Lines lines = shortened(tabulate(draft.rows, "  "), kMostRows, kMostRows - 1);
+  lines.insert(lines.begin(), "plait: " + draft.cause);
+  lines.insert(lines.end(), draft.notes.begin(), draft.notes.end());
+  return lines;
+}
+
+}  // namespace
+
+Verdict judge(const Fault& fault, const Roster& roster) {
+  const Seat& seat = roster[fault.rank];
+  if (fault.kind == Fault::Kind::kAborted) {
+    return {Verdict::Kind::kAbort, seat.parting->message(), seat.parting->status()};
+  }
+  const Draft draft = draft_for(fault, roster);
+  Lines lines = summary_of(draft, roster);
+  if (draft.traced_rank >= 0) {
+    const Seat& traced = roster[draft.traced_rank];
+    Lines traceback =
+        split_lines(traced.parting ? traced.parting->traceback() : traced.evidence.traceback());
+    if (!traceback.empty()) {
+      lines.push_back(text("Traceback of rank {} (most recent call last):", draft.traced_rank));
+      constexpr int kOutermostLines = 4;
+      traceback = shortened(traceback, kMostReportLines - lines.size(), kOutermostLines);
+      lines.insert(lines.end(), traceback.begin(), traceback.end());
+    }
+  }
+  const bool disagree =
+      fault.kind == Fault::Kind::kMismatch || fault.kind == Fault::Kind::kDeadlock;
+  int status = 1;
+  if (fault.kind == Fault::Kind::kEnded) status = seat.end->code();
+  if (fault.kind == Fault::Kind::kRaised) status = std::max(seat.parting->status(), 1);
+  return {disagree ? Verdict::Kind::kDisagreement : Verdict::Kind::kPeerFailure, join_lines(lines),
+          status};
+}
+
+std::string slow_rank_warning(int rank, const Roster& roster) {
+  Draft draft = draft_slow(rank, roster);
+  draft.cause = "warning: " + draft.cause;
+  return join_lines(summary_of(draft, roster));
+}
+
+std::string status_table(const Roster& roster) {
+  std::vector<Row> rows{{"rank", "host", "pid", "line", "state"}};
+  for (int rank = 0; rank < std::ssize(roster); ++rank) {
+    const Seat& seat = roster[rank];
+    std::string activity = activity_of(seat);
+    if (seat.is_waiting()) activity += text(" ({:.0f} s)", seat.pulse.wait().seconds());
+    const bool known = seat.hello.pid() != 0;
+    rows.push_back({std::to_string(rank), known ? seat.hello.host() : "?",
+                    known ? std::to_string(seat.hello.pid()) : "?",
+                    line_of(seat).empty() ? "?" : line_of(seat), activity});
+  }
+  return join_lines(tabulate(rows, ""));
+}
+
+std::string lone_report(const std::string& cause, int rank, const wire::Pulse& pulse) {
+  Seat seat{.joined = true, .call = 1};
+  seat.pulse = pulse;
+  Row row = state_of(seat);
+  row.insert(row.begin(), row_title({rank}));
+  return text("plait: {}\n{}", cause, tabulate({row}, "  ").front());
+}
+
+}  // namespace plait

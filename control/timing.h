@@ -1,0 +1,30 @@
+#pragma once
+
+// The periods on which a rank and its coordinator must agree.
+
+#include <algorithm>
+#include <chrono>
+
+namespace plait {
+
+/// How often each side speaks. It sets how soon a deadlock is found.
+inline std::chrono::milliseconds pulse_period(double heartbeat_seconds) {
+  return std::chrono::milliseconds(static_cast<int>(std::min(200.0, heartbeat_seconds * 250)));
+}
+
+/// How long a rank is given to find its current line, and the coordinator to hear of it.
+inline constexpr std::chrono::milliseconds kLocateLimit{200};
+inline constexpr std::chrono::milliseconds kInquiryLimit{700};
+
+/// Ranks that are started by hand may start at different times. One that is done waits this long
+/// for those that have never appeared.
+inline constexpr std::chrono::seconds kLinger{5};
+
+/// A thread that finds it has not run for this long was suspended, perhaps with the whole job, and
+/// must not blame the others for the silence.
+inline constexpr std::chrono::milliseconds kSuspension{600};
+
+/// The longest that a blocking hook is kept waiting.
+inline constexpr std::chrono::milliseconds kBlockingSlice{50};
+
+}  // namespace plait

@@ -1,0 +1,60 @@
+#include "launcher/guard.h"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "control/system.h"
+#include "core/error.h"
+#include "launcher/process.h"
+
+namespace plait::launcher {
+namespace {
+
+int guard(pid_t worker) {
+  const sigset_t signals = handled_signals();
+  while (true) {
+    const int signal = sigwaitinfo(&signals, nullptr);
+    if (signal > 0 && signal != SIGCHLD) kill(worker, signal);
+    if (signal == SIGTSTP) raise(SIGSTOP);  // So that the shell sees Ctrl-Z work.
+    int status = 0;
+    if (waitpid(worker, &status, WNOHANG) != worker) continue;
+    if (WIFEXITED(status)) return WEXITSTATUS(status);
+    kill_descendants();
+    write_all(STDERR_FILENO,
+              text("plait: the launcher was killed by signal {}, which ends the job\n",
+                   WTERMSIG(status)));
+    return 128 + WTERMSIG(status);
+  }
+}
+
+}  // namespace
+
+sigset_t handled_signals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (int signal :
+       {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGWINCH, SIGPIPE}) {
+    sigaddset(&signals, signal);
+  }
+  struct sigaction hangup {};
+  sigaction(SIGHUP, nullptr, &hangup);
+  if (hangup.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);  // Unless under nohup.
+  return signals;
+}
+
+int run_guarded(const std::function<int(pid_t guard)>& work) {
+  const sigset_t signals = handled_signals();
+  sigprocmask(SIG_BLOCK, &signals, nullptr);
+  std::signal(SIGCHLD, SIG_DFL);
+  // Orphans come to the nearest of the two instead of init, so none gets out of reach.
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  const pid_t self = getpid();
+  if (const pid_t worker = checked(fork(), "start the launcher"); worker > 0) return guard(worker);
+  setsid();
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  prctl(PR_SET_PDEATHSIG, SIGCONT);  // The one signal that also reaches a suspended job.
+  return work(self);
+}
+
+}  // namespace plait::launcher

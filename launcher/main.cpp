@@ -1,0 +1,177 @@
+// The `plait` command.
+
+#include <unistd.h>
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <filesystem>
+
+#include "control/coordinator.h"
+#include "core/error.h"
+#include "launcher/guard.h"
+#include "launcher/supervisor.h"
+
+namespace plait::launcher {
+namespace {
+
+using Arguments = std::vector<std::string>;
+namespace fs = std::filesystem;
+
+constexpr int kUsageStatus = 2;
+
+constexpr const char* kUsage = R"(Usage: plait COMMAND [OPTIONS]
+
+Commands:
+  launch     Run a script as a job of several ranks
+  status     Show what each rank of a running job is doing
+
+`plait COMMAND --help` lists a command's options, and `plait --version` prints the version.
+)";
+
+/// Returns false if the user only asked for help.
+bool parse(CLI::App& app, Arguments flags) {
+  for (std::string& flag : flags) {
+    if (!flag.starts_with("--")) continue;
+    std::replace(flag.begin() + 2, std::find(flag.begin(), flag.end(), '='), '-', '_');
+  }
+  std::reverse(flags.begin(), flags.end());
+  try {
+    app.parse(flags);
+  } catch (const CLI::CallForHelp&) {
+    fmt::print("{}", app.help());
+    return false;
+  } catch (const CLI::ParseError& error) {
+    fail<ValueError>("{}; see `{} --help`", error.what(), app.get_name());
+  }
+  return true;
+}
+
+/// Removes the script and all that follows it, which is the script's own whatever it looks like.
+Arguments take_script(const CLI::App& app, Arguments& arguments) {
+  auto next = arguments.begin();
+  while (next != arguments.end() && next->starts_with('-') && *next != "--") {
+    std::string name = *next++;
+    if (name.starts_with("--")) std::replace(name.begin() + 2, name.end(), '-', '_');
+    const CLI::Option* option = app.get_option_no_throw(name);
+    if (option != nullptr && option->get_items_expected_max() > 0 && next != arguments.end())
+      ++next;
+  }
+  Arguments script(next != arguments.end() && *next == "--" ? next + 1 : next, arguments.end());
+  arguments.erase(next, arguments.end());
+  return script;
+}
+
+/// The interpreter of the environment that this command was installed in.
+std::string default_python() {
+  std::error_code ignored;
+  const fs::path beside = fs::read_symlink("/proc/self/exe", ignored).parent_path() / "python";
+  return access(beside.c_str(), X_OK) == 0 ? beside.string() : "python3";
+}
+
+int launch(Arguments arguments) {
+  LaunchOptions options;
+  int node_count = 1, node_rank = 0;
+  bool as_module = false, no_python = false, redirect = false, tee = false;
+  std::string python = default_python();
+
+  CLI::App app("Runs SCRIPT once for each rank, and ends them all if one fails.", "plait launch");
+  app.footer("SCRIPT [ARGS] come after the options. Dashes do for underscores.");
+  app.get_formatter()->column_width(42);
+  app.add_option("-n,--nproc_per_node", options.ranks, "Ranks to start (1)")
+      ->check(CLI::Range(1, 4096).description(""));
+  app.add_option("--nnodes", node_count, "Machines in the job; only 1 is supported");
+  app.add_option("--node_rank", node_rank, "This machine's number (0)");
+  app.add_option("--master_addr", options.master_address, "Where the ranks meet (127.0.0.1)");
+  app.add_option("--master_port", options.master_port, "Its port (a free one)")
+      ->check(CLI::Range(0, 65535).description(""));
+  app.add_flag("-m,--module", as_module, "Run SCRIPT as `python -m` does");
+  app.add_flag("--no_python", no_python, "Run SCRIPT as a program of its own");
+  app.add_option("--python", python, "The interpreter (the one beside this command)");
+  app.add_flag("--prefix", options.output.prefix, "Start each line of output with its rank");
+  app.add_option("--show_ranks", options.output.shown_ranks, "Show only these ranks, such as 0,2")
+      ->delimiter(',');
+  app.add_flag("--redirect_stdout_and_stderr", redirect, "Write the output to the log folder only");
+  app.add_flag("--tee", tee, "Write the output to the log folder as well");
+  app.add_option("--logdir", options.output.log_folder, "The log folder (log)");
+  app.add_option("--grace_seconds", options.grace_seconds, "Time to exit after a signal (5)")
+      ->check(CLI::Range(0.0, 1e6).description(""));
+
+  const Arguments script = take_script(app, arguments);
+  if (!parse(app, arguments)) return 0;
+  if (script.empty()) fail<ValueError>("there is no script to run; see `plait launch --help`");
+  if (as_module && no_python) {
+    fail<ValueError>("ValueError: --module runs a Python module, so it excludes --no_python");
+  }
+  if (node_count != 1 || node_rank != 0) {
+    fail<ValueError>("a job runs on one machine, so --nnodes must be 1 and --node_rank 0");
+  }
+  for (int rank : options.output.shown_ranks) {
+    if (rank < 0 || rank >= options.ranks) {
+      fail<ValueError>("--show_ranks names rank {}, but the job has {}", rank, options.ranks);
+    }
+  }
+  // Or every rank's interpreter would say so.
+  if (!as_module && !no_python && access(script.front().c_str(), R_OK) != 0) {
+    fail<ValueError>("cannot open {}: {}", script.front(), std::generic_category().message(errno));
+  }
+  options.output.to_files = redirect || tee;
+  options.output.to_terminal = !redirect || tee;
+  if (!no_python) options.command = {python, "-u"};
+  if (as_module) options.command.emplace_back("-m");
+  options.command.insert(options.command.end(), script.begin(), script.end());
+  return run_guarded([&](pid_t guard) { return supervise(options, guard); });
+}
+
+int status(const Arguments& arguments) {
+  JobAddress named{"127.0.0.1"};
+  CLI::App app("Shows each rank's host, process, line and whom it waits for.", "plait status");
+  CLI::Option* port =
+      app.add_option("--master_port", named.port, "The job's port (all your jobs on this machine)")
+          ->check(CLI::Range(1, 65535).description(""));
+  app.add_option("--master_addr", named.host, "The job's address (127.0.0.1)")->needs(port);
+  if (!parse(app, arguments)) return 0;
+  const std::vector<JobAddress> jobs = named.port != 0 ? std::vector{named} : running_jobs();
+  if (jobs.empty()) fail("you have no job running on this machine");
+  int result = 0;
+  for (const JobAddress& job : jobs) {
+    try {
+      fmt::print("{}the job at port {} on {}\n{}\n", &job == jobs.data() ? "" : "\n", job.port,
+                 job.host, job_status(job));
+    } catch (const Error& error) {
+      fmt::print(stderr, "plait: {}\n", error.what());
+      result = 1;
+    }
+  }
+  return result;
+}
+
+int run(const std::string& command, const Arguments& arguments) {
+  if (command == "launch") return launch(arguments);
+  if (command == "status") return status(arguments);
+  if (command == "--version") {
+    fmt::print("plait {}\n", PLAIT_VERSION);
+  } else if (command == "--help" || command == "-h") {
+    fmt::print("{}", kUsage);
+  } else {
+    fail<ValueError>("there is no command \"{}\"; see `plait --help`", command);
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace plait::launcher
+
+int main(int count, char** words) {
+  using namespace plait::launcher;
+  if (count < 2) {
+    fmt::print(stderr, "{}", kUsage);
+    return kUsageStatus;
+  }
+  try {
+    return run(words[1], Arguments(words + 2, words + count));
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "plait: {}\n", error.what());
+    return dynamic_cast<const plait::ValueError*>(&error) != nullptr ? kUsageStatus : 1;
+  }
+}

@@ -1,0 +1,243 @@
+#include <gmock/gmock.h>
+
+#include <atomic>
+#include <numeric>
+
+#include "support/job.h"
+#include "transport/transport.h"
+
+namespace plait {
+namespace {
+
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+constexpr Token kToken{1, 2};
+/// More than any link can stage, even with the kernel's TCP buffers.
+constexpr int64_t kHuge = 3'000'001;
+
+View view_of(std::vector<int32_t>& values) {
+  return View::dense(values.data(), DType::kInt32, {std::ssize(values)});
+}
+
+std::vector<int32_t> counting(int64_t count, int32_t first, int32_t step = 1) {
+  std::vector<int32_t> values(count);
+  for (int32_t& value : values) value = std::exchange(first, first + step);
+  return values;
+}
+
+class Exchanging : public testing::TestWithParam<TransportKind> {
+ protected:
+  using Body = std::function<void(int rank, const std::function<void(Exchange)>& exchange)>;
+
+  void run(int world_size, const Body& body) {
+    const auto verdict = run_members(world_size, GetParam(), [&](const JobConfig& config) {
+      Member member(config);
+      Transport transport(member);
+      Stream stream;
+      body(config.rank, [&](Exchange all) { transport.exchange(stream, std::move(all)).wait(); });
+    });
+    EXPECT_EQ(verdict ? verdict->report : "", "");
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Transports, Exchanging,
+                         testing::Values(TransportKind::kSharedMemory, TransportKind::kTcp),
+                         [](const auto& info) { return info.index == 0 ? "Shm" : "Tcp"; });
+
+TEST_P(Exchanging, SwapsMessagesOfAwkwardSizes) {
+  run(2, [](int rank, const auto& exchange) {
+    for (int64_t count : {0L, 1L, 15L, 16L, 17L, 1024L, 4097L, 16384L, 262'145L, kHuge, 3L}) {
+      std::vector<int32_t> mine = counting(count, rank * 7), theirs(count, -1);
+      exchange({{{1 - rank, kToken, view_of(mine)}}, {{1 - rank, kToken, view_of(theirs)}}});
+      EXPECT_TRUE(theirs == counting(count, (1 - rank) * 7)) << count;
+    }
+  });
+}
+
+TEST_P(Exchanging, KeepsTheOrderOfManyMessagesToOnePeer) {
+  run(2, [](int rank, const auto& exchange) {
+    std::vector<std::vector<int32_t>> messages(500);
+    Exchange all;
+    for (int i = 0; i < 500; ++i) {
+      messages[i] = rank == 0 ? counting(i * 13, i) : std::vector<int32_t>(i * 13);
+      const Token token{static_cast<Digest>(i), 0};
+      if (rank == 0) all.sends.push_back({1, token, view_of(messages[i])});
+      if (rank == 1) all.receives.push_back({0, token, view_of(messages[i])});
+    }
+    exchange(all);
+    for (int i = 0; i < 500; ++i) EXPECT_TRUE(messages[i] == counting(i * 13, i)) << i;
+  });
+}
+
+TEST_P(Exchanging, MovesStridedViewsInRowMajorOrder) {
+  run(2, [](int rank, const auto& exchange) {
+    constexpr int64_t kRows = 301, kColumns = 1003;
+    if (rank == 0) {
+      std::vector<int32_t> values = counting(kRows * kColumns, 0);
+      const View matrix = View::dense(values.data(), DType::kInt32, {kRows, kColumns});
+      exchange({.sends = {{1, kToken, matrix.permuted({1, 0})}}});
+      return;
+    }
+    // Into a block of a wider matrix, whose rows are filled from the bottom up.
+    std::vector<int32_t> wide(kColumns * (kRows + 2), -1);
+    const View block = View::dense(wide.data(), DType::kInt32, {kColumns, kRows + 2})
+                           .sliced(1, 1, kRows)
+                           .sliced(0, kColumns - 1, kColumns, -1);
+    exchange({.receives = {{0, kToken, block}}});
+    int64_t wrong = 0;
+    for (int64_t i = 0; i < kColumns; ++i) {
+      for (int64_t j = 0; j < kRows + 2; ++j) {
+        const bool is_margin = j == 0 || j == kRows + 1;
+        wrong += wide[i * (kRows + 2) + j] != (is_margin ? -1 : j * kColumns - 1 - i);
+      }
+    }
+    EXPECT_EQ(wrong, 0);
+  });
+}
+
+TEST_P(Exchanging, SendsARepeatedElementAndOddBytes) {
+  run(2, [](int rank, const auto& exchange) {
+    uint8_t one = 9;
+    std::vector<uint8_t> many(100'003);
+    const View repeated = View::dense(&one, DType::kUInt8, {}).expanded({100'003});
+    exchange({{{1 - rank, kToken, repeated}},
+              {{1 - rank, kToken, View::dense(many.data(), DType::kUInt8, {100'003})}}});
+    EXPECT_EQ(std::count(many.begin(), many.end(), 9), 100'003);
+  });
+}
+
+TEST_P(Exchanging, ReducesInPlaceWithoutOvertakingItsSend) {
+  run(2, [](int rank, const auto& exchange) {
+    std::vector<int32_t> values = counting(kHuge, rank, 1 + rank);
+    const View all = view_of(values);
+    exchange({{{1 - rank, kToken, all}},
+              {{.peer = 1 - rank, .token = kToken, .data = all, .base = all, .after_send = 0}}});
+    EXPECT_TRUE(values == counting(kHuge, 1, 3));
+  });
+}
+
+TEST_P(Exchanging, ReducesBetweenStridedViews) {
+  run(2, [](int rank, const auto& exchange) {
+    // Rows that are long enough to be reduced where they lie, and rows that are not.
+    for (int64_t width : {3, 100}) {
+      std::vector<int32_t> part = counting(999 * width, 0, 5), base = counting(999 * 2 * width, 0);
+      std::vector<int32_t> out(999 * width);
+      const View left_half =
+          View::dense(base.data(), DType::kInt32, {999, 2 * width}).sliced(1, 0, width);
+      exchange({{{1 - rank, kToken, view_of(part)}},
+                {{.peer = 1 - rank,
+                  .token = kToken,
+                  .data = View::dense(out.data(), DType::kInt32, {999, width}),
+                  .base = left_half}}});
+      int64_t wrong = 0;
+      for (int64_t i = 0; i < 999 * width; ++i) wrong += out[i] != 6 * i + i / width * width;
+      EXPECT_EQ(wrong, 0) << width;
+    }
+  });
+}
+
+TEST_P(Exchanging, SumsInTheListedOrderWhicheverPeerIsFirst) {
+  std::atomic<bool> last_has_sent = false;
+  run(3, [&](int rank, const auto& exchange) {
+    // (1e8 - 1e8) + 1 is 1, but (1e8 + 1) - 1e8 is 0 in float32.
+    std::vector<float> values(1000, std::array{1e8F, -1e8F, 1.0F}[rank]);
+    const View all = View::dense(values.data(), DType::kFloat32, {1000});
+    if (rank == 0) {
+      exchange({.receives = {
+                    {.peer = 1, .token = kToken, .data = all, .base = all},
+                    {.peer = 2, .token = kToken, .data = all, .base = all, .after_receive = 0}}});
+      EXPECT_THAT(values, Each(1.0F));
+      return;
+    }
+    while (rank == 1 && !last_has_sent) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    exchange({.sends = {{0, kToken, all}}});
+    last_has_sent = true;
+  });
+}
+
+TEST_P(Exchanging, RunsAnAllToAllOnMoreRanksThanCores) {
+  constexpr int kRanks = 8;
+  run(kRanks, [](int rank, const auto& exchange) {
+    for (int round = 0; round < 50; ++round) {
+      const int64_t count = round == 25 ? 300'000 : round;
+      std::vector<std::vector<int32_t>> out(kRanks), in(kRanks, std::vector<int32_t>(count));
+      Exchange all;
+      for (int peer = 0; peer < kRanks; ++peer) {
+        if (peer == rank) continue;
+        out[peer].assign(count, round * 100 + rank * 10 + peer);
+        all.sends.push_back({peer, kToken, view_of(out[peer])});
+        all.receives.push_back({peer, kToken, view_of(in[peer])});
+      }
+      exchange(all);
+      for (int peer = 0; peer < kRanks; ++peer) {
+        if (peer == rank) continue;
+        EXPECT_EQ(std::ranges::count(in[peer], round * 100 + peer * 10 + rank), count);
+      }
+    }
+  });
+}
+
+TEST_P(Exchanging, AFirstSmallSendDoesNotWaitForItsReceiver) {
+  run(3, [](int rank, const auto& exchange) {
+    std::vector<int32_t> mine{rank}, theirs{-1};
+    exchange({.sends = {{(rank + 1) % 3, kToken, view_of(mine)}}});
+    exchange({.receives = {{(rank + 2) % 3, kToken, view_of(theirs)}}});
+    EXPECT_THAT(theirs, ElementsAre((rank + 2) % 3));
+  });
+}
+
+TEST_P(Exchanging, AReceiverAdoptsTheValueOfAToken) {
+  run(2, [](int rank, const auto& exchange) {
+    std::vector<int32_t> values{5 - 5 * rank};
+    if (rank == 0) return exchange({.sends = {{1, {1, 77}, view_of(values)}}});
+    std::optional<Digest> adopted;
+    exchange(
+        {.receives = {
+             {.peer = 0, .token = {1, 0}, .data = view_of(values), .adopted_value = &adopted}}});
+    EXPECT_EQ(adopted, 77);
+    EXPECT_THAT(values, ElementsAre(5));
+  });
+}
+
+TEST_P(Exchanging, TakesTurnsFromDifferentThreads) {
+  run(2, [](int rank, const auto& exchange) {
+    for (int32_t round = 0; round < 4; ++round) {
+      std::vector<int32_t> mine{round + rank}, theirs{-1};
+      std::thread([&] {
+        exchange({{{1 - rank, kToken, view_of(mine)}}, {{1 - rank, kToken, view_of(theirs)}}});
+      }).join();
+      EXPECT_THAT(theirs, ElementsAre(round + 1 - rank));
+    }
+  });
+}
+
+TEST_P(Exchanging, FollowsTheOrderOfAStreamWithItsOwnThread) {
+  run_members(2, GetParam(), [](const JobConfig& config) {
+    Member member(config);
+    Transport transport(member);
+    const int peer = 1 - config.rank;
+    std::vector<int32_t> mine(100), theirs(100);
+    Stream stream(std::chrono::microseconds(2000));
+    stream.run([&] { std::ranges::fill(mine, config.rank + 1); });
+    const Event done = transport.exchange(
+        stream, {{{peer, kToken, view_of(mine)}}, {{peer, kToken, view_of(theirs)}}});
+    stream.run([&] { std::ranges::fill(mine, -1); });
+    done.wait();
+    EXPECT_THAT(theirs, Each(peer + 1));
+  });
+}
+
+TEST_P(Exchanging, RefusesAPeerOutsideTheJob) {
+  run(2, [](int, const auto& exchange) {
+    EXPECT_THAT(
+        [&] {
+          exchange({.sends = {{2, kToken, {}}}});
+        },
+        testing::ThrowsMessage<Error>(HasSubstr("no rank 2 in a job of 2")));
+  });
+}
+
+}  // namespace
+}  // namespace plait

@@ -1,0 +1,293 @@
+#include "transport/engine.h"
+
+#include <sched.h>
+
+#include <cstring>
+
+#include "control/log.h"
+#include "control/system.h"
+#include "control/timing.h"
+#include "core/error.h"
+#include "transport/packing.h"
+
+namespace plait {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Waking a sleeper takes tens of microseconds, and its peer then sleeps in turn; a longer spin
+/// keeps two ranks out of that rut. Its later part yields, in case the peer needs this very core.
+constexpr auto kBusySpin = 20us, kSpin = 200us;
+
+struct Header {
+  uint64_t sequence;
+  int64_t bytes;
+  Token token;
+};
+static_assert(sizeof(Header) <= kCell);
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+std::string kind_in(const std::string& address) { return address.substr(0, address.find(' ')); }
+
+}  // namespace
+
+Engine::Engine(Member& member, std::unique_ptr<Fabric> fabric, bool may_spin)
+    : member_(member),
+      fabric_(std::move(fabric)),
+      may_spin_(may_spin),
+      peers_(member.config().world_size) {
+  member_.publish(fabric_->address());
+}
+
+void Engine::run(const Exchange& exchange) {
+  member_.require_job();
+  if (interrupted_) {
+    fail("rank {} cannot communicate any more: an earlier transfer was interrupted half-way",
+         member_.config().rank);
+  }
+  try {
+    begin(exchange);
+    drive();
+  } catch (...) {
+    interrupted_ = true;
+    member_.record_progress();
+    throw;
+  }
+}
+
+const TransferLabel& Engine::label(int index) const {
+  return index < std::ssize(exchange_->labels) ? exchange_->labels[index] : no_label_;
+}
+
+void Engine::begin(const Exchange& exchange) {
+  exchange_ = &exchange;
+  sends_.clear();
+  receives_.clear();
+  for (const Send& send : exchange.sends) {
+    sends_.push_back({member_.record_send(send.peer, label(send.label)), send.data.nbytes()});
+  }
+  for (const Receive& receive : exchange.receives) receives_.push_back({0, receive.data.nbytes()});
+
+  // Backwards, so that each link's list starts at its first message.
+  const auto enlist = [&](int rank, int index, int Peer::*head, Progress& progress) {
+    Peer& peer = peers_[rank];
+    if (peer.send < 0 && peer.receive < 0) active_.push_back(rank);
+    progress.next = std::exchange(peer.*head, index);
+  };
+  for (int i = std::ssize(sends_) - 1; i >= 0; --i) {
+    enlist(exchange.sends[i].peer, i, &Peer::send, sends_[i]);
+  }
+  for (int i = std::ssize(receives_) - 1; i >= 0; --i) {
+    enlist(exchange.receives[i].peer, i, &Peer::receive, receives_[i]);
+  }
+  std::reverse(active_.begin(), active_.end());
+}
+
+void Engine::drive() {
+  std::optional<Clock::time_point> idle_since;
+  bool slept = false;
+  while (true) {
+    bool moved = false;
+    for (int rank : active_) moved |= push(rank);
+    for (int rank : active_) moved |= pull(rank);
+    if (moved) {
+      if (std::exchange(slept, false)) member_.record_progress();
+      idle_since.reset();
+      std::erase_if(active_, [&](int rank) {
+        return peers_[rank].send < 0 && peers_[rank].receive < 0 && !peers_[rank].unflushed;
+      });
+      if (active_.empty()) return;
+      continue;
+    }
+    const Clock::time_point now = Clock::now();
+    if (!idle_since) idle_since = now;
+    const auto idle = std::chrono::duration_cast<std::chrono::microseconds>(now - *idle_since);
+    if (may_spin_ && idle < kBusySpin) {
+      relax();
+    } else if (may_spin_ && idle < kSpin) {
+      sched_yield();
+    } else {
+      sleep(idle);
+      slept = true;
+    }
+  }
+}
+
+bool Engine::push(int rank) {
+  Peer& peer = peers_[rank];
+  if (peer.send < 0 && !peer.unflushed) return false;
+  if (peer.outlet == nullptr) {
+    const std::optional<std::string> address = member_.address_of(rank);
+    if (!address) return false;
+    if (kind_in(*address) != kind_in(fabric_->address())) {
+      fail("rank {} uses {} but rank {} uses {}; give every rank the same PLAIT_TRANSPORT",
+           member_.config().rank, kind_in(fabric_->address()), rank, kind_in(*address));
+    }
+    peer.outlet = &fabric_->connect(*address);
+    log_event(
+        text("rank {} connects to rank {} by {}", member_.config().rank, rank, kind_in(*address)));
+  }
+  bool moved = false;
+  while (peer.send >= 0) {
+    const Send& send = exchange_->sends[peer.send];
+    Progress& progress = sends_[peer.send];
+    peer.last_label = send.label;
+    if (!progress.begun) {
+      const std::span<std::byte> room = peer.outlet->writable();
+      if (room.empty()) break;
+      const Header header{progress.sequence, progress.bytes, send.token};
+      std::memcpy(room.data(), &header, sizeof header);
+      peer.outlet->commit(kCell);
+      moved = progress.begun = true;
+    }
+    moved |= push_elements(*peer.outlet, send, progress);
+    // A long message goes a piece at a time, in turn with the other links.
+    if (progress.done < progress.bytes) break;
+    peer.send = progress.next;
+  }
+  const bool was_unflushed = std::exchange(peer.unflushed, !peer.outlet->flush());
+  return moved || (was_unflushed && !peer.unflushed);
+}
+
+bool Engine::push_elements(Outlet& outlet, const Send& send, Progress& progress) {
+  const size_t left = progress.bytes - progress.done;
+  if (left == 0) return false;
+  constexpr size_t kWorthWriting = 16 * 1024;
+  size_t taken = 0;
+  if (left >= kWorthWriting && send.data.is_contiguous()) {
+    taken = outlet.write({send.data.data + progress.done, whole_cells(left)});
+  } else if (const std::span<std::byte> room = outlet.writable(); !room.empty()) {
+    const int64_t size = size_of(send.data.dtype);
+    taken = std::min(room.size(), left);
+    pack(send.data, progress.done / size, taken / size, room.data());
+    outlet.commit(padded(taken));
+  }
+  progress.done += taken;
+  return taken > 0;
+}
+
+bool Engine::pull(int rank) {
+  Peer& peer = peers_[rank];
+  if (peer.receive < 0) return false;
+  if (peer.inlet == nullptr) peer.inlet = fabric_->accept(rank);
+  if (peer.inlet == nullptr) return false;
+  bool moved = false;
+  while (peer.receive >= 0) {
+    Progress& progress = receives_[peer.receive];
+    if (!progress.begun) {
+      const std::span<const std::byte> arrived = peer.inlet->readable();
+      if (arrived.empty()) break;
+      progress.sequence = peer.received;
+      check_header(peer.receive, arrived.data());
+      peer.inlet->consume(kCell);
+      moved = progress.begun = true;
+    }
+    moved |= pull_elements(*peer.inlet, exchange_->receives[peer.receive], progress);
+    if (progress.done < progress.bytes) break;
+    peer.received = member_.record_receipt(rank) + 1;
+    peer.receive = progress.next;
+  }
+  return moved;
+}
+
+void Engine::check_header(int index, const std::byte* cell) {
+  const Receive& receive = exchange_->receives[index];
+  const Progress& progress = receives_[index];
+  Header header;
+  std::memcpy(&header, cell, sizeof header);
+  const bool same_kind = header.sequence == progress.sequence && header.bytes == progress.bytes &&
+                         header.token.structure == receive.token.structure;
+  std::optional<Digest>* adopted = receive.adopted_value;
+  if (same_kind && adopted != nullptr && !*adopted) *adopted = header.token.value;
+  if (same_kind && header.token.value == (adopted ? **adopted : receive.token.value)) return;
+
+  Mismatch mismatch{receive.peer, progress.sequence, label(receive.label), progress.bytes,
+                    header.bytes};
+  for (int other = 0; same_kind && adopted != nullptr && other < std::ssize(receives_); ++other) {
+    const Receive& earlier = exchange_->receives[other];
+    if (earlier.adopted_value != adopted || !receives_[other].begun) continue;
+    if (earlier.peer == receive.peer) continue;
+    mismatch.first_sender = earlier.peer;
+    mismatch.first_sequence = receives_[other].sequence;
+  }
+  member_.record_progress();
+  member_.report(mismatch);
+}
+
+int64_t Engine::allowance(const Receive& receive, const Progress& progress) const {
+  int64_t limit = progress.bytes;
+  const auto stay_behind = [&](const Progress& other, DType dtype) {
+    if (other.done == other.bytes) return;
+    limit = std::min<int64_t>(
+        limit, whole_cells(other.done / size_of(dtype) * size_of(receive.data.dtype)));
+  };
+  if (const int index = receive.after_receive; index >= 0) {
+    stay_behind(receives_[index], exchange_->receives[index].data.dtype);
+  }
+  if (const int index = receive.after_send; index >= 0) {
+    stay_behind(sends_[index], exchange_->sends[index].data.dtype);
+  }
+  return limit - progress.done;
+}
+
+bool Engine::pull_elements(Inlet& inlet, const Receive& receive, Progress& progress) {
+  const size_t allowed = allowance(receive, progress);
+  if (allowed == 0) return false;
+  constexpr size_t kWorthReading = 16 * 1024;
+  size_t taken = 0;
+  if (allowed >= kWorthReading && !receive.base && receive.data.is_contiguous()) {
+    taken = inlet.read({receive.data.data + progress.done, whole_cells(allowed)});
+  } else if (const std::span<const std::byte> arrived = inlet.readable(); !arrived.empty()) {
+    const int64_t size = size_of(receive.data.dtype);
+    taken = std::min(arrived.size(), allowed);
+    if (receive.base) {
+      unpack_reducing(receive.reduction, *receive.base, arrived.data(), receive.data,
+                      progress.done / size, taken / size);
+    } else {
+      unpack(arrived.data(), receive.data, progress.done / size, taken / size);
+    }
+    inlet.consume(padded(taken));
+  }
+  progress.done += taken;
+  return taken > 0;
+}
+
+void Engine::sleep(std::chrono::microseconds idle) {
+  awaited_.clear();
+  full_.clear();
+  empty_.clear();
+  int waiting_in = 0;
+  bool connecting = false;
+  for (int rank : active_) {
+    const Peer& peer = peers_[rank];
+    if (peer.send >= 0 || peer.unflushed) {
+      if (awaited_.empty()) {
+        waiting_in = peer.send >= 0 ? exchange_->sends[peer.send].label : peer.last_label;
+      }
+      awaited_.push_back({rank, true, peer.outlet && peer.outlet->is_broken()});
+      peer.outlet ? full_.push_back(peer.outlet) : void(connecting = true);
+    }
+    if (peer.receive < 0) continue;
+    // A receive that another message holds back is not waiting for its own peer.
+    const Receive& receive = exchange_->receives[peer.receive];
+    if (receives_[peer.receive].begun && allowance(receive, receives_[peer.receive]) == 0) continue;
+    if (awaited_.empty()) waiting_in = receive.label;
+    awaited_.push_back({rank, false, peer.inlet && peer.inlet->is_broken()});
+    peer.inlet ? empty_.push_back(peer.inlet) : void(connecting = true);
+  }
+  PLAIT_ASSERT(!awaited_.empty());
+  // Nothing wakes a rank for a link that does not exist yet, so it looks again, ever less often.
+  std::chrono::microseconds limit = kBlockingSlice;
+  if (connecting) limit = std::clamp(idle / 8, 100us, limit);
+  member_.wait(label(waiting_in), awaited_,
+               [this, limit] { fabric_->sleep(full_, empty_, limit); });
+}
+
+}  // namespace plait

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <vector>
+
+#include "transport/fabric.h"
+#include "transport/transport.h"
+
+namespace plait {
+
+/// Runs one exchange at a time over a fabric. A message is a cell of header and then its elements,
+/// padded to a whole cell. They are packed straight into a link and reduced straight out of it.
+class Engine {
+ public:
+  /// It may spin before it sleeps only if every rank can have a core to itself.
+  Engine(Member& member, std::unique_ptr<Fabric> fabric, bool may_spin);
+
+  void run(const Exchange& exchange);
+
+ private:
+  struct Peer {
+    Outlet* outlet = nullptr;
+    Inlet* inlet = nullptr;
+    uint64_t received = 0;
+    /// The messages of this exchange that are next on the two links, or -1.
+    int send = -1, receive = -1;
+    bool unflushed = false;
+    int last_label = 0;
+  };
+  struct Progress {
+    uint64_t sequence = 0;
+    int64_t bytes = 0, done = 0;
+    int next = -1;  ///< The following message on the same link.
+    bool begun = false;
+  };
+
+  void begin(const Exchange& exchange);
+  void drive();
+  /// Each moves what it can without waiting, and says whether that was anything.
+  bool push(int rank);
+  bool pull(int rank);
+  bool push_elements(Outlet& outlet, const Send& send, Progress& progress);
+  bool pull_elements(Inlet& inlet, const Receive& receive, Progress& progress);
+  void check_header(int index, const std::byte* cell);
+  /// The bytes of a receive that may be written, given those that it must not overtake.
+  int64_t allowance(const Receive& receive, const Progress& progress) const;
+  void sleep(std::chrono::microseconds idle);
+  const TransferLabel& label(int index) const;
+
+  Member& member_;
+  const std::unique_ptr<Fabric> fabric_;
+  const bool may_spin_;
+  std::vector<Peer> peers_;
+  bool interrupted_ = false;
+
+  // These describe the current exchange, and are members only to keep their memory.
+  const Exchange* exchange_ = nullptr;
+  std::vector<Progress> sends_, receives_;
+  std::vector<int> active_;
+  std::vector<Awaited> awaited_;
+  std::vector<Outlet*> full_;
+  std::vector<Inlet*> empty_;
+  const TransferLabel no_label_;
+};
+
+}  // namespace plait
