@@ -54,13 +54,13 @@ std::string activity_of(const Seat& seat) {
     return "raised " + seat.parting->message();
   }
   if (seat.end && seat.end->code() != 0) return describe(*seat.end);
-  if (seat.has_left()) return "has finished";
-  if (seat.stopped) return "is stopped";
-  if (!seat.joined) return "has not joined the job yet";
-  if (seat.call == 0) return "has gone";
-  if (!seat.is_waiting()) return "is running";
+  if (seat.has_left()) return "finished";
+  if (seat.stopped) return "stopped";
+  if (!seat.joined) return "not in the job yet";
+  if (seat.call == 0) return "gone";
+  if (!seat.is_waiting()) return "running";
   const wire::Wait& wait = seat.pulse.wait();
-  return text("waits in {} for {}", kind_of(wait.call()), name_ranks(awaited_by(seat)));
+  return text("waiting in {} for {}", kind_of(wait.call()), name_ranks(awaited_by(seat)));
 }
 
 /// Line, op, tensor and activity.

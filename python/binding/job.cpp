@@ -1,0 +1,93 @@
+// The start and the end of a rank's membership of its job; plait/_job.py decides when.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "control/system.h"
+#include "python/binding/binding.h"
+
+namespace nb = nanobind;
+
+namespace plait::python {
+namespace {
+
+/// Python's streams need the GIL, which a busy rank may not give up for minutes.
+void print(const std::string& message, bool is_error) {
+  if (!message.empty()) write_all(is_error ? STDERR_FILENO : STDOUT_FILENO, message + "\n");
+}
+
+std::string embed(const nb::callable& locate) {
+  Member& member = default_worker().member();
+  // The reference is never given back, as the member outlives the interpreter.
+  const nb::handle function = locate.inc_ref();
+  const auto ask_python = [function]() -> Whereabouts {
+    const nb::gil_scoped_acquire gil;
+    try {
+      auto [line, traceback] = nb::cast<std::pair<std::string, std::string>>(function());
+      return {std::move(line), std::move(traceback)};
+    } catch (const std::exception&) {
+      return {};
+    }
+  };
+  member.embed({ask_python, print});
+  return member.config().ownership();
+}
+
+/// Python's exit handlers cannot change the exit status, and `os._exit` would lose unflushed files.
+void fail_at_exit(int status) {
+  const auto replace_success = [](int chosen, void* failure) {
+    if (chosen != 0) return;
+    std::fflush(nullptr);
+    _exit(*static_cast<int*>(failure));
+  };
+  on_exit(replace_success, new int(status));
+}
+
+std::optional<int> leave(const Parting& parting) {
+  Worker& worker = default_worker();
+  if (worker.member().is_bystander()) return std::nullopt;
+  if (parting.kind == Parting::Kind::kFinished) {
+    try {
+      worker.synchronize();
+    } catch (const std::runtime_error& error) {
+      // If the job has ended for this already, its verdict stands.
+      return leave({Parting::Kind::kRaised, error.what()});
+    }
+  }
+  const std::optional<Verdict> verdict = worker.member().leave(parting);
+  if (!verdict) return std::nullopt;
+  if (verdict->status != 0) fail_at_exit(verdict->status);
+  return verdict->status;
+}
+
+}  // namespace
+
+void bind_job(nb::module_& module) {
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const JobAborted& aborted) {
+      PyErr_SetObject(PyExc_SystemExit, nb::int_(aborted.status).ptr());
+    }
+  });
+
+  module.def("embed_job", &embed);
+  module.def("join_job", [] { default_worker().member().join(); });
+  module.def("is_bystander", [] { return default_worker().member().is_bystander(); });
+  module.def("finish_job", [] { return leave({}); });
+  module.def("fail_job",
+             [](const std::string& exception, const std::string& traceback, int status) {
+               return leave({Parting::Kind::kRaised, exception, traceback, status});
+             });
+  module.def("abort_job", [](const std::string& message, int status) {
+    return leave({Parting::Kind::kAborted, message, "", status});
+  });
+}
+
+}  // namespace plait::python
