@@ -140,6 +140,7 @@ class Coordinator::State {
     log_event(text("rank {} has joined: process {} on {}", rank, hello.pid(), hello.host()));
     notice.set_alive(true);
     server_.send(call, ending_.value_or(notice));
+    if (inquiring_since_) ask(rank);
   }
 
   void hear(int rank, wire::Request& request) {
@@ -204,30 +205,31 @@ class Coordinator::State {
     inquire();
   }
 
-  /// Asks every rank where it is, and those that a fault concerns for their records.
   void inquire() {
     inquiring_since_ = Clock::now();
     ++inquiries_;
-    for (int rank = 0; rank < config_.world_size; ++rank) {
-      wire::Notice notice;
-      wire::Inquiry& inquiry = *notice.mutable_inquiry();
-      inquiry.set_number(inquiries_);
-      if (fault_ && fault_->kind == Fault::Kind::kMismatch) {
-        const wire::Mismatch& mismatch = fault_->mismatch;
-        if (rank == mismatch.message().sender()) {
-          *inquiry.mutable_message() = mismatch.message();
-        } else if (mismatch.has_adopted_from() && rank == mismatch.adopted_from().sender()) {
-          *inquiry.mutable_message() = mismatch.adopted_from();
-        }
-        inquiry.set_wants_ops(inquiry.has_message() || rank == fault_->rank);
-      } else if (fault_ && fault_->kind == Fault::Kind::kLeftEarly && rank == fault_->other) {
-        inquiry.mutable_message()->set_receiver(fault_->rank);
-        inquiry.mutable_message()->set_sequence(
-            roster_[fault_->rank].traffic_with(rank).received());
+    for (int rank = 0; rank < config_.world_size; ++rank) ask(rank);
+  }
+
+  /// Asks a rank where it is and, if a fault concerns it, for its records.
+  void ask(int rank) {
+    wire::Notice notice;
+    wire::Inquiry& inquiry = *notice.mutable_inquiry();
+    inquiry.set_number(inquiries_);
+    if (fault_ && fault_->kind == Fault::Kind::kMismatch) {
+      const wire::Mismatch& mismatch = fault_->mismatch;
+      if (rank == mismatch.message().sender()) {
+        *inquiry.mutable_message() = mismatch.message();
+      } else if (mismatch.has_adopted_from() && rank == mismatch.adopted_from().sender()) {
+        *inquiry.mutable_message() = mismatch.adopted_from();
       }
-      roster_[rank].evidence.Clear();
-      server_.send(roster_[rank].call, notice);
+      inquiry.set_wants_ops(inquiry.has_message() || rank == fault_->rank);
+    } else if (fault_ && fault_->kind == Fault::Kind::kLeftEarly && rank == fault_->other) {
+      inquiry.mutable_message()->set_receiver(fault_->rank);
+      inquiry.mutable_message()->set_sequence(roster_[fault_->rank].traffic_with(rank).received());
     }
+    roster_[rank].evidence.Clear();
+    server_.send(roster_[rank].call, notice);
   }
 
   /// Whether a rank can be expected to answer.

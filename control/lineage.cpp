@@ -1,6 +1,8 @@
 #include "control/lineage.h"
 
+#include <algorithm>
 #include <unordered_set>
+#include <vector>
 
 #include "core/digest.h"
 
@@ -8,6 +10,7 @@ namespace plait {
 namespace {
 
 using Keys = std::unordered_set<Digest>;
+using Ops = std::vector<const wire::Op*>;
 
 Digest key_of(const wire::Id& id, bool with_value = true) {
   return mix(id.structure(), with_value ? id.value() : 0);
@@ -24,20 +27,26 @@ void walk_back(const Lineage& lineage, Visit visit) {
   }
 }
 
-/// An id is a digest of all that led to it, so the walk can stop at any that the other shares.
-const wire::Op* earliest_unshared(const Lineage& own, const Lineage& other, bool with_value) {
+/// Latest first. An id is a digest of all that led to it, so the walk stops at any that is shared.
+Ops unshared_ops(const Lineage& own, const Lineage& other, bool with_value) {
   Keys shared{key_of(other.id, with_value)};
   walk_back(other, [&](const wire::Op& op) {
     for (const wire::Id& input : op.inputs()) shared.insert(key_of(input, with_value));
     return true;
   });
-  const wire::Op* earliest = nullptr;
+  Ops unshared;
   walk_back(own, [&](const wire::Op& op) {
     if (shared.contains(key_of(op.id(), with_value))) return false;
-    earliest = &op;
+    unshared.push_back(&op);
     return true;
   });
-  return earliest;
+  return unshared;
+}
+
+bool has_same_call(const Ops& ops, const wire::Op& call) {
+  return std::ranges::any_of(ops, [&](const wire::Op* op) {
+    return op->name() == call.name() && op->line() == call.line();
+  });
 }
 
 const wire::Op* maker_of(const wire::Id& id, const wire::Evidence& evidence) {
@@ -58,8 +67,17 @@ Divergence find_divergence(const Lineage& first, const Lineage& second) {
   }
   // A rank outside a placement need not know the values, so they count only if nothing else does.
   const bool with_value = first.id.structure() == second.id.structure();
-  return {earliest_unshared(first, second, with_value),
-          earliest_unshared(second, first, with_value)};
+  const Ops firsts = unshared_ops(first, second, with_value);
+  const Ops seconds = unshared_ops(second, first, with_value);
+  Divergence found{firsts.empty() ? nullptr : firsts.back(),
+                   seconds.empty() ? nullptr : seconds.back()};
+  if (found.first == nullptr || found.second == nullptr) return found;
+  // A call that the other rank made too, only after one of its own, is a victim of that one.
+  const bool first_is_common = has_same_call(seconds, *found.first);
+  const bool second_is_common = has_same_call(firsts, *found.second);
+  if (first_is_common && !second_is_common) found.first = nullptr;
+  if (second_is_common && !first_is_common) found.second = nullptr;
+  return found;
 }
 
 }  // namespace plait

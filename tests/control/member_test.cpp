@@ -1,0 +1,312 @@
+// Members and a real coordinator, with no transport: the tests say what each rank waits for.
+
+#include "control/member.h"
+
+#include <gmock/gmock.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <future>
+
+#include "control/prose.h"
+#include "support/job.h"
+
+namespace plait {
+namespace {
+
+using namespace std::chrono_literals;
+using ::testing::AllOf;
+using ::testing::ContainsRegex;
+using ::testing::HasSubstr;
+using ::testing::Not;
+using ::testing::StartsWith;
+using ::testing::ThrowsMessage;
+
+const Site kLine{"/home/user/train.py", 41};
+const TransferLabel kBarrier{"barrier", "barrier", &kLine};
+
+/// Waits for a message from `peer` until `done` says so, or the job ends.
+void wait_for(Member& member, int peer, const std::function<bool()>& done = {}) {
+  const Awaited awaited{peer};
+  while (!done || !done()) {
+    member.wait(kBarrier, {&awaited, 1}, [] { std::this_thread::sleep_for(10ms); });
+  }
+  member.record_progress();
+}
+
+/// The report of a job that is meant to fail.
+std::string report_of(JobConfig job, const std::function<void(Member&)>& body) {
+  job.timeout_seconds = std::min(job.timeout_seconds, 60.0);
+  const auto verdict = run_members(job, [&](const JobConfig& config) {
+    Member member(config);
+    try {
+      member.join();
+      body(member);
+    } catch (const Error&) {
+    }
+  });
+  return verdict ? verdict->report : "the job did not fail";
+}
+
+TEST(Member, AloneItJoinsNothing) {
+  Member member({});
+  member.record({"ones"});
+  EXPECT_FALSE(member.leave({Parting::Kind::kRaised, "ValueError"}));
+}
+
+TEST(Member, LearnsAnAddressThatIsPublishedLater) {
+  std::atomic<bool> asked = false;
+  run_members(2, TransportKind::kAuto, [&](const JobConfig& config) {
+    Member member(config);
+    if (config.rank == 0) {
+      EXPECT_EQ(member.address_of(1), std::nullopt);
+      asked = true;
+      wait_for(member, 1, [&] { return member.address_of(1).has_value(); });
+      EXPECT_EQ(member.address_of(1), "over here");
+    } else {
+      while (!asked) std::this_thread::sleep_for(1ms);
+      member.publish("over here");
+      member.join();
+    }
+  });
+}
+
+TEST(Member, ReportsACycleAndNotTheRankBehindIt) {
+  const std::string report = report_of({.world_size = 4}, [](Member& member) {
+    wait_for(member, std::array{1, 2, 3, 1}[member.config().rank]);
+  });
+  EXPECT_EQ(report,
+            "plait: deadlock: ranks 1-3 wait for each other\n"
+            "  ranks 0, 3  train.py:41  barrier  waiting in a barrier for rank 1\n"
+            "  rank 1      train.py:41  barrier  waiting in a barrier for rank 2\n"
+            "  rank 2      train.py:41  barrier  waiting in a barrier for rank 3");
+}
+
+TEST(Member, ACycleIsNoDeadlockWhileAMessageIsOnItsWay) {
+  const auto verdict = run_members(2, TransportKind::kAuto, [](const JobConfig& config) {
+    Member member(config);
+    if (config.rank == 0) member.record_send(1, kBarrier);
+    const auto arrival = std::chrono::steady_clock::now() + 2s;
+    wait_for(member, 1 - config.rank, [&] { return std::chrono::steady_clock::now() > arrival; });
+    if (config.rank == 1) {
+      member.record_receipt(0);
+      member.record_send(0, kBarrier);
+    } else {
+      member.record_receipt(1);
+    }
+  });
+  EXPECT_EQ(verdict ? verdict->report : "", "");
+}
+
+TEST(Member, ReportsAWaitForARankThatHasFinished) {
+  const std::string report = report_of({.world_size = 2}, [](Member& member) {
+    if (member.config().rank == 0) wait_for(member, 1);
+  });
+  EXPECT_THAT(report, StartsWith("plait: rank 1 has finished, but rank 0 still waits for it\n"));
+}
+
+TEST(Member, ComparesMessageCountsAtExit) {
+  const std::string report = report_of({.world_size = 2}, [](Member& member) {
+    static const Site kOtherLine{"train.py", 7};
+    if (member.config().rank == 0) {
+      member.record_send(1, kBarrier);
+      member.record_send(1, {"send", "send", &kOtherLine});
+    } else {
+      member.record_receipt(0);
+    }
+  });
+  EXPECT_THAT(report,
+              StartsWith("plait: rank 1 has finished without receiving a message that rank 0 sent\n"
+                         "  rank 0     train.py:7  send"));
+}
+
+TEST(Member, ReportsABrokenLinkBetweenLiveRanks) {
+  const std::string report = report_of({.world_size = 2}, [](Member& member) {
+    const Awaited broken{.peer = 1, .broken = true};
+    const auto nap = [] { std::this_thread::sleep_for(10ms); };
+    while (member.config().rank == 0) member.wait(kBarrier, {&broken, 1}, nap);
+    for (;; nap()) member.require_job();
+  });
+  EXPECT_THAT(report, StartsWith("plait: rank 0 has lost its connection to rank 1\n"));
+}
+
+TEST(Member, TimesOutOnTheRankAtTheEndOfTheChain) {
+  const std::string report = report_of({.world_size = 3, .timeout_seconds = 1}, [](Member& member) {
+    if (member.config().rank < 2) wait_for(member, member.config().rank + 1);
+    for (;; std::this_thread::sleep_for(10ms)) member.require_job();
+  });
+  EXPECT_THAT(report, ContainsRegex("has waited [0-9]+ s for rank 2, .*PLAIT_TIMEOUT_SECONDS"));
+}
+
+TEST(Member, OnlyWarnsOfASlowRankAndNamesItsLine) {
+  std::string warning;
+  std::atomic<bool> warned = false;
+  const auto body = [&](const JobConfig& config) {
+    Member member(config);
+    member.embed({[] { return Whereabouts{"data.py:9"}; }});
+    member.join();
+    if (config.rank == 0) wait_for(member, 1, [&] { return warned.load(); });
+    while (!warned) std::this_thread::sleep_for(10ms);
+  };
+  const auto keep = [&](const std::string& words) {
+    if (!warned) warning = words;
+    warned = true;
+  };
+  EXPECT_FALSE(run_members({.world_size = 2, .warning_seconds = 0.5}, body, {keep}));
+  EXPECT_THAT(warning, AllOf(StartsWith("plait: warning: rank 0 has waited"),
+                             ContainsRegex("rank 1 +data.py:9 +running")));
+}
+
+TEST(Member, AReportKeepsToFortyLinesAndToTheEndsOfTheTraceback) {
+  std::atomic<int> joined = 0;
+  const std::string report = report_of({.world_size = 16}, [&](Member& member) {
+    const int rank = member.config().rank;
+    ++joined;
+    if (rank > 0) wait_for(member, rank - 1);
+    while (joined < 16) std::this_thread::sleep_for(10ms);
+    std::string traceback;
+    for (int depth = 0; depth < 500; ++depth) traceback += text("  frame {}\n", depth);
+    member.leave({Parting::Kind::kRaised, "RecursionError", traceback});
+  });
+  EXPECT_EQ(split_lines(report).size(), 40);
+  EXPECT_THAT(report, AllOf(StartsWith("plait: rank 0 raised RecursionError\n"),
+                            HasSubstr("frame 0\n"), HasSubstr("frame 499")));
+}
+
+TEST(Member, AnAbortReachesTheOthersAsItsStatus) {
+  const auto verdict = run_members(2, TransportKind::kAuto, [](const JobConfig& config) {
+    Member member(config);
+    if (config.rank == 1) return void(member.leave({Parting::Kind::kAborted, "no file", "", 3}));
+    EXPECT_THAT([&] { wait_for(member, 1); },
+                testing::Throws<JobAborted>(testing::Field(&JobAborted::status, 3)));
+  });
+  EXPECT_EQ(verdict.value_or(Verdict{}).report, "no file");
+}
+
+TEST(Coordinator, RefusesATakenPortByNumber) {
+  const Coordinator first({.world_size = 2});
+  EXPECT_THAT([&] { Coordinator({.world_size = 2, .master_port = first.port()}); },
+              ThrowsMessage<Error>(HasSubstr(text("port {} on 127.0.0.1 is", first.port()))));
+}
+
+TEST(Coordinator, RefusesAStrangerAndCarriesOn) {
+  const auto verdict = run_members(1, TransportKind::kAuto, [](const JobConfig& config) {
+    Member member(config);
+    member.publish("here");
+    while (!member.address_of(0)) std::this_thread::sleep_for(1ms);
+
+    Member twin(config);
+    EXPECT_THAT([&] { wait_for(twin, 0); }, ThrowsMessage<PeerError>(HasSubstr("already joined")));
+    JobConfig larger = config;
+    larger.world_size = 3;
+    Member stranger(larger);
+    EXPECT_THAT([&] { wait_for(stranger, 1); },
+                ThrowsMessage<PeerError>(HasSubstr("WORLD_SIZE 3, but the job has 1")));
+  });
+  EXPECT_FALSE(verdict);
+}
+
+TEST(Coordinator, IsListedAndAnswersForAsLongAsItRuns) {
+  const auto is_listed = [](int port) {
+    return std::ranges::count(running_jobs(), port, &JobAddress::port) == 1;
+  };
+  std::optional<Coordinator> coordinator(JobConfig{.world_size = 2, .launched = true});
+  const int port = coordinator->port();
+  coordinator->process_started(1, 4321);
+  EXPECT_TRUE(is_listed(port));
+  EXPECT_THAT(job_status({"127.0.0.1", port}), ContainsRegex("\n1 .* 4321 .*not in the job yet"));
+  coordinator.reset();
+  EXPECT_FALSE(is_listed(port));
+}
+
+/// Two ranks record their ops, and then rank 1 finds that rank 0 has sent another tensor.
+class Lineage : public testing::Test {
+ protected:
+  /// Records an op, and gives it an id as the interpreter would.
+  using Record =
+      std::function<TensorId(const char* op, int line, std::vector<TensorId> inputs, int scalar)>;
+
+  static std::string explain(const std::function<TensorId(int rank, const Record&)>& program) {
+    static const std::vector<Site> kLines = [] {
+      std::vector<Site> lines(100, {"train.py"});
+      for (int line = 0; line < 100; ++line) lines[line].line = line;
+      return lines;
+    }();
+    std::promise<void> sent;
+    const std::string report = report_of({.world_size = 2}, [&](Member& member) {
+      const Record record = [&](const char* op, int line, std::vector<TensorId> inputs,
+                                int scalar) {
+        OpRecord made{.op = op, .site = &kLines[line], .scalars = {scalar}, .scalar_count = 1};
+        made.id = {digest_of(op), static_cast<Digest>(scalar)};
+        for (size_t i = 0; i < inputs.size(); ++i)
+          made.id = mix(made.id, made.inputs[i] = inputs[i]);
+        member.record(made);
+        return made.id;
+      };
+      TransferLabel label = kBarrier;
+      label.id = program(member.config().rank, record);
+      if (member.config().rank == 1) {
+        sent.get_future().wait();
+        member.report({.sender = 0, .expected = label});
+      }
+      member.record_send(1, label);
+      sent.set_value();
+    });
+    const Lines lines = split_lines(report);
+    return join_lines({lines.begin() + std::min<int>(3, lines.size()), lines.end()});
+  }
+};
+
+TEST_F(Lineage, FindsAScalarBehindLaterOpsAndPastUnrelatedOnes) {
+  EXPECT_EQ(explain([](int rank, const Record& record) {
+              const TensorId x = record("ones", 1, {}, 0);
+              if (rank == 0) record("exp", 2, {x}, 0);
+              const TensorId y = record("mul", 3, {x}, rank + 2);
+              return record("add", 5, {x, record("tanh", 4, {y}, 0)}, 0);
+            }),
+            "  they first differ at train.py:3, in mul()\n"
+            "    rank 0 passes 2\n"
+            "    rank 1 passes 3");
+}
+
+TEST_F(Lineage, FindsAnExtraOpAfterAnotherOfTheSameName) {
+  EXPECT_EQ(
+      explain([](int rank, const Record& record) {
+        TensorId x = record("mul", 2, {record("ones", 1, {}, 0)}, 3);
+        if (rank == 1) x = record("mul", 3, {x}, 3);
+        return record("sum", 4, {x}, 0);
+      }),
+      "  they first differ at train.py:3, in mul(), which only rank 1 applied to this tensor");
+}
+
+TEST_F(Lineage, NamesBothBranches) {
+  EXPECT_THAT(explain([](int rank, const Record& record) {
+                const TensorId x = record("ones", 1, {}, 0);
+                return record("sum", 4, {record(rank ? "cos" : "sin", 2 + rank, {x}, 0)}, 0);
+              }),
+              HasSubstr("train.py:2, in sin() on rank 0, and at train.py:3, in cos() on rank 1"));
+}
+
+TEST_F(Lineage, RecognisesTwoTensorsInSwappedOrder) {
+  EXPECT_THAT(explain([](int rank, const Record& record) {
+                const std::array both{record("ones", 1, {}, 0), record("zeros", 2, {}, 0)};
+                return both[rank];
+              }),
+              AllOf(HasSubstr("rank 0 passes the tensor from train.py:1, in ones()"),
+                    HasSubstr("rank 1 passes the tensor from train.py:2, in zeros()")));
+}
+
+TEST_F(Lineage, IsNotMisledWhenTheRecordsReachBackUnequally) {
+  EXPECT_THAT(explain([](int rank, const Record& record) {
+                TensorId x = record("ones", 1, {}, 0);
+                for (int step = 0; step < 20'000; ++step) {
+                  x = record("add", 2, {x}, 1);
+                  if (rank == 0) record("exp", 3, {x}, 0);
+                }
+                return record("mul", 4, {x}, rank);
+              }),
+              AllOf(HasSubstr("differ at train.py:4, in mul()"), Not(HasSubstr("train.py:2"))));
+}
+
+}  // namespace
+}  // namespace plait

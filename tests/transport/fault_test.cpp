@@ -1,0 +1,169 @@
+#include <gmock/gmock.h>
+
+#include <atomic>
+
+#include "support/job.h"
+#include "transport/transport.h"
+
+namespace plait {
+namespace {
+
+using namespace std::chrono_literals;
+using ::testing::AllOf;
+using ::testing::Each;
+using ::testing::HasSubstr;
+using ::testing::StartsWith;
+using ::testing::ThrowsMessage;
+
+constexpr Token kToken{1, 2};
+const Site kLine{"train.py", 41};
+
+/// A rank, with a buffer that is too large to be staged.
+struct Rank {
+  explicit Rank(const JobConfig& config, BlockingHook blocked = {})
+      : number(config.rank), member(config, std::move(blocked)) {}
+
+  View first(int64_t count) { return View::dense(values.data(), DType::kInt32, {count}); }
+  View all() { return first(std::ssize(values)); }
+  void exchange(Exchange exchange) { transport.exchange(stream, std::move(exchange)).wait(); }
+
+  int number;
+  Member member;
+  Transport transport{member};
+  Stream stream;
+  std::vector<int32_t> values = std::vector<int32_t>(4'000'000, number);
+};
+
+class Failing : public testing::TestWithParam<TransportKind> {
+ protected:
+  std::string report_of(int world_size, const std::function<void(Rank&)>& body) {
+    const auto verdict = run_members(world_size, GetParam(), [&](const JobConfig& config) {
+      Rank rank(config);
+      body(rank);
+    });
+    return verdict ? verdict->report : "the job did not fail";
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Transports, Failing,
+                         testing::Values(TransportKind::kSharedMemory, TransportKind::kTcp),
+                         [](const auto& info) { return info.index == 0 ? "Shm" : "Tcp"; });
+
+TEST_P(Failing, BothRanksRaiseOnDifferentShapesAndNoByteIsUsed) {
+  const std::string report = report_of(2, [](Rank& rank) {
+    const Placement both = Placement::first_ranks(2);
+    const Meta meta(rank.number == 0 ? Dims{4, 6} : Dims{6, 4}, DType::kFloat32,
+                    Layout(both, {Sbp::split(0)}));
+    const Token token{meta.digest(), 0};
+    EXPECT_THROW(rank.exchange({{{1 - rank.number, token, rank.first(12)}},
+                                {{1 - rank.number, token, rank.first(12)}},
+                                {{"all_gather", "to_global", &kLine, both, meta}}}),
+                 ConsistencyError);
+    EXPECT_THAT(std::span(rank.values).first(12), Each(rank.number));
+  });
+  EXPECT_EQ(report,
+            "plait: ranks disagree at an all_gather on ranks [0, 1]\n"
+            "  rank 0     train.py:41  to_global  float32 (4, 6) split(0)\n"
+            "  rank 1     train.py:41  to_global  float32 (6, 4) split(0)");
+}
+
+TEST_P(Failing, EmptyMessagesAreComparedToo) {
+  const std::string report = report_of(2, [](Rank& rank) {
+    if (rank.number == 0) return rank.exchange({.sends = {{1, {1, 3}, rank.first(0)}}});
+    EXPECT_THROW(rank.exchange({.receives = {{0, kToken, rank.first(0)}}}), ConsistencyError);
+  });
+  EXPECT_THAT(report, StartsWith("plait: ranks disagree"));
+}
+
+TEST_P(Failing, ASizeThatDiffersIsShownAndAPureSenderRaisesAtItsNextWait) {
+  const std::string report = report_of(2, [](Rank& rank) {
+    if (rank.number == 0) rank.exchange({.sends = {{1, kToken, rank.first(3)}}});
+    EXPECT_THROW(rank.exchange({.receives = {{1 - rank.number, kToken, rank.first(5)}}}),
+                 ConsistencyError);
+  });
+  EXPECT_THAT(report, AllOf(HasSubstr("12 bytes"), HasSubstr("20 bytes")));
+}
+
+TEST_P(Failing, SendersMustAgreeOnAnAdoptedValue) {
+  const std::string report = report_of(3, [](Rank& rank) {
+    const TransferLabel label{"send", "to_global", &kLine};
+    const Token token{1, static_cast<Digest>(rank.number)};
+    if (rank.number < 2) return rank.exchange({{{2, token, rank.first(0)}}, {}, {label}});
+    std::optional<Digest> adopted;
+    EXPECT_THROW(
+        rank.exchange(
+            {{},
+             {{.peer = 0, .token = token, .data = rank.first(0), .adopted_value = &adopted},
+              {.peer = 1, .token = token, .data = rank.first(0), .adopted_value = &adopted}},
+             {label}}),
+        ConsistencyError);
+  });
+  EXPECT_THAT(report, testing::ContainsRegex("disagree at a send\n  rank 0 .*\n  rank 1 "));
+}
+
+TEST_P(Failing, TwoLargeSendsThatNobodyReadsAreADeadlock) {
+  const std::string report = report_of(2, [](Rank& rank) {
+    EXPECT_THROW(rank.exchange({.sends = {{1 - rank.number, kToken, rank.all()}}}),
+                 ConsistencyError);
+  });
+  EXPECT_THAT(report, StartsWith("plait: deadlock: ranks 0, 1 wait for each other"));
+}
+
+TEST_P(Failing, ALargeSendToARankThatHasFinishedRaises) {
+  const std::string report = report_of(2, [](Rank& rank) {
+    if (rank.number == 1) return rank.member.join();
+    EXPECT_THROW(rank.exchange({.sends = {{1, kToken, rank.all()}}}), PeerError);
+  });
+  EXPECT_THAT(report, StartsWith("plait: rank 1 has finished"));
+}
+
+TEST_P(Failing, FullLinksBehindASlowRankAreNoDeadlock) {
+  // Ranks 0 and 1 cannot take each other's addend until they have that of rank 2, which is late.
+  const std::string report = report_of(3, [](Rank& rank) {
+    if (rank.number == 2) {
+      rank.member.join();
+      std::this_thread::sleep_for(2s);
+      return rank.exchange({.sends = {{0, kToken, rank.all()}, {1, kToken, rank.all()}}});
+    }
+    const int peer = 1 - rank.number;
+    std::vector<int32_t> sums(rank.values.size());
+    const View sum = View::dense(sums.data(), DType::kInt32, {std::ssize(sums)});
+    rank.exchange(
+        {{{peer, kToken, rank.all()}},
+         {{.peer = 2, .token = kToken, .data = sum, .base = rank.all()},
+          {.peer = peer, .token = kToken, .data = sum, .base = sum, .after_receive = 0}}});
+    EXPECT_EQ(std::ranges::count(sums, 3), sums.size());
+  });
+  EXPECT_EQ(report, "the job did not fail");
+}
+
+TEST_P(Failing, AnInterruptedTransferLeavesTheTransportUnusable) {
+  std::atomic<bool> checked = false;
+  run_members(2, GetParam(), [&](const JobConfig& config) {
+    bool pressed = config.rank == 0;
+    Rank rank(config, [&](const std::function<void()>& wait) {
+      wait();
+      if (std::exchange(pressed, false)) throw std::runtime_error("Ctrl-C");
+    });
+    while (rank.number == 1 && !checked) std::this_thread::sleep_for(5ms);
+    if (rank.number == 1) return;
+    const auto receive = [&] { rank.exchange({.receives = {{1, kToken, rank.first(1)}}}); };
+    EXPECT_THAT(receive, ThrowsMessage<std::runtime_error>(HasSubstr("Ctrl-C")));
+    EXPECT_THAT(receive, ThrowsMessage<Error>(HasSubstr("was interrupted half-way")));
+    checked = true;
+  });
+}
+
+TEST(Transports, MustBeOfOneKind) {
+  const auto body = [](JobConfig config) {
+    config.transport = config.rank == 0 ? TransportKind::kSharedMemory : TransportKind::kTcp;
+    Rank rank(config);
+    rank.exchange(
+        {{{1 - rank.number, kToken, rank.first(0)}}, {{1 - rank.number, kToken, rank.first(0)}}});
+  };
+  EXPECT_THAT([&] { run_members(2, TransportKind::kAuto, body); },
+              ThrowsMessage<Error>(HasSubstr("give every rank the same PLAIT_TRANSPORT")));
+}
+
+}  // namespace
+}  // namespace plait
