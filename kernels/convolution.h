@@ -1,0 +1,51 @@
+#pragma once
+
+// Windows that slide over the last two axes, height and width.
+
+#include <array>
+#include <optional>
+
+#include "core/stream.h"
+#include "core/view.h"
+
+namespace plait::kernels {
+
+/// How a window moves along one axis. The padding is the same at both ends.
+struct Slide {
+  int64_t size, stride, padding, dilation = 1;
+
+  /// The distance from the window's first element to just past its last.
+  int64_t reach() const { return (size - 1) * dilation + 1; }
+};
+using Slides = std::array<Slide, 2>;
+
+struct Convolution {
+  Slides slides;
+  int64_t groups;
+};
+
+/// y[n, o, p, q] from x[n, c, h, w], weight[o, c / groups, a, b] and bias[o], all floating.
+void convolve(Stream& stream, const Convolution& convolution, const View& x, const View& weight,
+              const std::optional<View>& bias, const View& y);
+void convolve_input_grad(Stream& stream, const Convolution& convolution, const View& dy,
+                         const View& weight, const View& dx);
+void convolve_weight_grad(Stream& stream, const Convolution& convolution, const View& dy,
+                          const View& x, const View& dweight);
+
+struct Pooling {
+  /// With none, the windows are adaptive: they cover the input as evenly as the output allows.
+  std::optional<Slides> slides;
+  /// An average divides by `divisor` unless that is 0, or else by the size of its window.
+  int64_t divisor = 0;
+  bool counts_padding = false;
+};
+
+/// `indices` are int64 and count row-major within a plane. The first maximum wins, or the last NaN.
+/// No window may be empty.
+void max_pool(Stream& stream, const Pooling& pooling, const View& x, const View& y,
+              const View& indices);
+/// Floating dtypes only.
+void average_pool(Stream& stream, const Pooling& pooling, const View& x, const View& y);
+void average_pool_grad(Stream& stream, const Pooling& pooling, const View& dy, const View& dx);
+
+}  // namespace plait::kernels

@@ -1,0 +1,137 @@
+#include <cmath>
+
+#include "kernels/convolution.h"
+#include "kernels/cpu/dense.h"
+#include "kernels/cpu/parallel.h"
+
+namespace plait::kernels {
+namespace {
+
+/// The inputs that one output reads along one axis.
+struct Span {
+  int64_t first, last, step;
+  int64_t counted;  ///< Its factor of an average's divisor.
+};
+
+Span span_of(const Pooling& pooling, int axis, int64_t output, int64_t inputs, int64_t outputs) {
+  if (!pooling.slides) {
+    const int64_t first = output * inputs / outputs;
+    const int64_t last = divide_up((output + 1) * inputs, outputs);
+    return {first, last, 1, last - first};
+  }
+  const Slide& slide = (*pooling.slides)[axis];
+  const int64_t start = output * slide.stride - slide.padding;
+  const int64_t end = std::min(start + slide.reach(), inputs + slide.padding);
+  const int64_t first =
+      start + divide_up(std::max<int64_t>(-start, 0), slide.dilation) * slide.dilation;
+  const int64_t last = std::min(end, inputs);
+  return {first, last, slide.dilation, pooling.counts_padding ? end - start : last - first};
+}
+
+/// The inputs of one output: `each` gives their row-major places in the plane.
+struct Patch {
+  template <class Visit>
+  void each(const Visit& visit) const {
+    for (int64_t row = rows.first; row < rows.last; row += rows.step) {
+      for (int64_t column = columns.first; column < columns.last; column += columns.step) {
+        visit(row * width + column);
+      }
+    }
+  }
+  int64_t divisor(const Pooling& pooling) const {
+    return pooling.divisor != 0 ? pooling.divisor : rows.counted * columns.counted;
+  }
+
+  Span rows, columns;
+  int64_t width;
+};
+
+/// Calls `visit(patch, plane, output)` for each output, with the offsets of the input's plane and
+/// of the output. A plane is never shared among threads.
+template <class Visit>
+void each_patch(const Pooling& pooling, const View& x, const View& y, const Visit& visit) {
+  if (y.numel() == 0) return;
+  const int axis = x.ndim() - 2;
+  const int64_t height = x.shape[axis], width = x.shape.back();
+  const int64_t output_height = y.shape[axis], output_width = y.shape.back();
+  const Scratch<Span> columns(output_width);
+  for (int64_t q = 0; q < output_width; ++q)
+    columns[q] = span_of(pooling, 1, q, width, output_width);
+  parallel_for(extent(x.shape, 0, axis), 4 * height * width, [&](int64_t first, int64_t last) {
+    int64_t output = first * output_height * output_width;
+    for (int64_t plane = first; plane < last; ++plane) {
+      for (int64_t p = 0; p < output_height; ++p) {
+        const Span rows = span_of(pooling, 0, p, height, output_height);
+        for (int64_t q = 0; q < output_width; ++q) {
+          visit(Patch{rows, columns[q], width}, plane * height * width, output++);
+        }
+      }
+    }
+  });
+}
+
+template <class T>
+int64_t place_of_maximum(const Patch& patch, const T* plane) {
+  int64_t best = patch.rows.first * patch.width + patch.columns.first;
+  T peak = plane[best];
+  bool has_nan = false;
+  // Written without branches, which the data would make unpredictable.
+  patch.each([&](int64_t place) {
+    const T value = plane[place];
+    best ^= (best ^ place) & -int64_t{value > peak};
+    peak = value > peak ? value : peak;
+    has_nan |= std::isnan(value);
+  });
+  if (has_nan) patch.each([&](int64_t place) { best = std::isnan(plane[place]) ? place : best; });
+  return best;
+}
+
+}  // namespace
+
+void max_pool(Stream& stream, const Pooling& pooling, const View& x, const View& y,
+              const View& indices) {
+  stream.run([=] {
+    with_compute_type(x.dtype, [&]<class T>() {
+      const Input<T> values(x);
+      const Output<T> result(y);
+      each_patch(pooling, x, y, [&](const Patch& patch, int64_t plane, int64_t output) {
+        const int64_t place = place_of_maximum(patch, values.data() + plane);
+        indices.as<int64_t>()[output] = place;
+        result[output] = values[plane + place];
+      });
+      result.write();
+    });
+  });
+}
+
+void average_pool(Stream& stream, const Pooling& pooling, const View& x, const View& y) {
+  stream.run([=] {
+    with_floating_type(x.dtype, [&]<class T>() {
+      const Input<T> values(x);
+      const Output<T> result(y);
+      each_patch(pooling, x, y, [&](const Patch& patch, int64_t plane, int64_t output) {
+        double total = 0;
+        patch.each([&](int64_t place) { total += values[plane + place]; });
+        result[output] = static_cast<T>(total / patch.divisor(pooling));
+      });
+      result.write();
+    });
+  });
+}
+
+void average_pool_grad(Stream& stream, const Pooling& pooling, const View& dy, const View& dx) {
+  stream.run([=] {
+    with_floating_type(dy.dtype, [&]<class T>() {
+      const Input<T> grads(dy);
+      const Output<T> result(dx);
+      std::fill_n(result.data(), dx.numel(), T(0));
+      each_patch(pooling, dx, dy, [&](const Patch& patch, int64_t plane, int64_t output) {
+        const T share = grads[output] / static_cast<T>(patch.divisor(pooling));
+        patch.each([&](int64_t place) { result[plane + place] += share; });
+      });
+      result.write();
+    });
+  });
+}
+
+}  // namespace plait::kernels
