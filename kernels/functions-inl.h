@@ -11,11 +11,6 @@ PLAIT_HOST_DEVICE T sigmoid(T x) {
   return T(1) / (T(1) + exp(-x));
 }
 
-template <class T>
-PLAIT_HOST_DEVICE T normal_cdf(T x) {
-  return T(0.5) + T(0.5) * erf(x * T(std::numbers::sqrt2 / 2));
-}
-
 // GELU's tanh form is x * sigmoid(x * (kGeluLinear + kGeluCubic * x^2)), since
 // 1 + tanh(u) = 2 * sigmoid(2u). That is cheaper, and does not cancel for negative x.
 inline constexpr double kGeluLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
@@ -85,7 +80,7 @@ void list_functions(Define define) {
   define("exp", kFloatVectors, []<class T>(T x) { return exp(x); });
   define("exp2", kFloats, []<class T>(T x) { return std::exp2(x); });
   define("expm1", kFloats, []<class T>(T x) { return std::expm1(x); });
-  define("log", kFloats, []<class T>(T x) { return std::log(x); });
+  define("log", kFloatVectors, []<class T>(T x) { return log(x); });
   define("log2", kFloats, []<class T>(T x) { return std::log2(x); });
   define("log10", kFloats, []<class T>(T x) { return std::log10(x); });
   define("log1p", kFloats, []<class T>(T x) { return std::log1p(x); });
@@ -123,8 +118,8 @@ void list_functions(Define define) {
   });
   define("gelu", kFloatVectors, []<class T>(T x) { return x * normal_cdf(x); });
   define("gelu_grad", kFloatVectors, []<class T>(T dy, T x) {
-    const T density = exp(T(-0.5) * x * x) * T(std::numbers::inv_sqrtpi / std::numbers::sqrt2);
-    return dy * (normal_cdf(x) + x * density);
+    const T bell = bounded_exp(T(-0.5) * x * x);
+    return dy * (normal_cdf(x) + x * bell * T(std::numbers::inv_sqrtpi / std::numbers::sqrt2));
   });
   define("gelu_tanh", kFloatVectors, []<class T>(T x) {
     return x / (T(1) + exp(x * (T(-kGeluLinear) - T(kGeluCubic) * x * x)));

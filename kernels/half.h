@@ -7,29 +7,32 @@
 
 namespace plait::kernels {
 
+/// `condition ? a : b` with no branch, so that a loop of conversions can be vectorised.
+constexpr uint32_t pick_bits(bool condition, uint32_t a, uint32_t b) {
+  return b ^ ((a ^ b) & -uint32_t{condition});
+}
+
 class Float16 {
  public:
   Float16() = default;
   constexpr explicit Float16(float value) {
     const auto bits = std::bit_cast<uint32_t>(value);
     const uint32_t size = bits & 0x7fffffff;
-    uint32_t result = 0;
-    if (size >= std::bit_cast<uint32_t>(65536.0F)) {
-      result = size > 0x7f800000 ? 0x7e00 : 0x7c00;
-    } else if (size < std::bit_cast<uint32_t>(0x1p-14F)) {
-      // The last place of 0.5 is that of a subnormal float16, so the addition does the rounding.
-      result = std::bit_cast<uint32_t>(std::bit_cast<float>(size) + 0.5F) & 0x7ff;
-    } else {
-      result = (size - kExponentGap + 0xfff + ((size >> 13) & 1)) >> 13;
-    }
+    // The last place of 0.5 is that of a subnormal float16, so the addition does the rounding.
+    const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(size) + 0.5F) & 0x7ff;
+    const uint32_t normal = (size - kExponentGap + 0xfff + ((size >> 13) & 1)) >> 13;
+    uint32_t result = pick_bits(size < std::bit_cast<uint32_t>(0x1p-14F), subnormal, normal);
+    result = pick_bits(size >= std::bit_cast<uint32_t>(65536.0F), 0x7c00, result);
+    result = pick_bits(size > 0x7f800000, 0x7e00, result);
     bits_ = static_cast<uint16_t>(result | ((bits >> 16) & 0x8000));
   }
 
   constexpr explicit operator float() const {
     const uint32_t size = bits_ & 0x7fff;
-    uint32_t result = (size << 13) + kExponentGap;
-    if (size >= 0x7c00) result |= 0x7f800000;
-    if (size < 0x400) result = std::bit_cast<uint32_t>(static_cast<float>(size) * 0x1p-24F);
+    const auto subnormal = std::bit_cast<uint32_t>(static_cast<float>(bits_ & 0x3ff) * 0x1p-24F);
+    const uint32_t normal =
+        ((size << 13) + kExponentGap) | pick_bits(size >= 0x7c00, 0x7f800000, 0);
+    const uint32_t result = pick_bits(size < 0x400, subnormal, normal);
     return std::bit_cast<float>(result | ((bits_ & 0x8000U) << 16));
   }
 
@@ -44,7 +47,7 @@ class BFloat16 {
   constexpr explicit BFloat16(float value) {
     const auto bits = std::bit_cast<uint32_t>(value);
     const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
-    bits_ = is_nan ? 0x7fc0 : static_cast<uint16_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
+    bits_ = pick_bits(is_nan, 0x7fc0, (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
   }
 
   constexpr explicit operator float() const { return std::bit_cast<float>(uint32_t{bits_} << 16); }

@@ -22,6 +22,7 @@ namespace plait::kernels {
 using std::abs;
 using std::erf;
 using std::exp;
+using std::log;
 using std::sqrt;
 using std::tanh;
 // NOLINTEND(misc-unused-using-decls)
@@ -48,6 +49,18 @@ template <Number T>
 PLAIT_HOST_DEVICE T minimum(T a, T b) {
   if (a == b) return std::signbit(a) ? a : b;
   return a < b || std::isnan(a) ? a : b;
+}
+
+/// exp(x) for x below 88. The vector form, which is faster for that, gives 0 below -87.
+template <Number T>
+PLAIT_HOST_DEVICE T bounded_exp(T x) {
+  return std::exp(x);
+}
+
+/// The probability that a standard normal value is below x.
+template <Number T>
+PLAIT_HOST_DEVICE T normal_cdf(T x) {
+  return std::erfc(x * T(-std::numbers::sqrt2 / 2)) / 2;
 }
 
 template <Number T>

@@ -37,12 +37,10 @@ void with_stored_type(DType dtype, const Body& body) {
 
 template <class To, class From>
 To cast(From value) {
-  if constexpr (std::is_class_v<From> || std::is_class_v<To>) {
-    if constexpr (std::is_class_v<To>) {
-      return To(static_cast<float>(value));
-    } else {
-      return cast<To>(static_cast<float>(value));
-    }
+  if constexpr (std::is_class_v<To>) {
+    return To(static_cast<float>(value));
+  } else if constexpr (std::is_class_v<From>) {
+    return cast<To>(static_cast<float>(value));
   } else if constexpr (std::is_same_v<To, bool>) {
     return value != 0;
   } else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
@@ -83,6 +81,7 @@ void move(Spaced<const void> from, Spaced<void> to, int64_t count) {
 }
 
 bool is_compute_type(DType dtype) { return dtype == compute_type(dtype); }
+bool is_half(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
 
 }  // namespace
 
@@ -93,6 +92,14 @@ void convert(Spaced<const void> from, Spaced<void> to, int64_t count) {
     uint64_t value = 0;
     convert(from, {&value, to.dtype}, 1);
     return move({&value, to.dtype, 0}, to, count);
+  }
+  if (from.step == size_of(from.dtype) && to.step == size_of(to.dtype) && count >= 16) {
+    if (is_half(from.dtype) && to.dtype == DType::kFloat32) {
+      return simd().widen[from.dtype == DType::kBFloat16](from.data, to.data, count);
+    }
+    if (from.dtype == DType::kFloat32 && is_half(to.dtype)) {
+      return simd().narrow[to.dtype == DType::kBFloat16](from.data, to.data, count);
+    }
   }
   if (is_compute_type(to.dtype)) {
     return with_compute_type(to.dtype, [&]<class To>() {

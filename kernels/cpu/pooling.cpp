@@ -73,13 +73,11 @@ void each_patch(const Pooling& pooling, const View& x, const View& y, const Visi
 template <class T>
 int64_t place_of_maximum(const Patch& patch, const T* plane) {
   int64_t best = patch.rows.first * patch.width + patch.columns.first;
-  T peak = plane[best];
   bool has_nan = false;
   // Written without branches, which the data would make unpredictable.
   patch.each([&](int64_t place) {
     const T value = plane[place];
-    best ^= (best ^ place) & -int64_t{value > peak};
-    peak = value > peak ? value : peak;
+    best ^= (best ^ place) & -int64_t{value > plane[best]};
     has_nan |= std::isnan(value);
   });
   if (has_nan) patch.each([&](int64_t place) { best = std::isnan(plane[place]) ? place : best; });

@@ -100,6 +100,8 @@ struct SimdLoops {
   /// to[j][i] = from[i][j] for 4-byte elements, i < rows and j < columns. Steps count bytes.
   void (*transpose)(const std::byte* from, int64_t from_step, std::byte* to, int64_t to_step,
                     int64_t rows, int64_t columns);
+  /// To and from float: for float16, and then for bfloat16.
+  std::array<void (*)(const void*from, void*to, int64_t count), 2> widen, narrow;
 
   /// The words of `count` Philox blocks from `first` on. It may write up to kPhiloxSlack more.
   void (*philox)(uint64_t key, uint64_t offset, uint64_t first, int64_t count, uint32_t* words);

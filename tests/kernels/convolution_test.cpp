@@ -55,7 +55,7 @@ class Convolve : public KernelTest {
     EXPECT_TRUE(near(dweight, dweights, 4, shape[0] * image.product()));
   }
 };
-INSTANTIATE_TEST_SUITE_P(, Convolve, testing::Range(0, kSettingCount), setting_name);
+PLAIT_IN_EVERY_SETTING(Convolve);
 
 TEST_P(Convolve, StridesPaddingAndDilation) {
   int count = 0;
@@ -91,7 +91,8 @@ TEST_P(Convolve, EmptyBatchChannelsOrFilters) {
   check(kFloat32, {2, 3, 5, 5}, 0, convolution);
 }
 
-PLAIT_KERNEL_SUITE(Pool);
+class Pool : public KernelTest {};
+PLAIT_IN_EVERY_SETTING(Pool);
 
 const Values kImage{1, 5, 2, 7, 5, 3, 9, 0, 4, 8, 6, 9};  // 3 x 4
 

@@ -142,7 +142,7 @@ class Map : public KernelTest {
           Array::random(dtype, {1061}, Order::kDense, function.low, function.high), dtype);
   }
 };
-INSTANTIATE_TEST_SUITE_P(, Map, testing::Range(0, kSettingCount), setting_name);
+PLAIT_IN_EVERY_SETTING(Map);
 
 TEST_P(Map, FloatingFunctionsAreWithinThreeUlps) {
   for (DType dtype : kFloatingTypes) {
@@ -174,6 +174,11 @@ TEST_P(Map, VectorFunctionsKeepTheirLimits) {
   EXPECT_TRUE(near(apply("sigmoid", {x}), {kNan, 1, 0, 1, 0, 0.5, 1, 0}));
   EXPECT_TRUE(near(apply("relu", {x}), {kNan, kInf, 0, 1e30F, 0, 0, 89, 0}));
   EXPECT_TRUE(near(apply("gelu_tanh", {x}), {kNan, kInf, kNan, 1e30F, 0, 0, 89, 0}));
+  EXPECT_TRUE(near(apply("gelu", {x}), {kNan, kInf, kNan, 1e30F, 0, 0, 89, 0}));
+  EXPECT_TRUE(near(apply("log", {x}),
+                   {kNan, kInf, kNan, std::log(1e30), kNan, -kInf, std::log(89), kNan}, 1));
+  EXPECT_TRUE(
+      near(apply("log", {Array(kFloat32, {2}, {0x1p-140, 1})}), {-140 * std::log(2), 0}, 1));
   EXPECT_TRUE(near(apply("exp", {Array(kFloat32, {3}, {88.5, -87, -100})}),
                    {std::exp(88.5), std::exp(-87), static_cast<float>(std::exp(-100))}, 2));
 }
@@ -278,7 +283,8 @@ TEST_P(Map, RefusesWhatItLacks) {
   EXPECT_THROW(apply("exp", kInt32, {1}), TypeError);
 }
 
-PLAIT_KERNEL_SUITE(Copy);
+class Copy : public KernelTest {};
+PLAIT_IN_EVERY_SETTING(Copy);
 
 TEST_P(Copy, ConvertsBetweenAllDTypes) {
   for (DType from : kAllDTypes) {
@@ -331,7 +337,8 @@ TEST_P(Copy, ArangeStartsAtItsPlaceInTheWhole) {
   EXPECT_EQ(integers.as<int64_t>()[1], (int64_t{1} << 60) + 15);
 }
 
-PLAIT_KERNEL_SUITE(Combine);
+class Combine : public KernelTest {};
+PLAIT_IN_EVERY_SETTING(Combine);
 
 TEST_P(Combine, JoinsEveryDTypeInPlace) {
   for (DType dtype : kAllDTypes) {

@@ -21,7 +21,8 @@ double log_sum_exp(const double* x, int64_t count) {
   return static_cast<double>(std::log(total));
 }
 
-PLAIT_KERNEL_SUITE(Normalize);
+class Normalize : public KernelTest {};
+PLAIT_IN_EVERY_SETTING(Normalize);
 
 TEST_P(Normalize, SoftmaxAndItsLogarithm) {
   each_case([&](DType dtype, int64_t rows, int64_t width, Order order) {
@@ -135,7 +136,8 @@ TEST_P(Normalize, CrossEntropyRefusesAClassThatDoesNotExist) {
   EXPECT_THROW(run(), IndexError);
 }
 
-PLAIT_KERNEL_SUITE(Optimizer);
+class Optimizer : public KernelTest {};
+PLAIT_IN_EVERY_SETTING(Optimizer);
 
 TEST_P(Optimizer, AdamWithEitherKindOfDecay) {
   each_case([&](DType dtype, int64_t rows, int64_t width, Order order) {

@@ -37,7 +37,7 @@ class Product : public KernelTest {
     EXPECT_TRUE(near(out, expected, 2, k + 1)) << "k = " << k;
   }
 };
-INSTANTIATE_TEST_SUITE_P(, Product, testing::Range(0, kSettingCount), setting_name);
+PLAIT_IN_EVERY_SETTING(Product);
 
 TEST_P(Product, SmallMatricesOfEveryTileShape) {
   for (int64_t m : {0, 1, 4, 7}) {
@@ -178,7 +178,7 @@ class Attention : public KernelTest {
     EXPECT_TRUE(near(dv, expected.dv, 8, 1));
   }
 };
-INSTANTIATE_TEST_SUITE_P(, Attention, testing::Range(0, kSettingCount), setting_name);
+PLAIT_IN_EVERY_SETTING(Attention);
 
 TEST_P(Attention, MatchesTheTextbookWithAndWithoutAMask) {
   for (Order order : kOrders) {

@@ -37,7 +37,8 @@ TEST(Philox, GivesThePublishedAnswers) {
             (Words{0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1}));
 }
 
-PLAIT_KERNEL_SUITE(Random);
+class Random : public KernelTest {};
+PLAIT_IN_EVERY_SETTING(Random);
 
 TEST_P(Random, UniformIsPhiloxOfTheIndexOnEveryInstructionSet) {
   const int64_t first = (int64_t{1} << 34) - 7;  // the block counter carries into its upper word

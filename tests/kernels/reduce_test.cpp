@@ -42,7 +42,7 @@ class Reduce : public KernelTest {
     return out;
   }
 };
-INSTANTIATE_TEST_SUITE_P(, Reduce, testing::Range(0, kSettingCount), setting_name);
+PLAIT_IN_EVERY_SETTING(Reduce);
 
 TEST_P(Reduce, TakesAnySetOfAxes) {
   const Dims shape{3, 2, 1, 4, 5};
@@ -151,7 +151,8 @@ TEST_P(Reduce, ShortArgsortIsTheStartOfTheFullOne) {
   EXPECT_TRUE(near(top, read(all.sliced(1, 0, 9))));
 }
 
-PLAIT_KERNEL_SUITE(Index);
+class Index : public KernelTest {};
+PLAIT_IN_EVERY_SETTING(Index);
 
 TEST_P(Index, TakeAndPutReachOnlyThePartAtHand) {
   const IndexedAxis along{"take", 1, 2, 7, true};  // positions 2 to 4 of 7

@@ -70,8 +70,8 @@ class KernelTest : public testing::TestWithParam<int> {
 inline constexpr int kSettingCount = 4;
 std::string setting_name(const testing::TestParamInfo<int>& setting);
 
-#define PLAIT_KERNEL_SUITE(Name)     \
-  class Name : public KernelTest {}; \
-  INSTANTIATE_TEST_SUITE_P(, Name, testing::Range(0, kSettingCount), setting_name)
+/// Runs the tests of a KernelTest in every setting.
+#define PLAIT_IN_EVERY_SETTING(Suite) \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Range(0, kSettingCount), setting_name)
 
 }  // namespace plait::kernels

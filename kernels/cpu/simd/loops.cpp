@@ -7,6 +7,7 @@
 
 #include "kernels/cpu/simd.h"
 #include "kernels/function_traits.h"
+#include "kernels/half.h"
 #include "kernels/philox.h"
 
 // x86 gets AVX-512, AVX2 and a plain fallback. `Pack` needs a vector size that is fixed.
@@ -67,6 +68,8 @@ HWY_NOINLINE SimdLoops gather_loops() {
           .doubles = floating_loops<double>(),
           .repeat = repeat,
           .transpose = transpose,
+          .widen = {cast_dense<float, Float16>, cast_dense<float, BFloat16>},
+          .narrow = {cast_dense<Float16, float>, cast_dense<BFloat16, float>},
           .philox = philox_blocks,
           .normal = normal_row,
           .dropout = dropout_row};

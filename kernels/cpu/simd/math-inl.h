@@ -68,6 +68,42 @@ HWY_INLINE Floats erf(Floats x) {
   return hn::CopySign(result.raw, x.raw);
 }
 
+/// Within 1e-7 of the true value, rather than within ulps, as 1 + erf(x) would be.
+HWY_INLINE Floats normal_cdf(Floats x) {
+  const Floats size = abs(x);
+  // log(erfc(x / sqrt 2)) / x for x <= 6
+  const Floats slope =
+      polynomial(size, 1.3116167e-07F, -3.17234208e-06F, 3.04415171e-05F, -0.00012714586F,
+                 -0.000117080846F, 0.00493472908F, -0.0364158899F, -0.318290263F, -0.797886133F);
+  const Floats tail = select(size > Floats(6), Floats(0), Floats(0.5) * bounded_exp(size * slope));
+  return select(x < Floats(0), tail, Floats(1) - tail);
+}
+
+/// log(x) + exponent * ln 2, for a positive, finite x that is not subnormal.
+HWY_INLINE Floats ordinary_log(Floats x, Floats exponent) {
+  const Tag<int32_t> integers;
+  // x = 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt 2.
+  const auto bits = hn::BitCast(integers, x.raw);
+  const auto n =
+      hn::ShiftRight<23>(bits - hn::BitCast(integers, Floats(std::numbers::sqrt2 / 2).raw));
+  const Floats f = Floats(hn::BitCast(Tag<float>(), bits - hn::ShiftLeft<23>(n))) - Floats(1);
+  // (log(1 + f) - f) / f^2
+  const Floats curve =
+      polynomial(f, -0.0782330483F, 0.130048081F, -0.132088125F, 0.141634732F, -0.166111484F,
+                 0.200030148F, -0.250015229F, 0.333333075F, -0.499999881F);
+  exponent = exponent + Floats(hn::ConvertTo(Tag<float>(), n));
+  return fma(exponent, Floats(std::numbers::ln2), fma(f * f, curve, f));
+}
+
+HWY_INLINE Floats log(Floats x) {
+  const Floats zero(0), infinity(kInfinity<float>);
+  const auto is_subnormal = x < Floats(0x1p-126);
+  const Floats ordinary = ordinary_log(select(is_subnormal, x * Floats(0x1p23), x),
+                                       select(is_subnormal, Floats(-23), zero));
+  return select(x > zero, select(x == infinity, x, ordinary),
+                select(x == zero, -infinity, Floats(NAN)));
+}
+
 /// float64 is for checking results rather than for speed, so it takes the C library's exp.
 inline Pack<double> bounded_exp(Pack<double> x) {
   double lanes[kLanes<double>];

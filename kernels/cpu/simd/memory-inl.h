@@ -57,3 +57,22 @@ inline void transpose(const std::byte* from, int64_t from_step, std::byte* to, i
     }
   }
 }
+
+/// Converts between float and a 16-bit float. The compiler vectorises the scalar conversion, since
+/// it has no branches and the inner loop has a fixed length.
+template <class To, class From>
+[[gnu::flatten]] void cast_dense(const void* from, void* to, int64_t count) {
+  constexpr int64_t kBlock = 32;
+  const auto* source = static_cast<const std::byte*>(from);
+  auto* target = static_cast<std::byte*>(to);
+  const auto cast_block = [&](int64_t first, int64_t size) {
+    From values[kBlock] = {};
+    To results[kBlock];
+    std::memcpy(values, source + first * sizeof(From), size * sizeof(From));
+    for (int64_t i = 0; i < kBlock; ++i) results[i] = static_cast<To>(values[i]);
+    std::memcpy(target + first * sizeof(To), results, size * sizeof(To));
+  };
+  int64_t done = 0;
+  for (; done + kBlock <= count; done += kBlock) cast_block(done, kBlock);
+  if (done < count) cast_block(done, count - done);
+}

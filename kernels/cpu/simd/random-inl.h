@@ -62,7 +62,7 @@ inline void normal_row(const uint32_t* words, float mean, float deviation, float
                             Floats(0x1p-32));  // in (0, 1]
     const Floats angle =
         Floats(hn::ConvertTo(tag, nonnegative(second))) * Floats(std::numbers::pi * 0x1p-31);
-    const Floats radius = sqrt(abs(Floats(-2) * Floats(hn::Log(tag, size.raw))));
+    const Floats radius = sqrt(abs(Floats(-2) * ordinary_log(size, Floats(0))));
     at.store(out, fma(radius * Floats(hn::Cos(tag, angle.raw)), Floats(deviation), Floats(mean)));
   });
 }
