@@ -14,6 +14,9 @@ from plait._tensor import Tensor
 
 Saved: TypeAlias = Tensor | NDArray[Any]
 
+# NumPy has no bfloat16, so such values pass through a tensor of about this size.
+_STAGED_ELEMENTS = 1 << 16
+
 
 def load_into(target: Tensor, source: Saved) -> None:
     """Gives `target` the logical value of `source`, which has its shape.
@@ -42,9 +45,15 @@ def load_into(target: Tensor, source: Saved) -> None:
 def _as_block(target: Tensor, values: NDArray[Any]) -> Tensor:
     if is_shareable(values):
         return _C.from_array(values)
-    if target.dtype not in NUMPY_TYPES:
-        return copy_of_array("load", values, target.dtype)
-    # NumPy reads misaligned and read-only memory, and converts straight into the target's own.
+    # Other memory goes straight into the target's own, so that no second copy is ever held.
     piece = _C.to_local(target, False) if target.is_global else target
-    np.copyto(_C.to_array(piece), values, casting="unsafe")
+    if target.dtype in NUMPY_TYPES:
+        np.copyto(_C.to_array(piece), values, casting="unsafe")
+    elif values.size <= _STAGED_ELEMENTS:
+        _C.copy_(piece, copy_of_array("load", values, target.dtype))
+    else:
+        rows = max(1, _STAGED_ELEMENTS * len(values) // values.size)
+        for first in range(0, len(values), rows):
+            part = slice(first, first + rows)
+            piece[part] = copy_of_array("load", values[part], target.dtype)
     return piece

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from plait import _C
 from plait._ops import primitives as prim
-from plait._ops.arguments import axis_of, check_floating, numpy_aliases, widened
+from plait._ops.aliases import numpy_aliases
+from plait._ops.arguments import axis_of, check_floating, widened
 from plait._ops.in_place import overwrite
 from plait._ops.layouts import without_partial
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from plait import _C
 from plait._dtypes import HALF_TYPES, can_cast
@@ -16,22 +15,6 @@ if TYPE_CHECKING:
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Tensor | Number"
 Ints: TypeAlias = int | Sequence[int]
-
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-
-def numpy_aliases(function: _F) -> _F:
-    """Lets `axis=` and `keepdims=` stand for `dim=` and `keepdim=`."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs:
-            for alias, name in (("axis", "dim"), ("keepdims", "keepdim")):
-                if alias in kwargs and name not in kwargs:
-                    kwargs[name] = kwargs.pop(alias)
-        return function(*args, **kwargs)
-
-    return cast(_F, call)
 
 
 def check_tensor(op: str, value: object) -> None:

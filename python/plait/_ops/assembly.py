@@ -10,6 +10,7 @@ import numpy as np
 
 from plait import _C
 from plait._ops import primitives as prim
+from plait._ops.aliases import numpy_aliases
 from plait._ops.arguments import (
     Ints,
     Number,
@@ -18,7 +19,6 @@ from plait._ops.arguments import (
     check_tensor,
     deliver,
     ints_of,
-    numpy_aliases,
     sizes_of,
 )
 from plait._ops.conversion import numpy

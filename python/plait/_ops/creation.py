@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 import numpy as np
 
 from plait import _C
+from plait._casts import Sbps
 from plait._device import DeviceLike, check_available
 from plait._dtypes import dtype_of_number
 from plait._global_mode import current_global_mode
@@ -27,7 +28,6 @@ __all__ = [
     "zeros", "zeros_like",
 ]  # fmt: skip
 
-Sbps: TypeAlias = _C.sbp | Sequence[_C.sbp]
 _Layout: TypeAlias = tuple[_C.placement, Sequence[_C.sbp]]
 _FLOAT = _C.dtype.float32
 

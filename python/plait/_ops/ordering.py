@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple, overload
 
 from plait import _C
 from plait._ops import primitives as prim
-from plait._ops.arguments import axes_of, axis_of, numpy_aliases
+from plait._ops.aliases import numpy_aliases
+from plait._ops.arguments import axes_of, axis_of
 from plait._ops.layouts import constant, is_split_along, positions, without_partial
 from plait._ops.reductions import check_not_empty, count_along, drop_axes, extreme
 

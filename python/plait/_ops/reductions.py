@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from plait import _C
 from plait._ops import primitives as prim
+from plait._ops.aliases import numpy_aliases
 from plait._ops.arguments import (
     Ints,
     axes_of,
     axis_of,
     check_floating,
-    numpy_aliases,
     widened,
 )
 from plait._ops.layouts import is_split_along, without_partial

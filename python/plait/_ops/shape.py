@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from plait import _C
 from plait._ops import primitives as prim
+from plait._ops.aliases import numpy_aliases
 from plait._ops.arguments import (
     Ints,
     axes_of,
@@ -17,7 +18,6 @@ from plait._ops.arguments import (
     broadcast_shapes,
     check_tensor,
     ints_of,
-    numpy_aliases,
     sizes_of,
     wrap_axis,
 )

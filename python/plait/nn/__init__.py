@@ -10,6 +10,7 @@ from plait.nn import utils as utils
 from plait.nn.modules.activations import *
 from plait.nn.modules.basic import *
 from plait.nn.modules.containers import *
+from plait.nn.modules.convolution import *
 from plait.nn.modules.losses import *
 from plait.nn.modules.module import Module as Module
 from plait.nn.modules.normalization import *

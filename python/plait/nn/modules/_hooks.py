@@ -32,15 +32,16 @@ def _watched(values: tuple[Any, ...], on_grads: Callable[[_Grads], _Grads]) -> t
         return values
     count = len(values)
 
-    def backward(grads: list[Tensor | None]) -> list[Tensor | None]:
+    def backward(grads: list[Tensor | None], _restore: object) -> list[Tensor | None]:
         by_place = dict(zip(places, grads, strict=True))
         changed = on_grads(tuple(map(by_place.get, range(count))))
         return [changed[place] for place in places]
 
     inputs = [values[place] for place in places]
     aliases = [each.detach() for each in inputs]
+    differentiable, dirty = [True] * len(places), [False] * len(places)
     outputs = _C.record_function(
-        "BackwardHook", inputs, aliases, [True] * len(places), backward, lambda: None
+        "BackwardHook", inputs, aliases, differentiable, dirty, backward, lambda: None
     )
     replaced = dict(zip(places, outputs, strict=True))
     return tuple(replaced.get(place, value) for place, value in enumerate(values))

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from plait import _C, _casts
+from plait._casts import Sbps
 from plait._device import DeviceLike
 from plait._loading import Saved, load_into
 from plait._ops.conversion import parse_target
-from plait._ops.creation import Sbps
 from plait._tensor import Tensor
 from plait.autograd._handle import RemovableHandle
 from plait.nn.modules._hooks import Hook, Hooks

@@ -1,0 +1,204 @@
+"""Every module and initialiser against PyTorch."""
+
+import math
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import torch
+
+import plait as flow
+from support.op_cases import _split
+from support.op_inputs import make_input, output_weights
+
+# A module, and after the colon the inputs that it is called with.
+MODULES = _split("""
+    Identity(3): x; Linear(4, 3): cube; Linear(4, 2, bias=False): v; Embedding(5, 3): grid
+    Embedding(5, 3, padding_idx=-3): grid; Flatten(): image; Flatten(0, 1): image
+    Unflatten(1, (2, 2)): x; ConstantPad2d(1, 2.0): image; ZeroPad2d((1, 0, 2, 1)): image
+    Dropout(0.0): x; Dropout(1.0): x; Dropout1d(1.0): cube; Dropout2d(1.0): image; ReLU(): x
+    ReLU6(): x; LeakyReLU(0.2): x; PReLU(4): image; ELU(0.5): x; CELU(2.0): x; SELU(): x; GELU(): x
+    GELU("tanh"): x; SiLU(): x; Mish(): x; Sigmoid(): x; LogSigmoid(): x; Tanh(): x; Softsign(): x
+    Softplus(2.0, 3.0): x; Hardtanh(-0.5, 2.0): x; GLU(): x; Hardsigmoid(): x; Hardswish(): x
+    Softmax(0): x; LogSoftmax(1): cube; LayerNorm(4): cube; LayerNorm((5, 4), 0.1, bias=False): cube
+    LayerNorm(4, elementwise_affine=False): x; RMSNorm(4): cube; RMSNorm([5, 4], 0.1, False): cube
+    GroupNorm(2, 4): image; GroupNorm(4, 4, affine=False): image; BatchNorm1d(4): x
+    BatchNorm1d(4, momentum=None): cube2; BatchNorm2d(4, 0.1, 0.3): image
+    BatchNorm2d(4, affine=False, track_running_stats=False): image; BatchNorm3d(4): image[..., None]
+    InstanceNorm1d(5): x; InstanceNorm2d(4, affine=True, track_running_stats=True): image
+    MSELoss(): x, y; L1Loss(reduction="sum"): x, y; SmoothL1Loss(beta=0.5): x, y
+    HuberLoss(delta=2.0): x, y; KLDivLoss(reduction="batchmean"): x, unit
+    BCELoss(weights): unit, unit2; NLLLoss(weights): x, labels
+    BCEWithLogitsLoss(pos_weight=weights): x, unit; CrossEntropyLoss(): image, pixels
+    CrossEntropyLoss(weights, ignore_index=3, label_smoothing=0.1): x, labels
+    Sequential(Linear(4, 3), Tanh(), Sequential(BatchNorm1d(3), Linear(3, 2))): x
+    Conv1d(4, 2, 2): cube2; Conv1d(5, 3, 3, padding="same", padding_mode="circular"): cube
+    Conv2d(4, 6, (3, 2), 2, 1, groups=2): image
+    Conv2d(4, 2, 2, padding="same", dilation=(2, 1)): image
+    Conv2d(4, 2, 3, padding=1, bias=False, padding_mode="reflect"): image; Conv2d(3, 2, 1): cube
+    MaxPool1d(2): cube; MaxPool2d(3, 2, 1): image; MaxPool2d(2, ceil_mode=True): image
+    AvgPool1d(3, 1, 1): cube; AvgPool2d(2, 1, 1, count_include_pad=False): image
+    AdaptiveAvgPool1d(3): cube; AdaptiveAvgPool2d((3, None)): image; AdaptiveMaxPool2d(2): image
+    AdaptiveMaxPool1d(3): cube
+    """)
+
+
+def build(fw, expression):
+    return eval(expression, {**vars(fw.nn), "weights": make_input(fw, "vpos", "float64")}).double()
+
+
+def exercise(fw, module, arguments):
+    """Outputs, gradients and state over two training calls and one in evaluation."""
+    seen = []
+    for is_training in (True, True, False):
+        names = compile(arguments, arguments, "eval").co_names
+        inputs = {name: make_input(fw, name, "float64") for name in names}
+        leaves = [x.requires_grad_() for x in inputs.values() if x.is_floating_point()]
+        output = module.train(is_training)(*eval(f"({arguments},)", inputs))
+        output.backward(fw.tensor(output_weights(output.shape)))
+        grads = [each.grad for each in [*leaves, *module.parameters()]]
+        seen += [
+            each.detach().numpy().copy() for each in (output, *grads, *module.state_dict().values())
+        ]
+    return seen
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("case", MODULES)
+def test_module_matches(case):
+    expression, arguments = case.split(": ")
+    ours, theirs = build(flow, expression), build(torch, expression)
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter)
+    ours.load_state_dict({name: x.numpy() for name, x in theirs.state_dict().items()})
+    for a, b in zip(
+        exercise(flow, ours, arguments), exercise(torch, theirs, arguments), strict=True
+    ):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        np.testing.assert_allclose(a, b, rtol=1e-10, atol=1e-10)
+
+
+def assert_same_distribution(a, b):
+    a, b = np.sort(a.detach().numpy(), axis=None), np.sort(b.detach().numpy(), axis=None)
+    # The largest gap between the two distribution functions. Equal distributions exceed this
+    # bound once in a million.
+    points = np.concatenate([a, b])
+    gap = np.abs(np.searchsorted(a, points, "right") - np.searchsorted(b, points, "right")).max()
+    assert len(a) == len(b) and gap <= 2.7 * math.sqrt(2 * len(a))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    _split("""
+    Linear(40, 900); Embedding(200, 100, 3); Conv2d(8, 900, 3, groups=2); Conv1d(8, 900, 3)
+    LayerNorm(900); BatchNorm2d(900); GroupNorm(2, 900); RMSNorm(900); PReLU(900)
+    """),
+)
+def test_module_starts_from_the_same_distribution(expression):
+    states = []
+    for fw in (flow, torch):
+        fw.manual_seed(0)
+        states.append(build(fw, expression).state_dict().values())
+    for ours, theirs in zip(*states, strict=True):
+        assert_same_distribution(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    _split("""
+    uniform_(w, -1, 3); normal_(w, 1, 2); trunc_normal_(w, 1, 2, 0, 2); trunc_normal_(w, std=0.02)
+    ones_(w); zeros_(w); constant_(w, 3); eye_(w.view(200, -1))
+    xavier_uniform_(w, calculate_gain("tanh")); xavier_normal_(w); kaiming_uniform_(w, 1.0)
+    kaiming_normal_(w, mode="fan_out", nonlinearity="relu"); orthogonal_(w, 2.0); fw.rand_like(w)
+    fw.randn_like(w); fw.randint_like(w, -3, 4); w.exponential_(2.0); w.bernoulli_(0.3)
+    fw.bernoulli(w + 0.8); fw.normal(w + 1, 3.0); fw.nn.functional.dropout(w + 1, 0.3)
+    fw.multinomial(fw.tensor([1.0, 0, 5, 2, 0]), 30000, True); fw.randperm(30000)[:15000]
+    fw.multinomial(fw.tensor([1.0, 0, 5, 2]).expand(30000, 4), 2)[:, 1]
+    """),
+)
+def test_random_values_have_the_same_distribution(expression):
+    def draw(fw):
+        fw.manual_seed(0)
+        return eval(expression, {**vars(fw.nn.init), "fw": fw, "w": fw.zeros(100, 60, 5)})
+
+    assert_same_distribution(draw(flow), draw(torch))
+
+
+@pytest.mark.parametrize("fw", [flow, torch])
+def test_generator_state_repeats_a_draw(fw):
+    fw.manual_seed(7)
+    fw.rand(3)
+    state, first = fw.get_rng_state(), fw.rand(3)
+    fw.set_rng_state(state)
+    assert fw.equal(fw.rand(3), first) and fw.initial_seed() == 7
+
+
+def tree(fw):
+    nn = fw.nn
+    root, shared = nn.Module(), nn.Linear(2, 2)
+    root.layers = nn.ModuleList([shared, nn.BatchNorm1d(2), shared])
+    root.named = nn.ModuleDict({"b": nn.Linear(2, 1), "a": nn.ReLU()})
+    root.chain = nn.Sequential(
+        OrderedDict(first=nn.Linear(2, 2), second=nn.Tanh(), third=nn.PReLU())
+    )
+    root.values = nn.ParameterList([fw.ones(1), nn.Parameter(fw.ones(2))])
+    root.table = nn.ParameterDict({"tied": shared.weight})
+    root.register_buffer("scratch", fw.ones(1), persistent=False)
+    root.scale = nn.Parameter(fw.ones(1))
+    return root
+
+
+@pytest.mark.parametrize(
+    "expression",
+    _split("""
+    m.named_parameters(); m.named_parameters("p", remove_duplicate=False)
+    m.named_parameters(recurse=False); m.named_buffers(); m.named_modules(); m.named_children()
+    m.state_dict(prefix="p.").items(); m.chain[1:].named_children(); m.layers[1:].named_children()
+    m.layers.append(m.chain).named_parameters()
+    (m.layers.insert(1, m.chain), m.layers.named_parameters())[1]
+    (m.layers.pop(0), m.named_parameters())[1]
+    """),
+)
+def test_members_have_the_same_names_and_order(expression):
+    ours, theirs = ([name for name, _ in eval(expression, {"m": tree(fw)})] for fw in (flow, torch))
+    assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    "statement",
+    _split("""
+    m.scale = fw.ones(1); m.layers = 1; m.scratch = 1; m.missing; m(1); m.layers[3]; m.named["c"]
+    m.register_buffer("a.b", None); m.register_parameter("layers", None); m.add_module("z", 1)
+    m.train("no"); m.load_state_dict({}); m.load_state_dict([])
+    m.load_state_dict({"scale": fw.ones(2)}, strict=False); m.to(fw.int64)
+    m.get_submodule("layers.9"); m.get_parameter("scratch"); m.layers.append(1)
+    nn.Parameter(fw.ones(1).long()); nn.Dropout(2); nn.GroupNorm(3, 4); nn.Embedding(3, 2, 3)
+    nn.BatchNorm2d(2)(fw.ones(2, 2)); nn.Linear(2, 2)(fw.ones(3))
+    nn.Linear(2, 2)(fw.ones(2).double()); nn.Conv2d(3, 4, 1, groups=2)
+    nn.Conv2d(1, 1, 3, 2, "same"); nn.Conv2d(1, 1, 1, padding_mode="wrap")
+    nn.Conv2d(1, 1, 1, padding="most"); nn.init.xavier_normal_(fw.ones(2)); nn.init.eye_(fw.ones(2))
+    nn.init.calculate_gain("cube"); nn.init.kaiming_normal_(fw.ones(2, 2), mode="fan")
+    """),
+)
+def test_misuse_raises_the_same_type(statement):
+    with pytest.raises(Exception) as theirs:
+        exec(statement, {"fw": torch, "nn": torch.nn, "m": tree(torch)})
+    with pytest.raises(theirs.type):
+        exec(statement, {"fw": flow, "nn": flow.nn, "m": tree(flow)})
+
+
+def test_hooks_see_and_change_the_same_values():
+    def observe(fw):
+        seen, layer = [], fw.nn.Tanh()
+        layer.register_forward_pre_hook(lambda _, args: args[0] * 2)
+        layer.register_forward_hook(lambda _, args, output: output + args[0])
+        layer.register_forward_hook(lambda _, args, output: output * 3, prepend=True)
+        layer.register_full_backward_hook(lambda _, inner, outer: seen.extend([*inner, *outer]))
+        layer.register_full_backward_hook(lambda _, inner, outer: (inner[0] * 5,))
+        x = make_input(fw, "x", "float64").requires_grad_()
+        output = layer(x)
+        output.square().sum().backward()
+        return [each.detach().numpy() for each in (output, x.grad, *seen)]
+
+    np.testing.assert_allclose(observe(flow), observe(torch), rtol=1e-12)

@@ -1,0 +1,101 @@
+"""Optimizers, schedules and clipping, in one process."""
+
+import copy
+
+import pytest
+
+import plait as flow
+from plait import optim
+from plait.optim import lr_scheduler as schedules
+
+OPTIMIZERS = {
+    "sgd": lambda params: optim.SGD(params, 0.1, momentum=0.9),
+    "adam": lambda params: optim.Adam(params, 0.1, amsgrad=True),
+    "adamw": lambda params: optim.AdamW(params, 0.1),
+    "adagrad": lambda params: optim.Adagrad(params, 0.1, lr_decay=0.1),
+    "rmsprop": lambda params: optim.RMSprop(params, 0.1, momentum=0.5, centered=True),
+}
+
+
+def train(optimizer, steps, scheduler=None):
+    (weight,) = optimizer.param_groups[0]["params"]
+    for _ in range(steps):
+        optimizer.zero_grad()
+        optimizer.step(lambda: weight.sin().sum().backward())
+        if scheduler is not None:
+            scheduler.step()
+    return weight.tolist()
+
+
+def new_layer():
+    flow.manual_seed(0)
+    return flow.nn.Linear(3, 1, bias=False, dtype=flow.float64)
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda p: optim.SGD(p, 0.5, momentum=0.5), 1 - 0.5 * 2 - 0.5 * 3),
+        (lambda p: optim.Adam(p, 0.25, eps=0), 1 - 0.25 - 0.25),
+        (lambda p: optim.AdamW(p, 0.25, eps=0, weight_decay=1), (0.75 - 0.25) * 0.75 - 0.25),
+        (lambda p: optim.Adagrad(p, 0.5, eps=0), 1 - 0.5 - 0.5 * 2 / 8**0.5),
+        (lambda p: optim.RMSprop(p, 0.25, alpha=0.75, eps=0), 1 - 0.25 * 2 - 0.25 * 2 / 1.75**0.5),
+    ],
+)
+def test_two_steps_with_a_gradient_of_two(make, expected):
+    weight, unused = (flow.ones((), dtype=flow.float64, requires_grad=True) for _ in range(2))
+    optimizer = make([weight, unused])
+    weight.grad = flow.full_like(weight, 2)
+    optimizer.step()
+    optimizer.step()
+    assert (weight.item(), unused.item()) == (pytest.approx(expected, abs=1e-12), 1)
+
+
+@pytest.mark.parametrize("saved_after", [0, 3])
+@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_a_resumed_run_equals_one_that_never_stopped(make, saved_after):
+    def start():
+        layer = new_layer()
+        optimizer = make(layer.parameters())
+        stages = [schedules.LinearLR(optimizer, total_iters=2), schedules.StepLR(optimizer, 2)]
+        return layer, optimizer, schedules.SequentialLR(optimizer, stages, [2])
+
+    first, second = start(), start()
+    train(first[1], saved_after, first[2])
+    for source, target in zip(first, second, strict=True):
+        target.load_state_dict(source.state_dict())
+    assert train(first[1], 3, first[2]) == train(second[1], 3, second[2])
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_state_follows_a_parameter_that_becomes_global(make):
+    layer = new_layer()
+    optimizer = make(layer.parameters())
+    train(optimizer, 2)
+    expected = train(copy.deepcopy(optimizer), 2)
+    layer.to_global(flow.placement("cpu", [0]), flow.sbp.split(1))
+    assert train(optimizer, 2) == expected
+
+
+def test_schedules_on_one_optimizer_multiply():
+    optimizer = optim.SGD(new_layer().parameters(), 8.0)
+    both = schedules.ChainedScheduler(
+        [schedules.ConstantLR(optimizer, 0.25, 2), schedules.ExponentialLR(optimizer, 0.5)]
+    )
+    rates = []
+    for _ in range(4):
+        rates += both.get_last_lr()
+        both.step()
+    assert rates == [2, 1, 2, 1]
+
+
+def test_clipping_scales_to_the_limit_and_counts_a_repeated_parameter_once():
+    a, b = flow.zeros(1, requires_grad=True), flow.zeros(2, requires_grad=True)
+    a.grad, b.grad = flow.tensor([3.0]), flow.tensor([0.0, 4.0])
+    assert flow.nn.utils.clip_grad_norm_([a, b, a], 10).item() == 5
+    assert b.grad.tolist() == [0, 4]
+    optim.SGD([{"params": [a, b], "clip_grad_max_norm": 1.0}]).clip_grad()
+    assert a.grad.tolist() + b.grad.tolist() == pytest.approx([0.6, 0, 0.8])
+    a.grad.fill_(flow.inf)
+    with pytest.raises(RuntimeError, match="not finite"):
+        flow.nn.utils.clip_grad_norm_([a, b], 1, error_if_nonfinite=True)

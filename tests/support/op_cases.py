@@ -1,0 +1,309 @@
+"""Sample calls of every function, as expressions over the inputs of op_inputs.py.
+
+tests/peers/test_ops.py compares each with PyTorch in every dtype, and tests/python/test_layouts.py
+compares it on global tensors with the local result. A new function needs one line here.
+"""
+
+
+def _split(text):
+    return [case.strip() for line in text.splitlines() for case in line.split(";") if case.strip()]
+
+
+def _calls(names, *patterns):
+    return [pattern.replace("@", name) for name in names.split() for pattern in patterns]
+
+
+_BOTH_FORMS = "fw.@({0})", "{0}.clone().@_()"
+
+
+def _unary(names, operand):
+    return _calls(names, *(form.format(operand) for form in _BOTH_FORMS))
+
+
+POINTWISE = [
+    *_unary("abs neg sign floor ceil round trunc frac square exp exp2 expm1 sin cos atan", "x"),
+    *_unary("sinh cosh tanh asinh erf erfc sigmoid relu logical_not bitwise_not", "x"),
+    *_unary("log log2 log10 log1p sqrt rsqrt reciprocal lgamma", "pos"),
+    *_unary("tan asin acos atanh erfinv", "unit"),
+    *_calls("isnan isinf isfinite nan_to_num", "fw.@(odd)"),
+    *_calls("absolute negative arcsin arccos arctan arcsinh arctanh", "fw.@(unit)"),
+    *_calls(
+        "add sub mul div floor_divide remainder fmod eq ne lt le gt ge",
+        "fw.@(x, vpos)",
+        "x.@(2)",
+        "x.@(1.5)",
+        "x.clone().@_(pos)",
+    ),
+    *_calls("atan2 logical_and logical_or logical_xor", "fw.@(x, vpos)", "x.clone().@_(y)"),
+    *_calls("bitwise_and bitwise_or bitwise_xor", "fw.@(x, v)", "x.clone().@_(y)"),
+    *_calls("bitwise_left_shift bitwise_right_shift", "fw.@(x, vpos)", "x.clone().@_(2)"),
+    *_calls("maximum minimum max min", "fw.@(x, v)", "ties.@(ties.flip(1))"),
+    *_calls("multiply subtract divide true_divide not_equal", "fw.@(x, pos)"),
+    *_calls("less less_equal greater greater_equal", "fw.@(ties, ties.flip(0))"),
+    *_calls("+ - * / // % == != < <= > >=", "x @ pos", "3 @ pos", "x @ np.float32(2.5)"),
+    *_calls("& | ^ << >>", "x @ vpos", "3 @ vpos"),
+    *_split("""
+    -x; ~x; abs(x); x ** 2; 2 ** vpos; pos ** 0.5; fw.pow(vpos, ties); x.clone().pow_(3)
+    fw.acosh(pos + 1); fw.arccosh(pos + 1); (pos + 1).acosh_(); np.float64(2) * x; x + np.int64(2)
+    x + s; s * s; x * mask; x + labels[:, None]; x * s.double(); x.float() - y; none + v
+    fw.add(x, y, alpha=2); x.sub(3, alpha=2); x.clone().add_(v, alpha=-2); x.add(y, alpha=0.5)
+    fw.div(x, vpos, rounding_mode="floor"); fw.div(x, vpos, rounding_mode="trunc")
+    x.round(decimals=1); (pos * 8).round(decimals=-1); fw.add(x.detach(), 1, out=y.detach().clone())
+    x.clamp(-1, 1); fw.clamp(ties, 1, 2); fw.clip(x, min=0.5); x.clamp(max=v); x.clamp(v, y)
+    x.clamp(2, 1); odd.clamp(0, 2); fw.clamp_min(x, 1); fw.clamp_max(x, 1); x.clone().clamp_(0, 1)
+    x.clone().clamp_min_(0); x.clone().clamp_max_(0); odd.clone().nan_to_num_(1.0, 2.0, 3.0)
+    fw.where(mask, x, v); fw.where(mask, x, 1); fw.where(mask, 1.5, 2); x.where(mask, y)
+    x.masked_fill(mask, 2); fw.masked_fill(x, mask[0], s); x.clone().masked_fill_(mask, 1.5)
+    fw.lerp(x, y, 0.25); x.lerp(v, unit); x.clone().lerp_(y, 0.75); fw.logaddexp(x, v)
+    fw.addcmul(x, y, v, value=2); fw.addcdiv(x, y, pos, value=2); x.clone().addcmul_(y, y)
+    x.clone().addcdiv_(y, pos); fw.xlogy(ties, pos); fw.isclose(x, x.flip(0), atol=1.0)
+    odd.isclose(odd); odd.isclose(odd, equal_nan=True); fw.allclose(x, x); x.allclose(y)
+    fw.equal(x, x.clone()); x.equal(y); x.equal(v); none.equal(none); x.bool(); pos.byte(); x.char()
+    x.short(); x.int(); x.long(); x.half(); x.bfloat16(); x.float(); x.double(); x.to(fw.float64)
+    x.to(labels); x.to("cpu", fw.int32); x.type_as(mask); x.cpu(); x.type(fw.float32)
+    x.clone().copy_(v); x.clone().fill_(3); x.clone().fill_(s); x.clone().zero_(); x.tolist()
+    s.item(); bool(s); int(s); float(s); len(x); x.numel(); x.dim(); x.size(-1); 2 in ties
+    """),
+]
+
+ACTIVATIONS = [
+    *_calls("relu relu6 leaky_relu elu celu selu silu mish hardtanh", "F.@(x * 2)"),
+    *_calls("relu relu6 leaky_relu elu celu selu silu mish", "F.@(x * 2, inplace=True)"),
+    *_calls("hardsigmoid hardswish", "F.@(x * 2)", "F.@(x * 2, True)", "F.@(ties)"),
+    *_calls("gelu softplus softsign logsigmoid glu", "F.@(x)"),
+    *_calls("softmax log_softmax", "F.@(x, -1)", "fw.@(cube, 0)", "cube.@(1, dtype=fw.float64)"),
+    *_split("""
+    F.gelu(x, approximate="tanh"); F.leaky_relu(x, 0.25); F.elu(x, 0.5); F.celu(x, 0.5)
+    F.softplus(x, 2, 1); F.hardtanh(ties, 1, 3); F.logsigmoid(x * 30); F.glu(cube2, 1)
+    F.prelu(image, v); F.prelu(x, s); s.softmax(0); none.softmax(1); F.relu_(x.clone())
+    """),
+]
+
+REDUCTIONS = [
+    *_calls(
+        "sum mean amax amin any all var std", "fw.@(x)", "x.@(0)", "cube.@((0, -1), keepdim=True)"
+    ),
+    *_calls("sum mean prod max min argmax argmin any all", "s.@()", "s.@(0)"),
+    *_calls("sum prod any all", "none.@(0)", "none.@()", "ties.@(1)"),
+    *_calls("max min argmax argmin", "fw.@(cube)", "x.@(0)", "cube.@(-2, True)", "ties.@(1)"),
+    *_calls("max min argmax argmin", "ties.@()", "ties.@(0)", "odd.@(0)", "none.@(1)"),
+    *_calls("cumsum cumprod", "fw.@(x, 0)", "ties.@(-1)", "s.@(0)", "x.@(1, dtype=fw.float64)"),
+    *_calls(
+        "sort argsort", "fw.@(ties, dim=0, stable=True)", "ties.@(descending=True, stable=True)"
+    ),
+    *_split("""
+    x.sum(axis=1, keepdims=True); x.sum([0, 1]); x.sum(()); x.sum(dtype=fw.float64); ties.amax(1)
+    fw.prod(v); x.prod(0, True); x.mean(1, dtype=fw.float64); none.mean(0); x.argmax(keepdim=True)
+    x.var(unbiased=False); x.var(False); x.var(1, correction=2); x.std(1, False, True); ties.std(1)
+    fw.logsumexp(x, 0); cube.logsumexp((1, 2), True); fw.count_nonzero(ties); ties.count_nonzero(0)
+    fw.norm(x); x.norm(1); x.norm(inf, 0); x.norm(-inf); x.norm(0); x.norm(3, 1, True)
+    ties.norm(2, 1); pos.norm(0.5); pos.norm(-1, 0); cube.norm(dim=(0, 2))
+    fw.linalg.vector_norm(cube, 3, (0, 1)); fw.linalg.norm(x); fw.linalg.norm(x, 1)
+    fw.linalg.norm(x, 1, 0); fw.linalg.matrix_norm(cube, -inf); odd.sort(dim=0, stable=True)
+    s.sort(); none.sort(0); fw.topk(x, 2); x.topk(3, 0, False); x.topk(0); s.topk(1)
+    """),
+]
+
+PRODUCTS = _split("""
+    x @ w; fw.matmul(cube, w); cube @ cube2; v @ w; x @ v; v @ v2; v @ cube2; none @ w
+    none.T @ none; fw.mm(x, w); fw.bmm(cube, cube2); fw.mv(x, v); fw.dot(v, v2); fw.outer(v, b)
+    fw.trace(x); fw.addmm(b, x, w); fw.addmm(col, x, w, beta=2, alpha=3)
+    fw.baddbmm(col, cube, cube2, beta=0); fw.tensordot(cube, w, 1); fw.tensordot(cube, x)
+    fw.tensordot(cube, cube2, ([2, 0], [1, 0])); fw.tensordot(v, b, 0); F.linear(x, w2)
+    F.linear(cube, w2, b); F.linear(v, w2, b); fw.einsum("ij,jk->ik", x, w)
+    fw.einsum("ij,jk", x, w); fw.einsum("bij,bjk->kbi", cube, cube2); fw.einsum("ii", square)
+    fw.einsum("ii->i", square); fw.einsum("ji", x); fw.einsum("ij->j", x)
+    fw.einsum("i,j->ij", v, b); fw.einsum("ij,ij->ij", x, col); fw.einsum("ij,ij->i", [x, y])
+    fw.einsum("...j,jk->...k", cube, w); fw.einsum("...j,...j->...", cube, x); fw.einsum(",i", s, v)
+    fw.einsum("ij,jk,kl->il", x, w, w2); fw.einsum("bhtd,bhsd->bhts", q, k)
+    fw.einsum("bij,k->b", cube, v)
+    """)
+
+SHAPES = _split("""
+    x.reshape(2, -1); fw.reshape(cube, (15, 4)); x.reshape(shape=(20,))
+    x.contiguous().view(2, 2, 5); x.reshape_as(y.T); x.contiguous().view_as(y.T); fw.flatten(cube)
+    cube.flatten(1); s.flatten(); none.flatten(); fw.unflatten(x, 1, (2, -1)); fw.squeeze(col)
+    col.squeeze(0); col.squeeze((0, 1)); s.squeeze(0); fw.unsqueeze(x, 1); x.unsqueeze(-1)
+    s.unsqueeze(0); fw.transpose(cube, 0, -1); fw.t(x); v.t(); x.T; cube.mT; cube.permute(2, 0, 1)
+    fw.permute(cube, (1, -1, 0)); fw.clone(x); fw.swapaxes(x, 0, 1); fw.swapdims(x, 0, 1)
+    fw.movedim(cube, 0, 2); fw.moveaxis(cube, (0, 1), (2, 0)); col.expand(2, -1, 3); v.expand_as(x)
+    fw.broadcast_to(s, (2, 3)); fw.broadcast_tensors(col, v); fw.meshgrid(v, b, indexing="ij")
+    fw.meshgrid([v, b, v2], indexing="xy"); x.T.contiguous(); fw.narrow(x, 0, 1, 3)
+    x.narrow(1, -2, 2); x.narrow(0, 5, 0); fw.select(cube, 1, -1); fw.unbind(x, 1); fw.split(x, 2)
+    x.split([1, 0, 3], 1); none.split(2); fw.chunk(x, 3); x.chunk(3, 1); none.chunk(2)
+    fw.tensor_split(x, 3); x.tensor_split([1, 3, 9], 1); list(x); x.data; x.detach(); fw.cat([x, y])
+    fw.cat((x, col), -1); fw.cat([x, none, w2]); fw.cat([x, mask]); fw.concat([v])
+    fw.concatenate([x, v[:0]], axis=1); fw.stack([x, y]); fw.stack([x, y], -1); fw.stack([s, s])
+    fw.hstack([v, b]); fw.hstack([x, col]); fw.vstack([v, x]); x.repeat(2, 1); v.repeat((2, 1, 3))
+    x.repeat(0, 2); s.repeat(3); fw.tile(x, (2,)); fw.repeat_interleave(x, 2, 0)
+    x.repeat_interleave(2); x.repeat_interleave(counts, 1); fw.flip(x, (0,)); cube.flip(0, -1)
+    x.flip([]); fw.roll(x, 3); x.roll(-1, 0); cube.roll((1, 6), (0, 2)); F.pad(x, (1, 2))
+    F.pad(cube, (0, 1, 2, -1), value=1); F.pad(x, (0, 0)); F.pad(cube, (3, 1, 2, 0), "reflect")
+    F.pad(cube, (5, -1), "replicate"); F.pad(cube, (1, 4, 2, 0), "circular"); fw.tril(x)
+    cube.tril(-1); fw.triu(x, 1); x.clone().triu_(); x.clone().tril_(1); fw.diag(x); x.diag(-2)
+    x.diag(7); v.diag(); v.diag(1); v.diag(-2); fw.zeros_like(x); fw.ones_like(x, dtype=fw.int32)
+    fw.full_like(x, 3); x.new_zeros(2, 3); x.new_ones((2,)); x.new_full((2, 2), 1)
+    x.new_tensor([[1, 0]]); fw.empty_like(none); x.new_empty(0)
+    """)
+
+_KEYS = _split("""
+    1; -1, 2; 1:4; ::2, 1:; :, -2:9; 3:1; ..., 1; None; 1, None, ..., None; np.int64(2); idx; idx, 1
+    :, idx; [0, -1]; np.array([[1], [0]]); idx, again; idx[:, None], again - 4; 1, :, idx; idx[0]
+    idx % 3, :, again; :, idx, again; None, idx % 3, None, again; mask[:3, 0]; :, mask; 1:, rowmask
+    True; []; idx.int() % 3; [True, False, True], ..., [0, 3]
+    """)
+_KEYS = [key.replace("idx", "(idx - 1)") if key.startswith("idx") else key for key in _KEYS]
+
+INDEXING = [
+    *(f"cube[{key}]" for key in _KEYS),
+    *(f"put(cube, at[{key}], 1)" for key in _KEYS),
+    *_split("""
+    s[...]; s[None]; x[mask]; x[grid]; x[False]; put(x, 1, v); put(x, at[1:4], w2)
+    put(x, at[:, 1], s); put(x, at[::2], v[None, None]); put(x, idx, w2); put(x, idx, v)
+    put(x, at[idx, again], b); put(x, mask, s); put(x, mask, y[mask]); put(x, rowmask, w2)
+    put(cube, at[idx % 3 - 3, :, idx], col[:, 0]); put(x, at[1:], x[:-1]); put(s, ..., 1)
+    through(x, lambda t: t[1:4].zero_()); through(x, lambda t: t.T[1].mul_(y[:, 0]))
+    through(x, lambda t: t.chunk(2)[1].detach().fill_(1)).detach(); fw.gather(x, 1, picks)
+    x.gather(0, grid); x.gather(1, grid); v.gather(0, idx[0]); s.gather(0, idx[1])
+    fw.take_along_dim(x, grid[:1], 1); x.take_along_dim(grid); fw.index_select(x, 0, again)
+    cube.index_select(-1, idx.int()); x.index_select(1, idx[0]); x.index_select(0, idx[:0])
+    fw.scatter(x, 1, picks, y[:, :3]); x.scatter(0, grid, 1); x.scatter(1, grid, value=1)
+    x.clone().scatter_(1, picks, y[:, 1:]); fw.scatter_add(x, 0, picks, y[:, :3])
+    x.clone().scatter_add_(1, grid, w[:3, :2]); fw.index_add(x, 0, again, w2, alpha=2)
+    x.clone().index_add_(0, again, w2); fw.index_copy(x, 0, idx, w2)
+    x.clone().index_copy_(0, idx, w2); fw.index_fill(x, 1, idx, 1)
+    x.clone().index_fill_(0, idx - 4, s); fw.index_put(x, (idx, again), b)
+    x.clone().index_put_((again,), v, accumulate=True); fw.nonzero(ties)
+    ties.nonzero(as_tuple=True); s.nonzero(); fw.argwhere(ties); fw.where(mask)
+    fw.masked_select(x, mask); v.masked_select(mask); F.one_hot(labels); F.one_hot(grid, 6)
+    F.embedding(grid, x); F.embedding(again.int(), x, padding_idx=1)
+    """),
+]
+
+NORMALIZATION = _split("""
+    F.layer_norm(cube, (4,), v, v2); F.layer_norm(x, [4]); F.layer_norm(x, (4,), v, eps=0.1)
+    F.layer_norm(cube, (5, 4), x, y); F.rms_norm(cube, (4,), v); F.rms_norm(cube, (5, 4), eps=0.1)
+    F.group_norm(image, 2, v, v2); F.group_norm(image, 1); F.group_norm(cube2, 4, eps=0.1)
+    F.batch_norm(image, None, None, v, v2, True); F.batch_norm(x, None, None, training=True)
+    F.batch_norm(image, v2.detach(), vpos.detach(), v, None)
+    F.instance_norm(image, weight=v, bias=v2)
+    through(vpos.detach(), lambda t: F.batch_norm(image, t.clone(), t, training=True, momentum=0.25))
+    through(v.detach(), lambda t: F.batch_norm(x, t, t.clone(), training=True))
+    through(vpos.detach(), lambda t: F.instance_norm(image, t.clone(), t)); F.normalize(x)
+    F.normalize(cube, 1, 0); F.cosine_similarity(x, y); F.cosine_similarity(cube, v, -1)
+    """)
+
+ATTENTION = _calls(
+    "F.scaled_dot_product_attention",
+    *_split(
+        """
+    @(q, k, val); @(q, k, val, is_causal=True); @(q[..., :3, :], k, val, is_causal=True, scale=0.25)
+    @(q, k, val, seen); @(q, k, val, x.matmul(y.T) / 4); @(q, k[:1], val[:1]); @(x, y, col)
+    @(q, k[:, :1], val[:, :1], enable_gqa=True); @(q, k, val, dropout_p=1.0)
+    """
+    ),
+)
+
+LOSSES = [
+    *_calls(
+        "mse_loss l1_loss smooth_l1_loss huber_loss", "F.@(x, y)", 'F.@(x, y, reduction="none")'
+    ),
+    *_calls(
+        "cross_entropy nll_loss",
+        *_split("""
+        F.@(x, labels); F.@(x, labels, reduction="sum"); F.@(x, labels, ignore_index=3)
+        F.@(x, labels, vpos.detach(), ignore_index=0); F.@(image, pixels); F.@(v, labels[0])
+        F.@(image, pixels, vpos.detach(), ignore_index=1, reduction="none")
+        F.@(x, labels * 0 - 100, reduction="sum"); F.@(none, labels[:0], reduction="sum")
+        """),
+    ),
+    *_split("""
+    F.cross_entropy(x, labels, label_smoothing=0.25); F.cross_entropy(x, unit)
+    F.cross_entropy(image, pixels, vpos.detach(), ignore_index=2, label_smoothing=0.5)
+    F.cross_entropy(x, unit, vpos.detach(), label_smoothing=0.25, reduction="none")
+    F.cross_entropy(image, image.detach().abs()); F.mse_loss(x, y, reduction="sum")
+    F.smooth_l1_loss(x, y, beta=0.5); F.smooth_l1_loss(x, y, beta=0); F.huber_loss(x, y, delta=2.0)
+    F.binary_cross_entropy(unit, unit2); F.binary_cross_entropy(unit, unit2.detach(), vpos.detach())
+    F.binary_cross_entropy((ties / 3).floor().detach(), unit.detach(), reduction="none")
+    F.binary_cross_entropy_with_logits(x * 8, unit)
+    F.binary_cross_entropy_with_logits(x, unit, pos.detach(), pos_weight=vpos.detach())
+    F.kl_div(x, unit, reduction="batchmean"); F.kl_div(x, y, reduction="none", log_target=True)
+    F.dropout(x, 0.5, training=False); F.dropout(x, 1.0); F.dropout1d(cube, 1.0)
+    F.dropout2d(image, 0.0)
+    """),
+]
+
+FAMILIES = {
+    "pointwise": POINTWISE,
+    "activations": ACTIVATIONS,
+    "reductions": REDUCTIONS,
+    "products": PRODUCTS,
+    "shapes": SHAPES,
+    "indexing": INDEXING,
+    "normalization": NORMALIZATION + ATTENTION,
+    "losses": LOSSES,
+}
+
+# These draw other numbers than PyTorch does, but the same on every layout.
+RANDOM = _split("""
+    fw.rand_like(x); fw.randn_like(x); fw.randint_like(x, 3, 9); fw.normal(x, pos)
+    fw.bernoulli(unit); x.detach().clone().exponential_(2); x.detach().clone().bernoulli_(0.25)
+    fw.multinomial(pos, 3); fw.multinomial(ties + mask, 9, True); vpos.multinomial(2)
+    F.dropout(x, 0.25); F.dropout2d(image); F.dropout(x * 1, inplace=True); F.dropout1d(cube)
+    fw.nn.init.trunc_normal_(x.detach().clone()); fw.nn.init.orthogonal_(cube.detach().clone())
+    fw.nn.init.eye_(x.detach().clone())
+    F.scaled_dot_product_attention(q, k, val, dropout_p=0.25, is_causal=True)
+    F.scaled_dot_product_attention(q, k, val, seen, dropout_p=0.25)
+    """)
+
+# Each of these raises, whatever the layout, before any data is looked at.
+BAD_ARGUMENTS = _split("""
+    x + b; x.clone().add_(cube); labels.clone().add_(0.5); labels.clone().div_(2); x.add_(1)
+    x + "1"; x.div(2, rounding_mode="up"); x.clamp(); x.masked_fill(x, 1); x.masked_fill(mask, v)
+    fw.exp([1]); fw.where(x, x, y); x.clone().fill_(v); x.clone().copy_(b); x.isclose(labels)
+    labels.masked_fill(rowmask, inf); x.item(); bool(x); int(x); float(x); len(s); list(s)
+    [1, 2][s]; x.size(2); s.size(0); x.to("tpu"); x.sum(2); x.sum((0, 0)); x.sum(0.5); fw.sum([1])
+    labels.mean(); labels.var(); labels.norm(); none.max(); none.max(0); none.amin(0); none.argmax()
+    none.argmin(0); x.max(3); x.cumsum(-3); x.topk(5); x.topk(-1); x.sort(2); x.softmax(2)
+    F.gelu(x, approximate="erf"); F.glu(x, 0); F.prelu(x, b); x @ y; x @ s; x @ w.double()
+    fw.mm(cube, w); fw.bmm(cube, cube2[:1]); fw.dot(v, b); fw.dot(x, w); fw.outer(x, v)
+    fw.addmm(v, x, w); fw.tensordot(x, w); F.linear(x, w); fw.trace(v); fw.einsum("ij,jk", x, y)
+    fw.einsum("i", x); fw.einsum("ij->k", x); fw.einsum("ij->ii", x); fw.einsum("ij,jk", x)
+    fw.einsum("i1", x); fw.einsum("ii", x); x.reshape(3, -1); x.reshape(-1, -1); x.flatten(1, 0)
+    x.flatten(2); x.unflatten(1, (3, -1)); x.squeeze(2); x.unsqueeze(3); cube.t(); v.mT
+    x.transpose(0, 2); x.permute(0); x.permute(0, 0); x.permute(0, 2); x.expand(3, 4); x.expand(4)
+    x.movedim((0, 1), 0); x.narrow(0, 6, 1); x.narrow(0, 3, 3); s.narrow(0, 0, 1); x.select(0, 5)
+    x.split([1, 2]); x.split(0); x.split(-1); x.chunk(0); x.tensor_split(0); fw.cat([])
+    fw.cat([x, w]); fw.cat([x, v]); fw.cat([s, s]); fw.cat([x, y], 2); fw.cat(x); fw.cat([x, 1])
+    fw.stack([]); fw.stack([x, w]); x.repeat(2); x.repeat(-1, 1); x.repeat_interleave(-1)
+    x.flip(0, 0); x.flip(2); x.roll((1, 2), 0); F.pad(x, (1,)); F.pad(v, (1, 1, 1, 1))
+    F.pad(x, (-3, -2)); v.tril(); cube.diag(); F.pad(cube, (4, 0), "reflect")
+    F.pad(cube, (1, 1), "mirror"); F.pad(cube, (5, 0), "circular"); x[5]; x[0, -5]; x[0, 0, 0]
+    x[::-1]; x[::0]; x[1.5]; x[v]; x[mask.T]; x[idx, labels]; s[0]; x[1.5:]; put(x, 0, b)
+    put(x, idx, b); put(x, mask, v); put(x, 0, "1"); x.gather(1, idx); x.gather(1, x)
+    x.gather(0, picks.T); x.scatter(1, picks, w); x.scatter(1, picks, y.double())
+    x.index_select(0, grid); x.index_select(0, v); x.index_add(0, idx, w); x.masked_select(x)
+    F.one_hot(x); F.embedding(v, x); F.embedding(idx, v); F.embedding(idx, x, padding_idx=5)
+    F.dropout(x, 1.5); fw.multinomial(pos, 5); fw.multinomial(cube, 1); F.layer_norm(x, (5,))
+    F.layer_norm(x, (4,), b, b); F.rms_norm(x, (3,)); F.group_norm(image, 3)
+    F.batch_norm(x, None, None); F.batch_norm(x, None, None, b, training=True)
+    F.batch_norm(x[:1], None, None, training=True); F.scaled_dot_product_attention(q, val, val)
+    F.scaled_dot_product_attention(q, k, val, mask); F.scaled_dot_product_attention(v, v, v)
+    F.mse_loss(x, y, reduction="max"); F.huber_loss(x, y, delta=0.0)
+    F.binary_cross_entropy(unit, v); F.binary_cross_entropy_with_logits(x, v)
+    F.cross_entropy(x, idx); F.cross_entropy(x, labels.int())
+    F.cross_entropy(x, labels, b.detach()); F.cross_entropy(x, picks)
+    F.cross_entropy(x, labels.float()); F.cross_entropy(x, labels, label_smoothing=2.0)
+    F.cross_entropy(x, labels, reduction="max"); F.nll_loss(x, idx)
+    F.nll_loss(image, pixels[:, :2]); F.cross_entropy(x, unit, ignore_index=1)
+    """)
+
+# These raise for what a tensor holds.
+BAD_VALUES = _split("""
+    x[idx + 3]; x[idx - 6]; x[idx, again + 1]; put(x, idx + 3, 1); x.gather(1, picks + 1)
+    x.gather(1, picks - 1); x.scatter(1, picks + 1, 1); x.index_select(0, idx + 3)
+    F.one_hot(labels, 3); x.index_add(0, idx + 3, w2); F.one_hot(labels - 1)
+    F.embedding(idx - 1, x); F.embedding(idx + 3, x); F.cross_entropy(x, labels + 1)
+    F.nll_loss(x, labels - 1); F.binary_cross_entropy(x, unit); fw.multinomial(x, 1)
+    fw.multinomial(ties, 1); fw.bernoulli(x); labels // 0; labels % (labels * 0)
+    """)
