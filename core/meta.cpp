@@ -14,9 +14,10 @@ Meta::Meta(const Dims& shape, DType dtype, Layout layout) {
   }
   for (Sbp sbp : layout.sbp()) {
     if (sbp.is_split() && sbp.axis() >= shape.size()) {
-      fail("Split axis out of range: a tensor of shape {} has no axis {} for {}; split an axis "
-           "that it has, or use broadcast",
-           shape, sbp.axis(), sbp);
+      fail(
+          "Split axis out of range: a tensor of shape {} has no axis {} for {}; split an axis "
+          "that it has, or use broadcast",
+          shape, sbp.axis(), sbp);
     }
   }
   const Digest digest = mix(shape.digest(), static_cast<int>(dtype), layout.digest());

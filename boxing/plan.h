@@ -1,0 +1,76 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/region.h"
+
+namespace plait::boxing {
+
+enum class Kind : uint8_t {
+  kLocal,  ///< No rank sends anything.
+  kAllReduce,
+  kAllGather,
+  kReduceScatter,
+  kAllToAll,
+  kBroadcast,
+  kPointToPoint
+};
+
+/// Blocks are in the coordinates of the whole tensor, and may be empty: the token still travels.
+struct Message {
+  int peer;
+  Region block;
+};
+
+struct Arrival {
+  /// What the block is added to.
+  enum class Onto : uint8_t { kNothing, kOwnAddend, kPreviousArrival };
+  int peer;
+  Region block;
+  Onto onto;
+};
+
+/// One rank's part in moving a tensor from one layout to another.
+///
+/// In the first step it sends blocks of its source region and fills `wanted`, a part of its target
+/// region. That part is the whole, unless several replicas need the same sum: each then adds up one
+/// share, and they swap their shares in a second step.
+struct Plan {
+  Meta source, target;
+  /// The same on every rank.
+  Kind kind = Kind::kLocal;
+  /// The ranks that this one's move involves.
+  Placement group;
+  bool holds_source = false, holds_target = false;
+  Region source_region, target_region, wanted;
+
+  /// Nothing covers some of `wanted`, as when a split tensor becomes partial.
+  bool zero_first = false;
+  /// The block that is simply copied from this rank's source region.
+  std::optional<Region> own_block;
+  std::vector<Message> sends;
+  std::vector<Arrival> arrivals;
+  /// The other replicas, each with its share.
+  std::vector<Message> shares;
+
+  bool communicates() const { return kind != Kind::kLocal; }
+  bool has_messages() const { return !sends.empty() || !arrivals.empty() || !shares.empty(); }
+  /// Whether the target region is a block of the source region, as it stands.
+  bool is_slice() const { return !communicates() && own_block == target_region; }
+  /// Whether the source region's memory may also be the target's.
+  bool can_run_in_place() const {
+    return holds_target &&
+           target.layout() == source.layout().replacing(Sbp::partial_sum(), Sbp::broadcast());
+  }
+  int64_t received_bytes() const;
+  /// "all_reduce" and so on; "send" or "recv" from point to point.
+  const char* kind_name() const;
+  /// A line for each action.
+  std::string str() const;
+};
+
+/// A pure function that takes time in proportion to the two placements' sizes.
+Plan plan(const Meta& source, const Layout& target, int rank);
+
+}  // namespace plait::boxing

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+
+#include "boxing/plan.h"
+#include "transport/transport.h"
+
+namespace plait::boxing {
+
+/// A plan with the memory that it works on.
+struct Move {
+  const Plan* plan;
+  View source, target;
+  /// A receiver from outside the source placement gets the value part filled in.
+  TensorId id;
+};
+
+/// On whose behalf tensors move.
+struct Cause {
+  const char* op;
+  const Site* site;
+};
+
+/// Runs the moves together, so that many small tensors cost the waits of one. `reduction` joins the
+/// parts of a partial source.
+Event run(Transport& transport, Stream& stream, std::span<Move> moves, const Cause& cause,
+          Reduction reduction = Reduction::kSum);
+
+/// The target region of a plan that `is_slice`, on the source's memory.
+View slice(const Plan& plan, const View& source);
+
+}  // namespace plait::boxing

@@ -1,0 +1,178 @@
+#include "core/allocator.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "core/error.h"
+
+namespace plait {
+namespace {
+
+constexpr int64_t kAlignment = 64;
+constexpr int64_t kLargestSmall = 32 << 10;
+constexpr int64_t kCachedPerSmallClass = 8 << 20;
+constexpr int64_t kHugePage = 2 << 20;
+constexpr int64_t kSmallestSegment = 16 << 20;
+constexpr int64_t kLargestBuffer = int64_t{1} << 48;
+
+int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+
+int small_class(int64_t nbytes) { return std::bit_width<uint64_t>((nbytes - 1) / kAlignment); }
+
+[[noreturn]] void refuse(int64_t nbytes, int64_t held) {
+  fail(
+      "out of memory: cannot allocate {} bytes ({:.1f} GiB) on a rank that holds {:.1f} GiB of "
+      "tensors; use a smaller tensor, or split it over more ranks",
+      nbytes, nbytes / 0x1p30, held / 0x1p30);
+}
+
+}  // namespace
+
+Buffer::Buffer(Allocator& allocator, int64_t nbytes)
+    : allocator_(allocator),
+      data_(nbytes > 0 ? allocator.allocate(nbytes) : nullptr),
+      nbytes_(nbytes) {}
+
+Buffer::Buffer(Allocator& allocator, std::shared_ptr<void> owner)
+    : allocator_(allocator), owner_(std::move(owner)) {}
+
+Buffer::~Buffer() {
+  if (last_use_.reached()) {
+    allocator_.release(data_, nbytes_, std::move(owner_));
+  } else {
+    allocator_.busy_.push_back({data_, nbytes_, std::move(owner_), std::move(last_use_)});
+  }
+}
+
+Allocator::~Allocator() {
+  for (Busy& busy : busy_) {
+    while (!busy.until.wait_for(std::chrono::seconds(1))) continue;
+    release(busy.data, busy.nbytes, std::move(busy.owner));
+  }
+  unmap_free_segments();
+  stream_.run([lists = std::move(small_)] {
+    for (const auto& list : lists) std::ranges::for_each(list, std::free);
+  });
+}
+
+std::byte* Allocator::allocate(int64_t nbytes) {
+  // Dropping an owner may free more buffers, which must find the list in order.
+  for (Busy& busy : std::exchange(busy_, {})) {
+    if (busy.until.reached()) {
+      release(busy.data, busy.nbytes, std::move(busy.owner));
+    } else {
+      busy_.push_back(std::move(busy));
+    }
+  }
+  std::byte* data = nullptr;
+  if (nbytes > kLargestSmall) {
+    data = allocate_large(nbytes);
+  } else if (auto& cached = small_[small_class(nbytes)]; !cached.empty()) {
+    data = cached.back();
+    cached.pop_back();
+  } else {
+    data =
+        static_cast<std::byte*>(std::aligned_alloc(kAlignment, kAlignment << small_class(nbytes)));
+    if (data == nullptr) refuse(nbytes, held_);
+  }
+  held_ += nbytes;
+  peak_ = std::max(peak_, held_);
+  most_ever_held_ = std::max(most_ever_held_, held_);
+  return data;
+}
+
+void Allocator::release(std::byte* data, int64_t nbytes, std::shared_ptr<void> owner) {
+  if (owner) stream_.run([kept = std::move(owner)] {});
+  if (data == nullptr) return;
+  held_ -= nbytes;
+  if (nbytes > kLargestSmall) return release_large(data);
+  auto& cached = small_[small_class(nbytes)];
+  if (std::ssize(cached) * nbytes < kCachedPerSmallClass) {
+    cached.push_back(data);
+  } else {
+    stream_.run([data] { std::free(data); });
+  }
+}
+
+std::byte* Allocator::allocate_large(int64_t nbytes) {
+  if (nbytes > kLargestBuffer) refuse(nbytes, held_);
+  const int64_t size = round_up(nbytes, kAlignment);
+  auto fit = free_by_size_.lower_bound({size, nullptr});
+  if (fit == free_by_size_.end()) {
+    map_segment(size);
+    fit = free_by_size_.lower_bound({size, nullptr});
+  }
+  std::byte* data = fit->second;
+  free_by_size_.erase(fit);
+  Block& block = blocks_.at(data);
+  if (const int64_t rest = block.size - size; rest > 0) {
+    blocks_.emplace(data + size, Block{rest, block.segment, true});
+    free_by_size_.emplace(rest, data + size);
+  }
+  block.size = size;
+  block.is_free = false;
+  return data;
+}
+
+void Allocator::release_large(std::byte* data) {
+  auto block = blocks_.find(data);
+  const auto can_join = [&](auto other) {
+    return other->second.is_free && other->second.segment == block->second.segment;
+  };
+  if (const auto next = std::next(block); next != blocks_.end() && can_join(next)) {
+    free_by_size_.erase({next->second.size, next->first});
+    block->second.size += next->second.size;
+    blocks_.erase(next);
+  }
+  if (block != blocks_.begin() && can_join(std::prev(block))) {
+    const auto previous = std::prev(block);
+    free_by_size_.erase({previous->second.size, previous->first});
+    previous->second.size += block->second.size;
+    blocks_.erase(std::exchange(block, previous));
+  }
+  block->second.is_free = true;
+  free_by_size_.emplace(block->second.size, block->first);
+}
+
+void Allocator::map_segment(int64_t nbytes) {
+  const int64_t size = round_up(std::max(nbytes, kSmallestSegment), kHugePage);
+  // Some slack lets a repeated step settle on its segments; without a bound, sizes that keep
+  // growing would leave all the smaller segments behind.
+  const int64_t needed = std::max(most_ever_held_, held_ + nbytes);
+  if (mapped_ + size > needed + needed / 8 + 2 * kSmallestSegment) unmap_free_segments();
+  const auto map = [size] {
+    return mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  };
+  void* address = map();
+  if (address == MAP_FAILED) {
+    unmap_free_segments();
+    stream_.synchronize();
+    address = map();
+  }
+  if (address == MAP_FAILED) refuse(nbytes, held_);
+  madvise(address, size, MADV_HUGEPAGE);
+  auto* segment = static_cast<std::byte*>(address);
+  blocks_.emplace(segment, Block{size, segment, true});
+  free_by_size_.emplace(size, segment);
+  mapped_ += size;
+}
+
+void Allocator::unmap_free_segments() {
+  for (auto block = blocks_.begin(); block != blocks_.end();) {
+    const auto [size, segment, is_free] = block->second;
+    const auto next = std::next(block);
+    const bool is_last = next == blocks_.end() || next->second.segment != segment;
+    if (is_free && block->first == segment && is_last) {
+      free_by_size_.erase({size, segment});
+      blocks_.erase(block);
+      mapped_ -= size;
+      stream_.run([address = segment, length = size] { munmap(address, length); });
+    }
+    block = next;
+  }
+}
+
+}  // namespace plait

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <map>
+#include <set>
+#include <vector>
+
+#include "core/stream.h"
+
+namespace plait {
+
+class Allocator;
+
+/// Memory for a tensor: an allocator's, or another library's that `owner` keeps alive.
+class Buffer {
+ public:
+  /// Touches no page. Throws an Error if the memory cannot be had.
+  Buffer(Allocator& allocator, int64_t nbytes);
+  Buffer(Allocator& allocator, std::shared_ptr<void> owner);
+  ~Buffer();
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+
+  /// Null for foreign memory, and for no bytes.
+  std::byte* data() const { return data_; }
+  bool is_foreign() const { return owner_ != nullptr; }
+  /// Notes a use on a stream other than the allocator's. The memory is not reused before it ends.
+  void used_until(Event event) { last_use_ = std::move(event); }
+
+ private:
+  Allocator& allocator_;
+  std::byte* data_ = nullptr;
+  int64_t nbytes_ = 0;
+  std::shared_ptr<void> owner_;
+  Event last_use_;
+};
+
+/// Caches memory, so that a steady step makes no system call and takes no page fault. A freed block
+/// is given out again at once: its next user is later on the same stream. One thread at a time.
+class Allocator {
+ public:
+  explicit Allocator(Stream& stream) : stream_(stream) {}
+  ~Allocator();
+  Allocator(const Allocator&) = delete;
+  Allocator& operator=(const Allocator&) = delete;
+
+  /// Bytes in live buffers.
+  int64_t held() const { return held_; }
+  int64_t peak() const { return peak_; }
+  void reset_peak() { peak_ = held_; }
+  /// Bytes mapped for large buffers, live or cached.
+  int64_t mapped() const { return mapped_; }
+
+ private:
+  friend class Buffer;
+  struct Block {
+    int64_t size;
+    std::byte* segment;
+    bool is_free;
+  };
+  struct Busy {
+    std::byte* data;
+    int64_t nbytes;
+    std::shared_ptr<void> owner;
+    Event until;
+  };
+  static constexpr int kSmallClasses = 10;  // 64 bytes to 32 KiB, by powers of two
+
+  std::byte* allocate(int64_t nbytes);
+  void release(std::byte* data, int64_t nbytes, std::shared_ptr<void> owner);
+  std::byte* allocate_large(int64_t nbytes);
+  void release_large(std::byte* data);
+  void map_segment(int64_t nbytes);
+  void unmap_free_segments();
+
+  Stream& stream_;
+  std::array<std::vector<std::byte*>, kSmallClasses> small_;
+  // Large buffers are cut from segments by best fit and merged when freed, so that the memory of
+  // activations can hold gradients of other sizes.
+  std::map<std::byte*, Block> blocks_;
+  std::set<std::pair<int64_t, std::byte*>> free_by_size_;
+  std::vector<Busy> busy_;
+  int64_t held_ = 0, peak_ = 0, mapped_ = 0, most_ever_held_ = 0;
+};
+
+}  // namespace plait
