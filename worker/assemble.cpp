@@ -1,0 +1,206 @@
+#include "worker/assemble.h"
+
+#include "core/error.h"
+#include "kernels/elementwise.h"
+#include "worker/casts.h"
+#include "worker/claims.h"
+#include "worker/consistency.h"
+#include "worker/decorators.h"
+#include "worker/views.h"
+
+namespace plait {
+namespace {
+
+constexpr const char* kName = "local_to_global";
+
+struct Piece {
+  bool is_given = false, requires_grad = false;
+  DType dtype = DType::kFloat32;
+  Dims shape;
+  Digest layout = 0, content = 0;
+  Words description;
+};
+
+Piece describe(const Tensor& tensor, const Layout& layout) {
+  if (!tensor || tensor.is_global()) {
+    return {.layout = layout.digest(), .description = Words(text("no local tensor as {}", layout))};
+  }
+  return {.is_given = true,
+          .requires_grad = this_thread.grad_enabled && tensor.requires_grad(),
+          .dtype = tensor.dtype(),
+          .shape = tensor.shape(),
+          .layout = layout.digest(),
+          .description = Words(text("{} {} as {}", tensor.dtype(), tensor.shape(), layout))};
+}
+
+[[noreturn]] void refuse(const char* op, std::string_view why, const Placement& group,
+                         const std::vector<Piece>& pieces) {
+  std::vector<std::string> entries;
+  entries.reserve(pieces.size());
+  for (const Piece& piece : pieces) entries.push_back(piece.description.str());
+  fail<ConsistencyError>("{}: {}{}", op, why, table_by_rank(group.ranks(), entries));
+}
+
+/// The sizes along a split axis add up over the ranks that are first along all other mesh axes.
+Dims joined_shape(const Layout& layout, const std::vector<Piece>& pieces) {
+  const Placement& placement = layout.placement();
+  Dims shape = pieces[placement.ranks()[0]].shape;
+  for (int index = 1; index < placement.size(); ++index) {
+    const Dims at = placement.coordinates(index);
+    for (int axis = 0; axis < shape.size(); ++axis) {
+      bool adds = true;
+      for (int m = 0; m < at.size(); ++m) adds &= at[m] == 0 || layout[m] == Sbp::split(axis);
+      if (adds) shape[axis] += pieces[placement.ranks()[index]].shape[axis];
+    }
+  }
+  return shape;
+}
+
+/// The whole tensor, as a piece. All ranks see all pieces, so they all throw or none does.
+Piece agree_on_whole(Worker& worker, const Piece& mine, const Layout& layout) {
+  const auto pieces = gather_claims(worker, kName, worker.world(), mine);
+  const auto require = [&](bool holds, std::string_view why) {
+    if (!holds) refuse(kName, why, worker.world(), pieces);
+  };
+  for (const Piece& piece : pieces) {
+    require(piece.layout == mine.layout, "ranks disagree on the placement or sbp");
+  }
+  worker.check_usable(kName, layout.placement());
+  const std::vector<int>& ranks = layout.placement().ranks();
+  Piece whole = pieces[ranks[0]];
+  for (int rank : ranks) {
+    require(pieces[rank].is_given, "every rank of the placement must pass a local tensor");
+    require(pieces[rank].dtype == whole.dtype, "ranks disagree on the dtype");
+    require(pieces[rank].shape.size() == whole.shape.size(), "ranks disagree on the shape");
+    whole.requires_grad |= pieces[rank].requires_grad;
+  }
+  whole.shape = joined_shape(layout, pieces);
+  const Meta meta(whole.shape, whole.dtype, layout);
+  for (int rank : ranks) {
+    const Dims expected = region(meta, rank).size;
+    if (pieces[rank].shape == expected) continue;
+    require(false, text("the shapes do not fit together: of a tensor of shape {}, rank {} would "
+                        "hold {}. Sizes must be equal, but along a split axis, where the longer "
+                        "pieces come first and are longer by one",
+                        whole.shape, rank, expected));
+  }
+  return whole;
+}
+
+Piece assume_whole(Worker& worker, Piece whole, const Layout& layout) {
+  const Placement& placement = layout.placement();
+  worker.check_usable(kName, placement);
+  std::vector<int> outside;
+  std::ranges::copy_if(worker.world().ranks(), std::back_inserter(outside),
+                       [&](int rank) { return !placement.contains(rank); });
+  tell(worker, kName, placement.ranks()[0], outside, whole);
+  if (!whole.is_given) fail("{}: every rank of the placement must pass a local tensor", kName);
+  for (int m = 0; m < layout.mesh_axes(); ++m) {
+    if (layout[m].is_split() && layout[m].axis() < whole.shape.size()) {
+      whole.shape[layout[m].axis()] *= placement.mesh()[m];
+    }
+  }
+  return whole;
+}
+
+/// Overwrites the replicas with the region of the first rank of each broadcast group.
+void spread_first_replica(const Tensor& global) {
+  Worker& worker = global.worker();
+  const Placement& placement = global.placement();
+  const auto leader_of = [&](int rank) {
+    Dims at = placement.coordinates(placement.index_of(rank));
+    for (int m = 0; m < at.size(); ++m) at[m] = global.layout()[m].is_broadcast() ? 0 : at[m];
+    return placement.rank_at(at);
+  };
+  const int leader = leader_of(worker.rank());
+  std::vector<int> ranks;
+  std::ranges::copy_if(placement.ranks(), std::back_inserter(ranks),
+                       [&](int rank) { return leader_of(rank) == leader; });
+  if (ranks.size() == 1) return;
+  check_may_box(kName, global.meta(), global.layout());
+
+  const Placement group(placement.device(), ranks, {std::ssize(ranks)});
+  const Token token = mix(global.id(), {global.meta().digest(), 0});
+  const Site* site = worker.site();
+  Exchange exchange{
+      .labels = {{"broadcast", kName, site, group, global.meta(), global.layout(), global.id()}}};
+  const bool leads = leader == worker.rank();
+  if (!leads) exchange.receives.push_back({leader, token, global.view()});
+  for (int rank : ranks) {
+    if (leads && rank != leader) exchange.sends.push_back({rank, token, global.view()});
+  }
+  worker.note(
+      {"broadcast", group, global.meta().nbytes(), leads ? 0 : global.view().nbytes(), site});
+  worker.exchange(std::move(exchange));
+}
+
+}  // namespace
+
+Tensor local_to_global(Worker& worker, const Tensor& piece, const Layout& layout,
+                       const AssembleOptions& options) {
+  if (piece && !piece.is_global()) refresh(piece);
+  const Piece mine = describe(piece, layout);
+  const Piece whole = options.check_meta ? agree_on_whole(worker, mine, layout)
+                                         : assume_whole(worker, mine, layout);
+  const Meta meta(whole.shape, whole.dtype, layout);
+  const bool holds = layout.placement().contains(worker.rank());
+
+  const TensorId seed = worker.next_assembled_id(layout.placement());
+  Tensor global = with_decorators({worker, kName, seed}, [&](TensorId id) -> Tensors {
+    const bool copies = holds && (options.copy || piece->storage->write_ban != nullptr);
+    const Tensor made = from_region(worker, copies ? piece.dense_copy() : piece, meta, id);
+    if (holds) spread_first_replica(made);
+    return {made};
+  })[0];
+  if (whole.requires_grad) track_from_region(global, piece);
+  return global;
+}
+
+Tensor from_whole(const Tensor& whole, const Layout& layout) {
+  constexpr const char* kOp = "tensor";
+  Worker& worker = whole.worker();
+  const Placement& placement = layout.placement();
+  worker.check_usable(kOp, placement);
+  if (whole.is_global()) fail("{}: the data must be local, but it is {}", kOp, whole.meta());
+  refresh(whole);
+  const bool holds = placement.contains(worker.rank());
+  Piece mine = describe(whole, layout);
+  if (holds && placement.size() > 1) {
+    mine.content = mix(content_digest(whole), whole.meta().digest(), mine.layout);
+    mine.description = Words(text("{}  data {:06x}", mine.description, mine.content >> 40));
+    const auto pieces = gather_claims(worker, kOp, placement, mine);
+    for (const Piece& piece : pieces) {
+      if (piece.content == mine.content) continue;
+      refuse(kOp,
+             "the data must be the whole value, the same on all ranks of the placement; to join "
+             "each rank's own data, call to_global() on a local tensor",
+             placement, pieces);
+    }
+  } else if (holds) {
+    mine.content = content_digest(whole);
+  }
+  const Meta meta = whole.meta().with(layout);
+  const TensorId seed{mix(digest_of(kOp), meta.digest()), mine.content};
+  return with_decorators({worker, kOp, seed}, [&](TensorId id) -> Tensors {
+    const Tensor global = Tensor::allocate(worker, meta);
+    const Region held = region(meta, worker.rank());
+    if (holds && holds_first_addend(layout, worker.rank())) {
+      kernels::copy(worker.stream(), whole.view().block(held.offset, held.size), global.view());
+    } else {
+      kernels::fill(worker.stream(), 0, global.view());
+    }
+    global->birth = id;
+    return {global};
+  })[0];
+}
+
+Tensor distribute(const Tensor& whole, const Layout& layout) {
+  const Scoped no_grad(this_thread.grad_enabled, false);
+  const Placement& placement = layout.placement();
+  whole.worker().check_usable("shard", placement);
+  const Placement first(placement.device(), {placement.ranks()[0]}, {1});
+  const Tensor on_first = local_to_global(whole.worker(), whole, Layout::broadcast(first));
+  return to_global(on_first, layout, {.copy = true});
+}
+
+}  // namespace plait

@@ -1,0 +1,27 @@
+#pragma once
+
+// Collective ways to make a global tensor out of local ones.
+
+#include "worker/tensor.h"
+
+namespace plait {
+
+struct AssembleOptions {
+  /// Whether all ranks compare their pieces first. If not, a split is taken to be even.
+  bool check_meta = true;
+  /// Whether the result gets memory of its own.
+  bool copy = false;
+};
+
+/// Joins the ranks' pieces. Along a broadcast axis the first rank's data overwrites the others'.
+/// Ranks outside the placement pass any tensor or a null one, and are told the shape and dtype.
+Tensor local_to_global(Worker& worker, const Tensor& piece, const Layout& layout,
+                       const AssembleOptions& options = {});
+
+/// A copy of `whole`, which must be the same on all ranks of the placement; they check that.
+Tensor from_whole(const Tensor& whole, const Layout& layout);
+
+/// A copy of the `whole` of the placement's first rank. It does not require grad.
+Tensor distribute(const Tensor& whole, const Layout& layout);
+
+}  // namespace plait

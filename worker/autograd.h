@@ -1,0 +1,107 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "core/site.h"
+#include "worker/tensor.h"
+
+namespace plait {
+
+/// Callbacks that run in the order they were added, and that can be removed.
+template <class Signature>
+class Hooks {
+ public:
+  /// Returns the function that removes the hook; it may outlive this object.
+  std::function<void()> add(std::function<Signature> hook) {
+    if (!hooks_) hooks_ = std::make_shared<std::map<int, std::function<Signature>>>();
+    hooks_->emplace(++last_key_, std::move(hook));
+    return [watched = std::weak_ptr(hooks_), key = last_key_] {
+      if (const auto hooks = watched.lock()) hooks->erase(key);
+    };
+  }
+  /// A copy, since a hook may remove itself.
+  std::map<int, std::function<Signature>> snapshot() const {
+    return hooks_ ? *hooks_ : std::map<int, std::function<Signature>>();
+  }
+
+ private:
+  std::shared_ptr<std::map<int, std::function<Signature>>> hooks_;
+  int last_key_ = 0;
+};
+
+/// A step of the backward pass.
+class Node : public std::enable_shared_from_this<Node> {
+ public:
+  /// In which layouts a node wants the gradients of its outputs.
+  enum class Wants : uint8_t {
+    kAsItArrives,
+    /// A partial gradient stays so, but a broadcast one is split as the output was.
+    kSplitOrPartial,
+    /// As the output was. A partial gradient is reduced once, not by each op that reads it.
+    kLikeOutput
+  };
+
+  Node(Worker& worker, std::string_view name, std::span<const Tensor> inputs, Wants wants);
+  virtual ~Node();
+
+  /// The gradients of the inputs from those of the outputs. A null tensor stands for zeros.
+  virtual Tensors apply(Tensors grads, std::span<const uint8_t> needs) = 0;
+  /// Frees what was saved.
+  virtual void release() {}
+
+  /// Makes `result` the next output.
+  void add_output(const Tensor& result);
+
+  Worker& worker;
+  std::string_view name;
+  Wants wants;
+  /// Running nodes by falling sequence gives one order on all ranks.
+  uint64_t sequence;
+  const Site* site = nullptr;
+  SmallVector<Edge, 3> next;
+  SmallVector<Meta, 1> outputs;
+  /// They see the gradient of each output, and may replace it.
+  Hooks<void(int output, Tensor& grad)> hooks;
+};
+
+/// Holds the gradient of a leaf, or of a tensor that retains it.
+class GradSlot : public Node {
+ public:
+  explicit GradSlot(const Tensor& owner);
+  Tensors apply(Tensors grads, std::span<const uint8_t> needs) override;
+
+  std::weak_ptr<TensorState> owner;
+  /// In the owner's layout.
+  Tensor grad;
+  /// The sum of what arrived in other layouts. It is not reduced until the gradient is read.
+  Tensor pending;
+  Hooks<void(const Tensor& owner)> after_accumulation;
+  /// Set while it retains the gradient of a tensor that is no leaf.
+  std::function<void()> stop_retaining;
+};
+
+GradSlot& grad_slot(const Tensor& tensor);
+/// Null if the tensor does not require grad.
+Edge gradient_edge(const Tensor& tensor);
+/// Makes `tensor` the result of that edge's node.
+void set_edge(const Tensor& tensor, Edge edge);
+/// Lets the gradient of `result` go where that of `source` goes, if grad is enabled.
+void share_gradient(const Tensor& result, const Tensor& source);
+
+void set_requires_grad(const Tensor& tensor, bool required);
+void retain_grad(const Tensor& tensor);
+/// The hook may return a new gradient. Returns the function that removes it.
+std::function<void()> add_grad_hook(const Tensor& tensor,
+                                    std::function<Tensor(const Tensor&)> hook);
+
+bool has_grad(const Tensor& tensor);
+/// Finishes the pending reductions of these tensors' gradients, in buckets.
+void settle_grads(std::span<const Tensor> tensors);
+/// In the tensor's own layout, or null.
+Tensor read_grad(const Tensor& tensor);
+void set_grad(const Tensor& tensor, const Tensor& grad);
+void zero_grad(const Tensor& tensor);
+
+}  // namespace plait

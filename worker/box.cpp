@@ -1,0 +1,103 @@
+#include "worker/box.h"
+
+#include "core/error.h"
+#include "worker/autograd.h"
+#include "worker/decorators.h"
+#include "worker/worker.h"
+
+namespace plait {
+namespace {
+
+/// Bounds the memory that a bucket holds twice. Past this size a transfer's fixed cost is nothing.
+constexpr int64_t kBucketBytes = 32 << 20;
+
+/// Gives a boxed tensor its id, and records where it came from.
+void name_result(const Tensor& result, TensorId source_id, const char* op) {
+  result->birth = {mix(source_id.structure, result.layout().digest()), source_id.value};
+  Worker& worker = result.worker();
+  if (worker.config().world_size == 1) return;
+  worker.member().record({op, worker.site(), result.meta(), result.id(), {source_id}});
+}
+
+void box_bucket(std::span<Tensor> tensors, const std::vector<size_t>& members, const Layout& target,
+                const char* op) {
+  Worker& worker = tensors[members[0]].worker();
+  std::vector<PlanPtr> plans;
+  std::vector<Tensor> results;
+  std::vector<boxing::Move> moves;
+  for (size_t member : members) {
+    const Tensor& source = tensors[member];
+    const boxing::Plan& plan = *plans.emplace_back(worker.decisions().plan(source.meta(), target));
+    const Tensor& result = results.emplace_back(
+        plan.can_run_in_place() && source.is_exclusive()
+            ? Tensor::on_storage(worker, plan.target, source->storage, source.view())
+            : Tensor::allocate(worker, plan.target));
+    moves.push_back({&plan, source.view(), result.view(), source.id()});
+  }
+  worker.transfer(moves, op);
+  for (size_t i = 0; i < members.size(); ++i) {
+    results[i].history() = {};
+    name_result(results[i], moves[i].id, op);
+    share_gradient(results[i], tensors[members[i]]);
+    tensors[members[i]] = results[i];
+  }
+}
+
+}  // namespace
+
+void check_implicit_allowed(const boxing::Plan& plan, const char* op) {
+  if (!this_thread.implicit_forbidden || !plan.communicates()) return;
+  fail(
+      "{} would communicate ({} of a {} to {}), which comm.forbid_implicit() forbids; convert the "
+      "tensor with to_global() first",
+      op, plan.kind_name(), plan.source, plan.target.layout().sbp_str());
+}
+
+Tensor box(const Tensor& source, const boxing::Plan& plan, const char* op) {
+  check_may_box(op, plan.source, plan.target.layout());
+  Tensor result = Tensor::allocate(source.worker(), plan.target);
+  boxing::Move move{&plan, source.view(), result.view(), source.id()};
+  source.worker().transfer({&move, 1}, op);
+  name_result(result, move.id, op);
+  return result;
+}
+
+Tensor box_for_reading(const Tensor& source, const boxing::Plan& plan, const char* op) {
+  check_may_box(op, plan.source, plan.target.layout());
+  check_implicit_allowed(plan, op);
+  if (!plan.is_slice()) return box(source, plan, op);
+  Tensor block = Tensor::on_storage(source.worker(), plan.target, source->storage,
+                                    boxing::slice(plan, source.view()));
+  // Ranks that must make a new tensor here have a new history, and ids must match theirs.
+  block->shared_history = std::make_shared<History>();
+  name_result(block, source.id(), op);
+  return block;
+}
+
+Tensor in_layout(const Tensor& source, const Layout& layout, const char* op) {
+  if (source.layout() == layout) return source;
+  const PlanPtr plan = source.worker().decisions().plan(source.meta(), layout);
+  Tensor result = with_no_recursive_boxing(op, [&] { return box_for_reading(source, *plan, op); });
+  share_gradient(result, source);
+  return result;
+}
+
+void box_in_buckets(std::span<Tensor> tensors, std::span<const Layout> targets, const char* op) {
+  for (size_t first = 0; first < tensors.size(); ++first) {
+    if (tensors[first].layout() == targets[first]) continue;
+    const Layout source = tensors[first].layout();
+    // Between placements, whether a rank has messages differs from tensor to tensor.
+    const bool travels_alone = source.placement() != targets[first].placement();
+    std::vector<size_t> members;
+    int64_t nbytes = 0;
+    for (size_t i = first; i < tensors.size() && (i == first || !travels_alone); ++i) {
+      if (tensors[i].layout() != source || targets[i] != targets[first]) continue;
+      nbytes += tensors[i].meta().nbytes();
+      if (i > first && nbytes > kBucketBytes) break;
+      members.push_back(i);
+    }
+    box_bucket(tensors, members, targets[first], op);
+  }
+}
+
+}  // namespace plait

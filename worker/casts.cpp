@@ -1,0 +1,168 @@
+#include "worker/casts.h"
+
+#include "core/error.h"
+#include "kernels/elementwise.h"
+#include "worker/autograd.h"
+#include "worker/box.h"
+#include "worker/decorators.h"
+#include "worker/views.h"
+#include "worker/worker.h"
+
+namespace plait {
+namespace {
+
+class ToGlobalNode : public Node {
+ public:
+  ToGlobalNode(const Tensor& input, std::optional<Layout> grad_layout)
+      : Node(input.worker(), "to_global", {&input, 1}, Wants::kAsItArrives),
+        input_layout_(input.layout()),
+        grad_layout_(std::move(grad_layout)) {}
+
+  Tensors apply(Tensors grads, std::span<const uint8_t>) override {
+    const Layout& arrived = grads[0].layout();
+    const bool fits = arrived.mesh_axes() == input_layout_.mesh_axes();
+    return {to_global(grads[0],
+                      grad_layout_.value_or(fits ? Layout(input_layout_.placement(), arrived.sbp())
+                                                 : input_layout_))};
+  }
+
+ private:
+  Layout input_layout_;
+  std::optional<Layout> grad_layout_;
+};
+
+class ToLocalNode : public Node {
+ public:
+  explicit ToLocalNode(const Tensor& input)
+      : Node(input.worker(), "to_local", {&input, 1}, Wants::kAsItArrives),
+        grad_meta_(input.meta().with(input.layout().dual())),
+        grad_id_(mix(input.id(), {digest_of("gradient"), 0})) {
+    site = worker.site();
+  }
+
+  Tensors apply(Tensors grads, std::span<const uint8_t>) override {
+    const Tensor& local = grads[0];
+    Tensor grad = from_region(worker, local, grad_meta_, grad_id_);
+    if (this_thread.grad_enabled && local.requires_grad()) track_from_region(grad, local);
+    return {grad};
+  }
+
+ private:
+  Meta grad_meta_;
+  TensorId grad_id_;
+};
+
+class FromRegionNode : public Node {
+ public:
+  FromRegionNode(const Tensor& global, std::span<const Tensor> region)
+      : Node(global.worker(), "local_to_global", region, Wants::kAsItArrives),
+        grad_layout_(global.layout().dual()) {}
+
+  Tensors apply(Tensors grads, std::span<const uint8_t>) override {
+    const Tensor grad = to_global(grads[0], grad_layout_);
+    return {grad.is_held_here() ? to_local(grad) : Tensor()};
+  }
+
+ private:
+  Layout grad_layout_;
+};
+
+bool tracks_gradient(const Tensor& tensor) {
+  return this_thread.grad_enabled && tensor.requires_grad();
+}
+
+}  // namespace
+
+Tensor to_global(const Tensor& tensor, const Layout& layout, const ToGlobalOptions& options) {
+  constexpr const char* kName = "to_global";
+  Worker& worker = tensor.worker();
+  worker.check_usable(kName, layout.placement());
+  // This refuses SBPs that do not fit the shape now, not in the backward pass.
+  if (options.grad_layout) tensor.meta().with(*options.grad_layout);
+  refresh(tensor);
+  const bool stays = tensor.layout() == layout;
+  if (stays && !options.copy && !options.grad_layout) return tensor;
+
+  const LogicalOp op{worker, kName, {}, {&tensor, 1}};
+  Tensor result = with_meta_check(op, [&]() -> Tensors {
+    if (stays) return {tensor.dense_copy()};
+    const PlanPtr plan = worker.decisions().plan(tensor.meta(), layout);
+    return {with_no_recursive_boxing(kName, [&] { return box(tensor, *plan, kName); })};
+  })[0];
+  if (tracks_gradient(tensor)) {
+    std::make_shared<ToGlobalNode>(tensor, options.grad_layout)->add_output(result);
+  }
+  return result;
+}
+
+Tensor to_local(const Tensor& tensor) {
+  if (!tensor.is_global()) {
+    fail("to_local: expected a global tensor, but this one is local already");
+  }
+  refresh(tensor);
+  Worker& worker = tensor.worker();
+  const Meta meta(tensor.view().shape, tensor.dtype());
+  Tensor local = tensor.is_held_here()
+                     ? Tensor::on_storage(worker, meta, tensor->storage, tensor.view())
+                     : worker.ops().full(worker, meta, 0);
+  if (tracks_gradient(tensor)) std::make_shared<ToLocalNode>(tensor)->add_output(local);
+  return local;
+}
+
+Tensor whole_value(const Tensor& tensor) {
+  refresh(tensor);
+  const Scoped no_grad(this_thread.grad_enabled, false);
+  if (!tensor.is_global()) return tensor.alias();
+  const Placement& world = tensor.worker().world();
+  const bool all_hold = tensor.placement().size() == world.size();
+  return to_local(to_global(tensor, Layout::broadcast(all_hold ? tensor.placement() : world)));
+}
+
+Tensor from_region(Worker& worker, const Tensor& region, const Meta& meta, TensorId id) {
+  Tensor global;
+  if (meta.placement().contains(worker.rank())) {
+    const Tensor dense = region.view().is_contiguous() ? region : region.dense_copy();
+    global = Tensor::on_storage(worker, meta, dense->storage, dense.view());
+    global->shared_history = std::make_shared<History>();
+  } else {
+    global = Tensor::allocate(worker, meta);
+  }
+  global->birth = id;
+  return global;
+}
+
+void track_from_region(const Tensor& global, const Tensor& region) {
+  const std::span<const Tensor> inputs(&region, region && !region.is_global() ? 1 : 0);
+  std::make_shared<FromRegionNode>(global, inputs)->add_output(global);
+}
+
+void load_region(const Tensor& target, const Tensor& block) {
+  constexpr const char* kName = "load";
+  Worker& worker = target.worker();
+  refresh(target);
+  refresh(block);
+  if (block.is_global() || (target.is_held_here() && block.shape() != target.view().shape)) {
+    fail("load: this rank's region of a {} has shape {}, but the block is {}", target.meta(),
+         target.view().shape, block.meta());
+  }
+  const Scoped no_grad(this_thread.grad_enabled, false);
+  check_writable(kName, target, false);
+  const auto write = [&](TensorId id) -> Tensors {
+    if (target.is_held_here() && !holds_first_addend(target.layout(), worker.rank())) {
+      kernels::fill(worker.stream(), 0, target.view());
+    } else if (target.is_held_here()) {
+      const Tensor source = may_overlap(block.view(), target.view()) ? block.dense_copy() : block;
+      kernels::copy(worker.stream(), source.view(), target.view());
+    }
+    count_write(target, id);
+    return {target};
+  };
+  if (target.is_global()) {
+    with_decorators({worker, kName, {digest_of(kName), 0}, {&target, 1}}, write);
+  } else {
+    write({});
+  }
+  write_back(target);
+}
+
+}  // namespace plait

@@ -1,0 +1,35 @@
+#pragma once
+
+// Explicit moves between layouts, and between local and global tensors.
+
+#include "worker/tensor.h"
+
+namespace plait {
+
+struct ToGlobalOptions {
+  /// The SBPs in which the gradient goes back; by default, those in which it arrives.
+  std::optional<Layout> grad_layout;
+  /// Gives new memory even if nothing changes.
+  bool copy = false;
+};
+
+/// The same logical value in another layout.
+Tensor to_global(const Tensor& tensor, const Layout& layout, const ToGlobalOptions& options = {});
+
+/// This rank's region, on the same memory. Outside the placement every size is zero.
+Tensor to_local(const Tensor& tensor);
+
+/// The logical value, on every rank of the job. It may share the tensor's memory.
+Tensor whole_value(const Tensor& tensor);
+
+/// A global tensor with the given meta and id, on the memory of this rank's dense region. Ranks
+/// outside the placement pass anything. Nothing is sent and nothing is checked.
+Tensor from_region(Worker& worker, const Tensor& region, const Meta& meta, TensorId id);
+
+/// Lets the gradient of `global` go to `region`, the local tensor that it was made from.
+void track_from_region(const Tensor& global, const Tensor& region);
+
+/// Fills `target` from this rank's block of a whole value, with no message and no gradient.
+void load_region(const Tensor& target, const Tensor& block);
+
+}  // namespace plait

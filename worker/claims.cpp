@@ -1,0 +1,78 @@
+#include "worker/claims.h"
+
+#include "core/error.h"
+
+namespace plait {
+namespace {
+
+constexpr size_t kMostRows = 8, kMostRanksInRow = 6;
+
+View view_of(std::span<std::byte> bytes) {
+  return View::dense(bytes.data(), DType::kUInt8, {std::ssize(bytes)});
+}
+
+std::string spell_ranks(const std::vector<int>& ranks) {
+  std::string list = ranks.size() == 1 ? "rank " : "ranks ";
+  for (size_t i = 0; i < std::min(ranks.size(), kMostRanksInRow); ++i) {
+    list += (i > 0 ? ", " : "") + std::to_string(ranks[i]);
+  }
+  if (ranks.size() > kMostRanksInRow) list += text(" and {} more", ranks.size() - kMostRanksInRow);
+  return list;
+}
+
+/// The memory is the caller's, so the exchange must be over before it returns.
+void finish(Worker& worker, Exchange exchange, const char* op, const Placement& group) {
+  if (exchange.sends.empty() && exchange.receives.empty()) return;
+  exchange.labels.push_back({.kind = "handshake", .op = op, .site = worker.site(), .group = group});
+  worker.exchange(std::move(exchange));
+  worker.synchronize();
+}
+
+}  // namespace
+
+void gather_bytes(Worker& worker, const char* op, const Placement& group,
+                  std::span<std::byte> all) {
+  const size_t size = all.size() / group.size();
+  const auto part = [&](int rank) {
+    return view_of(all.subspan(group.index_of(rank) * size, size));
+  };
+  const Token token{mix(digest_of(op), group.digest()), 0};
+  Exchange exchange;
+  for (int peer : group.ranks()) {
+    if (peer == worker.rank()) continue;
+    exchange.sends.push_back({peer, token, part(worker.rank())});
+    exchange.receives.push_back({peer, token, part(peer)});
+  }
+  finish(worker, std::move(exchange), op, group);
+}
+
+void tell_bytes(Worker& worker, const char* op, int teller, std::span<const int> listeners,
+                std::span<std::byte> bytes) {
+  const Token token{digest_of(op), 0};
+  Exchange exchange;
+  std::vector<int> group{teller};
+  for (int listener : listeners) {
+    if (listener == teller) continue;
+    group.push_back(listener);
+    if (worker.rank() == teller) exchange.sends.push_back({listener, token, view_of(bytes)});
+    if (worker.rank() == listener) exchange.receives.push_back({teller, token, view_of(bytes)});
+  }
+  finish(worker, std::move(exchange), op, Placement(DeviceType::kCpu, group, {std::ssize(group)}));
+}
+
+std::string table_by_rank(std::span<const int> ranks, std::span<const std::string> entries) {
+  std::vector<std::pair<std::string, std::vector<int>>> rows;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    auto row = std::ranges::find(rows, entries[i], [](const auto& known) { return known.first; });
+    if (row == rows.end()) row = rows.insert(row, {entries[i], {}});
+    row->second.push_back(ranks[i]);
+  }
+  std::string table;
+  for (size_t i = 0; i < std::min(rows.size(), kMostRows); ++i) {
+    table += text("\n  {:<10} {}", spell_ranks(rows[i].second), rows[i].first);
+  }
+  if (rows.size() > kMostRows) table += text("\n  and {} more rows", rows.size() - kMostRows);
+  return table;
+}
+
+}  // namespace plait

@@ -1,0 +1,151 @@
+#include "worker/collectives.h"
+
+#include "core/error.h"
+#include "worker/claims.h"
+#include "worker/views.h"
+
+namespace plait {
+namespace {
+
+void check_local(const char* op, const Tensor& tensor, bool is_written) {
+  if (tensor.is_global()) {
+    fail("{}: expected a local tensor, but got {}; use to_global() to move a global one", op,
+         tensor.meta());
+  }
+  refresh(tensor);
+  if (is_written) check_writable(op, tensor, false);
+}
+
+void check_peer(const Worker& worker, const char* op, int peer) {
+  if (peer < 0 || peer >= worker.world().size() || peer == worker.rank()) {
+    fail("{}: rank {} is not another rank; this is rank {} of {}", op, peer, worker.rank(),
+         worker.world().size());
+  }
+}
+
+/// Sums are moves from partial to broadcast over the world; `plans` keeps their plans alive.
+std::vector<boxing::Move> sums_of(std::span<const Tensor> tensors, std::vector<PlanPtr>& plans) {
+  std::vector<boxing::Move> moves;
+  for (const Tensor& tensor : tensors) check_local("all_reduce", tensor, true);
+  for (const Tensor& tensor : tensors) {
+    const Placement& world = tensor.worker().world();
+    const Meta parts = tensor.meta().with(Layout(world, {Sbp::partial_sum()}));
+    plans.push_back(tensor.worker().decisions().plan(parts, Layout::broadcast(world)));
+    moves.push_back({plans.back().get(), tensor.view(), tensor.view(), {}});
+    count_write(tensor, {});
+  }
+  return moves;
+}
+
+struct Envelope {
+  DType dtype;
+  Dims shape;
+};
+
+void exchange_with(Worker& worker, const char* op, int peer, const Tensor& tensor, bool is_send) {
+  const int from = is_send ? worker.rank() : peer, to = is_send ? peer : worker.rank();
+  const Placement pair(DeviceType::kCpu, {from, to}, {2});
+  const Token token{mix(digest_of("send"), tensor.meta().digest()), 0};
+  const Site* site = worker.site();
+  Exchange exchange{.labels = {{op, op, site, pair, tensor.meta()}}};
+  if (is_send) {
+    exchange.sends.push_back({peer, token, tensor.view()});
+  } else {
+    exchange.receives.push_back({peer, token, tensor.view()});
+    count_write(tensor, {});
+  }
+  worker.note({op, pair, tensor.meta().nbytes(), is_send ? 0 : tensor.meta().nbytes(), site});
+  worker.exchange(std::move(exchange));
+}
+
+}  // namespace
+
+void all_reduce(std::span<const Tensor> tensors) {
+  std::vector<PlanPtr> plans;
+  std::vector<boxing::Move> moves = sums_of(tensors, plans);
+  if (!moves.empty()) tensors[0].worker().transfer(moves, "all_reduce");
+}
+
+Event start_all_reduce(std::span<const Tensor> tensors) {
+  std::vector<PlanPtr> plans;
+  std::vector<boxing::Move> moves = sums_of(tensors, plans);
+  if (moves.empty() || !plans[0]->communicates()) return {};
+  Event done = tensors[0].worker().start_transfer(moves, "all_reduce");
+  for (const Tensor& tensor : tensors) tensor->storage->buffer.used_until(done);
+  return done;
+}
+
+void run_collective(Worker& worker, const Collective& collective) {
+  const char* name = collective.name;
+  const Site* site = worker.site();
+  Exchange exchange;
+  const Digest call = mix(digest_of(name), collective.root);
+  const auto label_for = [&](const Meta& meta) {
+    exchange.labels.push_back({collective.kind, name, site, worker.world(), meta});
+    return static_cast<int>(exchange.labels.size()) - 1;
+  };
+  int64_t received = 0;
+  for (const auto& [peer, tensor] : collective.receives) {
+    check_peer(worker, name, peer);
+    check_local(name, tensor, true);
+    Receive receive{peer, {call, tensor.meta().digest()}, tensor.view(), label_for(tensor.meta())};
+    if (collective.is_summed) {
+      receive.base = tensor.view();
+      receive.after_receive = static_cast<int>(exchange.receives.size()) - 1;
+    }
+    exchange.receives.push_back(receive);
+    received += tensor.meta().nbytes();
+  }
+  std::vector<Tensor> copies;
+  for (const auto& [peer, tensor] : collective.sends) {
+    check_peer(worker, name, peer);
+    check_local(name, tensor, false);
+    View data = tensor.view();
+    const auto overwrites = [&](const Receive& other) { return may_overlap(data, other.data); };
+    if (std::ranges::any_of(exchange.receives, overwrites)) {
+      data = copies.emplace_back(tensor.dense_copy()).view();
+    }
+    exchange.sends.push_back(
+        {peer, {call, tensor.meta().digest()}, data, label_for(tensor.meta())});
+  }
+  if (exchange.labels.empty()) return;
+  for (const Parcel& parcel : collective.receives) count_write(parcel.tensor, {});
+  worker.note({collective.kind, worker.world(), collective.nbytes, received, site});
+  worker.exchange(std::move(exchange));
+}
+
+void send(const Tensor& tensor, int peer, bool with_meta) {
+  Worker& worker = tensor.worker();
+  check_peer(worker, "send", peer);
+  check_local("send", tensor, false);
+  Envelope envelope{tensor.dtype(), tensor.shape()};
+  if (with_meta) tell(worker, "send or recv", worker.rank(), {&peer, 1}, envelope);
+  exchange_with(worker, "send", peer, tensor, true);
+}
+
+Tensor receive(Worker& worker, int peer, const Tensor& out, bool with_meta) {
+  check_peer(worker, "recv", peer);
+  if (out) check_local("recv", out, true);
+  Tensor result = out;
+  if (with_meta) {
+    Envelope envelope{};
+    const int rank = worker.rank();
+    tell(worker, "send or recv", peer, {&rank, 1}, envelope);
+    const Meta meta(envelope.shape, envelope.dtype);
+    if (!out || out.meta() != meta) result = Tensor::allocate(worker, meta);
+  }
+  PLAIT_ASSERT(result);
+  exchange_with(worker, "recv", peer, result, false);
+  if (out && !result.is(out)) {
+    fail("recv: rank {} sent a {} tensor of shape {}, which does not fit `out`, {} {}", peer,
+         result.dtype(), result.shape(), out.dtype(), out.shape());
+  }
+  return result;
+}
+
+void barrier(Worker& worker) {
+  worker.synchronize();
+  gather_claims(worker, "barrier", worker.world(), std::byte{});
+}
+
+}  // namespace plait

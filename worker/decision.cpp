@@ -1,0 +1,170 @@
+#include "worker/decision.h"
+
+#include "core/error.h"
+
+namespace plait {
+namespace {
+
+constexpr size_t kCacheEntries = 8192;
+
+void check_attrs(const Op& op, const Attrs& attrs, std::span<const Meta> inputs) {
+  if ((op.axes >= 0 && attrs.axes.size() != op.axes) ||
+      (op.ints >= 0 && attrs.ints.size() != op.ints)) {
+    fail<TypeError>("{}: expected {} axes and {} integers, but got {} and {}", op.name, op.axes,
+                    op.ints, attrs.axes, attrs.ints);
+  }
+  for (int i = 0; i < attrs.axes.size(); ++i) {
+    const int64_t axis = attrs.axes[i];
+    if (axis < 0 || (op.axes < 0 && axis >= inputs[0].ndim())) {
+      fail<IndexError>("{}: a tensor of shape {} has no axis {}", op.name, inputs[0].shape(), axis);
+    }
+    if (attrs.axes.slice(0, i).contains(axis)) {
+      fail("{}: dim {} appears multiple times in {}", op.name, axis, attrs.axes);
+    }
+  }
+}
+
+void check_accepted(const Op& op, DType dtype) {
+  const char* wanted = nullptr;
+  if (op.accepts == Accepts::kNumbers && dtype == DType::kBool) wanted = "a numeric";
+  if (op.accepts == Accepts::kFloating && !is_floating(dtype)) wanted = "a floating";
+  if (op.accepts == Accepts::kIntegral && is_floating(dtype)) wanted = "an integer or bool";
+  if (wanted != nullptr) {
+    fail("{} is not implemented for {}; convert the tensor to {} dtype", op.name, dtype, wanted);
+  }
+}
+
+std::vector<DType> infer_dtypes(const Op& op, const Attrs& attrs, std::span<const Meta> inputs) {
+  std::string letters(op.types);
+  std::erase(letters, ' ');
+  const size_t arrow = letters.find("->");
+  const auto letter_of = [&](size_t input) { return letters[std::min(input, arrow - 1)]; };
+  const DType common = inputs[std::min(letters.find('T'), inputs.size() - 1)].dtype();
+  check_accepted(op, common);
+  const auto dtype_of = [&](char letter) {
+    if (letter == 'I') return DType::kInt64;
+    if (letter == 'B') return DType::kBool;
+    if (letter == 'S') return statistics_type(common);
+    return letter == 'D' ? attrs.dtype : common;
+  };
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].dtype() == dtype_of(letter_of(i))) continue;
+    fail("{}: expected input {} to have dtype {}, but it has {}; convert it with .to()", op.name, i,
+         dtype_of(letter_of(i)), inputs[i].dtype());
+  }
+  std::vector<DType> dtypes;
+  for (char letter : letters.substr(arrow + 2)) dtypes.push_back(dtype_of(letter));
+  return dtypes;
+}
+
+void add_output(Decision& decision, const Meta& computed, int rank) {
+  Meta meta = computed;
+  PlanPtr reduction;
+  if (decision.op->rule.reduction != Reduction::kSum && computed.layout().has_partial()) {
+    meta = computed.with(computed.layout().replacing(Sbp::partial_sum(), Sbp::broadcast()));
+    reduction = std::make_shared<const boxing::Plan>(boxing::plan(computed, meta.layout(), rank));
+  }
+  const Region held = region(meta, rank);
+  decision.output_windows.push_back({held.offset, meta.shape()});
+  decision.outputs.push_back({meta, View::dense(nullptr, meta.dtype(), held.size), reduction});
+}
+
+void decide_from_inputs(Decision& decision, int rank) {
+  const Op& op = *decision.op;
+  const Attrs& attrs = decision.attrs;
+  const std::span<const Meta> inputs = decision.inputs;
+  check_one_placement(op.name, inputs);
+  check_attrs(op, attrs, inputs);
+  Factors factors = bind_rule(op.name, op.rule, inputs, attrs.axes.empty() ? 0 : attrs.axes[0]);
+  const std::vector<DType> dtypes = infer_dtypes(op, attrs, inputs);
+  if (op.refine != nullptr) op.refine({op.name, inputs, attrs, factors});
+
+  const Signature signature = choose_signature(op.rule, factors, inputs);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Layout& layout = signature.inputs[i];
+    PlanPtr& boxing = decision.boxings.emplace_back();
+    if (layout != inputs[i].layout() && !has(op.rule.meta_only, i)) {
+      boxing = std::make_shared<const boxing::Plan>(boxing::plan(inputs[i], layout, rank));
+    }
+    decision.input_windows.push_back(
+        {region(inputs[i].with(layout), rank).offset, inputs[i].shape()});
+  }
+  for (size_t i = 0; i < signature.outputs.size(); ++i) {
+    add_output(decision, Meta(factors.output_shapes[i], dtypes[i], signature.outputs[i]), rank);
+  }
+  decision.holds_zeros =
+      op.rule.meta_only == kAll && !holds_first_addend(signature.outputs[0], rank);
+}
+
+template <class Map>
+void make_room(Map& cache) {
+  if (cache.size() >= kCacheEntries) cache.clear();
+}
+
+}  // namespace
+
+void check_one_placement(const char* op, std::span<const Meta> inputs) {
+  for (size_t i = 1; i < inputs.size(); ++i) {
+    if (inputs[i].is_global() != inputs[0].is_global()) {
+      const bool first = inputs[0].is_global();
+      fail(
+          "{}: input {} is global but input {} is local; convert one with to_global() or "
+          "to_local()",
+          op, first ? 0 : i, first ? i : 0);
+    }
+    if (inputs[i].placement() != inputs[0].placement()) {
+      fail(
+          "{}: expected all tensors to be on the same placement, but input 0 is on ranks {} and "
+          "input {} is on ranks {}; move one with to_global(placement=...)",
+          op, inputs[0].placement(), i, inputs[i].placement());
+    }
+  }
+}
+
+Decision decide(const Op& op, const Attrs& attrs, std::span<const Meta> inputs, int rank) {
+  Decision decision{.op = &op, .attrs = attrs, .inputs = {inputs.begin(), inputs.end()}};
+  decision.digest = mix(digest_of(op.name), attrs.digest());
+  for (const Meta& input : inputs) decision.digest = mix(decision.digest, input.digest());
+  if (!inputs.empty()) {
+    decide_from_inputs(decision, rank);
+  } else if (attrs.meta) {
+    add_output(decision, attrs.meta, rank);
+  } else {
+    fail<TypeError>("{}: expected at least one tensor", op.name);
+  }
+  const Meta& result = decision.outputs[0].meta;
+  decision.is_global = result.is_global();
+  decision.runs_here = !decision.is_global || result.placement().contains(rank);
+  return decision;
+}
+
+std::shared_ptr<const Decision> DecisionCache::find(const Op& op, const Attrs& attrs,
+                                                    std::span<const Tensor> inputs) {
+  Digest key = mix(reinterpret_cast<uintptr_t>(&op), attrs.digest());
+  for (const Tensor& input : inputs) key = mix(key, input.meta().digest());
+  if (const auto found = decisions_.find(key); found != decisions_.end()) {
+    const Decision& known = *found->second;
+    if (known.op == &op && known.attrs == attrs &&
+        std::ranges::equal(known.inputs, inputs, {}, {}, &Tensor::meta)) {
+      return found->second;
+    }
+  }
+  std::vector<Meta> metas;
+  for (const Tensor& input : inputs) metas.push_back(input.meta());
+  auto decision = std::make_shared<const Decision>(decide(op, attrs, metas, rank_));
+  make_room(decisions_);
+  return decisions_[key] = std::move(decision);
+}
+
+PlanPtr DecisionCache::plan(const Meta& source, const Layout& target) {
+  const Digest key = mix(source.digest(), target.digest());
+  if (const auto found = plans_.find(key); found != plans_.end()) {
+    const boxing::Plan& known = *found->second;
+    if (known.source == source && known.target.layout() == target) return found->second;
+  }
+  auto plan = std::make_shared<const boxing::Plan>(boxing::plan(source, target, rank_));
+  make_room(plans_);
+  return plans_[key] = std::move(plan);
+}
+
+}  // namespace plait

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "boxing/plan.h"
+#include "worker/op.h"
+
+namespace plait {
+
+using PlanPtr = std::shared_ptr<const boxing::Plan>;
+
+/// All that follows from an op, its attributes and its inputs' metas, for one rank.
+struct Decision {
+  struct Output {
+    Meta meta;
+    /// This rank's dense region, without its address.
+    View region;
+    /// Joins the ranks' results in place, when they are not addends.
+    PlanPtr reduction;
+  };
+
+  const Op* op;
+  Attrs attrs;
+  std::vector<Meta> inputs;
+  /// The same on all ranks.
+  Digest digest;
+
+  /// Null for an input that is used as it lies.
+  std::vector<PlanPtr> boxings;
+  std::vector<Output> outputs;
+  std::vector<Window> input_windows, output_windows;
+  bool is_global = false, runs_here = true;
+  /// The op makes a partial value from nothing, and this rank is not the one to hold it.
+  bool holds_zeros = false;
+};
+
+Decision decide(const Op& op, const Attrs& attrs, std::span<const Meta> inputs, int rank);
+
+/// An Error unless the tensors are all local, or all on one placement.
+void check_one_placement(const char* op, std::span<const Meta> inputs);
+
+/// Remembers decisions and boxing plans. It starts afresh when it is full, so that shapes which
+/// never repeat cost bounded memory.
+class DecisionCache {
+ public:
+  explicit DecisionCache(int rank) : rank_(rank) {}
+
+  std::shared_ptr<const Decision> find(const Op& op, const Attrs& attrs,
+                                       std::span<const Tensor> inputs);
+  PlanPtr plan(const Meta& source, const Layout& target);
+
+ private:
+  int rank_;
+  std::unordered_map<Digest, std::shared_ptr<const Decision>> decisions_;
+  std::unordered_map<Digest, PlanPtr> plans_;
+};
+
+}  // namespace plait

@@ -1,0 +1,218 @@
+#include "worker/interpreter.h"
+
+#include "core/error.h"
+#include "kernels/elementwise.h"
+#include "worker/box.h"
+#include "worker/decorators.h"
+#include "worker/op_node.h"
+#include "worker/views.h"
+#include "worker/worker.h"
+
+namespace plait {
+namespace {
+
+/// One call of a primitive, from its decision to its results.
+class Invocation {
+ public:
+  Invocation(Worker& worker, const Op& op, std::span<const Tensor> inputs, const Attrs& attrs,
+             std::span<const Scalar> scalars)
+      : worker_(worker), op_(op), inputs_(inputs), scalars_(scalars) {
+    if (std::ssize(scalars) != op.scalars) {
+      fail<TypeError>("{}: expected {} scalars but got {}", op.name, op.scalars, scalars.size());
+    }
+    for (const Tensor& input : inputs) refresh(input);
+    decision_ = worker.decisions().find(op, attrs, inputs);
+    tracks_gradient_ = this_thread.grad_enabled && !op.stops_gradient &&
+                       is_floating(decision_->outputs[0].meta.dtype()) &&
+                       std::ranges::any_of(inputs, &Tensor::requires_grad);
+  }
+
+  /// `doomed` are tensors that the results will be copied into; `donor` gives its memory.
+  Tensors make_results(std::span<const Tensor> doomed = {}, const Tensor* donor = nullptr) {
+    return decorated([&](TensorId id) {
+      box_inputs();
+      Tensors results;
+      for (const Decision::Output& output : decision_->outputs) {
+        results.push_back(make_result(output, donor));
+        results[results.size() - 1]->birth = result_id(id, results.size() - 1);
+      }
+      const auto node = make_node(doomed);
+      if (op_.view == nullptr) run_kernel(results);
+      if (node) node->adopt(results, false);
+      return results;
+    });
+  }
+
+  void write_results(std::span<const Tensor> targets) {
+    if (targets.size() != decision_->outputs.size()) {
+      fail<TypeError>("{}: it has {} results, but was given {} tensors to write them to", op_.name,
+                      decision_->outputs.size(), targets.size());
+    }
+    bool is_direct = op_.works_in_place;
+    for (size_t i = 0; i < targets.size(); ++i) {
+      refresh(targets[i]);
+      check_fit(targets[i], decision_->outputs[i].meta);
+      const bool had_gradient = this_thread.grad_enabled && targets[i].requires_grad();
+      check_writable(op_.name, targets[i], tracks_gradient_ || had_gradient);
+      is_direct &=
+          targets[i].meta() == decision_->outputs[i].meta && (tracks_gradient_ || !had_gradient);
+    }
+    if (!is_direct) {
+      const Tensors results = make_results(targets);
+      for (size_t i = 0; i < targets.size(); ++i) worker_.ops().assign(targets[i], results[i]);
+      return;
+    }
+    decorated([&](TensorId id) {
+      box_inputs();
+      const auto node = make_node(targets);
+      set_aside_overlapping_inputs(targets);
+      run_kernel(targets);
+      for (const Tensor& target : targets) count_write(target, id);
+      if (node) node->adopt(targets, true);
+      return Tensors(targets.begin(), targets.end());
+    });
+    for (const Tensor& target : targets) write_back(target);
+  }
+
+ private:
+  template <class Bare>
+  Tensors decorated(Bare&& bare) {
+    if (!decision_->is_global) return bare(TensorId{});
+    return with_decorators({worker_, op_.name, {decision_->digest, 0}, inputs_, scalars_}, bare);
+  }
+
+  void check_fit(const Tensor& target, const Meta& result) const {
+    if (target.placement() != result.placement()) {
+      fail("{}: the result is {}, but the tensor to write it to is {}; move one with to_global()",
+           op_.name, result.layout(), target.layout());
+    }
+    if (target.shape() != result.shape()) {
+      fail(
+          "{}: output with shape {} doesn't match the result's shape {}; use the form that "
+          "returns a new tensor",
+          op_.name, target.shape(), result.shape());
+    }
+    if (kind_of(result.dtype()) > kind_of(target.dtype())) {
+      fail(
+          "{}: result type {} can't be cast to the desired output type {}; use the form that "
+          "returns a new tensor",
+          op_.name, result.dtype(), target.dtype());
+    }
+  }
+
+  void box_inputs() {
+    for (const Decision::Output& output : decision_->outputs) {
+      if (!output.reduction || !output.reduction->communicates()) continue;
+      check_may_box(op_.name, output.reduction->source, output.meta.layout());
+      check_implicit_allowed(*output.reduction, op_.name);
+    }
+    for (size_t i = 0; i < inputs_.size(); ++i) boxed_.push_back(box_input(i));
+  }
+
+  Tensor box_input(size_t i) const {
+    const PlanPtr& plan = decision_->boxings[i];
+    if (!plan) return inputs_[i];
+    for (size_t earlier = 0; earlier < i; ++earlier) {
+      if (inputs_[earlier].is(inputs_[i]) && boxed_[earlier].meta() == plan->target) {
+        return boxed_[earlier];
+      }
+    }
+    return box_for_reading(inputs_[i], *plan, op_.name);
+  }
+
+  Tensor make_result(const Decision::Output& output, const Tensor* donor) const {
+    if (op_.view != nullptr) {
+      return make_view(op_, decision_->attrs, inputs_[0], boxed_[0], output.meta, output.region);
+    }
+    if (donor != nullptr && donor->meta() == output.meta) {
+      (*donor)->storage->history = {};
+      return Tensor::on_storage(worker_, output.meta, (*donor)->storage, donor->view());
+    }
+    auto storage = std::make_shared<Storage>(worker_.allocator(), output.region.nbytes());
+    Tensor result = Tensor::on_storage(worker_, output.meta, std::move(storage), output.region);
+    result->view.data = result->storage->buffer.data();
+    return result;
+  }
+
+  std::shared_ptr<OpNode> make_node(std::span<const Tensor> doomed) const {
+    if (!tracks_gradient_) return nullptr;
+    return std::make_shared<OpNode>(decision_, inputs_, boxed_, scalars_, doomed);
+  }
+
+  /// A kernel may overwrite the element that it has just read, but no other.
+  void set_aside_overlapping_inputs(std::span<const Tensor> targets) {
+    for (size_t i = 0; i < boxed_.size() && decision_->runs_here; ++i) {
+      const View& input = boxed_[i].view();
+      const auto spoils = [&](const Tensor& target) {
+        return !same_elements(input, target.view()) && may_overlap(input, target.view());
+      };
+      if (std::ranges::any_of(targets, spoils)) boxed_[i] = boxed_[i].dense_copy();
+    }
+  }
+
+  void run_kernel(std::span<const Tensor> results) const {
+    if (!decision_->runs_here) return;
+    // Uninitialised replicas would fail the comparison of PLAIT_DEBUG.
+    if (decision_->holds_zeros || (op_.kernel == nullptr && worker_.config().debug)) {
+      return kernels::fill(worker_.stream(), 0, results[0].view());
+    }
+    if (op_.kernel == nullptr) return;
+    SmallVector<View> in, out;
+    for (const Tensor& input : boxed_) in.push_back(input.view());
+    for (const Tensor& result : results) out.push_back(result.view());
+    op_.kernel({op_, worker_.stream(), in, out, decision_->input_windows, decision_->output_windows,
+                decision_->attrs, scalars_});
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (const PlanPtr& plan = decision_->outputs[i].reduction) {
+        boxing::Move move{plan.get(), out[i], out[i], results[i].id()};
+        record_before_reduction(results[i]);
+        worker_.transfer({&move, 1}, op_.name, op_.rule.reduction);
+      }
+    }
+  }
+
+  /// A report on the reduction can then trace the result back to its inputs.
+  void record_before_reduction(const Tensor& result) const {
+    if (worker_.config().world_size == 1) return;
+    worker_.member().record(
+        {op_.name, worker_.site(), result.meta(), result.id(), {inputs_[0].id()}});
+  }
+
+  Worker& worker_;
+  const Op& op_;
+  std::span<const Tensor> inputs_;
+  std::span<const Scalar> scalars_;
+  std::shared_ptr<const Decision> decision_;
+  bool tracks_gradient_;
+  Tensors boxed_;
+};
+
+Worker& worker_of(const Op& op, std::span<const Tensor> inputs) {
+  if (inputs.empty()) fail<TypeError>("{}: expected at least one tensor", op.name);
+  return inputs[0].worker();
+}
+
+}  // namespace
+
+Tensors call_all(const Op& op, List<Tensor> inputs, const Attrs& attrs, List<Scalar> scalars) {
+  return Invocation(worker_of(op, inputs), op, inputs, attrs, scalars).make_results();
+}
+
+Tensor call_on(Worker& worker, const Op& op, const Attrs& attrs) {
+  worker.check_usable(op.name, attrs.meta.placement());
+  return Invocation(worker, op, {}, attrs, {}).make_results()[0];
+}
+
+void call_into(List<Tensor> targets, const Op& op, List<Tensor> inputs, const Attrs& attrs,
+               List<Scalar> scalars) {
+  Invocation(worker_of(op, inputs), op, inputs, attrs, scalars).write_results(targets);
+}
+
+Tensor call_reusing(const Op& op, Tensor first, const Tensor& second) {
+  const bool is_free = !this_thread.grad_enabled && first.is_exclusive();
+  const Tensor inputs[] = {std::move(first), second};
+  return Invocation(second.worker(), op, inputs, {}, {})
+      .make_results({}, is_free ? &inputs[0] : nullptr)[0];
+}
+
+}  // namespace plait

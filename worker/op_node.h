@@ -1,0 +1,36 @@
+#pragma once
+
+#include "worker/autograd.h"
+#include "worker/decision.h"
+
+namespace plait {
+
+/// The backward step of a primitive.
+class OpNode : public Node {
+ public:
+  /// It saves copies of the inputs that share memory with `doomed`, which will be overwritten.
+  OpNode(std::shared_ptr<const Decision> decision, std::span<const Tensor> inputs,
+         std::span<const Tensor> boxed, std::span<const Scalar> scalars,
+         std::span<const Tensor> doomed);
+
+  /// Becomes the source of the first result, and saves what the gradient reads of them.
+  void adopt(std::span<const Tensor> results, bool are_targets);
+
+  Tensors apply(Tensors grads, std::span<const uint8_t> needs) override;
+  void release() override;
+
+ private:
+  struct Saved {
+    Tensor value;
+    uint64_t version = 0;
+  };
+  static Saved save(const Tensor& tensor, bool copy);
+  Tensor unpack(const Saved& saved, const Edge& edge) const;
+
+  std::shared_ptr<const Decision> decision_;
+  SmallVector<Scalar> scalars_;
+  SmallVector<Saved, 3> saved_inputs_, saved_outputs_;
+  bool is_released_ = false;
+};
+
+}  // namespace plait

@@ -1,0 +1,82 @@
+#include "worker/tensor.h"
+
+#include "core/region.h"
+#include "kernels/elementwise.h"
+#include "worker/worker.h"
+
+namespace plait {
+
+Tensor Tensor::allocate(Worker& worker, const Meta& meta) {
+  View view = View::dense(nullptr, meta.dtype(), region(meta, worker.rank()).size);
+  auto storage = std::make_shared<Storage>(worker.allocator(), view.nbytes());
+  view.data = storage->buffer.data();
+  return on_storage(worker, meta, std::move(storage), view);
+}
+
+Tensor Tensor::on_storage(Worker& worker, Meta meta, std::shared_ptr<Storage> storage,
+                          const View& view) {
+  Tensor tensor;
+  tensor.state_ = std::make_shared_for_overwrite<TensorState>();
+  tensor->worker = &worker;
+  tensor->meta = std::move(meta);
+  tensor->storage = std::move(storage);
+  tensor->view = view;
+  return tensor;
+}
+
+Tensor Tensor::borrow(Worker& worker, const View& view, std::shared_ptr<void> owner) {
+  return on_storage(worker, Meta(view.shape, view.dtype),
+                    std::make_shared<Storage>(worker.allocator(), std::move(owner)), view);
+}
+
+Tensor Tensor::from_watch(const std::weak_ptr<TensorState>& watched) {
+  Tensor tensor;
+  tensor.state_ = watched.lock();
+  return tensor;
+}
+
+bool Tensor::is_held_here() const { return !is_global() || placement().contains(worker().rank()); }
+
+View Tensor::logical_view() const {
+  if (!is_global()) return {nullptr, dtype(), shape(), view().strides};
+  const std::optional<Dims>& strides = state_->logical_strides;
+  return {nullptr, dtype(), shape(), strides ? *strides : contiguous_strides(shape())};
+}
+
+std::shared_ptr<History> Tensor::share_history() const {
+  if (state_->shared_history) return state_->shared_history;
+  return {state_->storage, &state_->storage->history};
+}
+
+Tensor Tensor::alias() const {
+  Tensor same = on_storage(worker(), meta(), state_->storage, view());
+  same->logical_strides = state_->logical_strides;
+  same->birth = state_->birth;
+  same->shared_history = state_->shared_history;
+  return same;
+}
+
+Tensor Tensor::dense_copy() const {
+  Tensor copy = allocate(worker(), meta());
+  if (is_held_here()) kernels::copy(worker().stream(), view(), copy.view());
+  copy->birth = id();
+  return copy;
+}
+
+bool Tensor::is_exclusive() const {
+  return state_.use_count() == 1 && state_->storage.use_count() == 1 && !state_->link &&
+         !state_->storage->buffer.is_foreign() && view().is_contiguous() &&
+         logical_view().is_contiguous();
+}
+
+void Tensor::rebind(const Tensor& source) const {
+  state_->meta = source.meta();
+  state_->storage = source->storage;
+  state_->view = source.view();
+  state_->logical_strides = source->logical_strides;
+  state_->birth = source->birth;
+  state_->shared_history = source->shared_history;
+  state_->link = source->link;
+}
+
+}  // namespace plait

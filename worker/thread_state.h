@@ -1,0 +1,37 @@
+#pragma once
+
+#include <utility>
+
+#include "core/site.h"
+
+namespace plait {
+
+/// The modes of the code that is running on this thread.
+struct ThreadState {
+  bool grad_enabled = true;
+  bool implicit_forbidden = false;
+  /// How many global ops are in progress, one inside the other, and the name of the first.
+  int depth = 0;
+  const char* outermost_op = nullptr;
+  /// In a backward pass, the line of the op whose gradient is being computed.
+  const Site* forward_site = nullptr;
+};
+
+inline thread_local constinit ThreadState this_thread;
+
+/// Sets a variable until the end of the scope, however that ends.
+template <class T>
+class [[nodiscard]] Scoped {
+ public:
+  Scoped(T& variable, std::type_identity_t<T> value)
+      : variable_(variable), was_(std::exchange(variable, value)) {}
+  ~Scoped() { variable_ = was_; }
+  Scoped(const Scoped&) = delete;
+  Scoped& operator=(const Scoped&) = delete;
+
+ private:
+  T& variable_;
+  T was_;
+};
+
+}  // namespace plait

@@ -1,0 +1,159 @@
+#include "worker/views.h"
+
+#include "core/error.h"
+#include "kernels/elementwise.h"
+#include "worker/autograd.h"
+#include "worker/box.h"
+#include "worker/interpreter.h"
+#include "worker/thread_state.h"
+#include "worker/worker.h"
+
+namespace plait {
+namespace {
+
+bool shares_root_memory(const Tensor& tensor) {
+  return !tensor->link || tensor->link->shares_memory;
+}
+
+/// Null if `tensor` is no view, or if its base has since been given other data.
+ViewLink* live_link(const Tensor& tensor) {
+  ViewLink* link = tensor->link.get();
+  const bool is_live = link != nullptr && &link->base.history() == &tensor.history() &&
+                       link->base.is_global() == tensor.is_global();
+  return is_live ? link : nullptr;
+}
+
+bool repeats_elements(const Tensor& tensor) {
+  const View logical = tensor.logical_view();
+  for (int axis = 0; axis < logical.ndim(); ++axis) {
+    if (logical.strides[axis] == 0 && logical.shape[axis] > 1) return logical.numel() > 0;
+  }
+  return false;
+}
+
+}  // namespace
+
+ViewLink::ViewLink(Tensor base, const Op& op, Attrs attrs, bool shares_memory, bool differentiable)
+    : base(std::move(base)),
+      op(op),
+      attrs(std::move(attrs)),
+      shares_memory(shares_memory),
+      differentiable(differentiable),
+      seen(write_count(this->base)) {}
+
+ViewLink::~ViewLink() {
+  // Unlinks a long chain of views in a loop; recursion would overflow the stack.
+  while (base && base.watch().use_count() == 1 && base->link.use_count() == 1) {
+    base = std::exchange(base->link->base, {});
+  }
+}
+
+Tensor make_view(const Op& op, const Attrs& attrs, const Tensor& base, const Tensor& region,
+                 const Meta& meta, const View& dense_region) {
+  bool shares_memory = region.is(base) && shares_root_memory(base);
+  Tensor source = region;
+  std::optional<View> view = dense_region;
+  if (base.is_held_here()) view = op.view(source.view(), attrs, dense_region.shape);
+  if (!region.is(base) && source->storage == base->storage) view.reset();
+  if (!view) {
+    source = region.dense_copy();
+    view = op.view(source.view(), attrs, dense_region.shape);
+    shares_memory = false;
+  }
+  Tensor result = Tensor::on_storage(base.worker(), meta, source->storage, view.value_or(View()));
+  if (source->storage != base->storage) {
+    source->storage->write_ban =
+        "it is the region of a view that had to be boxed, so the write would not reach the base; "
+        "write to the global view instead";
+  }
+  if (source->storage != base->storage || base->shared_history) {
+    result->shared_history = base.share_history();
+  }
+  if (meta.is_global()) {
+    if (const auto logical = op.view(base.logical_view(), attrs, meta.shape())) {
+      result->logical_strides = logical->strides;
+    }
+  }
+  const bool differentiable = this_thread.grad_enabled && !op.stops_gradient;
+  if (differentiable || !shares_memory) {
+    result->link = std::make_shared<ViewLink>(base, op, attrs, shares_memory, differentiable);
+  }
+  return result;
+}
+
+void replay_view(const Tensor& view) {
+  ViewLink* link = live_link(view);
+  if (link == nullptr) {
+    view->link.reset();
+    return;
+  }
+  refresh(link->base);
+  const bool needs_edge = link->differentiable && link->base.requires_grad();
+  if (needs_edge || !link->shares_memory) {
+    const Scoped grad_mode(this_thread.grad_enabled, link->differentiable);
+    const Tensor again = call(link->op, {link->base}, link->attrs);
+    view->storage = again->storage;
+    view->view = again.view();
+    if (needs_edge) set_edge(view, again->edge);
+  }
+  link->seen = write_count(view);
+}
+
+void check_writable(const char* op, const Tensor& target, bool tracks_gradient) {
+  if (!target.is_global() && target->storage->write_ban != nullptr) {
+    fail("{}: cannot write to this tensor: {}", op, target->storage->write_ban);
+  }
+  bool is_carried = true;
+  for (const Tensor* tensor = &target;;) {
+    if (is_carried && repeats_elements(*tensor)) {
+      fail(
+          "{}: unsupported operation: more than one element of the written-to tensor refers to a "
+          "single memory location; clone() the expanded tensor first",
+          op);
+    }
+    if (tracks_gradient && tensor->requires_grad() && !(*tensor)->edge.node) {
+      fail(
+          "{}: a {}leaf Variable that requires grad is being used in an in-place operation; do it "
+          "under no_grad()",
+          op, tensor == &target ? "" : "view of a ");
+    }
+    const ViewLink* link = live_link(*tensor);
+    if (link == nullptr) return;
+    tracks_gradient &= link->differentiable;
+    is_carried = tracks_gradient || !link->shares_memory;
+    tensor = &link->base;
+  }
+}
+
+void count_write(const Tensor& target, TensorId call) {
+  ++target->storage->version;
+  if (target.is_global()) {
+    History& history = target.history();
+    history = {history.writes + 1, mix(history.digest, mix(call, target->birth))};
+  }
+  // These are about to take the write from the view, not the other way round.
+  for (const Tensor* tensor = &target; ViewLink* link = live_link(*tensor); tensor = &link->base) {
+    link->seen = write_count(target);
+  }
+}
+
+void write_back(const Tensor& target) {
+  bool tracks_gradient = this_thread.grad_enabled;
+  for (const Tensor* view = &target; const ViewLink* link = live_link(*view); view = &link->base) {
+    const Tensor& base = link->base;
+    tracks_gradient &= link->differentiable && view->requires_grad();
+    if (link->shares_memory && !tracks_gradient) continue;
+    const Scoped grad_mode(this_thread.grad_enabled, tracks_gradient);
+    const Tensor updated = link->op.write_back(base, *view, link->attrs);
+    if (!link->shares_memory) {
+      const Tensor boxed = in_layout(updated, base.layout(), link->op.name);
+      if (base.is_held_here() && !same_elements(boxed.view(), base.view())) {
+        kernels::copy(base.worker().stream(), boxed.view(), base.view());
+      }
+      ++base->storage->version;
+    }
+    if (tracks_gradient) set_edge(base, gradient_edge(updated));
+  }
+}
+
+}  // namespace plait

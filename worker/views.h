@@ -1,0 +1,52 @@
+#pragma once
+
+// Views, and writes through them.
+//
+// A view usually lies on its base's memory. One that had to be boxed cannot: it is made again when
+// the base has changed, and a write to it is carried back to the base. Autograd uses the same two
+// steps to follow a write through any view.
+
+#include "worker/op.h"
+
+namespace plait {
+
+struct ViewLink {
+  ViewLink(Tensor base, const Op& op, Attrs attrs, bool shares_memory, bool differentiable);
+  ~ViewLink();
+
+  Tensor base;
+  const Op& op;
+  Attrs attrs;
+  /// Whether the view lies on the memory of the tensor that is at the root of it all.
+  bool shares_memory;
+  bool differentiable;
+  /// The `write_count` at which the view was last up to date.
+  uint64_t seen;
+};
+
+/// Counts the writes to a tensor and its views; for a global tensor, alike on all ranks.
+inline uint64_t write_count(const Tensor& tensor) {
+  return tensor.is_global() ? tensor.history().writes : tensor->storage->version;
+}
+
+void replay_view(const Tensor& view);
+
+/// Brings a view up to date with the writes to its base. This may communicate.
+inline void refresh(const Tensor& tensor) {
+  if (tensor->link && tensor->link->seen != write_count(tensor)) replay_view(tensor);
+}
+
+/// The result of a view op. `region` is the base, or the base after boxing.
+Tensor make_view(const Op& op, const Attrs& attrs, const Tensor& base, const Tensor& region,
+                 const Meta& meta, const View& dense_region);
+
+/// Throws, before anything is written, if a write to `target` could not be carried out in full.
+void check_writable(const char* op, const Tensor& target, bool tracks_gradient);
+
+/// Counts a write to `target` by the call with that id.
+void count_write(const Tensor& target, TensorId call);
+
+/// Carries a counted write, and its gradient, to the tensors that `target` is a view of.
+void write_back(const Tensor& target);
+
+}  // namespace plait

@@ -1,0 +1,107 @@
+#include "worker/worker.h"
+
+#include "core/error.h"
+#include "worker/thread_state.h"
+
+namespace plait {
+
+Worker::Worker(JobConfig config, const BasicOps& ops, Host host)
+    : config_(std::move(config)),
+      ops_(ops),
+      host_(std::move(host)),
+      world_(Placement::first_ranks(config_.world_size)),
+      member_(config_, host_.blocked),
+      transport_(member_),
+      stream_(host_.stream_delay ? std::make_unique<Stream>(*host_.stream_delay)
+                                 : std::make_unique<Stream>()),
+      allocator_(*stream_),
+      decisions_(config_.rank) {}
+
+void Worker::check_usable(const char* op, const Placement& placement) const {
+  if (!placement) return;
+  if (placement.device() != DeviceType::kCpu) {
+    fail("{}: this build of plait has no CUDA back end; use placement(\"cpu\", ...)", op);
+  }
+  if (placement.highest_rank() >= config_.world_size) {
+    fail(
+        "{}: the placement on ranks {} names rank {}, but the world size is {}; start more ranks "
+        "with `plait launch -n {}`",
+        op, placement, placement.highest_rank(), config_.world_size, placement.highest_rank() + 1);
+  }
+}
+
+const Site* Worker::site() const {
+  if (this_thread.forward_site != nullptr) return this_thread.forward_site;
+  return host_.locate ? host_.locate() : nullptr;
+}
+
+TensorId Worker::next_assembled_id(const Placement& placement) {
+  return {mix(placement.digest(), ++assembled_[placement.digest()]), 0};
+}
+
+void Worker::transfer(std::span<boxing::Move> moves, const char* op, Reduction reduction) {
+  const Site* line = nullptr;
+  if (moves[0].plan->has_messages()) {
+    line = site();
+    follow_side_stream();
+    note(moves, line);
+  }
+  boxing::run(transport_, *stream_, moves, {op, line}, reduction);
+}
+
+Event Worker::start_transfer(std::span<boxing::Move> moves, const char* op) {
+  if (!side_stream_) side_stream_ = std::make_unique<Stream>(std::chrono::microseconds(0));
+  const Site* line = site();
+  note(moves, line);
+  side_stream_->wait(stream_->record());
+  side_work_ = boxing::run(transport_, *side_stream_, moves, {op, line});
+  return side_work_;
+}
+
+void Worker::exchange(Exchange exchange) {
+  if (exchange.sends.empty() && exchange.receives.empty()) return;
+  follow_side_stream();
+  transport_.exchange(*stream_, std::move(exchange));
+}
+
+void Worker::follow_side_stream() {
+  if (!side_stream_) return;
+  if (stream_->is_immediate()) {
+    wait(side_work_);
+  } else {
+    stream_->wait(side_work_);
+  }
+  side_work_ = {};
+}
+
+void Worker::wait(const Event& event) {
+  while (host_.blocked && !event.reached()) {
+    host_.blocked([&] { event.wait_for(std::chrono::milliseconds(100)); });
+  }
+  event.wait();
+}
+
+void Worker::synchronize() {
+  follow_side_stream();
+  wait(stream_->record());
+}
+
+void Worker::note(const TransferEvent& event) {
+  for (const auto& trace : traces_) trace->push_back(event);
+}
+
+void Worker::note(std::span<const boxing::Move> moves, const Site* site) {
+  const boxing::Plan& first = *moves[0].plan;
+  if (traces_.empty() || !first.has_messages()) return;
+  TransferEvent event{first.kind_name(), first.group, 0, 0, site};
+  for (const boxing::Move& move : moves) {
+    event.nbytes += move.plan->source.nbytes();
+    event.received += move.plan->received_bytes();
+  }
+  if (std::string_view(event.kind) == "recv" && !first.sends.empty()) {
+    note({"send", first.group, event.nbytes, 0, site});
+  }
+  note(event);
+}
+
+}  // namespace plait
