@@ -1,0 +1,217 @@
+// An elementwise op is one line here, and a functor of the same name among the kernels.
+
+#include "kernels/elementwise.h"
+
+#include <numbers>
+
+#include "core/error.h"
+#include "ops/functions.h"
+#include "ops/registry.h"
+
+namespace plait::ops {
+namespace {
+
+using G = const GradCall&;
+using Gradient = Tensors (*)(G);
+using enum Accepts;
+
+constexpr Saves kNothing{}, kInputs{.inputs = kAll}, kOutput{.outputs = kAll};
+constexpr Saves kBoth{.inputs = kAll, .outputs = kAll};
+
+struct Extras {
+  int parameters = 0;
+  bool is_linear = false;
+  std::string_view types = "T -> T";
+};
+
+bool elementwise(const char* name, int inputs, Accepts accepts, Saves saves, Gradient gradient,
+                 Extras extras = {}) {
+  constexpr std::string_view kRules[] = {"... -> ...", "..., ... -> ...", "..., ..., ... -> ..."};
+  const Op& op = define({
+      .name = name,
+      .rule = {.text = kRules[inputs - 1], .linear = extras.is_linear ? kAll : Mask{0}},
+      .types = extras.types,
+      .accepts = accepts,
+      .scalars = extras.parameters,
+      .kernel =
+          [](const KernelCall& c) {
+            kernels::MapParameters parameters;
+            std::ranges::copy(c.scalars, parameters.begin());
+            kernels::map(c.stream, *c.op.map, c.in, c.out[0], parameters);
+          },
+      .map = kernels::find_map(name),
+      .works_in_place = true,
+      .saves = saves,
+      .gradient = gradient,
+  });
+  PLAIT_ASSERT(op.map != nullptr);
+  return true;
+}
+
+bool predicate(const char* name, int inputs) {
+  return elementwise(name, inputs, kAny, kNothing, nullptr, {.types = "T -> B"});
+}
+
+/// A kernel that is the gradient of another; it has none of its own.
+bool derivative(const char* name, int parameters = 0) {
+  return elementwise(name, 2, kFloating, kNothing, nullptr, {.parameters = parameters});
+}
+
+Tensor of(std::string_view op, const Operand& x) { return apply(op, {x}); }
+Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
+  return apply("where", {condition, a, b});
+}
+
+/// The gradient by a derivative kernel, which reads the one tensor that was saved.
+Tensors by(std::string_view kernel, G g) {
+  return {apply(kernel, {g.dy, g.out.empty() ? g.in[0] : g.out[0]},
+                {g.scalars.begin(), g.scalars.end()})};
+}
+
+Tensors flat(G g) {
+  Tensors zeros;
+  for (const Meta& meta : g.input_metas) zeros.push_back(zeros_like(g.dy.worker(), meta));
+  return zeros;
+}
+
+Tensors pow_gradient(G g) {
+  const Tensor &a = g.in[0], &b = g.in[1];
+  const auto by_base = [&] {
+    return where(apply("eq", {b, 0}), 0, g.dy * b * apply("pow", {a, b - 1}));
+  };
+  const auto by_exponent = [&] {
+    const Tensor is_flat = apply("bitwise_and", {apply("eq", {a, 0}), apply("ge", {b, 0})});
+    return g.dy * where(is_flat, 0, g.out[0] * of("log", a));
+  };
+  return {g.when(0, by_base), g.when(1, by_exponent)};
+}
+
+/// A tie shares the gradient.
+Tensors extreme_gradient(std::string_view loses, G g) {
+  const Tensor share = where(apply("eq", {g.in[0], g.in[1]}), g.dy / 2, g.dy);
+  return {g.when(0,
+                 [&] {
+                   return where(apply(loses, {g.in[0], g.in[1]}), 0, share);
+                 }),
+          g.when(1, [&] {
+            return where(apply(loses, {g.in[1], g.in[0]}), 0, share);
+          })};
+}
+
+Tensors modulo_gradient(std::string_view quotient, G g) {
+  return {g.dy, g.when(1, [&] { return -g.dy * apply(quotient, {g.in[0], g.in[1]}); })};
+}
+
+/// By recurrence up to x >= 6, and the asymptotic series there; by reflection below 1/2.
+Tensor digamma(const Tensor& x) {
+  const Tensor reflects = apply("lt", {x, 0.5});
+  const Tensor start = where(reflects, 1 - x, x), z = start + 6, r = 1 / (z * z);
+  Tensor value = of("log", z) - 0.5 / z -
+                 r * (1. / 12 - r * (1. / 120 - r * (1. / 252 - r * (1. / 240 - r / 132))));
+  for (int step = 0; step < 6; ++step) value = value - 1 / (start + step);
+  return where(reflects, value - std::numbers::pi / of("tan", x * std::numbers::pi), value);
+}
+
+Tensor gaussian(const Tensor& x) { return of("exp", -(x * x)) * (2 * std::numbers::inv_sqrtpi); }
+
+// clang-format off
+[[maybe_unused]] const bool kDefined[] = {
+  elementwise("neg", 1, kNumbers, kNothing, [](G g) -> Tensors { return {-g.dy}; }, {.is_linear = true}),
+  elementwise("scale", 1, kNumbers, kNothing, [](G g) -> Tensors { return {g.dy * g.scalars[0]}; }, {1, true}),
+  elementwise("divide_by", 1, kFloating, kNothing, [](G g) -> Tensors { return {g.dy / g.scalars[0]}; }, {1, true}),
+  elementwise("add", 2, kAny, kNothing, [](G g) -> Tensors { return {g.dy, g.dy}; }, {.is_linear = true}),
+  elementwise("sub", 2, kNumbers, kNothing, [](G g) -> Tensors {
+    return {g.dy, g.when(1, [&] { return -g.dy; })};
+  }, {.is_linear = true}),
+  elementwise("mul", 2, kAny, {.partners = true}, [](G g) -> Tensors {
+    return {g.when(0, [&] { return g.dy * g.in[1]; }), g.when(1, [&] { return g.dy * g.in[0]; })};
+  }),
+  elementwise("div", 2, kFloating, {.inputs = 0b10, .partners = true}, [](G g) -> Tensors {
+    return {g.when(0, [&] { return g.dy / g.in[1]; }),
+            g.when(1, [&] { return -g.dy * (g.in[0] / g.in[1] / g.in[1]); })};
+  }),
+  elementwise("floor_divide", 2, kNumbers, kNothing, flat),
+  elementwise("trunc_divide", 2, kNumbers, kNothing, flat),
+  elementwise("remainder", 2, kNumbers, kInputs, [](G g) { return modulo_gradient("floor_divide", g); }),
+  elementwise("fmod", 2, kNumbers, kInputs, [](G g) { return modulo_gradient("trunc_divide", g); }),
+  elementwise("pow", 2, kNumbers, kBoth, pow_gradient),
+  elementwise("maximum", 2, kAny, kInputs, [](G g) { return extreme_gradient("lt", g); }),
+  elementwise("minimum", 2, kAny, kInputs, [](G g) { return extreme_gradient("gt", g); }),
+  elementwise("atan2", 2, kFloating, kInputs, [](G g) -> Tensors {
+    const Tensor common = g.dy / (g.in[0] * g.in[0] + g.in[1] * g.in[1]);
+    return {g.when(0, [&] { return common * g.in[1]; }), g.when(1, [&] { return -common * g.in[0]; })};
+  }),
+  elementwise("where", 3, kAny, {.inputs = 0b001}, [](G g) -> Tensors {
+    return {Tensor(), g.when(1, [&] { return where(g.in[0], g.dy, 0); }),
+            g.when(2, [&] { return where(g.in[0], 0, g.dy); })};
+  }, {.types = "B T T -> T"}),
+
+  elementwise("abs", 1, kNumbers, kInputs, [](G g) -> Tensors { return {g.dy * of("sign", g.in[0])}; }),
+  elementwise("sign", 1, kNumbers, kNothing, flat),
+  elementwise("floor", 1, kNumbers, kNothing, flat),
+  elementwise("ceil", 1, kNumbers, kNothing, flat),
+  elementwise("round", 1, kNumbers, kNothing, flat),
+  elementwise("trunc", 1, kNumbers, kNothing, flat),
+  elementwise("exp", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0]}; }),
+  elementwise("exp2", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0] * std::numbers::ln2}; }),
+  elementwise("expm1", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * (g.out[0] + 1)}; }),
+  elementwise("log", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / g.in[0]}; }),
+  elementwise("log2", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * std::numbers::ln2)}; }),
+  elementwise("log10", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * std::numbers::ln10)}; }),
+  elementwise("log1p", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] + 1)}; }),
+  elementwise("sqrt", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy / (g.out[0] * 2)}; }),
+  elementwise("rsqrt", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0] * g.out[0] * g.out[0] * -0.5}; }),
+  elementwise("reciprocal", 1, kFloating, kOutput, [](G g) -> Tensors { return {-g.dy * g.out[0] * g.out[0]}; }),
+  elementwise("sin", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("cos", g.in[0])}; }),
+  elementwise("cos", 1, kFloating, kInputs, [](G g) -> Tensors { return {-g.dy * of("sin", g.in[0])}; }),
+  elementwise("tan", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * (g.out[0] * g.out[0] + 1)}; }),
+  elementwise("asin", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("rsqrt", 1 - g.in[0] * g.in[0])}; }),
+  elementwise("acos", 1, kFloating, kInputs, [](G g) -> Tensors { return {-g.dy * of("rsqrt", 1 - g.in[0] * g.in[0])}; }),
+  elementwise("atan", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * g.in[0] + 1)}; }),
+  elementwise("sinh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("cosh", g.in[0])}; }),
+  elementwise("cosh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("sinh", g.in[0])}; }),
+  elementwise("asinh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("rsqrt", g.in[0] * g.in[0] + 1)}; }),
+  elementwise("acosh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("rsqrt", g.in[0] * g.in[0] - 1)}; }),
+  elementwise("atanh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (1 - g.in[0] * g.in[0])}; }),
+  elementwise("erf", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * gaussian(g.in[0])}; }),
+  elementwise("erfc", 1, kFloating, kInputs, [](G g) -> Tensors { return {-g.dy * gaussian(g.in[0])}; }),
+  elementwise("erfinv", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy / gaussian(g.out[0])}; }),
+  elementwise("lgamma", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * digamma(g.in[0])}; }),
+
+  elementwise("relu", 1, kNumbers, kOutput, [](G g) { return by("relu_grad", g); }),
+  elementwise("sigmoid", 1, kFloating, kOutput, [](G g) { return by("sigmoid_grad", g); }),
+  elementwise("tanh", 1, kFloating, kOutput, [](G g) { return by("tanh_grad", g); }),
+  elementwise("gelu", 1, kFloating, kInputs, [](G g) { return by("gelu_grad", g); }),
+  elementwise("gelu_tanh", 1, kFloating, kInputs, [](G g) { return by("gelu_tanh_grad", g); }),
+  elementwise("silu", 1, kFloating, kInputs, [](G g) { return by("silu_grad", g); }),
+  elementwise("softplus", 1, kFloating, kInputs, [](G g) { return by("softplus_grad", g); }, {2}),
+  elementwise("leaky_relu", 1, kFloating, kInputs, [](G g) { return by("leaky_relu_grad", g); }, {1}),
+  elementwise("elu", 1, kFloating, kInputs, [](G g) { return by("elu_grad", g); }, {1}),
+  elementwise("relu_grad", 2, kFloating, kInputs, [](G g) -> Tensors {
+    return {apply("relu_grad", {g.dy, g.in[1]}), flat(g)[1]};
+  }),
+  elementwise("leaky_relu_grad", 2, kFloating, kInputs, [](G g) -> Tensors {
+    return {apply("leaky_relu_grad", {g.dy, g.in[1]}, {g.scalars[0]}), flat(g)[1]};
+  }, {1}),
+  elementwise("sigmoid_grad", 2, kFloating, kInputs, [](G g) -> Tensors {
+    return {apply("sigmoid_grad", {g.dy, g.in[1]}), g.dy * g.in[0] * (1 - g.in[1] * 2)};
+  }),
+  elementwise("tanh_grad", 2, kFloating, kInputs, [](G g) -> Tensors {
+    return {apply("tanh_grad", {g.dy, g.in[1]}), g.dy * g.in[0] * g.in[1] * -2};
+  }),
+  derivative("gelu_grad"), derivative("gelu_tanh_grad"), derivative("silu_grad"),
+  derivative("softplus_grad", 2), derivative("elu_grad", 1),
+
+  predicate("eq", 2), predicate("ne", 2), predicate("lt", 2), predicate("le", 2),
+  predicate("gt", 2), predicate("ge", 2), predicate("isnan", 1), predicate("isinf", 1),
+  elementwise("bitwise_not", 1, kIntegral, kNothing, nullptr),
+  elementwise("bitwise_and", 2, kIntegral, kNothing, nullptr),
+  elementwise("bitwise_or", 2, kIntegral, kNothing, nullptr),
+  elementwise("bitwise_xor", 2, kIntegral, kNothing, nullptr),
+  elementwise("bitwise_left_shift", 2, kIntegral, kNothing, nullptr),
+  elementwise("bitwise_right_shift", 2, kIntegral, kNothing, nullptr),
+};
+// clang-format on
+
+}  // namespace
+}  // namespace plait::ops

@@ -1,0 +1,199 @@
+// The fused ops of a transformer, each with the op that is its gradient.
+
+#include "core/error.h"
+#include "kernels/attention.h"
+#include "kernels/normalize.h"
+#include "kernels/reduce.h"
+#include "ops/draw.h"
+#include "ops/registry.h"
+#include "worker/box.h"
+#include "worker/thread_state.h"
+#include "worker/views.h"
+
+namespace plait::ops {
+namespace {
+
+using G = const GradCall&;
+using K = const KernelCall&;
+
+// The integer says whether the result was the logarithm.
+const Op& kSoftmaxGrad = define({
+    .name = "softmax_grad",
+    .rule = {.text = "M... d!, M... d -> M... d"},
+    .accepts = Accepts::kFloating,
+    .ints = 1,
+    .kernel =
+        [](K c) { kernels::softmax_grad(c.stream, c.attrs.ints[0], c.in[0], c.in[1], c.out[0]); },
+});
+
+template <bool kLogarithm>
+const Op& softmax(const char* name) {
+  return define({
+      .name = name,
+      .rule = {.text = "M... d! -> M... d"},
+      .accepts = Accepts::kFloating,
+      .kernel = [](K c) { kernels::softmax(c.stream, kLogarithm, c.in[0], c.out[0]); },
+      .saves = {.outputs = kAll},
+      .gradient = [](G g) -> Tensors {
+        const Tensor& y = g.out[0];
+        if (!this_thread.grad_enabled)
+          return {call(kSoftmaxGrad, {g.dy, y}, {.ints = {kLogarithm}})};
+        // Made of primitives, so that it can be differentiated again.
+        const Dims last{y.ndim() - 1};
+        if (kLogarithm) return {g.dy - apply("exp", {y}) * sum(g.dy, last)};
+        return {y * (g.dy - sum(g.dy * y, last))};
+      },
+  });
+}
+
+[[maybe_unused]] const Op* const kSoftmaxes[] = {&softmax<false>("softmax"),
+                                                 &softmax<true>("log_softmax")};
+
+const Op& kLayerNormGrad = define({
+    .name = "layer_norm_grad",
+    .rule = {.text = "M... d!, M... d, d, M..., M... -> M... d, d, d"},
+    .types = "T T T S S -> T T T",
+    .accepts = Accepts::kFloating,
+    .kernel =
+        [](K c) {
+          kernels::layer_norm_grad(c.stream, c.in[0], c.in[1], c.in[2], c.in[3], c.in[4], c.out[0],
+                                   c.out[1], c.out[2]);
+        },
+});
+
+[[maybe_unused]] const Op& kLayerNorm = define({
+    .name = "layer_norm",
+    .rule = {.text = "M... d!, d, d -> M... d, M..., M..."},
+    .types = "T T T -> T S S",
+    .accepts = Accepts::kFloating,
+    .scalars = 1,
+    .kernel =
+        [](K c) {
+          kernels::layer_norm(c.stream, c.in[0], c.in[1], c.in[2], c.number(0), c.out[0], c.out[1],
+                              c.out[2]);
+        },
+    .saves = {.inputs = 0b011, .outputs = 0b110},
+    .gradient =
+        [](G g) {
+          return call_all(kLayerNormGrad, {g.dy, g.in[0], g.in[1], g.out[1], g.out[2]});
+        },
+});
+
+// The integer says whether it is causal. The scalars are the scale, the dropout and its draw.
+kernels::AttentionOptions attention_options(K c) {
+  const Window& rows = c.in_windows[0];
+  const int axes = rows.offset.size() - 1;
+  return {c.number(0),
+          c.attrs.ints[0] != 0,
+          c.number(1),
+          draw_of(c),
+          {rows.offset.slice(0, axes), rows.whole.slice(0, axes)}};
+}
+
+const Op& kAttentionGrad = define({
+    .name = "attention_grad",
+    .rule = {.text = "H... t e!, H... t d!, H... s! d, H... s e, H... t e, H... t -> H... t d, "
+                     "H... s d, H... s e"},
+    .types = "T T T T T S -> T T T",
+    .accepts = Accepts::kFloating,
+    .ints = 1,
+    .scalars = 4,
+    .kernel =
+        [](K c) {
+          kernels::attention_grad(c.stream, c.in[0], c.in[1], c.in[2], c.in[3], c.in[4], c.in[5],
+                                  attention_options(c), c.out[0], c.out[1], c.out[2]);
+        },
+});
+
+const Op& kAttention = define({
+    .name = "attention",
+    .rule = {.text = "H... t d!, H... s! d, H... s e! -> H... t e, H... t"},
+    .types = "T T T -> T S",
+    .accepts = Accepts::kFloating,
+    .ints = 1,
+    .scalars = 4,
+    .kernel =
+        [](K c) {
+          kernels::attention(c.stream, c.in[0], c.in[1], c.in[2], attention_options(c), c.out[0],
+                             c.out[1]);
+        },
+    .saves = {.inputs = kAll, .outputs = kAll},
+    .gradient =
+        [](G g) {
+          return call_all(kAttentionGrad, {g.dy, g.in[0], g.in[1], g.in[2], g.out[0], g.out[1]},
+                          g.attrs, {g.scalars.begin(), g.scalars.end()});
+        },
+});
+
+const Op& kRowLogSum = define({
+    .name = "row_log_sum",
+    .rule = {.text = "M... c -> M...",
+             .reduction = Reduction::kLogSumExp,
+             .note = "split classes cost an all-reduce"},
+    .types = "T -> S",
+    .accepts = Accepts::kFloating,
+    .kernel =
+        [](K c) {
+          const View column =
+              View::dense(c.out[0].data, c.out[0].dtype, c.out[0].shape.joined({1}));
+          kernels::reduce(c.stream, Reduction::kLogSumExp, c.in[0], column);
+        },
+    .stops_gradient = true,
+});
+
+kernels::IndexedAxis classes_of(const Window& logits) {
+  return {"cross_entropy", logits.whole.size() - 1, logits.offset.back(), logits.whole.back()};
+}
+
+// The integer of these two is the target that is ignored.
+const Op& kCrossEntropyGrad = define({
+    .name = "cross_entropy_grad",
+    .rule = {.text = "M..., M... c, M..., M... -> M... c"},
+    .types = "S T S I -> T",
+    .accepts = Accepts::kFloating,
+    .ints = 1,
+    .kernel =
+        [](K c) {
+          kernels::cross_entropy_grad(c.stream, c.in[0], c.in[1], c.in[2], c.in[3],
+                                      classes_of(c.in_windows[1]), c.attrs.ints[0], c.out[0]);
+        },
+});
+
+// The gradient of the logits includes what flows through their log-sum, the second input.
+const Op& kCrossEntropy = define({
+    .name = "cross_entropy",
+    .rule = {.text = "M... c, M..., M... -> M..."},
+    .types = "T S I -> S",
+    .accepts = Accepts::kFloating,
+    .ints = 1,
+    .kernel =
+        [](K c) {
+          kernels::cross_entropy(c.stream, c.in[0], c.in[1], c.in[2], classes_of(c.in_windows[0]),
+                                 c.attrs.ints[0], c.out[0]);
+        },
+    .saves = {.inputs = kAll},
+    .gradient = [](G g) -> Tensors {
+      return {call(kCrossEntropyGrad, {g.dy, g.in[0], g.in[1], g.in[2]}, g.attrs)};
+    },
+});
+
+}  // namespace
+
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, double scale, bool causal,
+                 double dropout) {
+  if (!(dropout >= 0 && dropout <= 1)) {
+    fail<ValueError>("attention: dropout must be between 0 and 1, but got {}", dropout);
+  }
+  const auto [seed, offset] = dropout > 0 ? next_draw(q, nullptr) : std::array<Scalar, 2>{};
+  return call(kAttention, {q, k, v}, {.ints = {causal}}, {scale, dropout, seed, offset});
+}
+
+Tensor cross_entropy_rows(const Tensor& logits, const Tensor& target, int64_t ignored) {
+  // Both ops read the logits, so a partial sum is reduced once, here.
+  refresh(logits);
+  const Layout summed = logits.layout().replacing(Sbp::partial_sum(), Sbp::broadcast());
+  const Tensor scores = in_layout(logits, summed, "cross_entropy");
+  return call(kCrossEntropy, {scores, call(kRowLogSum, {scores}), target}, {.ints = {ignored}});
+}
+
+}  // namespace plait::ops

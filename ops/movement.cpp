@@ -1,0 +1,131 @@
+// Ops that copy blocks of tensors into a new one.
+
+#include "core/error.h"
+#include "kernels/elementwise.h"
+#include "ops/functions.h"
+#include "ops/registry.h"
+#include "worker/box.h"
+
+namespace plait::ops {
+namespace {
+
+// For a slice, the first two integers are its start and its step.
+
+void check_slice(const ShapeCall& c, int64_t count, int64_t size) {
+  const int64_t start = c.attrs.ints[0], step = c.attrs.ints[1];
+  if (start < 0 || step < 1 || start > size ||
+      (count > 0 && (start == size || count - 1 > (size - 1 - start) / step))) {
+    fail("{}: {} elements from {} on, {} apart, do not fit a size of {}", c.op, count, start, step,
+         size);
+  }
+  c.output_shape()[c.attrs.axes[0]] = size;
+}
+
+void copy_into_slice(const KernelCall& c) {
+  const View& part = c.in.back();
+  kernels::copy(c.stream, part,
+                c.out[0].sliced(c.axis(), c.attrs.ints[0], part.shape[c.axis()], c.attrs.ints[1]));
+}
+
+Tensor slice_of_gradient(const GradCall& g) {
+  const int64_t count = g.input_metas.back().shape()[g.axis()];
+  return narrow(g.dy, g.axis(), g.attrs.ints[0], count, g.attrs.ints[1]);
+}
+
+// Puts zeros around a slice, to the size that the third integer gives.
+[[maybe_unused]] const Op& kWiden = define({
+    .name = "widen",
+    .rule = {.text = "A... _ B... -> A... _ B...", .sized = "A", .linear = kAll},
+    .axes = 1,
+    .ints = 3,
+    .refine =
+        [](const ShapeCall& c) { check_slice(c, c.shape(0)[c.attrs.axes[0]], c.attrs.ints[2]); },
+    .kernel =
+        [](const KernelCall& c) {
+          kernels::fill(c.stream, 0, c.out[0]);
+          copy_into_slice(c);
+        },
+    .gradient = [](const GradCall& g) -> Tensors { return {slice_of_gradient(g)}; },
+});
+
+const Op& kSliceScatter = define({
+    .name = "slice_scatter",
+    .rule = {.text = "A... _ B..., A... _ B... -> A... _ B...", .sized = "A", .linear = kAll},
+    .axes = 1,
+    .ints = 2,
+    .refine =
+        [](const ShapeCall& c) {
+          check_slice(c, c.shape(1)[c.attrs.axes[0]], c.shape(0)[c.attrs.axes[0]]);
+        },
+    .kernel =
+        [](const KernelCall& c) {
+          kernels::copy(c.stream, c.in[0], c.out[0]);
+          copy_into_slice(c);
+        },
+    .gradient = [](const GradCall& g) -> Tensors {
+      const Tensor part = slice_of_gradient(g);
+      const auto rest = [&] {
+        return call(kSliceScatter, {g.dy, full(g.dy.worker(), part.meta(), 0)}, g.attrs);
+      };
+      return {g.when(0, rest), part};
+    },
+});
+
+[[maybe_unused]] const Op& kCat = define({
+    .name = "cat",
+    .rule = {.text = "A... _ B...* -> A... _ B...", .sized = "A", .linear = kAll},
+    .axes = 1,
+    .refine =
+        [](const ShapeCall& c) {
+          int64_t& size = c.output_shape()[c.attrs.axes[0]] = 0;
+          for (const Meta& input : c.inputs) size += input.shape()[c.attrs.axes[0]];
+        },
+    .kernel =
+        [](const KernelCall& c) {
+          int64_t start = 0;
+          for (const View& part : c.in) {
+            kernels::copy(c.stream, part, c.out[0].sliced(c.axis(), start, part.shape[c.axis()]));
+            start += part.shape[c.axis()];
+          }
+        },
+    .gradient =
+        [](const GradCall& g) {
+          // One gather serves all the parts.
+          const Layout whole = g.dy.layout().replacing(Sbp::split(g.axis()), Sbp::broadcast());
+          const Tensor dy = in_layout(g.dy, whole, "cat");
+          Tensors parts;
+          int64_t start = 0;
+          for (size_t i = 0; i < g.input_metas.size(); ++i) {
+            const int64_t count = g.shape(i)[g.axis()];
+            parts.push_back(g.when(i, [&] { return narrow(dy, g.axis(), start, count); }));
+            start += count;
+          }
+          return parts;
+        },
+});
+
+const Op& kFlip = define({
+    .name = "flip",
+    .rule = {.text = "... -> ...", .linear = kAll, .note = "the flipped axes stay whole"},
+    .axes = -1,
+    .refine =
+        [](const ShapeCall& c) {
+          for (int64_t axis : c.attrs.axes)
+            c.factors.factors[c.factors.inputs[0][axis]].is_whole = true;
+        },
+    .kernel =
+        [](const KernelCall& c) {
+          View reversed = c.in[0];
+          for (int64_t axis : c.attrs.axes) {
+            reversed = reversed.sliced(axis, reversed.shape[axis] - 1, reversed.shape[axis], -1);
+          }
+          kernels::copy(c.stream, reversed, c.out[0]);
+        },
+    .gradient = [](const GradCall& g) -> Tensors { return {flip(g.dy, g.attrs.axes)}; },
+});
+
+}  // namespace
+
+Tensor flip(const Tensor& x, const Dims& axes) { return call(kFlip, {x}, {.axes = axes}); }
+
+}  // namespace plait::ops

@@ -1,0 +1,186 @@
+#include "core/error.h"
+#include "kernels/optimizer.h"
+#include "kernels/reduce.h"
+#include "ops/functions.h"
+#include "ops/registry.h"
+
+namespace plait::ops {
+namespace {
+
+using G = const GradCall&;
+
+void check_not_empty(const ShapeCall& c) {
+  for (int64_t axis : c.attrs.axes) {
+    if (c.shape(0)[axis] != 0) continue;
+    fail<IndexError>("{}: Expected reduction dim {} to have non-zero size, but the shape is {}",
+                     c.op, axis, c.shape(0));
+  }
+}
+
+void drop_reduced_axes(const ShapeCall& c) {
+  for (int64_t axis : c.attrs.axes) {
+    c.factors.outputs[0][axis] = Factors::kNone;
+    c.output_shape()[axis] = 1;
+  }
+}
+
+const Op& reduction(const char* name, Reduction kind, Saves saves, Tensors (*gradient)(G)) {
+  const bool needs_elements = kind == Reduction::kMax || kind == Reduction::kMin;
+  return define({
+      .name = name,
+      .rule = {.text = "... -> ...",
+               .linear = kind == Reduction::kSum ? kAll : Mask{0},
+               .reduction = kind,
+               .note = kind == Reduction::kSum ? "a split, reduced axis gives partial_sum"
+                                               : "a split, reduced axis costs an all-reduce"},
+      .accepts = kind == Reduction::kLogSumExp ? Accepts::kFloating : Accepts::kAny,
+      .axes = -1,
+      .refine = needs_elements ? +[](const ShapeCall& c) {
+        check_not_empty(c);
+        drop_reduced_axes(c);
+      } : drop_reduced_axes,
+      .kernel =
+          [](const KernelCall& c) {
+            kernels::reduce(c.stream, c.op.rule.reduction, c.in[0], c.out[0]);
+          },
+      .saves = saves,
+      .gradient = gradient,
+  });
+}
+
+constexpr Saves kBoth{.inputs = kAll, .outputs = kAll};
+
+Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
+  return apply("where", {condition, a, b});
+}
+Tensor equals(const Operand& a, const Operand& b) { return apply("eq", {a, b}); }
+
+/// Ties share the gradient.
+Tensors extreme_gradient(G g) {
+  const Tensor wins = cast(equals(g.in[0], g.out[0]), g.dy.dtype());
+  return {wins * (g.dy / sum(wins, g.attrs.axes))};
+}
+
+/// The product of the other elements, without dividing by a zero.
+Tensors product_gradient(G g) {
+  const Tensor is_zero = equals(g.in[0], 0), rest = where(is_zero, 1, g.in[0]);
+  const Tensor own_zero = cast(is_zero, DType::kInt64);
+  const Tensor others = call(find("prod"), {rest}, g.attrs) / rest;
+  return {where(equals(sum(own_zero, g.attrs.axes), own_zero), g.dy * others, 0)};
+}
+
+const Op& kSum = reduction("sum", Reduction::kSum, {},
+                           [](G g) -> Tensors { return {expand(g.dy, g.shape(0))}; });
+
+const Op& running(const char* name, Reduction kind, Saves saves, Tensors (*gradient)(G)) {
+  return define({
+      .name = name,
+      .rule = {.text = "A... n! B... -> A... n B...",
+               .sized = "A",
+               .linear = kind == Reduction::kSum ? kAll : Mask{0}},
+      .accepts = Accepts::kNumbers,
+      .axes = 1,
+      .kernel = kind == Reduction::kSum ? +[](const KernelCall& c) {
+        kernels::scan(c.stream, Reduction::kSum, c.in[0], c.axis(), c.out[0]);
+      } : +[](const KernelCall& c) {
+        kernels::scan(c.stream, Reduction::kProduct, c.in[0], c.axis(), c.out[0]);
+      },
+      .saves = saves,
+      .gradient = gradient,
+  });
+}
+
+Tensor sum_of_later(const Tensor& x, const Attrs& attrs) {
+  return flip(call(find("cumsum"), {flip(x, attrs.axes)}, attrs), attrs.axes);
+}
+
+/// Past the first zero of a row the gradient is zero; at it, that zero is taken as one.
+Tensors cumprod_gradient(G g) {
+  const Tensor& x = g.in[0];
+  const Tensor is_zero = equals(x, 0);
+  const Tensor zeros = call(find("cumsum"), {cast(is_zero, DType::kInt64)}, g.attrs);
+  const Tensor is_first = apply("bitwise_and", {is_zero, equals(zeros, 1)});
+  const Tensor skipping = call(find("cumprod"), {where(is_first, 1, x)}, g.attrs);
+  return {where(equals(zeros, 0), sum_of_later(g.dy * g.out[0], g.attrs) / where(is_zero, 1, x),
+                where(is_first, sum_of_later(g.dy * skipping, g.attrs), 0))};
+}
+
+template <Reduction kKind>
+const Op& arg_extreme(const char* name) {
+  return define({
+      .name = name,
+      .rule = {.text = "A... _ B... -> A... _ B...", .sized = "A"},
+      .types = "T -> I",
+      .axes = 1,
+      .refine =
+          [](const ShapeCall& c) {
+            check_not_empty(c);
+            drop_reduced_axes(c);
+          },
+      .kernel =
+          [](const KernelCall& c) {
+            kernels::arg_reduce(c.stream, kKind, c.in[0], c.axis(), c.out[0]);
+          },
+  });
+}
+
+[[maybe_unused]] const Op* const kOthers[] = {
+    &reduction("prod", Reduction::kProduct, {.inputs = kAll}, product_gradient),
+    &reduction("amax", Reduction::kMax, kBoth, extreme_gradient),
+    &reduction("amin", Reduction::kMin, kBoth, extreme_gradient),
+    &reduction("logsumexp", Reduction::kLogSumExp, kBoth,
+               [](G g) -> Tensors { return {g.dy * apply("exp", {g.in[0] - g.out[0]})}; }),
+    &running("cumsum", Reduction::kSum, {},
+             [](G g) -> Tensors { return {sum_of_later(g.dy, g.attrs)}; }),
+    &running("cumprod", Reduction::kProduct, kBoth, cumprod_gradient),
+    &arg_extreme<Reduction::kMax>("argmax"),
+    &arg_extreme<Reduction::kMin>("argmin"),
+};
+
+// The integers say whether it descends, and how many indices are wanted.
+[[maybe_unused]] const Op& kArgsort = define({
+    .name = "argsort",
+    .rule = {.text = "A... _ B... -> A... _ B...", .sized = "A"},
+    .types = "T -> I",
+    .axes = 1,
+    .ints = 2,
+    .refine =
+        [](const ShapeCall& c) {
+          const int64_t axis = c.attrs.axes[0], count = c.attrs.ints[1];
+          if (count < 0 || count > c.shape(0)[axis]) {
+            fail("topk: k = {} is out of range for axis {} of shape {}", count, axis, c.shape(0));
+          }
+          c.output_shape()[axis] = count;
+        },
+    .kernel =
+        [](const KernelCall& c) {
+          kernels::argsort(c.stream, c.in[0], c.axis(), c.attrs.ints[0] != 0, c.out[0]);
+        },
+});
+
+[[maybe_unused]] const Op& kSquareSum = define({
+    .name = "square_sum",
+    .rule = {.text = "... ->"},
+    .types = "T -> S",
+    .accepts = Accepts::kFloating,
+    .kernel = [](const KernelCall& c) { kernels::square_sum(c.stream, c.in[0], c.out[0]); },
+    .saves = {.inputs = kAll},
+    .gradient = [](G g) -> Tensors { return {g.in[0] * cast(g.dy * 2, g.in[0].dtype())}; },
+});
+
+}  // namespace
+
+Tensor sum(const Tensor& x, const Dims& axes) { return call(kSum, {x}, {.axes = axes}); }
+
+Tensor sum_to_shape(const Tensor& x, const Dims& shape) {
+  if (x.shape() == shape) return x;
+  const int added = x.ndim() - shape.size();
+  Dims axes;
+  for (int axis = 0; axis < x.ndim(); ++axis) {
+    if (axis < added || shape[axis - added] != x.shape()[axis]) axes.push_back(axis);
+  }
+  const Tensor total = sum(x, axes);
+  return added == 0 ? total : reshape(total, shape);
+}
+
+}  // namespace plait::ops
