@@ -1,4 +1,5 @@
 find_package(GTest REQUIRED)
+add_custom_target(test_programs)
 
 # plait_tests(FOLDER layer...) makes one test program from a folder, linked to those layers alone.
 function(plait_tests folder)
@@ -7,7 +8,8 @@ function(plait_tests folder)
     return()
   endif()
   list(TRANSFORM ARGN PREPEND plait_)
-  add_executable(${folder}_tests ${sources})
+  add_executable(${folder}_tests EXCLUDE_FROM_ALL ${sources})
+  add_dependencies(test_programs ${folder}_tests)
   target_link_libraries(${folder}_tests PRIVATE ${ARGN} GTest::gtest_main GTest::gmock)
   target_include_directories(${folder}_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   # A test is compiled for longer than it runs.

@@ -1,0 +1,60 @@
+# Every target sets up what it needs, so each works on a fresh machine.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+BIN := .venv/bin
+CXX_FILES = $(shell find core kernels control transport boxing worker ops launcher python tests bench \
+                      -name '*.cpp' -o -name '*.h')
+
+.PHONY: setup build demo test test-peers peers lint format bench sanitize clean
+
+setup: build
+
+.venv/ready: pyproject.toml scripts/system-packages.sh
+	scripts/system-packages.sh build
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python scripts/requirements.py > .venv/requirements.txt
+	$(BIN)/pip install --quiet -r .venv/requirements.txt
+	touch $@
+
+build: .venv/ready
+	flock .venv/lock scripts/build.sh
+
+demo: build
+	$(BIN)/plait launch -n 2 examples/gpt2/demo.py
+
+test: build
+	cmake --build build --parallel $(JOBS) --target test_programs
+	ctest --test-dir build --output-on-failure
+	$(BIN)/pytest --quiet --numprocesses 2 --ignore tests/peers
+
+# PyTorch and transformers get an environment of their own, so that .venv never depends on them.
+peers: build
+	flock .venv/lock scripts/peers.sh
+
+test-peers: peers
+	.peers/bin/python -m pytest --quiet tests/peers
+
+bench: peers
+	cmake --build build --parallel $(JOBS) --target bench_programs
+	$(BIN)/python bench/run.py
+
+lint: build
+	scripts/system-packages.sh lint
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build
+
+format: .venv/ready
+	clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --fix --quiet
+	$(BIN)/ruff format
+
+sanitize: .venv/ready
+	scripts/sanitize.sh address,undefined
+	scripts/sanitize.sh thread
+
+clean:
+	rm -rf build build-* .venv .peers

@@ -1,0 +1,113 @@
+#include "worker/autograd.h"
+
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/error.h"
+#include "python/binding/binding.h"
+#include "worker/backward.h"
+#include "worker/thread_state.h"
+#include "worker/views.h"
+
+namespace plait::python {
+namespace {
+
+using MaybeTensors = std::vector<std::optional<Tensor>>;
+
+/// The backward step of an `autograd.Function`.
+class FunctionNode : public Node {
+ public:
+  FunctionNode(const char* name, const std::vector<Tensor>& inputs, nb::callable backward,
+               nb::callable release)
+      : Node(default_worker(), name, inputs, Wants::kAsItArrives),
+        backward_(std::move(backward)),
+        release_(std::move(release)) {
+    for (const Tensor& input : inputs) inputs_.push_back(input.meta());
+  }
+
+  Tensors apply(Tensors grads, std::span<const uint8_t> needs) override {
+    // A saved output has no edge, which would make a cycle; it gets one when it is used.
+    const std::function attach = [self = shared_from_this()](const Tensor& saved, int output) {
+      Tensor tracked = saved.alias();
+      set_edge(tracked, {self, output});
+      return tracked;
+    };
+    const auto returned =
+        nb::cast<MaybeTensors>(backward_(std::vector(grads.begin(), grads.end()), attach));
+    Tensors results(inputs_.size());
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (const auto& grad = returned.at(i); grad && needs[i]) results[i] = fit(*grad, i);
+    }
+    return results;
+  }
+
+  void release() override { release_(); }
+
+ private:
+  Tensor fit(const Tensor& grad, size_t index) const {
+    const Meta& input = inputs_[index];
+    const int added = grad.ndim() - input.ndim();
+    bool fits = added >= 0 && grad.placement() == input.placement();
+    for (int axis = 0; fits && axis < input.ndim(); ++axis) {
+      fits = input.shape()[axis] == 1 || input.shape()[axis] == grad.shape()[added + axis];
+    }
+    if (!fits) {
+      fail("{} returned an invalid gradient for tensor {}: it is {}, but that input is {}", name,
+           index, grad.meta(), input);
+    }
+    return ops::cast(ops::sum_to_shape(grad, input.shape()), input.dtype());
+  }
+
+  std::vector<Meta> inputs_;
+  nb::callable backward_, release_;
+};
+
+std::vector<Tensor> record_function(const std::string& name, const std::vector<Tensor>& inputs,
+                                    std::vector<Tensor> outputs,
+                                    const std::vector<bool>& differentiable,
+                                    const std::vector<bool>& dirty, nb::callable backward,
+                                    nb::callable release) {
+  const auto node = std::make_shared<FunctionNode>(lasting(name), inputs, std::move(backward),
+                                                   std::move(release));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (dirty.at(i)) {
+      check_writable(lasting(name), outputs[i], true);
+    } else {
+      outputs[i] = ops::detach(outputs[i]);
+    }
+    if (!differentiable.at(i)) {
+      node->outputs.push_back(outputs[i].meta());
+      continue;
+    }
+    node->add_output(outputs[i]);
+    if (dirty[i]) write_back(outputs[i]);
+  }
+  return outputs;
+}
+
+std::vector<Tensor> run_backward(const std::vector<Tensor>& roots, const MaybeTensors& given,
+                                 bool retain_graph, bool create_graph,
+                                 const std::vector<Tensor>& inputs, bool accumulate) {
+  std::vector<Tensor> grads;
+  grads.reserve(given.size());
+  for (const auto& grad : given) grads.push_back(grad.value_or(Tensor()));
+  return backward(roots, grads, {retain_graph, create_graph, inputs, accumulate});
+}
+
+}  // namespace
+
+void bind_autograd(nb::module_& module) {
+  nb::class_<Node>(module, "Node")
+      .def("name", [](const Node& node) { return text("{}_backward", node.name); })
+      .def("__repr__", [](const Node& node) { return text("<{}_backward>", node.name); });
+  module.def("is_grad_enabled", [] { return this_thread.grad_enabled; });
+  module.def("set_grad_enabled", [](bool enabled) { this_thread.grad_enabled = enabled; });
+  module.def("backward", run_backward);
+  module.def("record_function", record_function);
+  module.def("after_backward", after_backward);
+  module.def("settle_grads", [](const std::vector<Tensor>& tensors) { settle_grads(tensors); });
+}
+
+}  // namespace plait::python

@@ -1,0 +1,68 @@
+#include "worker/casts.h"
+
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/error.h"
+#include "python/binding/binding.h"
+#include "worker/assemble.h"
+#include "worker/custom_op.h"
+
+namespace plait::python {
+namespace {
+
+using namespace nb::literals;
+
+Tensor global_to_global(const Tensor& x, const std::optional<Placement>& placement, nb::handle sbp,
+                        nb::handle grad_sbp, bool copy) {
+  if (!x.is_global()) fail("global_to_global: the input must be global; use to_global()");
+  const Placement& where = placement ? *placement : x.placement();
+  const Layout layout = sbp.is_none() ? Layout(where, x.layout().sbp()) : read_layout(where, sbp);
+  ToGlobalOptions options{.copy = copy};
+  if (!grad_sbp.is_none()) options.grad_layout = read_layout(x.placement(), grad_sbp);
+  return to_global(x, layout, options);
+}
+
+}  // namespace
+
+void bind_casts(nb::module_& module) {
+  module.def(
+      "local_to_global",
+      [](const std::optional<Tensor>& x, const Placement& placement, nb::handle sbp,
+         bool check_meta, bool copy) {
+        return local_to_global(default_worker(), x.value_or(Tensor()), read_layout(placement, sbp),
+                               {check_meta, copy});
+      },
+      "x"_a.none(), "placement"_a, "sbp"_a, "check_meta"_a, "copy"_a);
+  module.def("global_to_global", global_to_global, "x"_a, "placement"_a.none(), "sbp"_a.none(),
+             "grad_sbp"_a.none(), "copy"_a);
+  module.def("to_local", [](const Tensor& x, bool copy) {
+    return copy ? ops::clone(to_local(x)) : to_local(x);
+  });
+  module.def("whole_value", whole_value);
+  module.def("from_whole", [](const Tensor& whole, const Placement& placement, nb::handle sbp) {
+    return from_whole(whole, read_layout(placement, sbp));
+  });
+  module.def("distribute", [](const Tensor& whole, const Placement& placement, nb::handle sbp) {
+    return distribute(whole, read_layout(placement, sbp));
+  });
+  module.def("region_of", [](const Tensor& x) {
+    const Region held = region(x.meta(), x.worker().rank());
+    return nb::make_tuple(to_tuple(held.offset), to_tuple(held.size));
+  });
+  module.def("load_region_", load_region);
+
+  nb::class_<CustomOp>(module, "CustomOp")
+      .def("__init__", [](CustomOp* self, const std::string& name,
+                          const std::string& rule) { new (self) CustomOp(lasting(name), rule); })
+      .def("__call__",
+           [](const CustomOp& self, const nb::callable& body, const std::vector<Tensor>& inputs) {
+             const auto run = [&](const std::vector<Tensor>& regions) {
+               return nb::cast<std::vector<Tensor>>(body(*nb::cast(regions)));
+             };
+             return self(run, inputs);
+           });
+}
+
+}  // namespace plait::python

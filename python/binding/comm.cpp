@@ -1,0 +1,83 @@
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/error.h"
+#include "python/binding/binding.h"
+#include "worker/collectives.h"
+#include "worker/thread_state.h"
+
+namespace plait::python {
+namespace {
+
+using namespace nb::literals;
+using Parcels = std::vector<std::pair<int, Tensor>>;
+
+struct Recorder {
+  std::shared_ptr<Trace> trace = std::make_shared<Trace>();
+};
+
+/// Keeps the tensors of a transfer alive until it has been waited for.
+struct Pending {
+  Event done;
+  std::vector<Tensor> tensors;
+};
+
+std::vector<Parcel> parcels_of(const Parcels& pairs) {
+  std::vector<Parcel> parcels;
+  parcels.reserve(pairs.size());
+  for (const auto& [peer, tensor] : pairs) parcels.push_back({peer, tensor});
+  return parcels;
+}
+
+void bind_trace(nb::module_& module) {
+  using Self = const TransferEvent&;
+  nb::class_<TransferEvent>(module, "Transfer")
+      .def_prop_ro("kind", [](Self self) { return self.kind; })
+      .def_prop_ro("ranks", [](Self self) { return self.group.ranks(); })
+      .def_ro("nbytes", &TransferEvent::nbytes)
+      .def_ro("received", &TransferEvent::received)
+      .def_prop_ro("line", [](Self self) { return name_of(self.site); })
+      .def("__repr__", [](Self self) {
+        return text("Transfer({}, ranks={}, nbytes={}, received={}, line={})", self.kind,
+                    self.group, self.nbytes, self.received, self.site);
+      });
+  nb::class_<Recorder>(module, "Trace")
+      .def(nb::init<>())
+      .def("start", [](const Recorder& self) { default_worker().start_trace(self.trace); })
+      .def("stop", [](const Recorder& self) { default_worker().stop_trace(self.trace); })
+      .def_prop_ro(
+          "events", [](const Recorder& self) { return *self.trace; }, nb::rv_policy::move);
+}
+
+}  // namespace
+
+void bind_comm(nb::module_& module) {
+  bind_trace(module);
+  module.def("forbid_implicit", [](bool forbidden) {
+    return std::exchange(this_thread.implicit_forbidden, forbidden);
+  });
+  nb::class_<Pending>(module, "Pending").def("wait", [](const Pending& self) {
+    default_worker().wait(self.done);
+  });
+  module.def("all_reduce", [](const std::vector<Tensor>& tensors) { all_reduce(tensors); });
+  module.def("start_all_reduce", [](const std::vector<Tensor>& tensors) {
+    return Pending{start_all_reduce(tensors), tensors};
+  });
+  module.def(
+      "collective", [](const std::string& name, const std::string& kind, int64_t nbytes,
+                       const Parcels& sends, const Parcels& receives, bool summed, int root) {
+        run_collective(default_worker(), {lasting(name), lasting(kind), nbytes, parcels_of(sends),
+                                          parcels_of(receives), summed, root});
+      });
+  module.def("send", [](const Tensor& x, int peer, bool with_meta) { send(x, peer, with_meta); });
+  module.def(
+      "receive",
+      [](int peer, const std::optional<Tensor>& out, bool with_meta) {
+        return receive(default_worker(), peer, out.value_or(Tensor()), with_meta);
+      },
+      "peer"_a, "out"_a.none(), "with_meta"_a);
+  module.def("barrier", [] { barrier(default_worker()); });
+}
+
+}  // namespace plait::python

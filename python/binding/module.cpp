@@ -1,0 +1,129 @@
+#include <nanobind/stl/string.h>
+
+#include <set>
+#include <unordered_map>
+
+#include "core/error.h"
+#include "kernels/threads.h"
+#include "ops/registry.h"
+#include "python/binding/binding.h"
+
+namespace plait::python {
+namespace {
+
+/// The lines of one code object that have made a call, by instruction.
+struct CodeSites {
+  bool is_internal;
+  std::unordered_map<int, Site> sites;
+};
+
+bool is_in_package(PyFrameObject* frame) {
+  const auto globals = nb::steal<nb::dict>(PyFrame_GetGlobals(frame));
+  std::string name;
+  return nb::try_cast(globals.get("__name__", nb::none()), name) &&
+         (name == "plait" || name.starts_with("plait."));
+}
+
+void wait_without_gil(const std::function<void()>& wait) {
+  if (PyGILState_Check() == 0) return wait();
+  {
+    const nb::gil_scoped_release released;
+    wait();
+  }
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+void translate_errors(nb::module_& module) {
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const IndexError& error) {
+      PyErr_SetString(PyExc_IndexError, error.what());
+    } catch (const TypeError& error) {
+      PyErr_SetString(PyExc_TypeError, error.what());
+    } catch (const ValueError& error) {
+      PyErr_SetString(PyExc_ValueError, error.what());
+    } catch (const JobAborted& aborted) {
+      PyErr_SetObject(PyExc_SystemExit, nb::int_(aborted.status).ptr());
+    }
+  });
+  const auto in_package = [](nb::handle type) { type.attr("__module__") = "plait"; };
+  in_package(nb::exception<ConsistencyError>(module, "ConsistencyError", PyExc_RuntimeError));
+  in_package(nb::exception<PeerError>(module, "PeerError", PyExc_RuntimeError));
+  in_package(
+      nb::exception<RecursiveBoxingError>(module, "RecursiveBoxingError", PyExc_RuntimeError));
+}
+
+void bind_process(nb::module_& module) {
+  module.def("rank", [] { return default_worker().rank(); });
+  module.def("world_size", [] { return default_worker().config().world_size; });
+  module.def("local_rank", [] { return default_worker().config().local_rank; });
+  module.def("node_count", [] { return default_worker().config().node_count; });
+  module.def("get_num_threads", kernels::thread_count);
+  module.def("set_num_threads", [](int count) {
+    if (count < 1) fail("set_num_threads: expected a positive integer, but got {}", count);
+    kernels::set_thread_count(count);
+  });
+  module.def("memory_peak", [] { return default_worker().allocator().peak(); });
+  module.def("memory_held", [] { return default_worker().allocator().held(); });
+  module.def("reset_memory_peak", [] { default_worker().allocator().reset_peak(); });
+}
+
+}  // namespace
+
+// What follows is never destroyed: Python frees its last tensors after static objects are gone.
+
+Worker& default_worker() {
+  static auto* const worker =
+      new Worker(JobConfig::from_environment(), ops::basics(), {wait_without_gil, user_site});
+  return *worker;
+}
+
+const char* lasting(std::string_view name) {
+  static auto* const names = new std::set<std::string, std::less<>>();
+  const auto found = names->find(name);
+  return (found != names->end() ? found : names->emplace(name).first)->c_str();
+}
+
+const Site* user_site() {
+  static auto* const known = new std::unordered_map<PyCodeObject*, CodeSites>();
+  nb::object held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (held) {
+    auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
+    PyCodeObject* code = PyFrame_GetCode(frame);
+    const nb::object code_object = nb::steal(reinterpret_cast<PyObject*>(code));
+    auto entry = known->find(code);
+    if (entry == known->end()) {
+      code_object.inc_ref();  // its address must not come to mean other code
+      entry = known->emplace(code, CodeSites{is_in_package(frame), {}}).first;
+    }
+    if (!entry->second.is_internal) {
+      const auto [site, is_new] = entry->second.sites.try_emplace(PyFrame_GetLasti(frame));
+      if (is_new) {
+        const nb::object file = nb::steal(PyUnicode_EncodeFSDefault(code->co_filename));
+        site->second = {PyBytes_AsString(file.ptr()), PyFrame_GetLineNumber(frame)};
+      }
+      return &site->second;
+    }
+    held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+  }
+  return nullptr;
+}
+
+}  // namespace plait::python
+
+NB_MODULE(_C, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace plait::python;
+  // Hooks tie tensors into cycles that Python cannot see; they are freed with the process.
+  nb::set_leak_warnings(false);
+  translate_errors(module);
+  bind_process(module);
+  bind_values(module);
+  bind_autograd(module);
+  bind_tensor(module);
+  bind_arrays(module);
+  bind_ops(module);
+  bind_casts(module);
+  bind_comm(module);
+  bind_job(module);
+}

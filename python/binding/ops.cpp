@@ -1,0 +1,170 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/error.h"
+#include "ops/registry.h"
+#include "python/binding/binding.h"
+#include "worker/thread_state.h"
+
+namespace plait::python {
+namespace {
+
+using namespace nb::literals;
+using MaybeTensor = const std::optional<Tensor>&;
+
+template <class T>
+SmallVector<T> read_all(const char* op, nb::handle items, const char* wanted) {
+  SmallVector<T> values;
+  for (nb::handle item : items) {
+    T value;
+    if (!nb::try_cast(item, value)) {
+      if (PyLong_Check(item.ptr())) fail("{}: the integer {} overflows", op, nb::str(item).c_str());
+      fail<TypeError>("{}: expected {}, but got {}", op, wanted,
+                      nb::type_name(item.type()).c_str());
+    }
+    values.push_back(std::move(value));
+  }
+  return values;
+}
+
+/// Axes are those of the last input, which is the tensor that is indexed where there are indices.
+Attrs read_attrs(const Op& op, const Tensors& inputs, nb::handle axes, nb::handle ints) {
+  Attrs attrs{read_dims(axes), read_dims(ints)};
+  if (inputs.empty() || op.rule.sized == "K") return attrs;
+  for (int64_t& axis : attrs.axes)
+    axis = wrap_axis(op.name, axis, inputs[inputs.size() - 1].ndim());
+  return attrs;
+}
+
+Tensor call_op(const Op& op, const nb::args& operands, nb::handle axes, nb::handle ints,
+               nb::handle scalars, MaybeTensor out) {
+  const auto numbers = read_all<Scalar>(op.name, scalars, "a number");
+  if (op.map != nullptr) {
+    return ops::apply(op, read_all<ops::Operand>(op.name, operands, "a tensor or a number"),
+                      numbers, out.value_or(Tensor()));
+  }
+  const Tensors inputs = read_all<Tensor>(op.name, operands, "a tensor");
+  const Attrs attrs = read_attrs(op, inputs, axes, ints);
+  if (!out) return call(op, inputs, attrs, numbers);
+  call_into({*out}, op, inputs, attrs, numbers);
+  return *out;
+}
+
+void bind_op_class(nb::module_& module) {
+  const nb::tuple none;
+  nb::class_<Op>(module, "Op")
+      .def_prop_ro("name", [](const Op& op) { return op.name; })
+      .def_prop_ro("rule", [](const Op& op) { return op.rule.text; })
+      .def_prop_ro("note", [](const Op& op) { return op.rule.note; })
+      .def_prop_ro("linear", [](const Op& op) { return op.rule.linear; })
+      .def_prop_ro("is_elementwise", [](const Op& op) { return op.map != nullptr; })
+      .def_prop_ro("is_view", [](const Op& op) { return op.view != nullptr; })
+      .def_prop_ro("has_gradient", [](const Op& op) { return op.gradient != nullptr; })
+      .def("__call__", call_op, "operands"_a, "axes"_a = none, "ints"_a = none, "scalars"_a = none,
+           "out"_a = nb::none())
+      .def(
+          "outputs",
+          [](const Op& op, const nb::args& operands, nb::handle axes, nb::handle ints,
+             nb::handle scalars) {
+            const Tensors inputs = read_all<Tensor>(op.name, operands, "a tensor");
+            const Tensors results = call_all(op, inputs, read_attrs(op, inputs, axes, ints),
+                                             read_all<Scalar>(op.name, scalars, "a number"));
+            return nb::tuple(nb::cast(std::vector(results.begin(), results.end())));
+          },
+          "operands"_a, "axes"_a = none, "ints"_a = none, "scalars"_a = none);
+  module.def("op", ops::find, nb::rv_policy::reference);
+  module.def("all_ops", ops::all, nb::rv_policy::reference);
+  module.def("result_type", [](const nb::args& operands) {
+    return ops::result_type(
+        read_all<ops::Operand>("result_type", operands, "a tensor or a number"));
+  });
+}
+
+void bind_creation(nb::module_& module) {
+  module.def(
+      "empty",
+      [](nb::handle shape, DType dtype, const std::optional<Placement>& placement, nb::handle sbp) {
+        const Layout layout = placement ? read_layout(*placement, sbp) : Layout();
+        return ops::empty(default_worker(), Meta(read_dims(shape), dtype, layout));
+      },
+      "shape"_a, "dtype"_a, "placement"_a = nb::none(), "sbp"_a = nb::none());
+  const auto target = "target"_a;
+  const auto generator = "generator"_a.none();
+  module.def("fill_", ops::fill);
+  module.def("arange_", ops::arange);
+  module.def("uniform_", ops::uniform, target, "low"_a, "high"_a, generator);
+  module.def("normal_", ops::normal, target, "mean"_a, "std"_a, generator);
+  module.def("integers_", ops::integers, target, "low"_a, "high"_a, generator);
+  module.def("dropout", ops::dropout, "x"_a, "p"_a, generator);
+  module.def("copy_", ops::assign);
+  module.def("cast", ops::cast);
+}
+
+void bind_views(nb::module_& module) {
+  const auto with_dims = [&](const char* name, Tensor (*function)(const Tensor&, const Dims&)) {
+    module.def(name, [function](const Tensor& x, nb::handle dims) {
+      return function(x, read_dims(dims));
+    });
+  };
+  with_dims("reshape", ops::reshape);
+  with_dims("view", ops::view);
+  with_dims("permute", ops::permute);
+  with_dims("expand", ops::expand);
+  module.def("transpose", ops::transpose);
+  module.def("narrow", ops::narrow, "x"_a, "axis"_a, "start"_a, "count"_a, "step"_a = 1);
+}
+
+void bind_layers(nb::module_& module) {
+  module.def("matmul", ops::matmul);
+  module.def(
+      "linear",
+      [](const Tensor& x, const Tensor& weight, MaybeTensor bias) {
+        return ops::linear(x, weight, bias.value_or(Tensor()));
+      },
+      "x"_a, "weight"_a, "bias"_a.none());
+  module.def(
+      "dot",
+      [](const Tensor& a, const Tensor& b, int64_t summed_axes, MaybeTensor bias) {
+        return ops::dot(a, b, summed_axes, bias.value_or(Tensor()));
+      },
+      "a"_a, "b"_a, "summed_axes"_a, "bias"_a = nb::none());
+  module.def("attention", ops::attention);
+  module.def("cross_entropy_rows", ops::cross_entropy_rows);
+}
+
+void bind_updates(nb::module_& module) {
+  module.def("adam_", [](const Tensor& parameter, const Tensor& grad, const Tensor& average,
+                         const Tensor& square_average, double lr, double beta1, double beta2,
+                         double epsilon, double weight_decay, int64_t step, bool decoupled) {
+    const Scoped no_grad(this_thread.grad_enabled, false);
+    call_into({parameter, average, square_average}, ops::find("adam"),
+              {parameter, average, square_average, grad}, {},
+              {lr, beta1, beta2, epsilon, weight_decay, step, decoupled});
+  });
+  module.def(
+      "sgd_",
+      [](const Tensor& parameter, const Tensor& grad, MaybeTensor velocity, double lr,
+         double momentum, double dampening, double weight_decay, bool nesterov, bool first_step) {
+        const Scoped no_grad(this_thread.grad_enabled, false);
+        const Scalar options[] = {lr, momentum, dampening, weight_decay, nesterov, first_step};
+        if (!velocity)
+          return call_into({parameter}, ops::find("sgd"), {parameter, grad}, {}, options);
+        call_into({parameter, *velocity}, ops::find("sgd_momentum"), {parameter, *velocity, grad},
+                  {}, options);
+      },
+      "parameter"_a, "grad"_a, "velocity"_a.none(), "lr"_a, "momentum"_a, "dampening"_a,
+      "weight_decay"_a, "nesterov"_a, "first_step"_a);
+}
+
+}  // namespace
+
+void bind_ops(nb::module_& module) {
+  bind_op_class(module);
+  bind_creation(module);
+  bind_views(module);
+  bind_layers(module);
+  bind_updates(module);
+}
+
+}  // namespace plait::python

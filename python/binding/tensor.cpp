@@ -1,0 +1,186 @@
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/shared_ptr.h>
+
+#include "core/error.h"
+#include "ops/registry.h"
+#include "python/binding/binding.h"
+#include "worker/autograd.h"
+#include "worker/consistency.h"
+#include "worker/thread_state.h"
+#include "worker/views.h"
+
+namespace plait::python {
+namespace {
+
+// Set once, as the package is imported.
+nb::handle base_type, tensor_type, size_type;
+
+const Tensor& fresh(const Tensor& tensor) {
+  refresh(tensor);
+  return tensor;
+}
+
+const Layout& layout_of(const Tensor& tensor, const char* property) {
+  if (!tensor.is_global()) {
+    fail("Local tensor has no {} property; make it global with to_global() first", property);
+  }
+  return tensor.layout();
+}
+
+nb::object size_of_tensor(const Tensor& tensor) {
+  auto* type = reinterpret_cast<PyTypeObject*>(size_type.ptr());
+  nb::object size = nb::steal(type->tp_alloc(type, tensor.ndim()));
+  for (int axis = 0; axis < tensor.ndim(); ++axis) {
+    PyTuple_SET_ITEM(size.ptr(), axis, PyLong_FromLongLong(tensor.shape()[axis]));
+  }
+  return size;
+}
+
+void set_data(const Tensor& self, const Tensor& source) {
+  if (self.requires_grad() && !is_floating(source.dtype())) {
+    fail("data: a tensor that requires grad cannot take {} data", source.dtype());
+  }
+  if (self.is(source)) return;
+  const Scoped no_grad(this_thread.grad_enabled, false);
+  refresh(source);
+  // Only a view that had to be boxed needs its base; that base must not be this very tensor.
+  const bool is_boxed = source->link && !source->link->shares_memory;
+  const bool is_own = is_boxed && &source.history() == &self.history();
+  self.rebind(is_own ? source.dense_copy() : is_boxed ? ops::detach(source) : source.alias());
+}
+
+/// The arithmetic that is too frequent to go through Python.
+template <bool kReflected>
+void bind_operator(nb::class_<TensorBase>& tensor, const char* method, const char* name) {
+  tensor.def(
+      method,
+      [op = &ops::find(name)](const Tensor& self, const ops::Operand& other) {
+        return kReflected ? ops::apply(*op, {other, self}) : ops::apply(*op, {self, other});
+      },
+      nb::is_operator());
+}
+
+void bind_properties(nb::class_<TensorBase>& tensor) {
+  using Self = const Tensor&;
+  tensor.def_prop_ro("shape", size_of_tensor)
+      .def_prop_ro("ndim", [](Self self) { return self.ndim(); })
+      .def_prop_ro("dtype", [](Self self) { return self.dtype(); })
+      .def_prop_ro("is_global", [](Self self) { return self.is_global(); })
+      .def_prop_ro("is_local", [](Self self) { return !self.is_global(); })
+      .def_prop_ro("placement", [](Self self) { return layout_of(self, "placement").placement(); })
+      .def_prop_ro("sbp",
+                   [](Self self) {
+                     nb::list all;
+                     for (Sbp sbp : layout_of(self, "sbp").sbp()) all.append(nb::cast(Sbp(sbp)));
+                     return nb::tuple(all);
+                   })
+      .def_prop_ro("_version", [](Self self) { return self.version(); })
+      .def("_strides", [](Self self) { return to_tuple(self.logical_view().strides); })
+      .def("_set_data", set_data)
+      .def("numel", [](Self self) { return self.shape().product(); })
+      .def("data_ptr", [](Self self) { return reinterpret_cast<uintptr_t>(self.view().data); })
+      .def("is_contiguous", [](Self self) { return self.logical_view().is_contiguous(); })
+      .def("storage_offset",
+           [](Self self) -> int64_t {
+             const std::byte* start = self->storage->buffer.data();
+             if (start == nullptr || self.view().data == nullptr) return 0;
+             return (self.view().data - start) / size_of(self.dtype());
+           })
+      .def("global_id", [](Self self) { return global_id(self); })
+      .def("check_meta_consistency", [](Self self) { check_meta_consistency(self); });
+}
+
+void bind_gradients(nb::class_<TensorBase>& tensor) {
+  using Self = const Tensor&;
+  // A view of a tensor that requires no grad cannot have come to require it.
+  const auto tracked = [](Self self) -> Self {
+    for (const Tensor* view = &self; (*view)->link; view = &(*view)->link->base) {
+      if ((*view)->link->base.requires_grad()) return fresh(self);
+    }
+    return self;
+  };
+  tensor.def_prop_ro("is_leaf", [=](Self self) { return !tracked(self)->edge.node; })
+      .def_prop_ro("grad_fn", [=](Self self) { return tracked(self)->edge.node; })
+      .def_prop_rw(
+          "requires_grad", [=](Self self) { return tracked(self).requires_grad(); },
+          set_requires_grad)
+      .def_prop_rw(
+          "grad", read_grad,
+          [](Self self, const std::optional<Tensor>& grad) {
+            set_grad(self, grad.value_or(Tensor()));
+          },
+          nb::for_setter(nb::arg("grad").none()))
+      .def_prop_ro("_has_grad", has_grad)
+      .def("_zero_grad", zero_grad)
+      .def("_add_hook",
+           [](Self self, const std::function<std::optional<Tensor>(const Tensor&)>& hook) {
+             return add_grad_hook(self,
+                                  [hook](Self grad) { return hook(grad).value_or(Tensor()); });
+           })
+      .def("_add_post_accumulate_hook",
+           [](Self self, const nb::callable& hook) {
+             if (!self.requires_grad() || self->edge.node) {
+               fail(
+                   "register_post_accumulate_grad_hook: the tensor must be a leaf that requires "
+                   "grad");
+             }
+             return grad_slot(self).after_accumulation.add([hook](Self owner) { hook(owner); });
+           })
+      .def("detach", ops::detach)
+      .def("retain_grad", retain_grad);
+}
+
+}  // namespace
+
+TensorBase::~TensorBase() {
+  const auto* object = static_cast<PyObject*>(tensor->host_object);
+  if (object != nullptr && nb::inst_ptr<TensorBase>(object) == this) tensor->host_object = nullptr;
+}
+
+const Tensor* unwrap(nb::handle object) noexcept {
+  const bool is_tensor = object.type().is(tensor_type) ||
+                         PyType_IsSubtype(Py_TYPE(object.ptr()),
+                                          reinterpret_cast<PyTypeObject*>(base_type.ptr())) != 0;
+  return is_tensor && nb::inst_ready(object) ? &nb::inst_ptr<TensorBase>(object)->tensor : nullptr;
+}
+
+nb::handle wrap(const Tensor& tensor) noexcept {
+  if (!tensor) return nb::none().release();
+  // An object whose last reference is gone may still be running its finalisers.
+  if (auto* known = static_cast<PyObject*>(tensor->host_object); known && Py_REFCNT(known) > 0) {
+    return Py_NewRef(known);
+  }
+  nb::object object = nb::inst_alloc(tensor_type);
+  new (nb::inst_ptr<TensorBase>(object)) TensorBase(tensor);
+  nb::inst_mark_ready(object);
+  tensor->host_object = object.ptr();
+  return object.release();
+}
+
+void bind_tensor(nb::module_& module) {
+  nb::class_<TensorBase> tensor(module, "TensorBase");
+  base_type = tensor_type = tensor;
+  module.def("register_types", [](nb::handle tensor_class, nb::handle size_class) {
+    tensor_type = tensor_class.inc_ref();
+    size_type = size_class.inc_ref();
+  });
+  tensor.def("__init__", [](nb::pointer_and_handle<TensorBase> self, const Tensor& source) {
+    const Tensor leaf = source.alias();
+    set_data(leaf, source);
+    new (self.p) TensorBase(leaf);
+    leaf->host_object = self.h.ptr();
+  });
+  bind_properties(tensor);
+  bind_gradients(tensor);
+  bind_operator<false>(tensor, "__add__", "add");
+  bind_operator<true>(tensor, "__radd__", "add");
+  bind_operator<false>(tensor, "__sub__", "sub");
+  bind_operator<true>(tensor, "__rsub__", "sub");
+  bind_operator<false>(tensor, "__mul__", "mul");
+  bind_operator<true>(tensor, "__rmul__", "mul");
+  bind_operator<false>(tensor, "__truediv__", "div");
+  bind_operator<true>(tensor, "__rtruediv__", "div");
+  tensor.def("__matmul__", ops::matmul, nb::is_operator());
+}
+
+}  // namespace plait::python

@@ -1,0 +1,188 @@
+// Numbers, shapes, dtypes, placements, SBPs and generators.
+
+#include <nanobind/operators.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/error.h"
+#include "python/binding/binding.h"
+
+namespace plait::python {
+namespace {
+
+using namespace nb::literals;
+
+nb::object placement_helper(const char* name) {
+  return nb::module_::import_("plait._placement").attr(name);
+}
+
+void bind_dtype(nb::module_& module) {
+  nb::enum_<DType> dtype(module, "dtype");
+  for (DType one : kAllDTypes) dtype.value(name_of(one).data(), one);
+  const auto spell = [](DType self) { return text("plait.{}", self); };
+  dtype.def_prop_ro("is_floating_point", [](DType self) { return is_floating(self); })
+      .def_prop_ro("itemsize", [](DType self) { return size_of(self); });
+  for (const char* name : {"__repr__", "__str__"}) {
+    dtype.attr(name) = nb::cpp_function(spell, nb::is_method());
+  }
+  module.def("promote_types", promote);
+}
+
+void bind_placement(nb::module_& module) {
+  nb::class_<Placement>(module, "placement")
+      .def("__init__",
+           [](Placement* self, const nb::args& args, const nb::kwargs& kwargs) {
+             const nb::object parsed = placement_helper("parse")(*args, **kwargs);
+             const bool is_cuda = nb::cast<std::string>(parsed[0]) == "cuda";
+             new (self) Placement(is_cuda ? DeviceType::kCuda : DeviceType::kCpu,
+                                  nb::cast<std::vector<int>>(parsed[1]), read_dims(parsed[2]));
+           })
+      .def_static(
+          "all", [](nb::handle type) { return placement_helper("all_devices")(type); }, "type"_a)
+      .def_prop_ro("type",
+                   [](const Placement& self) { return std::string(name_of(self.device())); })
+      .def_prop_ro("ranks",
+                   [](const Placement& self) {
+                     return placement_helper("as_array")(self.ranks(), to_tuple(self.mesh()));
+                   })
+      .def(nb::self == nb::self)  // NOLINT(misc-redundant-expression)
+      .def("__hash__", [](const Placement& self) { return self.digest() >> 3; })
+      .def("__reduce__",
+           [](nb::handle self) {
+             return nb::make_tuple(self.type(),
+                                   nb::make_tuple(self.attr("type"), self.attr("ranks")));
+           })
+      .def("__repr__", [](const Placement& self) {
+        return text("plait.placement(type=\"{}\", ranks={})", self.device(), self);
+      });
+}
+
+void bind_sbp(nb::module_& module) {
+  nb::class_<Sbp>(module, "sbp")
+      .def("__init__",
+           [](Sbp* self, int code) {
+             if (code < Sbp::partial_sum().code() || code >= kMaxDims) {
+               fail<ValueError>("{} is the code of no SBP", code);
+             }
+             new (self) Sbp(Sbp::split(code));
+           })
+      .def("__call__", [](nb::handle self) { return nb::borrow(self); })
+      .def_prop_ro(
+          "split_axis",
+          [](Sbp self) { return self.is_split() ? std::optional(self.axis()) : std::nullopt; })
+      .def(nb::self == nb::self)  // NOLINT(misc-redundant-expression)
+      .def("__hash__", [](Sbp self) { return self.code() + 2; })
+      .def("__reduce__",
+           [](nb::handle self) {
+             return nb::make_tuple(self.type(), nb::make_tuple(nb::cast<Sbp>(self).code()));
+           })
+      .def("__repr__", [](Sbp self) {
+        return self.is_split() ? text("plait.sbp.split(dim={})", self.axis())
+                               : text("plait.sbp.{}", self);
+      });
+}
+
+void bind_generator(nb::module_& module) {
+  nb::class_<Generator>(module, "Generator", nb::dynamic_attr())
+      .def(
+          "__init__",
+          [](Generator* self, nb::handle device) {
+            const std::string name = nb::str(device).c_str();
+            if (name != "auto" && !name.starts_with("cpu")) {
+              fail("Generator: this build of plait has no back end for {}; use \"cpu\"", name);
+            }
+            new (self) Generator();
+          },
+          "device"_a = "cpu")
+      .def(
+          "manual_seed",
+          [](nb::handle self, nb::handle seed) {
+            const nb::object number = nb::steal(PyNumber_Long(seed.ptr()));
+            if (!number) throw nb::python_error();
+            nb::cast<Generator&>(self).seed(PyLong_AsUnsignedLongLongMask(number.ptr()));
+            return nb::borrow(self);
+          },
+          "seed"_a)
+      .def("initial_seed", &Generator::initial_seed)
+      .def("_state", [](const Generator& self) { return nb::tuple(nb::cast(self.state())); })
+      .def("_set_state", &Generator::set_state);
+  module.def(
+      "default_generator", [] { return &default_worker().generator(); }, nb::rv_policy::reference);
+}
+
+}  // namespace
+
+bool read_scalar(nb::handle object, Scalar& scalar) noexcept {
+  PyObject* number = object.ptr();
+  if (PyFloat_Check(number)) {
+    scalar = PyFloat_AS_DOUBLE(number);
+  } else if (PyBool_Check(number)) {
+    scalar = number == Py_True;
+  } else if (PyLong_Check(number)) {
+    int overflow = 0;
+    scalar = static_cast<int64_t>(PyLong_AsLongLongAndOverflow(number, &overflow));
+    return overflow == 0;
+  } else {
+    // NumPy's scalars; its arrays have a length, and are left to the caller.
+    if (!std::string_view(Py_TYPE(number)->tp_name).starts_with("numpy.") ||
+        PySequence_Check(number) != 0) {
+      return false;
+    }
+    const nb::object item = nb::steal(PyObject_CallMethod(number, "item", nullptr));
+    if (!item) PyErr_Clear();
+    return item && !item.type().is(object.type()) && read_scalar(item, scalar);
+  }
+  return true;
+}
+
+Dims read_dims(nb::handle sequence) {
+  const nb::object items =
+      nb::steal(PySequence_Fast(sequence.ptr(), "expected a sequence of ints"));
+  if (!items) throw nb::python_error();
+  Dims dims;
+  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(items.ptr()); ++i) {
+    dims.push_back(
+        PyNumber_AsSsize_t(PySequence_Fast_GET_ITEM(items.ptr(), i), PyExc_RuntimeError));
+    if (dims.back() == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  }
+  return dims;
+}
+
+Layout read_layout(const Placement& placement, nb::handle sbp) {
+  const auto read = [&](nb::handle one) {
+    Sbp value;
+    if (one.is_none() || !nb::try_cast(one, value)) {
+      fail<TypeError>(
+          "sbp must be an SBP, such as plait.sbp.split(0), or a list or tuple of them, "
+          "but got {}",
+          nb::repr(sbp).c_str());
+    }
+    return value;
+  };
+  SmallVector<Sbp, kMaxMeshAxes> all;
+  if (nb::isinstance<nb::list>(sbp) || nb::isinstance<nb::tuple>(sbp)) {
+    for (nb::handle one : sbp) all.push_back(read(one));
+  } else {
+    all.push_back(read(sbp));
+  }
+  return {placement, all};
+}
+
+nb::tuple to_tuple(const Dims& dims) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(dims.size()));
+  for (int i = 0; i < dims.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, PyLong_FromLongLong(dims[i]));
+  }
+  return tuple;
+}
+
+void bind_values(nb::module_& module) {
+  bind_dtype(module);
+  bind_placement(module);
+  bind_sbp(module);
+  bind_generator(module);
+}
+
+}  // namespace plait::python

@@ -1,0 +1,125 @@
+"""Moves between layouts, and between local and global tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from plait import _C
+
+if TYPE_CHECKING:
+    from plait._tensor import Tensor
+
+Sbps: TypeAlias = _C.sbp | Sequence[_C.sbp]
+
+
+def _check_placement(op: str, placement: object) -> None:
+    if placement is not None and not isinstance(placement, _C.placement):
+        raise TypeError(f"{op}: placement must be a plait.placement, but got {placement!r}")
+
+
+def _check_tensor(op: str, input: object) -> None:
+    if not isinstance(input, _C.TensorBase):
+        raise TypeError(f"{op}: expected a tensor, but got {type(input).__name__}")
+
+
+def local_to_global(
+    input: Tensor | None,
+    placement: _C.placement | None = None,
+    sbp: Sbps | None = None,
+    *,
+    check_meta: bool = True,
+    copy: bool = False,
+) -> Tensor:
+    """Joins the ranks' local tensors into one global tensor. All ranks call it.
+
+    Split pieces are joined in rank order and partial ones are summed. Along a broadcast axis the
+    first rank's data overwrites the others' input, unless `copy` is set.
+    """
+    if placement is None or sbp is None:
+        raise ValueError("local_to_global: a local tensor needs both a placement and an sbp")
+    _check_placement("local_to_global", placement)
+    if input is not None:
+        _check_tensor("local_to_global", input)
+        if input.is_global:
+            raise RuntimeError("local_to_global: the input is global already; use to_global()")
+    return _C.local_to_global(input, placement, sbp, bool(check_meta), bool(copy))
+
+
+def global_to_global(
+    input: Tensor,
+    placement: _C.placement | None = None,
+    sbp: Sbps | None = None,
+    *,
+    grad_sbp: Sbps | None = None,
+    check_meta: bool = False,
+    copy: bool = False,
+) -> Tensor:
+    """The same logical value in another layout. What is left out stays as it is.
+
+    The gradient returns to the input's placement, as `grad_sbp` if that is given.
+    """
+    _check_tensor("to_global", input)
+    _check_placement("to_global", placement)
+    if check_meta:
+        input.check_meta_consistency()
+    result = _C.global_to_global(input, placement, sbp, grad_sbp, bool(copy))
+    if check_meta:
+        result.check_meta_consistency()
+    return result
+
+
+def to_global(
+    input: Tensor, placement: _C.placement | None = None, sbp: Sbps | None = None, **kwargs: Any
+) -> Tensor:
+    """`global_to_global` or `local_to_global`, whichever fits the input."""
+    _check_tensor("to_global", input)
+    if input.is_global:
+        return global_to_global(input, placement, sbp, **kwargs)
+    kwargs.pop("grad_sbp", None)
+    return local_to_global(input, placement, sbp, **kwargs)
+
+
+def to_local(input: Tensor, *, copy: bool = False) -> Tensor:
+    """This rank's piece of a global tensor, on the same memory unless `copy` is set."""
+    _check_tensor("to_local", input)
+    if not input.is_global:
+        raise AssertionError("to_local: the input must be a global tensor, but it is local")
+    return _C.to_local(input, bool(copy))
+
+
+# As methods they raise other errors than the functions do, since OneFlow's do.
+
+
+def tensor_local_to_global(
+    self: Tensor,
+    placement: _C.placement | None = None,
+    sbp: Sbps | None = None,
+    *,
+    check_meta: bool = True,
+    copy: bool = False,
+) -> Tensor:
+    """Joins the ranks' local tensors into one global tensor; see `plait.local_to_global`."""
+    if placement is None or sbp is None:
+        raise _MissingLayoutError("to_global: a local tensor needs both a placement and an sbp")
+    return local_to_global(self, placement, sbp, check_meta=check_meta, copy=copy)
+
+
+def tensor_to_global(
+    self: Tensor, placement: _C.placement | None = None, sbp: Sbps | None = None, **kwargs: Any
+) -> Tensor:
+    """The tensor as a global one in this layout; see `plait.to_global`."""
+    if self.is_global:
+        return global_to_global(self, placement, sbp, **kwargs)
+    if "grad_sbp" in kwargs:
+        raise TypeError("to_global: grad_sbp is only for a tensor that is global already")
+    return tensor_local_to_global(self, placement, sbp, **kwargs)
+
+
+def tensor_to_local(self: Tensor, *, copy: bool = False) -> Tensor:
+    """This rank's piece, on the same memory unless `copy` is set."""
+    return _C.to_local(self, bool(copy))
+
+
+class _MissingLayoutError(ValueError, RuntimeError):
+    """Programs catch either of its bases."""

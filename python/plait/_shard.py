@@ -1,0 +1,83 @@
+"""Lays a whole module out over a placement."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from plait import _C, sbp
+from plait._casts import Sbps
+from plait._tensor import Tensor
+from plait.autograd import no_grad
+from plait.nn import Module
+
+_Module = TypeVar("_Module", bound=Module)
+
+
+def _names_by_tensor(module: Module) -> list[tuple[Tensor, list[str]]]:
+    """A tied tensor comes once, with all its names."""
+    found: dict[int, tuple[Tensor, list[str]]] = {}
+    for named in (module.named_parameters, module.named_buffers):
+        for name, tensor in named(remove_duplicate=False):
+            found.setdefault(id(tensor), (tensor, []))[1].append(name)
+    return list(found.values())
+
+
+def _checked_sbps(name: str, tensor: Tensor, given: Sbps, mesh_axes: int) -> tuple[_C.sbp, ...]:
+    sbps = (given,) if isinstance(given, _C.sbp) else given
+    if not isinstance(sbps, list | tuple) or not all(isinstance(one, _C.sbp) for one in sbps):
+        raise TypeError(f"shard: the rule for {name} must be an SBP or a tuple of them: {given!r}")
+    if len(sbps) != mesh_axes:
+        raise RuntimeError(
+            f"shard: the placement has {mesh_axes} axes, but the rule for {name} gives {given}"
+        )
+    for one in sbps:
+        if one.split_axis is not None and one.split_axis >= tensor.ndim:
+            raise RuntimeError(
+                f"shard: {name} has shape {tuple(tensor.shape)}, which has no axis for {one}"
+            )
+    return tuple(sbps)
+
+
+def _laid_out(tensor: Tensor, placement: _C.placement, sbps: tuple[_C.sbp, ...]) -> Tensor:
+    if tensor.is_global:
+        return _C.global_to_global(tensor, placement, sbps, None, False)
+    return _C.distribute(tensor, placement, sbps)
+
+
+def shard(
+    module: _Module, placement: _C.placement, rules: Mapping[str, Sbps] | None = None
+) -> _Module:
+    """Makes every parameter and buffer of `module` global, in place, and returns the module.
+
+    A local tensor is taken as the whole value, and that of the placement's first rank is used.
+    `rules` maps `fnmatch` patterns of names to SBPs; the first match wins, and the rest are
+    broadcast. Ties and Parameter objects are kept.
+    """
+    if not isinstance(placement, _C.placement):
+        raise TypeError(f"shard: placement must be a plait.placement, but got {placement!r}")
+    rules = rules or {}
+    tensors = _names_by_tensor(module)
+    every_name = [name for _, names in tensors for name in names]
+    for pattern in rules:
+        if not any(fnmatchcase(name, pattern) for name in every_name):
+            raise ValueError(
+                f"shard: the pattern {pattern!r} matches no parameter or buffer; their names "
+                f"start with {', '.join(every_name[:6])}"
+            )
+
+    mesh_axes = placement.ranks.ndim
+    layouts = []
+    for tensor, names in tensors:
+        matches = (rule for p, rule in rules.items() if any(fnmatchcase(n, p) for n in names))
+        given = next(matches, (sbp.broadcast,) * mesh_axes)
+        layouts.append(_checked_sbps(names[0], tensor, given, mesh_axes))
+
+    with no_grad():
+        for (tensor, _), sbps in zip(tensors, layouts, strict=True):
+            grad, tensor.grad = tensor.grad, None
+            tensor._set_data(_laid_out(tensor, placement, sbps))
+            if grad is not None:
+                tensor.grad = _laid_out(grad, placement, sbps)
+    return module

@@ -1,0 +1,176 @@
+"""Functions with a backward pass of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from plait import _C
+from plait.autograd._grad_mode import no_grad
+from plait.sbp import broadcast, partial_sum
+
+if TYPE_CHECKING:
+    from plait._tensor import Tensor
+
+
+def _zeros_maker(like: Tensor) -> Callable[[], Tensor]:
+    """It holds the tensor's meta, not its memory."""
+    shape, dtype = like.shape, like.dtype
+    placement = like.placement if like.is_global else None
+    sbps = [broadcast if one == partial_sum else one for one in like.sbp] if placement else None
+
+    def make() -> Tensor:
+        zeros = _C.empty(shape, dtype, placement, sbps)
+        _C.fill_(zeros, 0)
+        return zeros
+
+    return make
+
+
+class FunctionCtx:
+    """What `forward` leaves for `backward`. Any other attribute may be set on it too."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self._saved: tuple[Tensor | None, ...] | None = ()
+        self._versions: list[int | None] = []
+        self._tracked: Callable[[int, Tensor], Tensor] = lambda index, saved: saved
+        self._dirty: tuple[Tensor, ...] = ()
+        self._constants: tuple[Tensor, ...] = ()
+        self._materializes = True
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        """Keeps tensors for `saved_tensors`."""
+        if not all(one is None or isinstance(one, _C.TensorBase) for one in tensors):
+            raise TypeError("save_for_backward takes tensors; set other values as attributes")
+        self._saved = tensors
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        """The saved tensors; an error if one has been changed since."""
+        if self._saved is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, but the saved tensors have "
+                "been freed; pass retain_graph=True the first time"
+            )
+        for saved, version in zip(self._saved, self._versions, strict=False):
+            if saved is not None and saved._version != version:
+                raise RuntimeError(
+                    f"a saved tensor of shape {tuple(saved.shape)} has been modified by an "
+                    "inplace operation; clone() it first"
+                )
+        return tuple(
+            None if saved is None else self._tracked(index, saved)
+            for index, saved in enumerate(self._saved)
+        )
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        """Says that `forward` has changed these inputs in place, and returns them."""
+        self._dirty = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        """Says that these outputs have no gradient."""
+        self._constants = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """With False, `backward` gets None in place of zeros for an output that was not used."""
+        self._materializes = value
+
+    def _release(self) -> None:
+        if self._saved:
+            self._saved = None
+
+
+class Function:
+    """Subclass it with static `forward(ctx, ...)` and `backward(ctx, ...)`, and call `apply`."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        """Computes the outputs. No gradients are recorded inside."""
+        raise NotImplementedError("a subclass of autograd.Function must define forward")
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        """Takes a gradient for each output, and returns one, or None, for each input."""
+        raise NotImplementedError("a subclass of autograd.Function must define backward")
+
+    def __call__(self, *args: Any) -> Any:
+        raise RuntimeError(f"call {type(self).__name__}.apply(...), not an instance of the class")
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        """Runs `forward`, and records `backward` as its gradient."""
+        ctx = FunctionCtx(tuple(isinstance(a, _C.TensorBase) and a.requires_grad for a in args))
+        with no_grad():
+            if setup_context := getattr(cls, "setup_context", None):
+                result = cls.forward(*args)
+                setup_context(ctx, args, result)
+            else:
+                result = cls.forward(ctx, *args)
+        if not (_C.is_grad_enabled() and any(ctx.needs_input_grad)):
+            return result
+        outputs = _record(cls, ctx, args, list(result) if isinstance(result, tuple) else [result])
+        return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+
+def _record(
+    function: type[Function], ctx: FunctionCtx, args: tuple[Any, ...], results: list[Any]
+) -> list[Any]:
+    input_places = [i for i, arg in enumerate(args) if isinstance(arg, _C.TensorBase)]
+    output_places = [i for i, one in enumerate(results) if isinstance(one, _C.TensorBase)]
+    outputs = [results[place] for place in output_places]
+    argument_count, result_count = len(args), len(results)
+    zeros = [_zeros_maker(output) for output in outputs]
+    dirty = [any(output is one for one in ctx._dirty) for output in outputs]
+    differentiable = [
+        output.dtype.is_floating_point and not any(output is one for one in ctx._constants)
+        for output in outputs
+    ]
+    ctx._dirty = ctx._constants = ()
+
+    # A saved output is kept without its link to the node, which would be a cycle.
+    saved = list(ctx._saved or ())
+    made_here = {
+        index: number
+        for index, tensor in enumerate(saved)
+        for number, output in enumerate(outputs)
+        if tensor is output
+        and differentiable[number]
+        and (dirty[number] or not output.requires_grad)
+    }
+    ctx._saved = tuple(
+        tensor.detach() if tensor is not None and index in made_here else tensor
+        for index, tensor in enumerate(saved)
+    )
+    ctx._versions = [None if tensor is None else tensor._version for tensor in ctx._saved]
+
+    def backward(
+        grads: list[Tensor | None], attach: Callable[[Tensor, int], Tensor]
+    ) -> list[Tensor | None]:
+        given: list[Tensor | None] = [None] * result_count
+        for place, grad, make_zeros in zip(output_places, grads, zeros, strict=True):
+            given[place] = make_zeros() if grad is None and ctx._materializes else grad
+        untracked = ctx._tracked
+        ctx._tracked = lambda i, tensor: attach(tensor, made_here[i]) if i in made_here else tensor
+        try:
+            returned = function.backward(ctx, *given)
+        finally:
+            ctx._tracked = untracked
+        returned = returned if isinstance(returned, tuple | list) else (returned,)
+        extra = returned[argument_count:]
+        if len(returned) < argument_count or any(one is not None for one in extra):
+            raise RuntimeError(
+                f"{function.__name__}.backward returned {len(returned)} gradients, but forward "
+                f"has {argument_count} inputs; return None for those that have none"
+            )
+        if not all(one is None or isinstance(one, _C.TensorBase) for one in returned):
+            raise TypeError(f"{function.__name__}.backward must return tensors or None")
+        return [returned[place] for place in input_places]
+
+    inputs = [args[place] for place in input_places]
+    tracked = _C.record_function(
+        function.__name__, inputs, outputs, differentiable, dirty, backward, ctx._release
+    )
+    for place, tensor in zip(output_places, tracked, strict=True):
+        results[place] = tensor
+    return results

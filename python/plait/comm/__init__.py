@@ -1,0 +1,37 @@
+"""Collectives on local tensors, and ways to see or forbid the transfers of global ones."""
+
+from plait.comm._collectives import (
+    all_gather,
+    all_gather_into_tensor,
+    all_reduce,
+    all_to_all,
+    barrier,
+    broadcast,
+    gather,
+    recv,
+    reduce,
+    reduce_scatter,
+    reduce_scatter_tensor,
+    scatter,
+    send,
+)
+from plait.comm._trace import Trace, forbid_implicit, trace
+
+__all__ = [
+    "Trace",
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_reduce",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "forbid_implicit",
+    "gather",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+    "scatter",
+    "send",
+    "trace",
+]

@@ -1,0 +1,227 @@
+"""Collectives on local tensors. All ranks call them, but for `send` and `recv`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from plait import _C, _device
+from plait.autograd import no_grad
+
+if TYPE_CHECKING:
+    from plait._tensor import Tensor
+
+_NO_ROOT = -1
+
+
+def _check_local(op: str, *tensors: object) -> None:
+    for tensor in tensors:
+        if not isinstance(tensor, _C.TensorBase):
+            raise AssertionError(f"{op}: expected a tensor, but got {type(tensor).__name__}")
+        if tensor.is_global:
+            raise AssertionError(f"{op}: expected a local tensor; move a global one by to_global()")
+
+
+def _check_rank(op: str, rank: int) -> None:
+    if not isinstance(rank, int) or not 0 <= rank < _C.world_size():
+        raise AssertionError(f"{op}: there is no rank {rank!r} in a job of {_C.world_size()}")
+
+
+def _check_length(op: str, tensors: object) -> None:
+    if not isinstance(tensors, list | tuple) or len(tensors) != _C.world_size():
+        raise AssertionError(f"{op}: expected a list of {_C.world_size()} tensors, one a rank")
+
+
+def _check_alike(op: str, like: Tensor, tensors: Sequence[Tensor]) -> None:
+    _check_length(op, tensors)
+    _check_local(op, like, *tensors)
+    for tensor in tensors:
+        if tensor.shape != like.shape or tensor.dtype != like.dtype:
+            raise AssertionError(
+                f"{op}: all tensors must be {like.dtype} {tuple(like.shape)}, but one is "
+                f"{tensor.dtype} {tuple(tensor.shape)}"
+            )
+
+
+def _others() -> list[int]:
+    return [rank for rank in range(_C.world_size()) if rank != _C.rank()]
+
+
+def _but_own(tensors: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
+    return [(rank, tensors[rank]) for rank in _others()]
+
+
+def _with_all(tensor: Tensor) -> list[tuple[int, Tensor]]:
+    return [(rank, tensor) for rank in _others()]
+
+
+def _fresh(like: Tensor) -> list[Tensor]:
+    """A new tensor for each rank; this rank's is a copy of `like`."""
+    tensors = [_C.empty(like.shape, like.dtype) for _ in range(_C.world_size())]
+    _C.copy_(tensors[_C.rank()], like)
+    return tensors
+
+
+def _pieces(op: str, whole: Tensor, piece: Tensor) -> list[Tensor]:
+    """Views of `whole` along its first axis, each shaped as `piece` is."""
+    _check_local(op, whole, piece)
+    count = _C.world_size()
+    if not whole.ndim or whole.shape[0] % count or whole.numel() != count * piece.numel():
+        raise AssertionError(
+            f"{op}: shape {tuple(whole.shape)} is not {count} of {tuple(piece.shape)} along axis 0"
+        )
+    rows = whole.shape[0] // count
+    pieces = [_C.view(_C.narrow(whole, 0, i * rows, rows), piece.shape) for i in range(count)]
+    _check_alike(op, piece, pieces)
+    return pieces
+
+
+def all_reduce(tensor: Tensor) -> None:
+    """Replaces `tensor` by its sum over all ranks."""
+    _check_local("all_reduce", tensor)
+    _C.all_reduce([tensor])
+
+
+def broadcast(tensor: Tensor, src: int) -> None:
+    """Overwrites `tensor` with that of rank `src`."""
+    _check_local("broadcast", tensor)
+    _check_rank("broadcast", src)
+    sends, receives = (_with_all(tensor), []) if _C.rank() == src else ([], [(src, tensor)])
+    _C.collective("broadcast", "broadcast", tensor.nbytes, sends, receives, False, src)
+
+
+def _to_root(op: str, tensor: Tensor, dst: int) -> None:
+    _C.collective(op, "send", tensor.nbytes, [(dst, tensor)], [], False, dst)
+
+
+def reduce(tensor: Tensor, dst: int) -> None:
+    """Replaces the `tensor` of rank `dst` by the sum over all ranks."""
+    _check_local("reduce", tensor)
+    _check_rank("reduce", dst)
+    if _C.rank() != dst:
+        return _to_root("reduce", tensor, dst)
+    _C.collective("reduce", "recv", tensor.nbytes, [], _with_all(tensor), True, dst)
+
+
+def _all_gather(tensors: Sequence[Tensor]) -> None:
+    own = tensors[_C.rank()]
+    nbytes, sends = own.nbytes * len(tensors), _with_all(own)
+    _C.collective("all_gather", "all_gather", nbytes, sends, _but_own(tensors), False, _NO_ROOT)
+
+
+@no_grad()
+def all_gather(tensor_list: list[Tensor], tensor: Tensor) -> None:
+    """Replaces the entries of `tensor_list` by the ranks' tensors, in rank order."""
+    _check_local("all_gather", tensor)
+    _check_length("all_gather", tensor_list)
+    gathered = _fresh(tensor)
+    _all_gather(gathered)
+    tensor_list[:] = gathered
+
+
+@no_grad()
+def all_gather_into_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
+    """Joins the ranks' tensors along the first axis of `output_tensor`."""
+    pieces = _pieces("all_gather_into_tensor", output_tensor, input_tensor)
+    _C.copy_(pieces[_C.rank()], input_tensor)
+    _all_gather(pieces)
+
+
+@no_grad()
+def gather(tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int = 0) -> None:
+    """Replaces the entries of the `gather_list` of rank `dst` by the ranks' tensors."""
+    _check_local("gather", tensor)
+    _check_rank("gather", dst)
+    if _C.rank() != dst:
+        return _to_root("gather", tensor, dst)
+    _check_length("gather", gather_list)
+    assert gather_list is not None
+    gathered = _fresh(tensor)
+    _C.collective(
+        "gather", "recv", tensor.nbytes * len(gathered), [], _but_own(gathered), False, dst
+    )
+    gather_list[:] = gathered
+
+
+@no_grad()
+def scatter(tensor: Tensor, scatter_list: Sequence[Tensor] | None = None, src: int = 0) -> None:
+    """Overwrites the `tensor` of rank i with entry i of the `scatter_list` of rank `src`."""
+    _check_local("scatter", tensor)
+    _check_rank("scatter", src)
+    if _C.rank() != src:
+        return _C.collective("scatter", "recv", tensor.nbytes, [], [(src, tensor)], False, src)
+    entries = scatter_list or []
+    _check_alike("scatter", tensor, entries)
+    _C.collective(
+        "scatter", "send", tensor.nbytes * len(entries), _but_own(entries), [], False, src
+    )
+    _C.copy_(tensor, entries[src])
+
+
+@no_grad()
+def reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
+    """Overwrites the `output` of rank i with the sum of all ranks' entries i."""
+    op = "reduce_scatter"
+    _check_alike(op, output, input_list)
+    # The output may be one of the entries that are still to be sent.
+    total = _C.op("clone")(input_list[_C.rank()])
+    nbytes = output.nbytes * len(input_list)
+    _C.collective(op, op, nbytes, _but_own(input_list), _with_all(total), True, _NO_ROOT)
+    _C.copy_(output, total)
+
+
+@no_grad()
+def reduce_scatter_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
+    """`reduce_scatter` of the pieces of `input_tensor` along its first axis."""
+    reduce_scatter(output_tensor, _pieces("reduce_scatter_tensor", input_tensor, output_tensor))
+
+
+@no_grad()
+def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence[Tensor]) -> None:
+    """Overwrites output j of rank i with input i of rank j."""
+    op, inputs, outputs = "all_to_all", input_tensor_list, output_tensor_list
+    _check_length(op, inputs)
+    _check_alike(op, inputs[0], inputs)
+    _check_alike(op, inputs[0], outputs)
+    own = _C.op("clone")(inputs[_C.rank()])
+    nbytes = own.nbytes * len(inputs) ** 2
+    _C.collective(op, op, nbytes, _but_own(inputs), _but_own(outputs), False, _NO_ROOT)
+    _C.copy_(outputs[_C.rank()], own)
+
+
+def send(input: Tensor, dst: int, send_meta: bool = True) -> None:
+    """Sends a tensor to rank `dst`, with its shape and dtype unless `send_meta` is false."""
+    _check_local("send", input)
+    _check_rank("send", dst)
+    _C.send(input, dst, bool(send_meta))
+
+
+def recv(
+    src: int,
+    shape: Sequence[int] | None = None,
+    dtype: _C.dtype | None = None,
+    device: _device.device | str | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Receives what rank `src` sends. Give shape, dtype and device if it sends no meta."""
+    _check_rank("recv", src)
+    if out is not None:
+        _check_local("recv", out)
+    if shape is None and dtype is None and device is None:
+        return _C.receive(src, out, True)
+    if shape is None or dtype is None or device is None:
+        raise RuntimeError("recv: give all of shape, dtype and device, or none of them")
+    _device.check_available("recv", device)
+    if out is None:
+        out = _C.empty(shape, dtype)
+    elif out.shape != tuple(shape) or out.dtype != dtype:
+        raise RuntimeError(
+            f"recv: out is {out.dtype} {tuple(out.shape)}, but {dtype} {tuple(shape)} is expected"
+        )
+    return _C.receive(src, out, False)
+
+
+def barrier() -> None:
+    """Returns when every rank has finished its work so far and has called this."""
+    _C.barrier()

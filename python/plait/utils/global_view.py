@@ -1,0 +1,110 @@
+"""Converts whole nests of tensors, such as state dicts, between local and global."""
+
+from __future__ import annotations
+
+import copy as copying
+import pickle
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait import _C, _casts
+from plait._global_mode import current_global_mode, global_mode
+from plait._tensor import Tensor
+
+__all__ = ["current_global_mode", "global_mode", "to_global", "to_local"]
+
+_SbpChoice = _casts.Sbps | Callable[[Any, Tensor], _casts.Sbps] | None
+
+
+class _Absent(NamedTuple):
+    """Stands for a tensor on a rank that was only told the structure."""
+
+    sbp: _casts.Sbps | None
+
+
+def _map_leaves(nest: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(nest, dict):
+        mapped = copying.copy(nest)
+        mapped.update((key, _map_leaves(value, convert)) for key, value in nest.items())
+        return mapped
+    if isinstance(nest, list | tuple) and not isinstance(nest, _Absent):
+        items = [_map_leaves(item, convert) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    return convert(nest)
+
+
+def _passed_through(op: str, leaf: Any, warn: bool) -> Any:
+    if warn and leaf is not None:
+        warnings.warn(
+            f"{op}: a {type(leaf).__name__} is no tensor, and stays as it is", stacklevel=2
+        )
+    return leaf
+
+
+def _send_bytes(data: bytes, peer: int) -> None:
+    _C.send(_C.from_array(np.frombuffer(data, np.uint8)), peer, True)
+
+
+def _receive_bytes(peer: int) -> bytes:
+    return _C.to_array(_C.receive(peer, None, True)).tobytes()
+
+
+def _shared_structure(
+    input: Any, placement: _C.placement, sbp_of: Callable[[Tensor], _casts.Sbps | None]
+) -> Any:
+    """Gives the first rank's structure to the ranks outside the placement that passed None."""
+    ranks = placement.ranks.reshape(-1).tolist()
+    if _C.rank() not in ranks:
+        _send_bytes(bytes([input is None]), ranks[0])
+        return pickle.loads(_receive_bytes(ranks[0])) if input is None else input
+    if _C.rank() == ranks[0]:
+        for peer in sorted(set(range(_C.world_size())) - set(ranks)):
+            if _receive_bytes(peer)[0]:
+                outline = _map_leaves(
+                    input, lambda leaf: _Absent(sbp_of(leaf)) if isinstance(leaf, Tensor) else leaf
+                )
+                _send_bytes(pickle.dumps(outline), peer)
+    return input
+
+
+def to_global(
+    input: Any,
+    placement: _C.placement | None = None,
+    sbp: _SbpChoice = None,
+    warn_on_non_tensor_leaf: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """Converts every tensor in nested dicts, lists and tuples as `plait.to_global` does.
+
+    `sbp` may be a function of `(input, tensor)`. Ranks outside the placement may pass None, and
+    get the structure from its first rank.
+    """
+
+    def sbp_of(tensor: Tensor) -> _casts.Sbps | None:
+        return sbp(input, tensor) if callable(sbp) and not isinstance(sbp, _C.sbp) else sbp
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return _casts.to_global(leaf, placement, sbp_of(leaf), **kwargs)
+        if isinstance(leaf, _Absent):
+            options = {key: value for key, value in kwargs.items() if key != "grad_sbp"}
+            return _casts.local_to_global(None, placement, leaf.sbp, **options)
+        return _passed_through("to_global", leaf, warn_on_non_tensor_leaf)
+
+    can_be_shared = isinstance(placement, _C.placement) and placement.ranks.max() < _C.world_size()
+    nest = _shared_structure(input, placement, sbp_of) if placement and can_be_shared else input
+    return _map_leaves(nest, convert)
+
+
+def to_local(input: Any, *, copy: bool = False) -> Any:
+    """Replaces every global tensor in nested dicts, lists and tuples by this rank's piece."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return _casts.to_local(leaf, copy=copy)
+        return _passed_through("to_local", leaf, True)
+
+    return _map_leaves(input, convert)

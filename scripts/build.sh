@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Builds in build/ and installs into .venv. Python files are used where they lie.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# With the default, Ninja runs two more compilers than there are cores.
+export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+
+if [[ .venv/installed -nt pyproject.toml && -f build/build.ninja ]]; then
+  cmake --build build
+  site=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+  cmake --install build --component python --prefix "$site" > /dev/null
+  # A copy and a rename, since a running job may be using the old launcher.
+  cp build/launcher/plait .venv/bin/plait.new
+  mv .venv/bin/plait.new .venv/bin/plait
+else
+  echo "Building plait; the first time takes several minutes."
+  .venv/bin/pip install --quiet --no-build-isolation --no-deps --editable . \
+    --config-settings build-dir=build --config-settings cmake.define.PLAIT_BUILD_TESTS=ON
+  touch .venv/installed
+fi

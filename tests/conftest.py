@@ -1,0 +1,41 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+HANG_GUARD_SECONDS = 600
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Runs a script, given as a path or as source, under the launcher.
+
+    The result is a CompletedProcess with text output. Unless `check` is false, it must succeed.
+    The script can import from the tests folder.
+    """
+
+    def run(script, ranks=2, *args, env=None, flags=(), check=True, timeout=HANG_GUARD_SECONDS):
+        if not isinstance(script, Path):
+            source, script = script, tmp_path / "script.py"
+            script.write_text(textwrap.dedent(source))
+        command = [sys.executable, "-m", "plait.distributed.launch", "-n", str(ranks), *flags]
+        result = subprocess.run(
+            [*command, str(script), *map(str, args)],
+            env={**os.environ, "PYTHONPATH": str(TESTS), **(env or {})},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+            check=False,
+        )
+        if check and result.returncode != 0:
+            pytest.fail(
+                f"exit {result.returncode}\n{result.stdout}\n{result.stderr}", pytrace=False
+            )
+        return result
+
+    return run
