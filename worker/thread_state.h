@@ -17,7 +17,8 @@ struct ThreadState {
   const Site* forward_site = nullptr;
 };
 
-inline thread_local constinit ThreadState this_thread;
+// A module that hides its symbols, as the binding does, would otherwise get a copy of its own.
+[[gnu::visibility("default")]] inline thread_local constinit ThreadState this_thread;
 
 /// Sets a variable until the end of the scope, however that ends.
 template <class T>
