@@ -72,15 +72,21 @@ void each_patch(const Pooling& pooling, const View& x, const View& y, const Visi
 
 template <class T>
 int64_t place_of_maximum(const Patch& patch, const T* plane) {
-  int64_t best = patch.rows.first * patch.width + patch.columns.first;
+  // Finding the value first and its place second leaves no branch for the data to mispredict.
+  T peak = plane[patch.rows.first * patch.width + patch.columns.first];
   bool has_nan = false;
-  // Written without branches, which the data would make unpredictable.
   patch.each([&](int64_t place) {
-    const T value = plane[place];
-    best ^= (best ^ place) & -int64_t{value > plane[best]};
-    has_nan |= std::isnan(value);
+    peak = std::max(peak, plane[place]);
+    has_nan |= std::isnan(plane[place]);
   });
-  if (has_nan) patch.each([&](int64_t place) { best = std::isnan(plane[place]) ? place : best; });
+  int64_t best = INT64_MAX;
+  if (has_nan) {
+    patch.each([&](int64_t place) { best = std::isnan(plane[place]) ? place : best; });
+  } else {
+    patch.each([&](int64_t place) {
+      best = std::min(best, place + (int64_t{peak > plane[place]} << 62));
+    });
+  }
   return best;
 }
 

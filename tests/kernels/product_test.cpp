@@ -69,6 +69,10 @@ TEST_P(Product, SingleRowsAndColumns) {
   }
 }
 
+TEST_P(Product, FewRowsAgainstAHugeTranspose) {
+  check(kFloat32, 2, 8009, 131, Order::kDense, Order::kTransposed, true);
+}
+
 TEST_P(Product, NarrowTypesAccumulateInWideOnes) {
   check(kFloat16, 5, 6, 300, Order::kDense, Order::kTransposed, true);
   check(kBFloat16, 5, 6, 300, Order::kTransposed, Order::kDense, false);
