@@ -1,0 +1,54 @@
+"""From a text file to batches of tokens."""
+
+from __future__ import annotations
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+from console import BadInput
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int64]
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """A file's text, with no BOM and with plain newlines. UTF-8, -16 and -32 need no name."""
+    try:
+        if path.exists() and not path.is_file():
+            raise BadInput(f"{path} is not a regular file, which every rank could read in full")
+        data = path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+    encoding = encoding or json.detect_encoding(data)
+    advice = "name its encoding with --encoding, such as --encoding cp1252"
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
+    except LookupError:
+        raise BadInput(f"--encoding {encoding} is not a text encoding that Python knows") from None
+    except UnicodeError as error:
+        raise BadInput(f"{path} is not in {encoding} ({error}); {advice}") from None
+    if "\0" in text:
+        raise BadInput(
+            f"{path} has NUL characters when read as {encoding}; if it is text, {advice}"
+        )
+    if not text.strip():
+        raise BadInput(f"{path} is empty: it has no text to train on")
+    return text
+
+
+def check_length(path: Path, tokens: Tokens, sequence: int) -> None:
+    if len(tokens) <= sequence:
+        raise BadInput(
+            f"{path} is too short: it has {len(tokens)} tokens, and --sequence {sequence} needs "
+            f"{sequence + 1}; give more text or a smaller --sequence"
+        )
+
+
+def batch_at(tokens: Tokens, step: int, batch: int, sequence: int) -> tuple[Tokens, Tokens]:
+    """The inputs and the targets of a step, counted from 0: the text in order, round and round."""
+    starts = np.arange(step * batch, (step + 1) * batch) * sequence % (len(tokens) - sequence)
+    positions = starts[:, None] + np.arange(sequence)
+    return tokens[positions], tokens[positions + 1]
