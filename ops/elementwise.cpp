@@ -102,13 +102,13 @@ Tensors modulo_gradient(std::string_view quotient, G g) {
   return {g.dy, g.when(1, [&] { return -g.dy * apply(quotient, {g.in[0], g.in[1]}); })};
 }
 
-/// By recurrence up to x >= 6, and the asymptotic series there; by reflection below 1/2.
+/// By recurrence up to x >= 12, and the asymptotic series there; by reflection below 1/2.
 Tensor digamma(const Tensor& x) {
   const Tensor reflects = apply("lt", {x, 0.5});
-  const Tensor start = where(reflects, 1 - x, x), z = start + 6, r = 1 / (z * z);
+  const Tensor start = where(reflects, 1 - x, x), z = start + 12, r = 1 / (z * z);
   Tensor value = of("log", z) - 0.5 / z -
                  r * (1. / 12 - r * (1. / 120 - r * (1. / 252 - r * (1. / 240 - r / 132))));
-  for (int step = 0; step < 6; ++step) value = value - 1 / (start + step);
+  for (int step = 0; step < 12; ++step) value = value - 1 / (start + step);
   return where(reflects, value - std::numbers::pi / of("tan", x * std::numbers::pi), value);
 }
 
