@@ -12,6 +12,7 @@ from plait import _C, _job
 from plait import autograd as autograd
 from plait import comm as comm
 from plait import cuda as cuda
+from plait import distributed as distributed
 from plait import env as env
 from plait import linalg as linalg
 from plait import memory as memory

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from plait import _C
 from plait._dtypes import NUMPY_TYPES
-from plait._ops.conversion import copy_of_array, is_shareable
+from plait._ops.conversion import copy_of_array
+from plait._ops.layouts import PARTIAL_SUM
 from plait._tensor import Tensor
 
 Saved: TypeAlias = Tensor | NDArray[Any]
@@ -33,27 +34,24 @@ def load_into(target: Tensor, source: Saved) -> None:
     offsets, sizes = _C.region_of(target)
     spans = [slice(first, first + size) for first, size in zip(offsets, sizes, strict=True)]
     region: Any = (*spans, ...)
-    if target.is_global and _C.rank() not in target.placement.ranks:
-        block = _C.empty(sizes, target.dtype)
-    elif isinstance(source, Tensor):
-        block = source.detach()[region]
+    if isinstance(source, Tensor):
+        _C.load_region_(target, source.detach()[region])
+    elif target.is_global and PARTIAL_SUM in target.sbp:
+        _C.load_region_(target, copy_of_array("load", source[region], target.dtype))
     else:
-        block = _as_block(target, source[region])
-    _C.load_region_(target, block)
+        if target.is_local or _C.rank() in target.placement.ranks:
+            _write_array(_C.to_local(target, False) if target.is_global else target, source[region])
+        _C.copy_(target, target)  # This moves nothing, but tells autograd of the write.
 
 
-def _as_block(target: Tensor, values: NDArray[Any]) -> Tensor:
-    if is_shareable(values):
-        return _C.from_array(values)
-    # Other memory goes straight into the target's own, so that no second copy is ever held.
-    piece = _C.to_local(target, False) if target.is_global else target
-    if target.dtype in NUMPY_TYPES:
+def _write_array(piece: Tensor, values: NDArray[Any]) -> None:
+    """Converts straight into the tensor's memory, even from a read-only or misaligned array."""
+    if piece.dtype in NUMPY_TYPES:
         np.copyto(_C.to_array(piece), values, casting="unsafe")
     elif values.size <= _STAGED_ELEMENTS:
-        _C.copy_(piece, copy_of_array("load", values, target.dtype))
+        _C.copy_(piece, copy_of_array("load", values, piece.dtype))
     else:
         rows = max(1, _STAGED_ELEMENTS * len(values) // values.size)
         for first in range(0, len(values), rows):
             part = slice(first, first + rows)
-            piece[part] = copy_of_array("load", values[part], target.dtype)
-    return piece
+            piece[part] = copy_of_array("load", values[part], piece.dtype)

@@ -255,6 +255,8 @@ class Tensor(_C.TensorBase):
         return prim.abs(self)
 
     def __invert__(self) -> Tensor:
+        if self.dtype.is_floating_point:
+            raise TypeError(f"~: needs an integer or bool tensor, not {self.dtype}")
         return prim.bitwise_not(self)
 
     __reduce__ = _pickling.reduce

@@ -72,11 +72,13 @@ def test_module_matches(case):
     for parameter in theirs.parameters():
         torch.nn.init.normal_(parameter)
     ours.load_state_dict({name: x.numpy() for name, x in theirs.state_dict().items()})
+    # PyTorch's gradient of this one is a float32 constant.
+    tolerance = 1e-7 if expression == "Hardsigmoid()" else 1e-10
     for a, b in zip(
         exercise(flow, ours, arguments), exercise(torch, theirs, arguments), strict=True
     ):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        np.testing.assert_allclose(a, b, rtol=1e-10, atol=1e-10)
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=1e-10)
 
 
 def assert_same_distribution(a, b):

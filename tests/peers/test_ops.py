@@ -10,13 +10,14 @@ import torch
 
 import plait as flow
 from support import op_cases
-from support.op_inputs import DTYPES, FIXED, evaluate, input_names, make_input, output_weights
+from support.op_inputs import DTYPES, evaluate, input_names, make_input, output_weights
 
 CASES = [case for family in op_cases.FAMILIES.values() for case in family]
 # Relative to the largest element of a result: a few roundings of each dtype.
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 4e-6, "float64": 1e-12}
 # How PyTorch says that it has no kernel for a dtype. plait may have one, or refuse in its own way.
 NO_KERNEL = re.compile("not implemented for|not supported|does not support|[Uu]nsupported")
+NO_DERIVATIVE = re.compile("derivative for .* is not implemented|inplace version of")
 
 
 def dtype_name(tensor):
@@ -29,14 +30,12 @@ def strided(fw, x):
     return fw.stack([x.permute(order)] * 2, -1)[..., 1].permute(order).detach()
 
 
-def run(fw, expression, dtype, is_strided=False):
+def run(fw, expression, dtype, *, is_strided=False, with_grad=True):
     """The results of an expression, followed by the gradients of its inputs."""
     inputs = {name: make_input(fw, name, dtype) for name in input_names(expression)}
     if is_strided:
         inputs = {name: strided(fw, x) for name, x in inputs.items()}
-    leaves = [
-        x.requires_grad_() for name, x in inputs.items() if name not in FIXED and "float" in dtype
-    ]
+    leaves = [x.requires_grad_() for x in inputs.values() if with_grad and x.is_floating_point()]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         results = evaluate(fw, expression, inputs)
@@ -62,18 +61,23 @@ def assert_same(ours, theirs, dtype):
     np.testing.assert_allclose(ours.double().numpy(), expected, rtol=0, atol=tolerance * scale)
 
 
-def compare(expression, dtype):
+def compare(expression, dtype, with_grad=True):
+    """Returns whether PyTorch had a result to compare with."""
     try:
-        expected = run(torch, expression, dtype)
+        expected = run(torch, expression, dtype, with_grad=with_grad)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        if with_grad and NO_DERIVATIVE.search(str(error)):
+            return compare(expression, dtype, with_grad=False)
         if not NO_KERNEL.search(str(error)):
             with pytest.raises(type(error)):
                 run(flow, expression, dtype)
         return False
+    # PyTorch's gradient of this one is a float32 constant.
+    precision = "float32" if "hardsigmoid" in expression and dtype == "float64" else dtype
     for is_strided in (False, True):
-        results = run(flow, expression, dtype, is_strided)
+        results = run(flow, expression, dtype, is_strided=is_strided, with_grad=with_grad)
         for ours, theirs in zip(results, expected, strict=True):
-            assert_same(ours, theirs, dtype)
+            assert_same(ours, theirs, precision)
     return True
 
 
@@ -93,7 +97,7 @@ def test_result_and_gradient_match_in_every_dtype(expression):
 def test_bad_input_raises_the_same_type(expression):
     with pytest.raises(Exception) as theirs:
         run(torch, expression, "float32")
-    with pytest.raises(theirs.type):
+    with pytest.raises(RuntimeError if "not implemented for" in str(theirs.value) else theirs.type):
         run(flow, expression, "float32")
 
 
@@ -109,7 +113,7 @@ CONSTRUCTIONS = op_cases._split("""
     fw.tensor(np.arange(6, dtype=np.int8).reshape(2, 3).T); fw.tensor([1.7], dtype=fw.int64)
     fw.tensor([0.1], dtype=fw.float64); fw.tensor([1.1], dtype=fw.bfloat16); fw.tensor(range(3))
     fw.tensor([fw.tensor(1.5), fw.tensor(2.0)]); fw.tensor(fw.ones(2).long())
-    fw.tensor([2**62 + 1]); fw.as_tensor([1.5]); fw.as_tensor(np.ones(2), fw.int32)
+    fw.tensor([2**62 + 1]); fw.as_tensor([1.5]); fw.as_tensor(np.ones(2), dtype=fw.int32)
     fw.from_numpy(np.ones((2, 3))[:, ::2]); fw.from_dlpack(np.arange(3)); fw.Tensor([1, 2])
     fw.Tensor(); fw.Tensor(2, 0); fw.LongTensor([1]); fw.BoolTensor([1]); fw.ByteTensor([1])
     fw.CharTensor([1]); fw.ShortTensor([1]); fw.IntTensor([1]); fw.HalfTensor([1])
@@ -176,7 +180,8 @@ def test_every_function_that_pytorch_has_is_compared():
     pairs = [(flow, torch), (flow.nn, torch.nn), (flow.nn.functional, torch.nn.functional)]
     pairs += [(flow.nn.init, torch.nn.init), (flow.optim, torch.optim), (flow.linalg, torch.linalg)]
     pairs += [(flow.optim.lr_scheduler, torch.optim.lr_scheduler)]
-    families = ("plait._ops", "plait.nn.", "plait.optim", "plait.linalg")
+    families = ("plait._ops", "plait.nn.functional", "plait.nn.modules", "plait.nn.init")
+    families += ("plait.optim", "plait.linalg")
     shared = {
         name
         for ours, theirs in pairs

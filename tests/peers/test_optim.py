@@ -72,10 +72,11 @@ def test_optimizer_goes_on_from_a_pytorch_state(expression):
     CosineAnnealingLR(o, 30); CosineAnnealingWarmRestarts(o, 3)
     CosineAnnealingWarmRestarts(o, 2, 2, 0.01); LambdaLR(o, lambda n: n / 4)
     LambdaLR(o, [lambda n: 0.9**n, lambda n: 2]); ChainedScheduler([LinearLR(o), StepLR(o, 4)])
-    SequentialLR(o, [LinearLR(o, 0.1, total_iters=3), CosineAnnealingLR(o, 6), ConstantLR(o)], [3, 11])
+    SequentialLR(o, [LinearLR(o, 0.1, 1, 3), CosineAnnealingLR(o, 6), ConstantLR(o)], [3, 11])
     ReduceLROnPlateau(o, patience=1, cooldown=1, min_lr=1e-3)
     ReduceLROnPlateau(o, "max", 0.5, 0, 0.5, "abs"); (StepLR(o, 2), StepLR(o, 2, 0.5, 3))[1]
-    (StepLR(o, 2), CosineAnnealingLR(o, 9, 0, 3))[1]
+    (StepLR(o, 2), CosineAnnealingLR(o, 9, 0, 3))[1]; (StepLR(o, 2), LinearLR(o, last_epoch=1))[1]
+    (StepLR(o, 2), ExponentialLR(o, 0.5, 1))[1]
     """),
 )
 def test_schedule_matches(expression):

@@ -11,6 +11,7 @@ import warnings
 import numpy as np
 
 import plait as flow
+from plait._loading import load_into
 from plait.sbp import broadcast, partial_sum, split
 from support import op_cases
 from support.op_inputs import FIXED, evaluate, input_names, make_input, output_weights
@@ -24,8 +25,8 @@ def choices(x):
 
 def lay_out(whole, placement, sbps):
     """`whole` as a global tensor whose partial sums are unequal and of mixed sign."""
-    plain = [broadcast if sbp == partial_sum else sbp for sbp in sbps]
-    x = flow.tensor(whole, placement=placement, sbp=plain).to_global(sbp=sbps)
+    x = flow.empty(whole.shape, dtype=whole.dtype, placement=placement, sbp=sbps)
+    load_into(x, whole)
     piece = x.to_local()
     for coordinates in np.argwhere(placement.ranks == flow.env.get_rank()):
         for sbp, index, size in zip(sbps, coordinates, placement.ranks.shape, strict=True):
@@ -74,16 +75,22 @@ def placers(expression, placement):
         yield place, chosen
 
 
+def assert_same(ours, theirs):
+    if (ours.shape, ours.dtype, ours.tobytes()) == (theirs.shape, theirs.dtype, theirs.tobytes()):
+        return
+    if theirs.dtype.kind == "f":
+        tolerance = 1e-11 if theirs.dtype == np.float64 else 1e-6
+        np.testing.assert_allclose(ours, theirs, tolerance, tolerance, strict=True)
+    else:
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
 def check_case(expression, placement):
     expected = run(expression, lambda x: x)
     for place, chosen in placers(expression, placement):
         try:
             for ours, theirs in zip(run(expression, place), expected, strict=True):
-                if isinstance(theirs, np.ndarray) and theirs.dtype.kind == "f":
-                    tolerance = 1e-11 if theirs.dtype == np.float64 else 1e-6
-                    np.testing.assert_allclose(ours, theirs, tolerance, tolerance, strict=True)
-                else:
-                    np.testing.assert_array_equal(ours, theirs, strict=True)
+                assert_same(np.asarray(ours), np.asarray(theirs))
         except Exception as error:
             error.add_note(f"{expression} with inputs and gradients as {chosen}")
             raise

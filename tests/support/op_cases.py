@@ -22,7 +22,8 @@ def _unary(names, operand):
 
 POINTWISE = [
     *_unary("abs neg sign floor ceil round trunc frac square exp exp2 expm1 sin cos atan", "x"),
-    *_unary("sinh cosh tanh asinh erf erfc sigmoid relu logical_not bitwise_not", "x"),
+    *_unary("sinh cosh tanh asinh erf erfc sigmoid relu bitwise_not", "x"),
+    *_unary("logical_not", "ties.detach()"),
     *_unary("log log2 log10 log1p sqrt rsqrt reciprocal lgamma", "pos"),
     *_unary("tan asin acos atanh erfinv", "unit"),
     *_calls("isnan isinf isfinite nan_to_num", "fw.@(odd)"),
@@ -34,7 +35,8 @@ POINTWISE = [
         "x.@(1.5)",
         "x.clone().@_(pos)",
     ),
-    *_calls("atan2 logical_and logical_or logical_xor", "fw.@(x, vpos)", "x.clone().@_(y)"),
+    *_calls("atan2", "fw.@(x, vpos)", "x.clone().@_(y)"),
+    *_calls("logical_and logical_or logical_xor", "fw.@(ties, v)", "mask.clone().@_(ties)"),
     *_calls("bitwise_and bitwise_or bitwise_xor", "fw.@(x, v)", "x.clone().@_(y)"),
     *_calls("bitwise_left_shift bitwise_right_shift", "fw.@(x, vpos)", "x.clone().@_(2)"),
     *_calls("maximum minimum max min", "fw.@(x, v)", "ties.@(ties.flip(1))"),
@@ -75,7 +77,7 @@ ACTIVATIONS = [
     *_split("""
     F.gelu(x, approximate="tanh"); F.leaky_relu(x, 0.25); F.elu(x, 0.5); F.celu(x, 0.5)
     F.softplus(x, 2, 1); F.hardtanh(ties, 1, 3); F.logsigmoid(x * 30); F.glu(cube2, 1)
-    F.prelu(image, v); F.prelu(x, s); s.softmax(0); none.softmax(1); F.relu_(x.clone())
+    F.prelu(image, v); F.prelu(x, s); s.softmax(0); none.double().softmax(1); F.relu_(x.clone())
     """),
 ]
 
@@ -105,14 +107,14 @@ REDUCTIONS = [
 ]
 
 PRODUCTS = _split("""
-    x @ w; fw.matmul(cube, w); cube @ cube2; v @ w; x @ v; v @ v2; v @ cube2; none @ w
-    none.T @ none; fw.mm(x, w); fw.bmm(cube, cube2); fw.mv(x, v); fw.dot(v, v2); fw.outer(v, b)
-    fw.trace(x); fw.addmm(b, x, w); fw.addmm(col, x, w, beta=2, alpha=3)
-    fw.baddbmm(col, cube, cube2, beta=0); fw.tensordot(cube, w, 1); fw.tensordot(cube, x)
-    fw.tensordot(cube, cube2, ([2, 0], [1, 0])); fw.tensordot(v, b, 0); F.linear(x, w2)
-    F.linear(cube, w2, b); F.linear(v, w2, b); fw.einsum("ij,jk->ik", x, w)
-    fw.einsum("ij,jk", x, w); fw.einsum("bij,bjk->kbi", cube, cube2); fw.einsum("ii", square)
-    fw.einsum("ii->i", square); fw.einsum("ji", x); fw.einsum("ij->j", x)
+    x @ w; fw.matmul(cube, w); cube @ cube2; v @ w; x @ v; v @ v2; v @ cube2
+    none.double() @ w.double(); none.double().T @ none.double(); fw.mm(x, w); fw.bmm(cube, cube2)
+    fw.mv(x, v); fw.dot(v, v2); fw.outer(v, b); fw.trace(x); fw.addmm(b, x, w)
+    fw.addmm(col, x, w, beta=2, alpha=3); fw.baddbmm(col, cube, cube2, beta=0)
+    fw.tensordot(cube, w, 1); fw.tensordot(cube, x); fw.tensordot(cube, cube2, ([2, 0], [1, 0]))
+    fw.tensordot(v, b, 0); F.linear(x, w2); F.linear(cube, w2, b); F.linear(v, w2, b)
+    fw.einsum("ij,jk->ik", x, w); fw.einsum("ij,jk", x, w); fw.einsum("bij,bjk->kbi", cube, cube2)
+    fw.einsum("ii", square); fw.einsum("ii->i", square); fw.einsum("ji", x); fw.einsum("ij->j", x)
     fw.einsum("i,j->ij", v, b); fw.einsum("ij,ij->ij", x, col); fw.einsum("ij,ij->i", [x, y])
     fw.einsum("...j,jk->...k", cube, w); fw.einsum("...j,...j->...", cube, x); fw.einsum(",i", s, v)
     fw.einsum("ij,jk,kl->il", x, w, w2); fw.einsum("bhtd,bhsd->bhts", q, k)
@@ -172,9 +174,9 @@ INDEXING = [
     x.clone().scatter_add_(1, grid, w[:3, :2]); fw.index_add(x, 0, again, w2, alpha=2)
     x.clone().index_add_(0, again, w2); fw.index_copy(x, 0, idx, w2)
     x.clone().index_copy_(0, idx, w2); fw.index_fill(x, 1, idx, 1)
-    x.clone().index_fill_(0, idx - 4, s); fw.index_put(x, (idx, again), b)
-    x.clone().index_put_((again,), v, accumulate=True); fw.nonzero(ties)
-    ties.nonzero(as_tuple=True); s.nonzero(); fw.argwhere(ties); fw.where(mask)
+    x.clone().index_fill_(0, idx - 4, s.detach()); x.index_fill(1, idx, s)
+    fw.index_put(x, (idx, again), b); x.clone().index_put_((again,), v, accumulate=True)
+    fw.nonzero(ties); ties.nonzero(as_tuple=True); s.nonzero(); fw.argwhere(ties); fw.where(mask)
     fw.masked_select(x, mask); v.masked_select(mask); F.one_hot(labels); F.one_hot(grid, 6)
     F.embedding(grid, x); F.embedding(again.int(), x, padding_idx=1)
     """),
@@ -187,7 +189,7 @@ NORMALIZATION = _split("""
     F.batch_norm(image, None, None, v, v2, True); F.batch_norm(x, None, None, training=True)
     F.batch_norm(image, v2.detach(), vpos.detach(), v, None)
     F.instance_norm(image, weight=v, bias=v2)
-    through(vpos.detach(), lambda t: F.batch_norm(image, t.clone(), t, training=True, momentum=0.25))
+    through(vpos.detach(), lambda t: F.batch_norm(image, t.clone(), t, None, None, True, 0.25))
     through(v.detach(), lambda t: F.batch_norm(x, t, t.clone(), training=True))
     through(vpos.detach(), lambda t: F.instance_norm(image, t.clone(), t)); F.normalize(x)
     F.normalize(cube, 1, 0); F.cosine_similarity(x, y); F.cosine_similarity(cube, v, -1)
@@ -228,7 +230,7 @@ LOSSES = [
     F.binary_cross_entropy_with_logits(x * 8, unit)
     F.binary_cross_entropy_with_logits(x, unit, pos.detach(), pos_weight=vpos.detach())
     F.kl_div(x, unit, reduction="batchmean"); F.kl_div(x, y, reduction="none", log_target=True)
-    F.dropout(x, 0.5, training=False); F.dropout(x, 1.0); F.dropout1d(cube, 1.0)
+    F.dropout(x, 0.5, training=False); F.dropout(x / 2, 1.0); F.dropout1d(cube / 2, 1.0)
     F.dropout2d(image, 0.0)
     """),
 ]
@@ -272,7 +274,7 @@ BAD_ARGUMENTS = _split("""
     fw.einsum("i1", x); fw.einsum("ii", x); x.reshape(3, -1); x.reshape(-1, -1); x.flatten(1, 0)
     x.flatten(2); x.unflatten(1, (3, -1)); x.squeeze(2); x.unsqueeze(3); cube.t(); v.mT
     x.transpose(0, 2); x.permute(0); x.permute(0, 0); x.permute(0, 2); x.expand(3, 4); x.expand(4)
-    x.movedim((0, 1), 0); x.narrow(0, 6, 1); x.narrow(0, 3, 3); s.narrow(0, 0, 1); x.select(0, 5)
+    x.movedim((0, 1), (0,)); x.narrow(0, 6, 1); x.narrow(0, 3, 3); s.narrow(0, 0, 1); x.select(0, 5)
     x.split([1, 2]); x.split(0); x.split(-1); x.chunk(0); x.tensor_split(0); fw.cat([])
     fw.cat([x, w]); fw.cat([x, v]); fw.cat([s, s]); fw.cat([x, y], 2); fw.cat(x); fw.cat([x, 1])
     fw.stack([]); fw.stack([x, w]); x.repeat(2); x.repeat(-1, 1); x.repeat_interleave(-1)

@@ -62,6 +62,7 @@ FIXED = {
 NAMES = {*SIGNED, *POSITIVE, *FRACTIONS, *SPECIAL, *FIXED}
 
 
+@functools.cache
 def input_values(name, dtype):
     """Values that every dtype holds exactly, or their stand-ins for an integer dtype."""
     if name in FIXED:
@@ -94,6 +95,7 @@ def compiled(expression):
     return compile(expression, expression, "eval")
 
 
+@functools.cache
 def input_names(expression):
     used = {node.id for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.Name)}
     return sorted(used & NAMES)

@@ -130,6 +130,8 @@ def hardtanh(
         return overwrite(hardtanh, input, min_val, max_val)
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val {min_val} exceeds max_val {max_val}")
+    if input.dtype is _C.dtype.uint8 and min_val < 0:
+        raise RuntimeError(f"hardtanh: uint8 cannot hold the limit {min_val}")
     if not input.dtype.is_floating_point:
         return prim.minimum(prim.maximum(input, int(min_val)), int(max_val))
     x = without_partial(input)

@@ -8,10 +8,9 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from plait import _C
-from plait._ops import primitives as prim
+from plait._ops import reductions
 from plait._ops.arguments import check_tensor
 from plait._ops.assembly import take_diagonal
-from plait._ops.reductions import drop_axes
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
@@ -32,7 +31,7 @@ class _Term(NamedTuple):
         axes = tuple(axis for axis, label in enumerate(self.labels) if label not in wanted)
         if not axes:
             return self
-        total = drop_axes(prim.sum(self.tensor, axes=axes), axes, keepdim=False)
+        total = reductions.sum(self.tensor, axes)
         return _Term(total, [label for label in self.labels if label in wanted])
 
     def without_repeats(self) -> _Term:
@@ -96,6 +95,9 @@ def _contract(a: _Term, b: _Term, wanted: set[str]) -> _Term:
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
     left, right = a.ordered(batch + rows + summed), b.ordered(batch + summed + columns)
+    if not left.dtype.is_floating_point and _C.dtype.int64 in (left.dtype, right.dtype):
+        # Summing an axis of one operand has widened it.
+        left, right = (_C.cast(x, _C.result_type(left, right)) for x in (left, right))
     labels = batch + rows + columns
     if summed and not batch:
         return _Term(_C.dot(left, right, len(summed)), labels)

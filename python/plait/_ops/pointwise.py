@@ -143,7 +143,6 @@ def _binary(name: str, doc: str) -> Function:
 
 abs: Function = _unary("abs", "The absolute value.")
 neg: Function = _unary("neg", "The negative.")
-sign: Function = _unary("sign", "-1, 0 or 1, by the sign.")
 floor: Function = _unary("floor", "The nearest whole number below.")
 ceil: Function = _unary("ceil", "The nearest whole number above.")
 trunc: Function = _unary("trunc", "The nearest whole number towards zero.")
@@ -234,6 +233,12 @@ def pow(input: Operand, exponent: Operand, *, out: Tensor | None = None) -> Tens
     return prim.pow(input, exponent, out=out)
 
 
+def sign(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """-1, 0 or 1, by the sign."""
+    check_tensor("sign", input)
+    return prim.ne(input, 0, out=out) if input.dtype is _C.dtype.bool else prim.sign(input, out=out)
+
+
 def square(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """x * x."""
     return prim.pow(input, 2, out=out)
@@ -286,14 +291,11 @@ def logical_xor(input: Tensor, other: Operand, *, out: Tensor | None = None) -> 
     return prim.ne(_truth(input), _truth(other), out=out)
 
 
-def _bounded(x: Tensor, bound: Operand, beyond: _C.Op) -> Tensor:
-    # Not maximum or minimum: those share the gradient when an element equals the bound.
-    replaced = beyond(x, bound)
-    if isinstance(bound, _C.TensorBase):
-        replaced = prim.bitwise_or(replaced, prim.isnan(bound))
-    elif math.isnan(bound):
-        replaced = prim.ne(x, bound)
-    return prim.where(replaced, bound, x)
+def _bounded(x: Tensor, bound: Operand, limit: _C.Op, is_within: _C.Op) -> Tensor:
+    if not _C.is_grad_enabled() or not (x.requires_grad or getattr(bound, "requires_grad", False)):
+        return limit(x, bound)
+    # `limit` alone would halve the gradient of an element that equals the bound.
+    return prim.where(is_within(x, bound), x, limit(x.detach(), bound))
 
 
 def clamp(
@@ -310,9 +312,9 @@ def clamp(
     bounds = [bound for bound in (min, max) if bound is not None]
     x = _C.cast(without_partial(input), _C.result_type(input, *bounds))
     if min is not None:
-        x = _bounded(x, min, prim.lt)
+        x = _bounded(x, min, prim.maximum, prim.ge)
     if max is not None:
-        x = _bounded(x, max, prim.gt)
+        x = _bounded(x, max, prim.minimum, prim.le)
     return deliver("clamp", x, out)
 
 
@@ -402,8 +404,9 @@ def logaddexp(input: Tensor, other: Tensor) -> Tensor:
 
 def xlogy(input: Operand, other: Tensor) -> Tensor:
     """input * log(other), and 0 where `input` is 0."""
-    product = prim.log(other) * input
-    return prim.where(logical_or(prim.isnan(other), input), product, 0.0)
+    y = without_partial(other)
+    is_singular = ((y <= 0) | prim.isinf(y)) & (input == 0)
+    return prim.log(prim.where(is_singular, 1.0, y)) * input
 
 
 def isclose(

@@ -231,7 +231,7 @@ def norm(
     elif p == 1:
         result = prim.sum(prim.abs(x), axes=axes)
     elif p == 0:
-        result = prim.sum(_C.cast(prim.ne(x, 0), x.dtype), axes=axes)
+        result = prim.sum(prim.where(prim.ne(x, 0), 1.0, x * 0), axes=axes)
     elif math.isinf(p):
         check_not_empty("norm", x, None, axes)
         result = (prim.amax if p > 0 else prim.amin)(prim.abs(x), axes=axes)

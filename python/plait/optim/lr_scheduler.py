@@ -30,7 +30,7 @@ class LRScheduler:
                 raise KeyError("to resume at last_epoch, every group needs its 'initial_lr'")
         self.optimizer, self.last_epoch = optimizer, last_epoch
         self.base_lrs: list[float] = [group["initial_lr"] for group in optimizer.param_groups]
-        # An optimizer that is resumed already has the rates of this step.
+        # A smooth schedule that resumes at `last_epoch` keeps the rates that it finds.
         self._is_starting = True
         self.step()
         self._is_starting = False
@@ -44,8 +44,7 @@ class LRScheduler:
         self._last_lr = self._current()
 
     def _scaled(self, factor: float) -> list[float]:
-        is_resuming = self._is_starting and self.last_epoch > 0
-        return [rate * (1 if is_resuming else factor) for rate in self._current()]
+        return [rate * factor for rate in self._current()]
 
     def _restart(self) -> None:
         self._set(self.base_lrs)
@@ -143,7 +142,7 @@ class ExponentialLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        return self._scaled(self.gamma if self.last_epoch else 1)
+        return self._scaled(self.gamma if self.last_epoch and not self._is_starting else 1)
 
 
 class _FactorLR(LRScheduler):
@@ -153,6 +152,8 @@ class _FactorLR(LRScheduler):
         raise NotImplementedError
 
     def get_lr(self) -> list[float]:
+        if self._is_starting and self.last_epoch:
+            return self._current()
         before = self._factor(self.last_epoch - 1) if self.last_epoch else 1
         return self._scaled(self._factor(self.last_epoch) / before if before else 1)
 

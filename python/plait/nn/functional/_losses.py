@@ -33,11 +33,13 @@ def _reduce(
     return _C.cast(losses, dtype)
 
 
-def _difference(op: str, input: Tensor, target: Tensor) -> tuple[Tensor, _C.dtype]:
+def _difference(
+    op: str, input: Tensor, target: Tensor, *, is_exact: bool = False
+) -> tuple[Tensor, _C.dtype]:
     check_tensor(op, input)
     check_tensor(op, target)
     dtype = _C.promote_types(input.dtype, target.dtype)
-    if not dtype.is_floating_point:
+    if not dtype.is_floating_point and not is_exact:
         raise RuntimeError(f"{op}: needs floating tensors, not {input.dtype} and {target.dtype}")
     if input.shape != target.shape:
         broadcast_shapes(input.shape, target.shape)
@@ -57,7 +59,7 @@ def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
 
 def l1_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
     """The absolute difference."""
-    error, dtype = _difference("l1_loss", input, target)
+    error, dtype = _difference("l1_loss", input, target, is_exact=reduction == "none")
     return _reduce("l1_loss", error.abs(), reduction, dtype)
 
 
