@@ -29,6 +29,20 @@ void add_to_grad(GradSlot& slot, Tensor more) {
   }
 }
 
+/// A gradient need not depend on its tensor, so without this, ranks that each reduce the gradient
+/// of another tensor could agree.
+Tensor tied_to(const Tensor& tensor, Tensor grad) {
+  if (!tensor.is_global() || !grad.layout().has_partial() || grad.layout() == tensor.layout()) {
+    return grad;
+  }
+  grad = made_private(std::move(grad));
+  const TensorId untied = grad.id();
+  grad->birth = mix(grad->birth, tensor.id());
+  Worker& worker = tensor.worker();
+  worker.member().record({"grad", worker.site(), grad.meta(), grad.id(), {untied, tensor.id()}});
+  return grad;
+}
+
 void start_retaining(const Tensor& tensor) {
   grad_slot(tensor).stop_retaining =
       tensor->edge.node->hooks.add([watched = std::weak_ptr(tensor->grad_slot),
@@ -173,7 +187,7 @@ void settle_grads(std::span<const Tensor> tensors) {
     if (slot == nullptr || !slot->pending) continue;
     slots.push_back(slot);
     layouts.push_back(tensor.is_global() ? tensor.layout() : slot->pending.layout());
-    pending.push_back(std::move(slot->pending));
+    pending.push_back(tied_to(tensor, std::move(slot->pending)));
   }
   const Scoped grad_mode(this_thread.grad_enabled,
                          std::ranges::any_of(pending, &Tensor::requires_grad));
