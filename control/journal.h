@@ -19,6 +19,8 @@ struct OpRecord {
   /// The first run-time operands, such as the 2 of `x * 2`.
   std::array<Scalar, 2> scalars{};
   int scalar_count = 0;
+  /// The tensor has been written to, which also changed the ids of all that share its memory.
+  bool is_written = false;
 };
 
 /// What a transfer is for, in the words of a report. Its strings live as long as the process.

@@ -9,38 +9,80 @@
 namespace plait {
 namespace {
 
-using Keys = std::unordered_set<Digest>;
+using Ids = std::vector<const wire::Id*>;
 using Ops = std::vector<const wire::Op*>;
 
-Digest key_of(const wire::Id& id, bool with_value = true) {
-  return mix(id.structure(), with_value ? id.value() : 0);
-}
+/// A set of ids. A rank outside a placement need not know their values, so those may be left out.
+class IdSet {
+ public:
+  explicit IdSet(bool with_values = true) : with_values_(with_values) {}
 
-/// Visits the ops behind a tensor, latest first. `visit` says whether to go on to an op's inputs.
-template <class Visit>
-void walk_back(const Lineage& lineage, Visit visit) {
-  Keys wanted{key_of(lineage.id)};
-  const auto& ops = lineage.evidence.ops();
-  for (auto op = ops.rbegin(); op != ops.rend(); ++op) {
-    if (wanted.erase(key_of(op->id())) == 0 || !visit(*op)) continue;
-    for (const wire::Id& input : op->inputs()) wanted.insert(key_of(input));
+  void add(const wire::Id& id) { keys_.insert(key_of(id)); }
+  bool take(const wire::Id& id) { return keys_.erase(key_of(id)) > 0; }
+  bool has(const wire::Id& id) const { return keys_.contains(key_of(id)); }
+  bool empty() const { return keys_.empty(); }
+
+ private:
+  Digest key_of(const wire::Id& id) const {
+    return mix(id.structure(), with_values_ ? id.value() : 0);
   }
+
+  bool with_values_;
+  std::unordered_set<Digest> keys_;
+};
+
+struct Ancestry {
+  Ops ops;               ///< Latest first.
+  bool has_gap = false;  ///< Some id in it is the result of no op on record.
+};
+
+/// An id is a digest of all that led to it, so the walk can stop at any that is `shared`.
+Ancestry walk_back(const Ids& roots, const wire::Evidence& evidence, const IdSet& shared) {
+  IdSet wanted;
+  const auto want = [&](const wire::Id& id) {
+    if (!shared.has(id)) wanted.add(id);
+  };
+  for (const wire::Id* root : roots) want(*root);
+  Ancestry found;
+  for (auto op = evidence.ops().rbegin(); op != evidence.ops().rend(); ++op) {
+    if (!wanted.take(op->id())) continue;
+    found.ops.push_back(&*op);
+    std::ranges::for_each(op->inputs(), want);
+  }
+  found.has_gap = !wanted.empty();
+  return found;
 }
 
-/// Latest first. An id is a digest of all that led to it, so the walk stops at any that is shared.
-Ops unshared_ops(const Lineage& own, const Lineage& other, bool with_value) {
-  Keys shared{key_of(other.id, with_value)};
-  walk_back(other, [&](const wire::Op& op) {
-    for (const wire::Id& input : op.inputs()) shared.insert(key_of(input, with_value));
-    return true;
-  });
-  Ops unshared;
-  walk_back(own, [&](const wire::Op& op) {
-    if (shared.contains(key_of(op.id(), with_value))) return false;
-    unshared.push_back(&op);
-    return true;
-  });
-  return unshared;
+Ancestry unshared_ancestry(const Lineage& own, const Lineage& other, bool with_values) {
+  IdSet shared(with_values);
+  shared.add(other.id);
+  for (const wire::Op* op : walk_back({&other.id}, other.evidence, IdSet()).ops) {
+    for (const wire::Id& input : op->inputs()) shared.add(input);
+  }
+  return walk_back({&own.id}, own.evidence, shared);
+}
+
+/// A write changes the id of every view of that memory, and no record links the two. So this starts
+/// from all the writes that the other rank did not make as well.
+Ancestry unshared_ancestry_of_writes(const Lineage& own, const Lineage& other, bool with_values) {
+  IdSet shared(with_values);
+  for (const wire::Op& op : other.evidence.ops()) {
+    shared.add(op.id());
+    for (const wire::Id& input : op.inputs()) shared.add(input);
+  }
+  const auto& ops = own.evidence.ops();
+  // If the records are full, this rank's may reach further back than the other's.
+  auto op = std::ranges::find_if(ops, [&](const wire::Op& one) { return shared.has(one.id()); });
+  Ids roots{&own.id};
+  for (; op != ops.end(); ++op) {
+    if (op->is_written()) roots.push_back(&op->id());
+  }
+  return walk_back(roots, own.evidence, shared);
+}
+
+const wire::Op* maker_of(const wire::Id& id, const wire::Evidence& evidence) {
+  const Ops ops = walk_back({&id}, evidence, IdSet()).ops;
+  return ops.empty() ? nullptr : ops.front();
 }
 
 bool has_same_call(const Ops& ops, const wire::Op& call) {
@@ -49,26 +91,7 @@ bool has_same_call(const Ops& ops, const wire::Op& call) {
   });
 }
 
-const wire::Op* maker_of(const wire::Id& id, const wire::Evidence& evidence) {
-  const wire::Op* maker = nullptr;
-  walk_back({id, evidence}, [&](const wire::Op& op) {
-    maker = &op;
-    return false;
-  });
-  return maker;
-}
-
-}  // namespace
-
-Divergence find_divergence(const Lineage& first, const Lineage& second) {
-  if (key_of(first.id) == key_of(second.id)) return {};
-  if (maker_of(first.id, second.evidence) && maker_of(second.id, first.evidence)) {
-    return {maker_of(first.id, second.evidence), maker_of(second.id, first.evidence), true};
-  }
-  // A rank outside a placement need not know the values, so they count only if nothing else does.
-  const bool with_value = first.id.structure() == second.id.structure();
-  const Ops firsts = unshared_ops(first, second, with_value);
-  const Ops seconds = unshared_ops(second, first, with_value);
+Divergence earliest_of(const Ops& firsts, const Ops& seconds) {
   Divergence found{firsts.empty() ? nullptr : firsts.back(),
                    seconds.empty() ? nullptr : seconds.back()};
   if (found.first == nullptr || found.second == nullptr) return found;
@@ -78,6 +101,23 @@ Divergence find_divergence(const Lineage& first, const Lineage& second) {
   if (first_is_common && !second_is_common) found.first = nullptr;
   if (second_is_common && !first_is_common) found.second = nullptr;
   return found;
+}
+
+}  // namespace
+
+Divergence find_divergence(const Lineage& first, const Lineage& second) {
+  // The values count only if nothing else differs.
+  const bool with_values = first.id.structure() == second.id.structure();
+  if (with_values && first.id.value() == second.id.value()) return {};
+  const wire::Op* first_elsewhere = maker_of(first.id, second.evidence);
+  const wire::Op* second_elsewhere = maker_of(second.id, first.evidence);
+  if (first_elsewhere && second_elsewhere) return {first_elsewhere, second_elsewhere, true};
+
+  const Ancestry firsts = unshared_ancestry(first, second, with_values);
+  const Ancestry seconds = unshared_ancestry(second, first, with_values);
+  if (!firsts.has_gap && !seconds.has_gap) return earliest_of(firsts.ops, seconds.ops);
+  return earliest_of(unshared_ancestry_of_writes(first, second, with_values).ops,
+                     unshared_ancestry_of_writes(second, first, with_values).ops);
 }
 
 }  // namespace plait

@@ -23,6 +23,7 @@ void describe(const OpRecord& record, wire::Op& op) {
   for (int i = 0; i < std::min<int>(record.scalar_count, record.scalars.size()); ++i) {
     *op.mutable_scalars() += (i > 0 ? ", " : "") + words_for(record.scalars[i]);
   }
+  op.set_is_written(record.is_written);
   describe(record.id, *op.mutable_id());
   for (const TensorId& input : record.inputs) {
     if (input != TensorId{}) describe(input, *op.add_inputs());

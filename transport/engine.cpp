@@ -17,7 +17,7 @@ using namespace std::chrono_literals;
 
 /// Waking a sleeper takes tens of microseconds, and its peer then sleeps in turn; a longer spin
 /// keeps two ranks out of that rut. Its later part yields, in case the peer needs this very core.
-constexpr auto kBusySpin = 20us, kSpin = 200us;
+constexpr auto kBusySpin = 5us, kSpin = 200us;
 
 struct Header {
   uint64_t sequence;
@@ -91,15 +91,15 @@ void Engine::begin(const Exchange& exchange) {
 }
 
 void Engine::drive() {
-  std::optional<Clock::time_point> idle_since;
-  bool slept = false;
+  Clock::time_point idle_since;
+  bool was_moving = true, slept = false;
   while (true) {
     bool moved = false;
     for (int rank : active_) moved |= push(rank);
     for (int rank : active_) moved |= pull(rank);
     if (moved) {
       if (std::exchange(slept, false)) member_.record_progress();
-      idle_since.reset();
+      was_moving = true;
       std::erase_if(active_, [&](int rank) {
         return peers_[rank].send < 0 && peers_[rank].receive < 0 && !peers_[rank].unflushed;
       });
@@ -107,8 +107,8 @@ void Engine::drive() {
       continue;
     }
     const Clock::time_point now = Clock::now();
-    if (!idle_since) idle_since = now;
-    const auto idle = std::chrono::duration_cast<std::chrono::microseconds>(now - *idle_since);
+    if (std::exchange(was_moving, false)) idle_since = now;
+    const auto idle = std::chrono::duration_cast<std::chrono::microseconds>(now - idle_since);
     if (may_spin_ && idle < kBusySpin) {
       relax();
     } else if (may_spin_ && idle < kSpin) {

@@ -41,6 +41,7 @@ void MetaCheck::finish(std::span<const Tensor> results) const {
   for (const Tensor& result : results) {
     record.meta = result.meta();
     record.id = result.id();
+    record.is_written = result.history().writes > 0;
     worker.member().record(record);
     if (worker.config().debug) check_op_result(op_.name, result);
   }

@@ -90,6 +90,8 @@ def _report_exception(
             verdict = _C.fail_job(*_describe(error.with_traceback(frames)), status)
     if verdict is None or previous is not sys.__excepthook__:
         previous(kind, error, frames)
+    if verdict is not None and isinstance(error, KeyboardInterrupt):
+        raise SystemExit(_INTERRUPTED)  # Python forgets the Ctrl-C if a hook imports a module.
 
 
 def _describe(error: BaseException) -> tuple[str, str]:

@@ -1,0 +1,179 @@
+"""Ranks that disagree get one report, and never a value. A line `reached` would be such a value."""
+
+import re
+
+import pytest
+
+# Each makes an `x` on which the ranks differ. The report must blame the line marked `cause`.
+DIFFERENCES = {
+    "shape": (
+        "x = flow.ones((4, 6) if rank else (6, 4), placement=everyone, sbp=S(0))  # cause",
+        ["float32 (6, 4) split(0)", "float32 (4, 6) split(0)"],
+    ),
+    "dtype": (
+        "kind = flow.int32 if rank else flow.float32\n"
+        "x = flow.ones(4, dtype=kind, placement=everyone, sbp=S(0))  # cause",
+        ["int32 (4,)", "float32 (4,)"],
+    ),
+    "sbp": (
+        "x = flow.ones(4, 4, placement=everyone, sbp=S(rank))  # cause",
+        ["split(0)", "split(1)"],
+    ),
+    "placement": (
+        "x = flow.ones(4, placement=ranks(rank, 1 - rank), sbp=S(0))  # cause",
+        ["on ranks [0, 1]", "on ranks [1, 0]"],
+    ),
+    "scalar": (
+        "x = ones(4) * (rank + 2)  # cause\nx = (x + 1).tanh()",
+        ["rank 0 passes 2", "rank 1 passes 3"],
+    ),
+    "write": (
+        "x = ones(4)\nif rank == 1:\n    x.add_(1)  # cause\nx = x * 2",
+        ["only rank 1"],
+    ),
+    "write through a view": (
+        "x = ones(4, 4)\ncolumn = x[:, 0]\nif rank == 1:\n    column.add_(1)  # cause",
+        ["only rank 1"],
+    ),
+    "write under a view": (
+        "base = ones(4, 4)\nx = base[:, 0]\nif rank == 0:\n    base.mul_(3)  # cause",
+        ["only rank 0"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_a_difference_is_traced_to_its_line(on_each_transport, report_of, name):
+    jobs = on_each_transport
+    source, details = DIFFERENCES[name]
+    job = jobs.launch(2, f"{source}\ny = x.to_global(sbp=B)  # transfer\nprint('reached', y)\n")
+    report = report_of(jobs, job)
+    assert report.startswith("plait: ranks disagree at an all_gather on ranks")
+    for rank in range(2):
+        assert re.search(rf"rank {rank} +{jobs.line('transfer')} +to_global", report)
+    assert f"they first differ at {jobs.line('cause')}," in report
+    for detail in details:
+        assert detail in report
+
+
+def test_two_tensors_reduced_in_swapped_order(on_each_transport, report_of):
+    jobs = on_each_transport
+    source = """
+        a = ones(4, sbp=P) * 2  # a
+        b = ones(4, sbp=P) * 3  # b
+        for x in (a, b) if rank == 0 else (b, a):
+            print("reached", x.to_global(sbp=B))
+    """
+    report = report_of(jobs, jobs.launch(2, source))
+    assert f"rank 0 passes the tensor from {jobs.line('a')}" in report
+    assert f"rank 1 passes the tensor from {jobs.line('b')}" in report
+
+
+def test_a_skipped_call(on_each_transport, report_of):
+    jobs = on_each_transport
+    source = """
+        if rank == 0:
+            ones(4, sbp=P).to_global(sbp=B)  # skipped
+            print("reached")
+        flow.comm.barrier()  # next
+        print("reached")
+    """
+    report = report_of(jobs, jobs.launch(2, source))
+    assert re.search(rf"rank 0 +{jobs.line('skipped')} +to_global", report)
+    assert re.search(rf"rank 1 +{jobs.line('next')} +barrier", report)
+
+
+def test_two_groups_used_in_opposite_orders(on_each_transport, report_of):
+    jobs = on_each_transport
+    source = """
+        pair, trio = ones(4, sbp=P, on=ranks(0, 1)), ones(4, sbp=P)
+        for x in (pair, trio) if rank == 0 else (trio, pair):
+            y = x.to_global(sbp=B)  # reduce
+            if y.to_local().numel():
+                print("reached")
+    """
+    report = report_of(jobs, jobs.launch(3, source))
+    assert re.search(rf"rank 0 +{jobs.line('reduce')} .* on ranks \[0, 1\]", report)
+    assert re.search(rf"rank 1 +{jobs.line('reduce')} .* on ranks \[0, 1, 2\]", report)
+
+
+def test_groups_that_wait_on_each_other_in_a_ring(on_each_transport, report_of):
+    jobs = on_each_transport
+    source = """
+        pairs = [ones(4, sbp=P, on=ranks(i, (i + 1) % 3)) for i in range(3)]
+        pairs[rank].to_global(sbp=B)  # reduce
+        print("reached")
+    """
+    report = report_of(jobs, jobs.launch(3, source))
+    assert report.startswith("plait: deadlock: ranks 0-2 wait for each other\n")
+    for rank in range(3):
+        assert re.search(rf"rank {rank} +{jobs.line('reduce')} .* rank {(rank + 1) % 3}\n", report)
+
+
+def test_a_send_that_nobody_receives(on_each_transport, report_of):
+    jobs = on_each_transport
+    source = """
+        if rank == 0:
+            flow.comm.send(flow.ones(4), 1)  # send
+    """
+    report = report_of(jobs, jobs.launch(2, source))
+    assert report.startswith("plait: rank 1 has finished")
+    assert re.search(rf"rank 0 +{jobs.line('send')} +send", report)
+
+
+@pytest.mark.parametrize("other", [(5, 4), (4, 3)])
+def test_both_ranks_raise_on_local_tensors_of_different_shapes(on_each_transport, other):
+    source = f"""
+        x = flow.ones({other} if rank else (3, 4))
+        try:
+            flow.comm.all_reduce(x)
+        except flow.ConsistencyError as error:
+            print("caught", "(3, 4)" in str(error), "{other}" in str(error), x.max().item())
+    """
+    job = on_each_transport.launch(2, source)
+    assert job.status == 1  # Catching it does not mend the job.
+    assert job.out == "caught True True 1.0\n" * 2
+
+
+@pytest.mark.parametrize("alone", ["print(weight)", "saved = weight.numpy()"])
+def test_reading_a_split_weight_on_rank_0_alone_names_both_calls(jobs, report_of, alone):
+    source = f"""
+        weight = ones(8, 4)
+        if rank == 0:
+            {alone}  # alone
+        print("reached", (weight * 2).sum().item())  # step
+    """
+    report = report_of(jobs, jobs.launch(2, source))
+    assert re.search(rf"rank 0 +{jobs.line('alone')} ", report)
+    assert re.search(rf"rank 1 +{jobs.line('step')} ", report)
+
+
+def test_ranks_that_run_different_heads_do_not_swap_gradients(jobs, report_of):
+    source = """
+        heads = flow.nn.ModuleList(flow.nn.Linear(4, 4) for _ in range(2))
+        flow.shard(heads, everyone)
+        heads[rank](ones(6, 4)).sum().backward()
+        print("reached", heads[rank].weight.grad)
+    """
+    assert report_of(jobs, jobs.launch(2, source)).startswith("plait: ranks disagree")
+
+
+def test_debug_mode_stops_at_the_line_where_ranks_part(jobs, report_of):
+    source = """
+        x = ones(4) * rank  # cause
+        print("reached")
+    """
+    report = report_of(jobs, jobs.launch(2, source, env={"PLAIT_DEBUG": "1"}))
+    assert re.search(rf"PLAIT_DEBUG.*scalars.*\n.*rank 0.*{jobs.line('cause')}", report)
+
+
+def test_debug_mode_compares_the_contents_of_replicas(jobs, report_of):
+    source = """
+        x = ones(4, sbp=B)
+        x.to_local().add_(rank)
+        y = x + 1  # use
+        print("reached")
+    """
+    report = report_of(jobs, jobs.launch(2, source, env={"PLAIT_DEBUG": "1"}))
+    assert "broadcast replicas hold different values" in report
+    assert jobs.line("use") in report
