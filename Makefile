@@ -26,7 +26,7 @@ demo: build
 test: build
 	cmake --build build --parallel $(JOBS) --target test_programs
 	ctest --test-dir build --output-on-failure
-	$(BIN)/pytest --quiet --numprocesses 2 --ignore tests/peers
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup --ignore tests/peers
 
 # PyTorch and transformers get an environment of their own, so that .venv never depends on them.
 peers: build

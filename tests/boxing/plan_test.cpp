@@ -1,0 +1,53 @@
+#include "boxing/plan.h"
+
+#include <gtest/gtest.h>
+
+namespace plait::boxing {
+namespace {
+
+const Sbp kRows = Sbp::split(0), kColumns = Sbp::split(1);
+const Sbp kWhole = Sbp::broadcast(), kParts = Sbp::partial_sum();
+
+Plan plan_of(const Layout& from, const Layout& to, int rank) {
+  return plan(Meta({6, 4}, DType::kFloat32, from), to, rank);
+}
+
+TEST(Plan, RecognisesTheCollectives) {
+  const auto kind = [line = Placement::first_ranks(3)](Sbp from, Sbp to) {
+    return plan_of(Layout(line, {from}), Layout(line, {to}), 1).kind;
+  };
+  EXPECT_EQ(kind(kParts, kWhole), Kind::kAllReduce);
+  EXPECT_EQ(kind(kParts, kRows), Kind::kReduceScatter);
+  EXPECT_EQ(kind(kRows, kWhole), Kind::kAllGather);
+  EXPECT_EQ(kind(kRows, kColumns), Kind::kAllToAll);
+  EXPECT_EQ(kind(kWhole, kRows), Kind::kLocal);
+  EXPECT_EQ(kind(kRows, kParts), Kind::kLocal);
+}
+
+TEST(Plan, KeepsACollectiveWithinItsSubGroup) {
+  const Placement grid(DeviceType::kCpu, {0, 1, 2, 3}, {2, 2});
+  const Plan sum = plan_of(Layout(grid, {kParts, kColumns}), Layout(grid, {kWhole, kColumns}), 1);
+  EXPECT_EQ(sum.group.str(), "[1, 3]");
+  EXPECT_EQ(sum.str(),
+            "all_reduce: float32 (6, 4) (partial_sum, split(1)) on ranks [[0, 1], [2, 3]] -> "
+            "(broadcast, split(1)) on ranks [[0, 1], [2, 3]]\n"
+            "send (6, 2) at (0, 2) to 3\n"
+            "add (6, 2) at (0, 2) from 3\n");
+}
+
+TEST(Plan, ReplicasShareTheAdding) {
+  const Placement line = Placement::first_ranks(3);
+  const Plan sum = plan_of(Layout(line, {kParts}), Layout(line, {kWhole}), 0);
+  EXPECT_EQ(sum.received_bytes(), 2 * 2 * 96 / 3);
+}
+
+TEST(Plan, AnEmptyRegionStillSendsItsToken) {
+  const Placement line = Placement::first_ranks(2);
+  const Plan gather =
+      plan(Meta({1}, DType::kFloat32, Layout(line, {kRows})), Layout(line, {kWhole}), 1);
+  ASSERT_EQ(gather.sends.size(), 1);
+  EXPECT_EQ(gather.sends[0].block.numel(), 0);
+}
+
+}  // namespace
+}  // namespace plait::boxing

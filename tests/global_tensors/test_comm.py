@@ -1,0 +1,180 @@
+"""Collectives on local tensors, DistributedDataParallel, and the trace."""
+
+import inspect
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import plait as flow
+from plait import comm
+from plait.nn.parallel import DistributedDataParallel
+from plait.sbp import broadcast, split
+from support.on_ranks import as_test, scenario
+
+rank = flow.env.get_rank()
+ALL = flow.placement("cpu", [0, 1, 2])
+
+
+def pair(number):
+    return flow.tensor([number, -number])
+
+
+def firsts(tensors):
+    return [tensor[0].item() for tensor in tensors]
+
+
+@scenario(3)
+def in_place_collectives_also_on_strided_tensors():
+    matrix = flow.full((5, 4), rank + 1.0)
+    comm.all_reduce(matrix.T[0])
+    comm.broadcast(matrix[:, 1], 2)
+    comm.reduce(matrix[:, 2], 1)
+    assert matrix.tolist() == [[6, 3, 6 if rank == 1 else rank + 1, rank + 1]] * 5
+
+
+@scenario(3)
+def gathers_and_scatters():
+    gathered = [None] * 3
+    comm.all_gather(gathered, pair(rank))
+    assert firsts(gathered) == [0, 1, 2]
+    comm.gather(pair(rank + 5), gathered if rank == 1 else None, dst=1)
+    assert firsts(gathered) == ([5, 6, 7] if rank == 1 else [0, 1, 2])
+    mine = pair(0)
+    comm.scatter(mine, [pair(10 + i) for i in range(3)] if rank == 2 else None, src=2)
+    assert mine.tolist() == [10 + rank, -10 - rank]
+    joined = flow.zeros(6, dtype=flow.int64)
+    comm.all_gather_into_tensor(joined, pair(rank))
+    assert joined.tolist() == [0, 0, 1, -1, 2, -2]
+
+
+@scenario(3)
+def exchanges_may_write_over_their_inputs():
+    entries = [pair(10 * rank + i) for i in range(3)]
+    comm.all_to_all(entries, entries)
+    assert firsts(entries) == [rank, 10 + rank, 20 + rank]
+    comm.reduce_scatter(entries[0], entries)
+    assert entries[0][0].item() == 30 * rank + 3
+    total = flow.zeros(2, dtype=flow.int64)
+    comm.reduce_scatter_tensor(total, flow.arange(6) * (rank + 1))
+    assert total.tolist() == [12 * rank, 12 * rank + 6]
+
+
+@scenario(3)
+def send_and_recv():
+    if rank == 0:
+        comm.send(flow.arange(6).reshape(2, 3).T, 2)
+        comm.send(pair(4), 2, send_meta=False)
+        comm.send(pair(5), 2)
+    if rank == 2:
+        assert comm.recv(0).tolist() == [[0, 3], [1, 4], [2, 5]]
+        out = pair(0)
+        assert comm.recv(0, (2,), flow.int64, "cpu", out=out) is out
+        with pytest.raises(RuntimeError, match="does not fit"):
+            comm.recv(0, out=flow.zeros(3))
+        assert out.tolist() == [4, -4]
+    comm.barrier()
+
+
+@scenario(3)
+def bad_arguments_send_nothing():
+    for call in [
+        lambda: comm.all_gather([None], pair(0)),
+        lambda: comm.reduce_scatter(pair(0), [pair(0), pair(0), flow.ones(3)]),
+        lambda: comm.broadcast(pair(0), 3),
+        lambda: comm.all_reduce(flow.ones(3, placement=ALL, sbp=broadcast)),
+    ]:
+        with pytest.raises(AssertionError):
+            call()
+    with pytest.raises(RuntimeError, match="not another rank"):
+        comm.send(pair(0), rank)
+    comm.barrier()
+
+
+def small_model(seed):
+    flow.manual_seed(seed)
+    return flow.nn.Sequential(flow.nn.Linear(4, 8), flow.nn.Tanh(), flow.nn.Linear(8, 2))
+
+
+@scenario(3)
+def data_parallel_training_equals_one_process_on_the_whole_batch():
+    batch = flow.tensor(np.random.default_rng(0).normal(size=(6, 4)), dtype=flow.float32)
+    for options in ({}, {"bucket_size": 3}, {"use_bucket": False}):
+        alone, copied = small_model(0), small_model(rank)
+        assert DistributedDataParallel(copied, **options) is copied
+        for model, rows in [(alone, batch), (copied, batch[2 * rank : 2 * rank + 2])]:
+            optimizer = flow.optim.SGD(model.parameters(), lr=0.1)
+            for _ in range(3):
+                optimizer.zero_grad()
+                for scale in (1, 2):
+                    model(rows * scale).square().mean().backward()
+                optimizer.step()
+        for ours, expected in zip(copied.parameters(), alone.parameters(), strict=True):
+            assert_allclose(ours.numpy(), expected.numpy(), atol=1e-6)
+
+
+@scenario(3)
+def a_bucket_starts_before_the_backward_pass_ends():
+    model, started = DistributedDataParallel(small_model(0), bucket_size=2), []
+    hidden = model[0](flow.ones(1, 4))
+    with comm.trace() as trace:
+        hidden.register_hook(lambda _: started.extend(trace.events))
+        model[1:](hidden).sum().backward()
+    assert [event.nbytes for event in started] == [4 * (8 * 2 + 2)]
+    assert len(trace.events) == 2
+
+
+@scenario(3)
+def an_unused_parameter_adds_zero_and_buffers_follow_rank_0():
+    class Heads(flow.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = flow.nn.ModuleList(flow.nn.Linear(1, 1, bias=False) for _ in range(3))
+            self.register_buffer("scale", flow.tensor(rank + 3.0))
+
+        def forward(self, x):
+            return self.heads[rank](x) * self.scale
+
+    model = DistributedDataParallel(Heads(), bucket_size=1)
+    model(flow.full((1, 1), rank + 1.0)).backward()
+    assert_allclose([head.weight.grad.item() for head in model.heads], [1, 2, 3], 1e-6)
+
+
+@scenario(3)
+def the_trace_names_the_line_of_the_forward_op():
+    x = flow.ones(6, 3, placement=ALL, sbp=split(0))
+    weight = flow.ones(3, 3, placement=ALL, sbp=split(0), requires_grad=True)
+    with comm.trace() as trace:
+        y, line = x.requires_grad_() @ weight, inspect.currentframe().f_lineno
+        y.sum().backward()
+    where = f"test_comm.py:{line}"
+    facts = [(e.kind, e.ranks, e.nbytes, e.received, e.line) for e in trace.events]
+    assert facts == [("all_gather", [0, 1, 2], 36, 24, where)] * 2
+    assert str(trace).splitlines()[1].split() == f"{where} all_gather [0, 1, 2] 2 72 48".split()
+
+
+@scenario(3)
+def accumulated_gradients_are_reduced_once_and_together():
+    x = flow.ones(6, 2, placement=ALL, sbp=split(0))
+    model = flow.shard(flow.nn.Linear(2, 2), ALL)
+    with comm.trace() as trace:
+        for _ in range(4):
+            model(x).sum().backward()
+        flow.optim.SGD(model.parameters(), lr=0.1).step()
+        assert model.weight.grad.tolist() == [[24, 24]] * 2
+    assert [(event.kind, event.nbytes) for event in trace.events] == [("all_reduce", 24)]
+
+
+@scenario(3)
+def implicit_transfers_can_be_forbidden():
+    x = flow.ones(6, 3, placement=ALL, sbp=split(0))
+    with comm.forbid_implicit():
+        for call in (lambda: x.softmax(0), lambda: x.amax(0), lambda: x.sum().exp()):
+            with pytest.raises(RuntimeError, match="forbid_implicit"):
+                call()
+        whole = x.to_global(sbp=broadcast)
+        assert (x + whole).sbp == (split(0),)
+    assert x.amax(0).tolist() == [1, 1, 1]
+
+
+test_scenario = as_test(__file__)

@@ -1,0 +1,158 @@
+"""Sample calls of every primitive. A size of 5 splits unevenly, and one of 2 or 1 leaves a rank empty."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import plait as flow
+from support.spread import short_fractions
+
+_rng = np.random.default_rng(0)
+
+
+def real(*shape, low=-2.0, high=2.0):
+    return short_fractions(_rng, shape, low, high)
+
+
+def unit(*shape):
+    """In the domain of nearly every function."""
+    return real(*shape, low=0.125, high=0.875)
+
+
+def whole(limit, *shape, low=0):
+    return np.asarray(_rng.integers(low, limit, shape))
+
+
+def truth(*shape):
+    return np.asarray(_rng.random(shape) < 0.5)
+
+
+def few(*shape):
+    """With ties and zeros."""
+    return whole(3, *shape, low=-1).astype(float)
+
+
+@dataclass
+class Sample:
+    inputs: tuple
+    options: dict
+    # For an op that takes more than `Op.outputs` can give it.
+    through: object = None
+
+
+def call(*inputs, through=None, **options):
+    return Sample(inputs, options, through)
+
+
+def each(names, *samples):
+    return dict.fromkeys(names.split(), samples)
+
+
+_DRAW = (1234, 5)
+_PAIRS = call(unit(5, 2), unit(5, 2)), call(unit(2, 1, 5), unit(3, 1)), call(unit(), unit(5))
+_TIES = call(few(5, 2), few(5, 2)), call(few(5, 1), few(2))
+_TABLE, _ROWS = real(2, 5, 2), whole(5, 2, 4)
+_QKV = real(2, 5, 3), real(2, 4, 3), real(2, 4, 2)
+_WINDOW = (2, 2, 1, 1, 1, 1, 0)
+_CONVOLUTION = (1, 2, 1, 0, 1, 1)
+
+SAMPLES = {
+    **each("neg abs sign floor ceil round trunc relu clone cast detach", call(real(5, 2))),
+    **each("exp exp2 expm1 sin cos atan sinh cosh tanh asinh erf erfc", call(real(5, 2))),
+    **each("sigmoid silu gelu gelu_tanh isnan isinf", call(real(5, 2)), call(real())),
+    **each("log log2 log10 log1p sqrt rsqrt reciprocal", call(unit(5, 2))),
+    **each("tan asin acos atanh erfinv lgamma", call(unit(5, 2))),
+    "acosh": [call(unit(5, 2) + 1)],
+    **each("scale divide_by leaky_relu elu fill", call(real(5, 2), scalars=(-0.75,))),
+    "softplus": [call(real(5, 2), scalars=(2.0, 1.5))],
+    "add": [*_PAIRS, call(truth(5, 2), truth(2)), call(whole(9, 5), whole(9, 5))],
+    **each("sub mul div pow atan2 floor_divide trunc_divide remainder fmod", *_PAIRS),
+    **each("maximum minimum eq ne lt le gt ge", *_TIES),
+    "where": [call(truth(5, 2), real(5, 1), real(2))],
+    **each("relu_grad sigmoid_grad tanh_grad", call(real(5, 2), real(5, 2))),
+    **each("gelu_grad gelu_tanh_grad silu_grad", call(real(5, 2), real(5, 2))),
+    **each("leaky_relu_grad elu_grad", call(real(5, 2), real(5, 2), scalars=(0.25,))),
+    "softplus_grad": [call(real(5, 2), real(5, 2), scalars=(2.0, 1.5))],
+    "bitwise_not": [call(whole(99, 5, 2)), call(truth(5))],
+    **each("bitwise_and bitwise_or bitwise_xor", call(whole(99, 5, 2), whole(99, 2))),
+    **each("bitwise_left_shift bitwise_right_shift", call(whole(99, 5, 2), whole(5, 2))),
+    # Making and filling
+    "empty": [call(real(5, 2), through=lambda x: flow.empty_like(x).copy_(x))],
+    "arange": [call(real(5), scalars=(0.5, 2))],
+    "copy": [call(real(5, 2), real(5, 2))],
+    **each("uniform normal randint", call(real(5, 2, 3), scalars=(-1, 7, *_DRAW))),
+    "dropout": [call(real(5, 2, 3), scalars=(0.5, *_DRAW))],
+    # Views and movement
+    "reshape": [
+        call(real(*old), ints=new)
+        for old, new in [
+            ((5, 2), (10,)),
+            ((12, 5), (60,)),
+            ((6, 2), (12,)),
+            ((24,), (12, 2)),
+            ((5, 6, 2), (5, 1, 4, 3)),
+            ((1, 5, 1), (5,)),
+            ((), (1, 1)),
+            ((2, 0, 3), (2, 3, 0)),
+        ]
+    ],
+    "permute": [call(real(5, 2, 3), axes=(2, 0, 1))],
+    "expand": [call(real(5, 1), ints=(2, 5, 4))],
+    "narrow": [call(real(2, 5, 2), axes=(1,), ints=(1, 2, 2))],
+    "widen": [call(real(5, 2), axes=(1,), ints=(1, 2, 5))],
+    "slice_scatter": [call(real(5, 2), real(2, 2), axes=(0,), ints=(1, 3))],
+    "cat": [call(real(5, 2), real(5, 0), real(5, 3), axes=(1,))],
+    "flip": [call(real(5, 2, 3), axes=(0, 2))],
+    # Reductions
+    **each(
+        "sum prod amax amin logsumexp",
+        *(call(few(5, 2, 3), axes=axes) for axes in [(0,), (1,), (0, 2), (0, 1, 2)]),
+    ),
+    **each("cumsum cumprod argmax argmin", call(few(2, 5, 2), axes=(1,))),
+    "argsort": [call(few(2, 5), axes=(1,), ints=(1, 3))],
+    "square_sum": [call(real(5, 2))],
+    # Products
+    "matmul": [
+        call(real(5, 2), real(2, 4), real(4), axes=(1,)),
+        call(real(2, 5, 2), real(5, 2, 4), axes=(2,)),
+    ],
+    "linear": [call(real(2, 5, 4), real(5, 4), real(5), axes=(1,))],
+    "outer_sum": [call(real(5, 2, 4), real(5, 2, 3), axes=(2,))],
+    "batched_matmul": [call(real(5, 1, 2, 4), real(2, 4, 5))],
+    # Indices
+    **each("embedding index_select", call(_ROWS, _TABLE, axes=(1,))),
+    "index": [call(_ROWS - 5, _TABLE, axes=(1,)), call(whole(5), truth(5, 2), axes=(0,))],
+    **each("index_add index_put index_grad", call(real(2, 2, 4, 2), _ROWS, _TABLE, axes=(1,))),
+    "gather": [call(whole(5, 2, 4, 2), _TABLE, axes=(1,))],
+    **each("scatter scatter_add", call(real(2, 4, 2), whole(5, 2, 4, 2), _TABLE, axes=(1,))),
+    # Fused ops
+    **each("softmax log_softmax row_log_sum", call(real(2, 5, 2))),
+    "softmax_grad": [call(real(5, 2), unit(5, 2), ints=(i,)) for i in (0, 1)],
+    "layer_norm": [call(real(5, 2, 4), real(4), real(4), scalars=(1e-5,))],
+    "layer_norm_grad": [call(real(5, 2, 4), real(5, 2, 4), real(4), real(5, 2), unit(5, 2))],
+    "attention": [call(*_QKV, ints=(i,), scalars=(0.5, 0.25 * i, *_DRAW)) for i in (0, 1)],
+    "attention_grad": [
+        call(real(2, 5, 2), *_QKV, real(2, 5, 2), unit(2, 5), ints=(1,), scalars=(1, 0.25, *_DRAW))
+    ],
+    "cross_entropy": [call(real(2, 4, 5), real(2, 4), _ROWS, ints=(3,))],
+    "cross_entropy_grad": [call(real(2, 4), real(2, 4, 5), real(2, 4), _ROWS, ints=(3,))],
+    "adam": [call(*(unit(5, 2) for _ in range(4)), scalars=(0.1, 0.9, 0.99, 1e-8, 0.1, 3, True))],
+    "sgd": [call(real(5, 2), real(5, 2), scalars=(0.1, 0, 0, 0.1, False, False))],
+    "sgd_momentum": [call(*(real(5) for _ in range(3)), scalars=(0.1, 0.9, 0, 0.1, True, False))],
+    # Images
+    "conv2d": [
+        call(real(2, 4, 4, 5), real(5, 4, 3, 2), real(5), ints=(*_CONVOLUTION, 1)),
+        call(real(2, 6, 4, 5), real(12, 1, 3, 2), real(12), ints=(*_CONVOLUTION, 6)),
+    ],
+    "conv2d_input_grad": [
+        call(real(2, 5, 4, 2), real(5, 4, 3, 2), real(2, 4, 4, 5), ints=(*_CONVOLUTION, 1))
+    ],
+    "conv2d_weight_grad": [
+        call(real(2, 5, 4, 2), real(2, 4, 4, 5), real(5, 4, 3, 2), ints=(*_CONVOLUTION, 1))
+    ],
+    "max_pool2d": [call(few(2, 5, 3, 4), ints=(*_WINDOW, 1, 1))],
+    "avg_pool2d": [call(real(2, 5, 3, 4), ints=(*_WINDOW, 0, 0))],
+    "avg_pool2d_grad": [call(real(5, 4, 5), real(5, 3, 4), ints=(*_WINDOW, 0, 0))],
+    **each("adaptive_max_pool2d adaptive_avg_pool2d", call(real(2, 5, 3, 5), ints=(2, 3))),
+    "adaptive_avg_pool2d_grad": [call(real(5, 2, 3), real(5, 3, 5), ints=(2, 3))],
+}
