@@ -35,6 +35,17 @@ def dtype_of_number(value: object) -> dtype:
     return dtype.int64 if isinstance(value, int | np.integer) else dtype.float32
 
 
+def check_fits(op: str, value: object, dtype: dtype) -> None:
+    """Raises if `value` is a number that a tensor of an integer dtype would silently garble."""
+    if _kind(dtype) != 1 or not isinstance(value, int | float) or value == 0:
+        return
+    limits = iinfo(dtype)
+    # As in PyTorch, a negative integer may wrap around into uint8.
+    lowest = limits.min or (-limits.max if isinstance(value, int) else 0)
+    if not lowest <= value <= limits.max:
+        raise RuntimeError(f"{op}: {dtype} cannot hold {value}; use a wider dtype")
+
+
 class finfo:
     """The limits of a floating dtype."""
 

@@ -27,7 +27,7 @@ from plait._ops import (
 )
 from plait._ops import primitives as prim
 from plait._ops import shape as views
-from plait._ops.arguments import Operand, axis_of
+from plait._ops.arguments import Ints, Operand, axis_of
 from plait._ops.in_place import composed, direct
 from plait._size import Size
 from plait._typed_tensors import type_or_cast
@@ -81,6 +81,11 @@ class Tensor(_C.TensorBase):
     def is_consistent(self) -> bool:
         """`is_global`, by its older name."""
         return self.is_global
+
+    @property
+    def is_cpu(self) -> bool:
+        """Whether the tensor is in main memory."""
+        return not self.is_cuda
 
     @property
     def is_cuda(self) -> bool:
@@ -447,6 +452,7 @@ class Tensor(_C.TensorBase):
     sort = ordering.sort
     argsort = ordering.argsort
     topk = ordering.topk
+    median = ordering.median
     matmul = products.matmul
     mm = products.mm
     bmm = products.bmm
@@ -464,6 +470,7 @@ class Tensor(_C.TensorBase):
     view = views.view
     view_as = views.view_as
     flatten = views.flatten
+    ravel = views.ravel
     unflatten = views.unflatten
     squeeze = views.squeeze
     unsqueeze = views.unsqueeze
@@ -479,9 +486,13 @@ class Tensor(_C.TensorBase):
     narrow = views.narrow
     select = views.select
     unbind = views.unbind
-    split = views.split
     chunk = views.chunk
     tensor_split = views.tensor_split
+
+    def split(self, split_size: Ints, dim: int = 0) -> tuple[Tensor, ...]:
+        """Pieces along `dim` of the given sizes, or of one size and a shorter last one."""
+        return views.split(self, split_size, dim)
+
     repeat = assembly.repeat
     tile = assembly.tile
     repeat_interleave = assembly.repeat_interleave

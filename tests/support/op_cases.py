@@ -63,8 +63,10 @@ POINTWISE = [
     fw.equal(x, x.clone()); x.equal(y); x.equal(v); none.equal(none); x.bool(); pos.byte(); x.char()
     x.short(); x.int(); x.long(); x.half(); x.bfloat16(); x.float(); x.double(); x.to(fw.float64)
     x.to(labels); x.to("cpu", fw.int32); x.type_as(mask); x.cpu(); x.type(fw.float32)
-    x.clone().copy_(v); x.clone().fill_(3); x.clone().fill_(s); x.clone().zero_(); x.tolist()
-    s.item(); bool(s); int(s); float(s); len(x); x.numel(); x.dim(); x.size(-1); 2 in ties
+    x.clone().copy_(v); x.clone().fill_(3); x.clone().fill_(s); x.clone().zero_()
+    x.clamp(-200, 300); x.clone().fill_(300); x.masked_fill(mask, 300); fw.where(mask, x, 300)
+    x == 300; x.tolist(); s.item(); bool(s); int(s); float(s); len(x); x.numel(); x.dim()
+    x.size(-1); 2 in ties
     """),
 ]
 
@@ -102,7 +104,8 @@ REDUCTIONS = [
     ties.norm(2, 1); pos.norm(0.5); pos.norm(-1, 0); cube.norm(dim=(0, 2))
     fw.linalg.vector_norm(cube, 3, (0, 1)); fw.linalg.norm(x); fw.linalg.norm(x, 1)
     fw.linalg.norm(x, 1, 0); fw.linalg.matrix_norm(cube, -inf); odd.sort(dim=0, stable=True)
-    s.sort(); none.sort(0); fw.topk(x, 2); x.topk(3, 0, False); x.topk(0); s.topk(1)
+    s.sort(); none.sort(0); fw.topk(x, 2); x.topk(3, 0, False); x.topk(0); fw.median(x); x.median(0)
+    cube.median(-1, True); odd.detach().median(0).values; s.median(0); s.topk(1)
     """),
 ]
 
@@ -124,11 +127,12 @@ PRODUCTS = _split("""
 SHAPES = _split("""
     x.reshape(2, -1); fw.reshape(cube, (15, 4)); x.reshape(shape=(20,))
     x.contiguous().view(2, 2, 5); x.reshape_as(y.T); x.contiguous().view_as(y.T); fw.flatten(cube)
-    cube.flatten(1); s.flatten(); none.flatten(); fw.unflatten(x, 1, (2, -1)); fw.squeeze(col)
-    col.squeeze(0); col.squeeze((0, 1)); s.squeeze(0); fw.unsqueeze(x, 1); x.unsqueeze(-1)
-    s.unsqueeze(0); fw.transpose(cube, 0, -1); fw.t(x); v.t(); x.T; cube.mT; cube.permute(2, 0, 1)
-    fw.permute(cube, (1, -1, 0)); fw.clone(x); fw.swapaxes(x, 0, 1); fw.swapdims(x, 0, 1)
-    fw.movedim(cube, 0, 2); fw.moveaxis(cube, (0, 1), (2, 0)); col.expand(2, -1, 3); v.expand_as(x)
+    cube.flatten(1); fw.ravel(x); x.split(split_size=3); s.flatten(); none.flatten()
+    fw.unflatten(x, 1, (2, -1)); fw.squeeze(col); col.squeeze(0); col.squeeze((0, 1)); s.squeeze(0)
+    fw.unsqueeze(x, 1); x.unsqueeze(-1); s.unsqueeze(0); fw.transpose(cube, 0, -1); fw.t(x); v.t()
+    x.T; cube.mT; cube.permute(2, 0, 1); fw.permute(cube, (1, -1, 0)); fw.clone(x)
+    fw.swapaxes(x, 0, 1); fw.swapdims(x, 0, 1); fw.movedim(cube, 0, 2)
+    fw.moveaxis(cube, (0, 1), (2, 0)); col.expand(2, -1, 3); v.expand_as(x)
     fw.broadcast_to(s, (2, 3)); fw.broadcast_tensors(col, v); fw.meshgrid(v, b, indexing="ij")
     fw.meshgrid([v, b, v2], indexing="xy"); x.T.contiguous(); fw.narrow(x, 0, 1, 3)
     x.narrow(1, -2, 2); x.narrow(0, 5, 0); fw.select(cube, 1, -1); fw.unbind(x, 1); fw.split(x, 2)
@@ -160,20 +164,22 @@ INDEXING = [
     *(f"cube[{key}]" for key in _KEYS),
     *(f"put(cube, at[{key}], 1)" for key in _KEYS),
     *_split("""
-    s[...]; s[None]; x[mask]; x[grid]; x[False]; put(x, 1, v); put(x, at[1:4], w2)
-    put(x, at[:, 1], s); put(x, at[::2], v[None, None]); put(x, idx, w2); put(x, idx, v)
-    put(x, at[idx, again], b); put(x, mask, s); put(x, mask, y[mask]); put(x, rowmask, w2)
+    s[...]; put(x, 0, 300); x[rowmask, 1]; cube[idx[1], :, idx]; image[:, idx, :, 1]; x[idx[0]:]
+    s[None]; x[mask]; x[grid]; x[False]; put(x, 1, v); put(x, at[1:4], w2); put(x, at[:, 1], s)
+    put(x, at[::2], v[None, None]); put(x, idx, w2); put(x, idx, v); put(x, at[idx, again], b)
+    put(x, mask, s); put(x, mask, y[mask]); put(x, rowmask, w2)
     put(cube, at[idx % 3 - 3, :, idx], col[:, 0]); put(x, at[1:], x[:-1]); put(s, ..., 1)
     through(x, lambda t: t[1:4].zero_()); through(x, lambda t: t.T[1].mul_(y[:, 0]))
     through(x, lambda t: t.chunk(2)[1].detach().fill_(1)).detach(); fw.gather(x, 1, picks)
     x.gather(0, grid); x.gather(1, grid); v.gather(0, idx[0]); s.gather(0, idx[1])
     fw.take_along_dim(x, grid[:1], 1); x.take_along_dim(grid); fw.index_select(x, 0, again)
     cube.index_select(-1, idx.int()); x.index_select(1, idx[0]); x.index_select(0, idx[:0])
-    fw.scatter(x, 1, picks, y[:, :3]); x.scatter(0, grid, 1); x.scatter(1, grid, value=1)
-    x.clone().scatter_(1, picks, y[:, 1:]); fw.scatter_add(x, 0, picks, y[:, :3])
-    x.clone().scatter_add_(1, grid, w[:3, :2]); fw.index_add(x, 0, again, w2, alpha=2)
-    x.clone().index_add_(0, again, w2); fw.index_copy(x, 0, idx, w2)
-    x.clone().index_copy_(0, idx, w2); fw.index_fill(x, 1, idx, 1)
+    s.index_fill(0, idx[1:2], 1); s.index_add(0, idx[1:2], s)
+    s.detach().index_copy(0, idx[1:2], v[0].detach()); fw.scatter(x, 1, picks, y[:, :3])
+    x.scatter(0, grid, 1); x.scatter(1, grid, value=1); x.clone().scatter_(1, picks, y[:, 1:])
+    fw.scatter_add(x, 0, picks, y[:, :3]); x.clone().scatter_add_(1, grid, w[:3, :2])
+    fw.index_add(x, 0, again, w2, alpha=2); x.clone().index_add_(0, again, w2)
+    fw.index_copy(x, 0, idx, w2); x.clone().index_copy_(0, idx, w2); fw.index_fill(x, 1, idx, 1)
     x.clone().index_fill_(0, idx - 4, s.detach()); x.index_fill(1, idx, s)
     fw.index_put(x, (idx, again), b); x.clone().index_put_((again,), v, accumulate=True)
     fw.nonzero(ties); ties.nonzero(as_tuple=True); s.nonzero(); fw.argwhere(ties); fw.where(mask)

@@ -59,7 +59,11 @@ def axes_of(op: str, x: Tensor, dim: Ints | None) -> tuple[int, ...]:
     """The distinct axes of `x` that `dim` names; None, or an empty sequence, names them all."""
     check_tensor(op, x)
     ndim = x.ndim
-    axes = () if dim is None else tuple(wrap_axis(op, each, ndim) for each in ints_of(dim))
+    if dim is None:
+        return tuple(range(ndim))
+    if type(dim) is int and -ndim <= dim < ndim:
+        return (dim % ndim,)
+    axes = tuple(wrap_axis(op, each, ndim) for each in ints_of(dim))
     if len(set(axes)) != len(axes):
         raise RuntimeError(f"{op}: dim={dim} names an axis more than once")
     return axes if axes and ndim else tuple(range(ndim))

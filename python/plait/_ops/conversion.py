@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from plait import _C
 from plait._device import CPU, DeviceLike, check_available
-from plait._dtypes import NUMPY_TYPES
+from plait._dtypes import NUMPY_TYPES, check_fits
 from plait._ops import primitives as prim
 
 if TYPE_CHECKING:
@@ -17,9 +17,11 @@ if TYPE_CHECKING:
 
 __all__ = ["cast", "from_dlpack", "from_numpy", "is_floating_point", "is_tensor", "numel"]
 
+_TENSOR_TYPES = {theirs: ours for ours, theirs in NUMPY_TYPES.items()}
+
 
 def _check_array_dtype(op: str, array: NDArray[Any]) -> None:
-    if array.dtype.newbyteorder("=") not in NUMPY_TYPES.values():
+    if array.dtype.newbyteorder("=") not in _TENSOR_TYPES:
         known = ", ".join(str(each) for each in NUMPY_TYPES.values())
         raise TypeError(f"{op}: cannot hold data of dtype {array.dtype}; convert to one of {known}")
 
@@ -29,7 +31,7 @@ def is_shareable(array: NDArray[Any]) -> bool:
     return (
         array.flags.aligned
         and array.flags.writeable
-        and array.dtype in NUMPY_TYPES.values()
+        and array.dtype in _TENSOR_TYPES
         and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
     )
 
@@ -39,7 +41,7 @@ def copy_of_array(op: str, array: NDArray[Any], dtype: _C.dtype | None) -> Tenso
     if dtype is None or array.dtype.kind not in "biuf":
         _check_array_dtype(op, array)
     if dtype is None:
-        dtype = _C.dtype[array.dtype.name]
+        dtype = _TENSOR_TYPES[array.dtype.newbyteorder("=")]
     result = _C.empty(array.shape, dtype if dtype in NUMPY_TYPES else _C.dtype.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         np.copyto(_C.to_array(result), array, casting="unsafe")
@@ -61,20 +63,10 @@ def local_copy(op: str, data: object, dtype: _C.dtype | None) -> Tensor:
     is_python = not _brings_dtype(data)
     if is_python and dtype is None and array.dtype == np.float64:
         dtype = _C.dtype.float32
-    if is_python and dtype in NUMPY_TYPES and array.size and array.dtype.kind in "iuf":
-        _check_fits(op, array, NUMPY_TYPES[dtype])
+    if is_python and dtype is not None and array.size and array.dtype.kind in "iuf":
+        check_fits(op, array.min().item(), dtype)
+        check_fits(op, array.max().item(), dtype)
     return copy_of_array(op, array, dtype)
-
-
-def _check_fits(op: str, array: NDArray[Any], dtype: np.dtype[Any]) -> None:
-    if dtype.kind not in "iu":
-        return
-    limits = np.iinfo(dtype)
-    low, high = array.min().item(), array.max().item()
-    # PyTorch lets negative integers wrap around into uint8.
-    floor = -limits.max if dtype.kind == array.dtype.kind.replace("i", "u") else limits.min
-    if not floor <= low <= high <= limits.max:
-        raise RuntimeError(f"{op}: values from {low} to {high} do not fit in {dtype}")
 
 
 def from_numpy(array: NDArray[Any]) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 from plait import _C
 from plait._casts import Sbps
 from plait._device import DeviceLike, check_available
-from plait._dtypes import dtype_of_number
+from plait._dtypes import check_fits, dtype_of_number
 from plait._global_mode import current_global_mode
 from plait._ops import primitives as prim
 from plait._ops.arguments import Ints, Number, check_tensor, ints_of, sizes_of
@@ -111,7 +111,9 @@ def _number(value: Number | Tensor) -> Any:
 
 
 def _filled(result: Tensor, value: Number | Tensor, options: Options) -> Tensor:
-    _C.fill_(result, _number(value))
+    number = _number(value)
+    check_fits("fill", number, result.dtype)
+    _C.fill_(result, number)
     return finish(result, options)
 
 

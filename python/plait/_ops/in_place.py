@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate
 
 from plait import _C
+from plait._dtypes import check_fits
 from plait._ops import primitives as prim
 from plait._ops.arguments import Operand, check_tensor, deliver
 
@@ -60,6 +61,7 @@ def copy_(input: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
 def fill_(input: Tensor, value: Operand) -> Tensor:
     """Sets every element to `value`."""
     if not isinstance(value, _C.TensorBase):
+        check_fits("fill_", value, input.dtype)
         _C.fill_(input, value)
     elif value.ndim:
         raise RuntimeError(f"fill_: the value must have no axes, not {tuple(value.shape)}")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, overload
 import numpy as np
 
 from plait import _C
+from plait._dtypes import check_fits
 from plait._ops import primitives as prim
 from plait._ops.arguments import Number, Operand, axis_of, check_tensor, deliver
 from plait._ops.conversion import item, numpy
@@ -89,6 +90,7 @@ def _scatter(op: _C.Op, input: Tensor, dim: int, index: Tensor, src: Operand) ->
     axis = axis_of(op.name, input, dim)
     indices, base = _vector_at_least(long_indices(op.name, index)), _vector_at_least(input)
     if not isinstance(src, _C.TensorBase):
+        check_fits(op.name, src, input.dtype)
         values = constant(input, src, indices.shape)
     elif src.dtype is input.dtype:
         values = _corner(op.name, _vector_at_least(src), indices, None)
@@ -152,6 +154,9 @@ def index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1
 ) -> Tensor:
     """`input` with alpha times the slices of `source` added at the given indices along `dim`."""
+    if not input.ndim:
+        base, addend = _vector_at_least(input), _vector_at_least(source)
+        return index_add(base, dim, index, addend, alpha=alpha).squeeze()
     axis, indices = axis_of("index_add", input, dim), _index_vector("index_add", index)
     _check_slices("index_add", input, axis, len(indices), source)
     values = source if alpha == 1 else source * as_element("index_add", alpha, source.dtype)
@@ -160,6 +165,8 @@ def index_add(
 
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """`input` with the slices of `source` at the given indices along `dim`."""
+    if not input.ndim:
+        return index_copy(_vector_at_least(input), dim, index, _vector_at_least(source)).squeeze()
     axis, indices = axis_of("index_copy", input, dim), _index_vector("index_copy", index)
     _check_slices("index_copy", input, axis, len(indices), source)
     return _by_index(prim.index_put, axis, source, indices, input)
@@ -167,6 +174,8 @@ def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor
 
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     """`input` with `value` in the slices at the given indices along `dim`."""
+    if not input.ndim:
+        return index_fill(_vector_at_least(input), dim, index, value).squeeze()
     axis, indices = axis_of("index_fill", input, dim), _index_vector("index_fill", index)
     shape = (*input.shape[:axis], len(indices), *input.shape[axis + 1 :])
     element = as_element("index_fill", value, input.dtype)
@@ -223,6 +232,8 @@ def where(
     check_tensor("where", condition)
     if condition.dtype is _C.dtype.uint8:
         condition = _C.cast(condition, _C.dtype.bool)
+    for value in (input, other):
+        check_fits("where", value, _C.result_type(input, other))
     return deliver("where", prim.where(condition, input, other), out)
 
 

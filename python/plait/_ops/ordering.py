@@ -14,7 +14,7 @@ from plait._ops.reductions import check_not_empty, count_along, drop_axes, extre
 if TYPE_CHECKING:
     from plait._tensor import Tensor
 
-__all__ = ["argmax", "argmin", "argsort", "max", "min", "sort", "topk"]
+__all__ = ["argmax", "argmin", "argsort", "max", "median", "min", "sort", "topk"]
 
 
 class Selection(NamedTuple):
@@ -155,3 +155,22 @@ def topk(
         raise RuntimeError(f"topk: k={k} is out of range for an axis of size {size}")
     x = without_partial(input)
     return _picked(x, _order(x, axis, largest, k), axis, True)
+
+
+@overload
+def median(input: Tensor) -> Tensor: ...
+@overload
+def median(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | Selection:
+    """The middle value, or the lower of two; with `dim`, those along it and their indices."""
+    check_not_empty("median", input, dim, axes_of("median", input, dim))
+    x = without_partial(input)
+    if dim is None:
+        return median(_C.reshape(x, (-1,)), 0).values
+    axis = axis_of("median", x, dim)
+    index = _order(x, axis, descending=False)
+    if x.ndim:
+        middle = _C.narrow(index, axis, (x.shape[axis] - 1) // 2, 1)
+        has_nan = prim.amax(prim.isnan(x), axes=(axis,))
+        index = prim.where(has_nan, _first_extreme(x, (axis,), largest=True), middle)
+    return _picked(x, index, axis, keepdim)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, TypeAlias
 
 from plait import _C
-from plait._dtypes import finfo
+from plait._dtypes import check_fits, finfo
 from plait._ops import primitives as prim
 from plait._ops.arguments import Number, Operand, check_floating, check_tensor, deliver, widened
 from plait._ops.conversion import item
@@ -311,6 +311,8 @@ def clamp(
         raise RuntimeError("clamp: give min, max or both")
     bounds = [bound for bound in (min, max) if bound is not None]
     x = _C.cast(without_partial(input), _C.result_type(input, *bounds))
+    for bound in bounds:
+        check_fits("clamp", bound, x.dtype)
     if min is not None:
         x = _bounded(x, min, prim.maximum, prim.ge)
     if max is not None:
@@ -336,8 +338,7 @@ def as_element(op: str, value: Operand, dtype: _C.dtype) -> Operand:
         return _C.cast(value, dtype)
     if dtype.is_floating_point:
         return value
-    if not math.isfinite(value) and dtype is not _C.dtype.bool:
-        raise RuntimeError(f"{op}: {dtype} cannot hold {value}")
+    check_fits(op, value, dtype)
     return bool(value) if dtype is _C.dtype.bool else int(value)
 
 

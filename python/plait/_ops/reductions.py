@@ -31,6 +31,8 @@ def drop_axes(result: Tensor, axes: tuple[int, ...], keepdim: bool) -> Tensor:
     """A reduction's result without its reduced axes, unless they are to be kept."""
     if keepdim or not axes:
         return result
+    if len(axes) == result.ndim:
+        return _C.reshape(result, ())
     return _C.reshape(result, [size for axis, size in enumerate(result.shape) if axis not in axes])
 
 

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "broadcast_tensors", "broadcast_to", "chunk", "clone", "expand", "expand_as", "flatten",
-    "meshgrid", "moveaxis", "movedim", "narrow", "permute", "reshape", "reshape_as", "select",
-    "split", "squeeze", "swapaxes", "swapdims", "t", "tensor_split", "transpose", "unbind",
-    "unflatten", "unsqueeze", "view", "view_as",
+    "meshgrid", "moveaxis", "movedim", "narrow", "permute", "ravel", "reshape", "reshape_as",
+    "select", "split", "squeeze", "swapaxes", "swapdims", "t", "tensor_split", "transpose",
+    "unbind", "unflatten", "unsqueeze", "view", "view_as",
 ]  # fmt: skip
 
 
@@ -65,6 +65,11 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     shape = tuple(input.shape)
     merged = math.prod(shape[first : last + 1])
     return _C.reshape(input, (*shape[:first], merged, *shape[last + 1 :]))
+
+
+def ravel(input: Tensor) -> Tensor:
+    """The elements as a contiguous vector."""
+    return contiguous(flatten(input))
 
 
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait import _C
+from plait._dtypes import check_fits
 from plait._ops import primitives as prim
 from plait._ops.arguments import broadcast_shapes, check_tensor
 from plait._ops.creation import data_beside
@@ -28,7 +29,7 @@ _MASK_TYPES = (_C.dtype.bool, _C.dtype.uint8)
 
 
 def _parse_entry(x: Tensor, entry: Any) -> Any:
-    """An entry of a key as an int, a slice, None, the ellipsis, int64 indices or a bool mask."""
+    """An entry of a key as an int, int64 indices or a bool mask."""
     if isinstance(entry, bool | np.bool_):
         return constant(x, bool(entry), dtype=_C.dtype.bool)
     if isinstance(entry, list | tuple | range | np.ndarray):
@@ -46,13 +47,11 @@ def _parse_entry(x: Tensor, entry: Any) -> Any:
     if entry.dtype in _MASK_TYPES:
         return _C.cast(entry, _C.dtype.bool)
     indices = _C.cast(entry, _C.dtype.int64)
-    # As in PyTorch, one number gives a view. Reading a global one would involve every rank.
-    return int(indices) if not entry.ndim and entry.is_local and x.is_local else indices
+    # As in PyTorch, one number gives a view. A mix of local and global is left for an op to refuse.
+    return int(indices) if not entry.ndim and entry.is_local == x.is_local else indices
 
 
 def _axes_used(entry: Any) -> int:
-    if entry is None or entry is Ellipsis:
-        return 0
     is_mask = isinstance(entry, _C.TensorBase) and entry.dtype is _C.dtype.bool
     return int(entry.ndim) if is_mask else 1
 
@@ -60,13 +59,14 @@ def _axes_used(entry: Any) -> int:
 def _view_and_picks(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     """The view that `key` selects, and its index tensors by the first axis of it that each uses."""
     sizes = tuple(x.shape)
-    entries = [
-        entry
-        if type(entry) in (int, slice) or entry is None or entry is Ellipsis
-        else _parse_entry(x, entry)
-        for entry in (key if isinstance(key, tuple) else (key,))
-    ]
-    spare = len(sizes) - sum(map(_axes_used, entries))
+    entries = list(key) if isinstance(key, tuple) else [key]
+    spare = len(sizes)  # The axes that no entry uses.
+    for place, entry in enumerate(entries):
+        if type(entry) is slice or type(entry) is int:
+            spare -= 1
+        elif entry is not None and entry is not Ellipsis:
+            entries[place] = _parse_entry(x, entry)
+            spare -= _axes_used(entries[place])
     if spare < 0:
         raise IndexError(f"index: too many indices for a tensor of shape {sizes}")
 
@@ -167,6 +167,8 @@ def _fitted(value: Tensor, shape: Sequence[int]) -> Tensor:
 
 def getitem(input: Tensor, key: Any) -> Tensor:
     """`input[key]`."""
+    if type(key) is int and (shape := tuple(input.shape)) and 0 <= key < shape[0]:
+        return _C.reshape(_C.narrow(input, 0, key, 1), shape[1:])
     view, picks = _view_and_picks(input, key)
     return _Merged(view, picks).read() if picks else view
 
@@ -177,6 +179,7 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
     if isinstance(value, list | tuple | np.ndarray):
         value = data_beside("index assignment", input, value, input.dtype)
     is_tensor = isinstance(value, _C.TensorBase)
+    check_fits("index assignment", value, input.dtype)
     if not picks:
         if is_tensor:
             _C.copy_(view, _fitted(value, view.shape))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 
 import numpy as np
 
@@ -60,7 +59,7 @@ def trunc_normal_(
     generator: _C.Generator | None = None,
 ) -> Tensor:
     """Values from the part of a normal distribution that lies in [a, b]."""
-    low, high = (2 * statistics.NormalDist(mean, std).cdf(end) - 1 for end in (a, b))
+    low, high = (math.erf((end - mean) / (std * math.sqrt(2))) for end in (a, b))
     values = empty_alike(tensor, _C.promote_types(tensor.dtype, _C.dtype.float32))
     # The inverse of the distribution function is infinite at the very end.
     uniform_(values, max(low, 2.0**-24 - 1), max(high, 2.0**-23 - 1), generator).erfinv_()
