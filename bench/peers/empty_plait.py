@@ -1,0 +1,5 @@
+"""A job whose ranks meet and leave."""
+
+import plait as flow
+
+flow.comm.barrier()
