@@ -47,7 +47,8 @@ lint: build
 	$(BIN)/mypy
 	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build
 
-format: .venv/ready
+format: build
+	$(BIN)/python scripts/op_table.py
 	clang-format -i $(CXX_FILES)
 	$(BIN)/ruff check --fix --quiet
 	$(BIN)/ruff format

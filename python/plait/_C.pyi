@@ -158,7 +158,7 @@ def region_of(tensor: TensorBase) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The offset and the size of the block that this rank holds."""
 
 def load_region_(target: TensorBase, block: TensorBase) -> None:
-    """Fills `target`, without communicating, from the local `region_of(target)` of a whole value."""
+    """Fills `target` from the local `region_of(target)` of a whole value. Nothing is sent."""
 
 def whole_value(tensor: TensorBase) -> Tensor:
     """The logical value as a local tensor, on every rank. It may share memory with `tensor`."""

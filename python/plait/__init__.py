@@ -17,6 +17,7 @@ from plait import env as env
 from plait import linalg as linalg
 from plait import memory as memory
 from plait import nn as nn
+from plait import ops as ops
 from plait import optim as optim
 from plait import sbp as sbp
 from plait import utils as utils

@@ -29,6 +29,7 @@ def custom_op(
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         name = getattr(function, "__name__", type(function).__name__)
         op = _C.CustomOp(name, rule)
+        on_regions: Callable[..., Any] = function
 
         @functools.wraps(function)
         def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -39,7 +40,7 @@ def custom_op(
                 local = given | dict(zip(places, regions, strict=True))
                 positional = [local.pop(index) for index in range(len(args))]
                 with global_mode(False):
-                    result = function(*positional, **local)
+                    result = on_regions(*positional, **local)
                 results = list(result) if isinstance(result, tuple | list) else [result]
                 if not all(isinstance(one, Tensor) for one in results):
                     raise TypeError(f"{name} must return a tensor, or a tuple of them")

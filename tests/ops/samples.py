@@ -1,4 +1,4 @@
-"""Sample calls of every primitive. A size of 5 splits unevenly, and one of 2 or 1 leaves a rank empty."""
+"""Sample calls of every primitive. A size of 5 splits unevenly; 2 or 1 leaves a rank empty."""
 
 from dataclasses import dataclass
 

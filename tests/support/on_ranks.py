@@ -1,6 +1,6 @@
-"""Runs the functions of a test module on every rank of one job, which is far quicker than a job each.
+"""Runs the functions of a test module on every rank of one job, which is quicker than a job each.
 
-A module lists its scenarios with `@scenario(ranks)` and ends with `test_scenario = as_test(__file__)`.
+A module marks them with `@scenario(ranks)`, and ends with `test_scenario = as_test(__file__)`.
 """
 
 import importlib.util
@@ -36,7 +36,7 @@ def _job(path, ranks, names):
 
 
 def as_test(path):
-    """A test for each scenario. If their shared job fails, those not to blame are run again alone."""
+    """A test for each scenario. If their shared job fails, the blameless run again alone."""
     scenarios = _SCENARIOS[path]
     shared = {}
 

@@ -136,7 +136,7 @@ def _record(
         for number, output in enumerate(outputs)
         if tensor is output
         and differentiable[number]
-        and (dirty[number] or not output.requires_grad)
+        and (dirty[number] or not outputs[number].requires_grad)
     }
     ctx._saved = tuple(
         tensor.detach() if tensor is not None and index in made_here else tensor

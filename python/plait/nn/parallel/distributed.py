@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from plait import _C, comm
@@ -19,7 +19,7 @@ class _Reducer:
     Buckets start in one fixed order, whatever order their gradients arrive in on each rank.
     """
 
-    def __init__(self, parameters: list[Tensor], bucket_size: int) -> None:
+    def __init__(self, parameters: Sequence[Tensor], bucket_size: int) -> None:
         # The last layers have their gradients first.
         order = parameters[::-1]
         self._buckets = [order[i : i + bucket_size] for i in range(0, len(order), bucket_size)]
@@ -46,7 +46,7 @@ class _Reducer:
             self._start(bucket)
 
     @no_grad()
-    def _start(self, bucket: list[Tensor]) -> None:
+    def _start(self, bucket: Sequence[Tensor]) -> None:
         grads = []
         for parameter in bucket:
             if not parameter.requires_grad:
