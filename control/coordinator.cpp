@@ -333,7 +333,7 @@ class Coordinator::State {
     message.set_report(verdict.report);
     message.set_status(verdict.status);
     message.set_teller(config_.launched ? -1 : raised ? fault_->rank : 0);
-    if (raised) message.set_exception(roster_[fault_->rank].parting->message());
+    message.set_exception(verdict.exception);
     ended_at_ = now;
     {
       const std::lock_guard lock(mutex_);

@@ -110,7 +110,8 @@ class Envoy::State {
     if (location_.valid()) location_.wait();
     // Each rank that was started by hand may have a terminal of its own, and so needs a line.
     if (verdict_ && verdict_->kind != Verdict::Kind::kAbort && teller_ >= 0 &&
-        teller_ != config_.rank && (exception_.empty() || parting_.message != exception_)) {
+        teller_ != config_.rank &&
+        (verdict_->exception.empty() || parting_.message != verdict_->exception)) {
       print(text("{} (rank {} has the report)",
                  verdict_->report.substr(0, verdict_->report.find('\n')), teller_));
     }
@@ -202,9 +203,8 @@ class Envoy::State {
     } else if (notice->has_verdict()) {
       const wire::Verdict& words = notice->verdict();
       const Verdict verdict{static_cast<Verdict::Kind>(words.kind()), words.report(),
-                            words.status()};
+                            words.status(), words.exception()};
       teller_ = words.teller();
-      exception_ = words.exception();
       teller_ == config_.rank ? tell(verdict) : dismiss(verdict);
     }
   }
@@ -265,7 +265,6 @@ class Envoy::State {
   std::future<Whereabouts> location_;
   int warnings_ = 0;
   int teller_ = -1;
-  std::string exception_;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;

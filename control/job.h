@@ -42,6 +42,7 @@ struct Verdict {
   Kind kind = Kind::kPeerFailure;
   std::string report;
   int status = 1;
+  std::string exception;  ///< The one that a rank did not catch, if that was the cause.
 
   /// Throws a ConsistencyError, a PeerError or JobAborted.
   [[noreturn]] void raise() const;

@@ -99,12 +99,14 @@ struct Party {
 Row row_for(const Party& party, const Party& other) {
   const wire::Call& call = party.call;
   if (call.line().empty()) return {row_title({party.rank}), "a call that is no longer on record"};
+  const auto differ = [](const std::string& a, const std::string& b) {
+    return a != b && !a.empty() && !b.empty();
+  };
   std::string what = call.tensor();
-  if (call.placement() != other.call.placement() && !call.placement().empty()) {
+  if (differ(call.placement(), other.call.placement())) {
     what += " on ranks " + call.placement();
   }
-  if (call.target() != other.call.target() && !call.target().empty())
-    what += " to " + call.target();
+  if (differ(call.target(), other.call.target())) what += " to " + call.target();
   if (call.tensor() == other.call.tensor() && call.target() == other.call.target() &&
       party.bytes != other.bytes) {
     what += text("{}{} bytes", what.empty() ? "" : ", ", party.bytes);
@@ -144,6 +146,8 @@ Lines explain(const Divergence& found, int first_rank, int second_rank) {
   return lines;
 }
 
+bool has_id(const wire::Call& call) { return call.id().structure() != 0; }
+
 Draft draft_mismatch(const Fault& fault, const Roster& roster) {
   const wire::Mismatch& mismatch = fault.mismatch;
   const wire::Call& expected = mismatch.expected();
@@ -160,7 +164,7 @@ Draft draft_mismatch(const Fault& fault, const Roster& roster) {
   if (!expected.group().empty()) draft.cause += " on ranks " + expected.group();
   draft.rows = {row_for(first, second), row_for(second, first)};
   draft.covered = {first.rank, second.rank};
-  if (!sending.call.line().empty() && !expecting.call.line().empty()) {
+  if (has_id(sending.call) && has_id(expecting.call)) {
     draft.notes = explain(find_divergence({first.call.id(), roster[first.rank].evidence},
                                           {second.call.id(), roster[second.rank].evidence}),
                           first.rank, second.rank);
@@ -287,11 +291,14 @@ Verdict judge(const Fault& fault, const Roster& roster) {
   }
   const bool disagree =
       fault.kind == Fault::Kind::kMismatch || fault.kind == Fault::Kind::kDeadlock;
-  int status = 1;
-  if (fault.kind == Fault::Kind::kEnded) status = seat.end->code();
-  if (fault.kind == Fault::Kind::kRaised) status = std::max(seat.parting->status(), 1);
-  return {disagree ? Verdict::Kind::kDisagreement : Verdict::Kind::kPeerFailure, join_lines(lines),
-          status};
+  Verdict verdict{disagree ? Verdict::Kind::kDisagreement : Verdict::Kind::kPeerFailure,
+                  join_lines(lines)};
+  if (fault.kind == Fault::Kind::kEnded) verdict.status = seat.end->code();
+  if (fault.kind == Fault::Kind::kRaised) {
+    verdict.status = std::max(seat.parting->status(), 1);
+    verdict.exception = seat.parting->message();
+  }
+  return verdict;
 }
 
 std::string slow_rank_warning(int rank, const Roster& roster) {

@@ -47,11 +47,8 @@ class Supervisor {
       : options_(options),
         guard_(guard),
         relay_(options.output, options.ranks),
-        coordinator_(config,
-                     {[this](const std::string& warning) { announce(warning, STDERR_FILENO); },
-                      [this](const Verdict& verdict) {
-                        announce(verdict.report, verdict.status ? STDERR_FILENO : STDOUT_FILENO);
-                      }}) {}
+        coordinator_(config, {[this](const std::string& warning) { announce(warning); },
+                              [this](const Verdict& verdict) { report(verdict); }}) {}
 
   ~Supervisor() { kill_descendants(); }
 
@@ -88,9 +85,15 @@ class Supervisor {
     log_event(text("rank {} is process {}", rank, pid));
   }
 
-  /// Ranks that are being stopped fail in all sorts of ways, and none of it is news.
-  void announce(const std::string& message, int stream) {
-    if (stopped_by_ == 0 && !message.empty()) relay_.announce(message, stream);
+  void announce(const std::string& message) {
+    if (stopped_by_ == 0) relay_.announce(message, STDERR_FILENO);
+  }
+
+  void report(const Verdict& verdict) {
+    // That ranks end after a signal is no news, unless the code that was to save their work raised.
+    const bool is_news = stopped_by_ == 0 || (stopped_by_ == SIGTERM && !verdict.exception.empty());
+    if (!is_news || verdict.report.empty()) return;
+    relay_.announce(verdict.report, verdict.status != 0 ? STDERR_FILENO : STDOUT_FILENO);
   }
 
   void take_signal(std::chrono::nanoseconds limit) {
@@ -120,9 +123,9 @@ class Supervisor {
     }
     if (signal == SIGINT) {
       relay_.mute_errors();  // Each rank would add a KeyboardInterrupt and its traceback.
-      announce("plait: interrupted", STDERR_FILENO);
+      announce("plait: interrupted");
     } else if (signal != SIGPIPE) {
-      announce(text("plait: ending the job on SIG{}", sigabbrev_np(signal)), STDERR_FILENO);
+      announce(text("plait: ending the job on SIG{}", sigabbrev_np(signal)));
     }
     stopped_by_ = signal;
     signal_ranks(signal == SIGINT ? SIGINT : SIGTERM);

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
@@ -107,7 +108,6 @@ def _describe(error: BaseException) -> tuple[str, str]:
 
 def _locate() -> tuple[str, str]:
     """The main thread's line and stack in the user's code. It is called on another thread."""
-    import threading
     import traceback
 
     innermost = sys._current_frames()[threading.main_thread().ident or 0]

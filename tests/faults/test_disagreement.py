@@ -81,6 +81,8 @@ def test_a_skipped_call(on_each_transport, report_of):
     report = report_of(jobs, jobs.launch(2, source))
     assert re.search(rf"rank 0 +{jobs.line('skipped')} +to_global", report)
     assert re.search(rf"rank 1 +{jobs.line('next')} +barrier", report)
+    assert "first differ" not in report
+    assert "in <module>" in report
 
 
 def test_two_groups_used_in_opposite_orders(on_each_transport, report_of):

@@ -115,6 +115,12 @@ def test_a_slow_rank_is_named_with_its_line_and_the_job_goes_on(jobs):
     assert re.match(r"plait: warning: rank 0 has waited \d+ s for rank 1\n", job.err)
 
 
+def test_a_rank_that_holds_the_gil_is_placed_by_its_last_op(jobs, report_of):
+    source = after_one_step("import ctypes; ctypes.PyDLL(None).sleep(1000)")
+    report = report_of(jobs, jobs.launch(2, source, env={"PLAIT_TIMEOUT_SECONDS": "3"}))
+    assert re.search(rf"rank 1 +after {jobs.line('first')} +running", report)
+
+
 def test_a_wait_ends_at_the_timeout(jobs, report_of):
     job = jobs.launch(2, after_one_step("time.sleep(1000)"), env={"PLAIT_TIMEOUT_SECONDS": "3"})
     report = report_of(jobs, job)

@@ -59,6 +59,7 @@ SOUND = {
         assert ones(5).sum().item() == 5
     """,
     "a subprocess that imports plait and fails": """
+        import subprocess
         code = "import plait; print(plait.ones(2).sum().item(), plait.env.get_rank()); 1 / 0"
         child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
         assert child.stdout == f"2.0 {rank}\\n" and child.stderr.startswith("Traceback"), child

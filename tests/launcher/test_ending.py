@@ -11,6 +11,7 @@ from support.jobs import PLAIT, eventually, state_of
 # Each rank has a child, and a daemon that has left its session and its parent. Rank 0 and the
 # processes that it starts ignore every signal that they can.
 STUBBORN = """
+    import subprocess
     if rank == 0:
         for number in signal.SIGTERM, signal.SIGINT:
             signal.signal(number, signal.SIG_IGN)
@@ -79,6 +80,15 @@ def test_ranks_can_still_communicate_in_the_grace_period(jobs):
     job.signal(signal.SIGTERM)
     assert job.status == 143
     assert job.out.count("saved 6.0") == 2
+
+
+def test_an_exception_in_the_grace_period_is_reported(jobs):
+    source = "signal.signal(signal.SIGTERM, lambda *_: 1 / 0); print('ready'); time.sleep(1000)"
+    job = jobs.launch(1, source, "--grace_seconds", 1000)
+    job.await_lines("ready", 1)
+    job.signal(signal.SIGTERM)
+    assert job.status == 143
+    assert "plait: rank 0 raised ZeroDivisionError" in job.err
 
 
 @pytest.mark.parametrize("victim", ["launcher", "suspended launcher", "parent of the ranks"])

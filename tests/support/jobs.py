@@ -16,7 +16,7 @@ PLAIT = str(Path(sys.executable).with_name("plait"))
 PATIENCE = 90
 
 PRELUDE = """\
-import os, signal, subprocess, sys, time
+import os, signal, sys, time
 import plait as flow
 rank, world_size = flow.env.get_rank(), flow.env.get_world_size()
 everyone = flow.placement.all("cpu")
