@@ -19,3 +19,7 @@ else
     --config-settings build-dir=build --config-settings cmake.define.PLAIT_BUILD_TESTS=ON
   touch .venv/installed
 fi
+
+# As pip does for an ordinary install. Where Python may not write bytecode, every rank would otherwise
+# compile the package at every start.
+.venv/bin/python -m compileall -q python/plait
