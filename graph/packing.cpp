@@ -1,66 +1,78 @@
 #include "graph/packing.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
-#include <numeric>
-#include <utility>
 
 #include "core/error.h"
+#include "graph/packing_backtracking.h"
+#include "graph/packing_problem.h"
+#include "graph/packing_reordering.h"
 
 namespace plait::graph {
 namespace {
 
-void check(std::span<const Lifetime> buffers) {
-  int64_t total = 0;
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    const auto [first, end, size] = buffers[i];
-    if (end < first) {
-      fail<ValueError>("pack: buffer {} ends at step {}, before its first step {}", i, end, first);
-    }
-    if (size < 0) fail<ValueError>("pack: buffer {} has the negative size {}", i, size);
-    if (__builtin_add_overflow(total, size, &total)) {
-      fail<ValueError>("pack: the sizes up to buffer {} overflow a 64-bit integer", i);
+using Clock = Backtracking::Clock;
+
+// The default effort. Any problem may take the usual passes. One that is still over 1% above its
+// bound may take more, the more the smaller it is.
+constexpr int64_t kUsualPasses = 32, kMostPasses = 1024, kMostPlacements = 150'000;
+// Of the time, where both searches apply. Reordering finds most of what it ever will early on.
+constexpr int kBacktrackingShare = 4;
+// Longer would overflow the clock.
+constexpr double kMostSeconds = 1e9;
+
+Packing search_by_count(const PackingProblem& problem) {
+  const int64_t most_passes = std::min(kMostPasses, kMostPlacements / std::ssize(problem.buffers));
+  Reordering reordering(problem);
+  Packing best;
+  for (int64_t passes = 1;; ++passes) {
+    reordering.improve(best);
+    const int64_t waste = best.peak - problem.bound;
+    const bool is_close = waste <= problem.bound / 100;
+    if (waste == 0 || (passes >= kUsualPasses && (is_close || passes >= most_passes))) return best;
+  }
+}
+
+Packing search_until(const PackingProblem& problem, Clock::time_point deadline) {
+  Reordering reordering(problem);
+  Backtracking backtracking(problem, deadline);
+  const bool is_small = problem.buffers.size() <= Backtracking::kMaxBuffers;
+  Packing best;
+  reordering.improve(best);
+  Clock::duration credit{};  // the time that backtracking has earned
+  for (int64_t passes = 1; best.peak > problem.bound;) {
+    const auto start = Clock::now();
+    if (start >= deadline) break;
+    if (is_small && passes >= kUsualPasses && credit.count() > 0) {
+      backtracking.improve(best);
+      credit -= Clock::now() - start;
+    } else {
+      reordering.improve(best);
+      ++passes;
+      credit += kBacktrackingShare * (Clock::now() - start);
     }
   }
+  return best;
 }
 
 }  // namespace
 
 std::vector<int64_t> pack(std::span<const Lifetime> buffers, std::optional<double> seconds) {
-  check(buffers);
   if (seconds && !(std::isfinite(*seconds) && *seconds >= 0)) {
     fail<ValueError>("pack: seconds must be finite and not negative, got {}", *seconds);
   }
-  std::vector<size_t> order(buffers.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{}, [&](size_t i) { return buffers[i].size; });
+  const std::chrono::duration<double> allowed(std::min(seconds.value_or(0), kMostSeconds));
+  const auto deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(allowed);
+  const PackingProblem problem(buffers);
   std::vector<int64_t> offsets(buffers.size());
-  std::vector<size_t> placed;  // by offset
-  for (const size_t i : order) {
-    const auto [first, end, size] = buffers[i];
-    if (first == end || size == 0) continue;
-    for (const size_t j : placed) {
-      if (buffers[j].end <= first || end <= buffers[j].first) continue;
-      if (offsets[i] + size <= offsets[j]) break;
-      offsets[i] = std::max(offsets[i], offsets[j] + buffers[j].size);
-    }
-    placed.insert(
-        std::ranges::upper_bound(placed, offsets[i], {}, [&](size_t j) { return offsets[j]; }), i);
-  }
+  if (problem.buffers.empty()) return offsets;
+
+  const Packing best = seconds ? search_until(problem, deadline) : search_by_count(problem);
+  for (size_t i = 0; i < best.offsets.size(); ++i) offsets[problem.origins[i]] = best.offsets[i];
   return offsets;
 }
 
-int64_t lower_bound(std::span<const Lifetime> buffers) {
-  check(buffers);
-  std::vector<std::pair<int64_t, int64_t>> changes;
-  for (const auto& [first, end, size] : buffers) {
-    changes.emplace_back(first, size);
-    changes.emplace_back(end, -size);
-  }
-  std::ranges::sort(changes);  // At one step, frees come first.
-  int64_t live = 0, peak = 0;
-  for (const auto& [step, change] : changes) peak = std::max(peak, live += change);
-  return peak;
-}
+int64_t lower_bound(std::span<const Lifetime> buffers) { return PackingProblem(buffers).bound; }
 
 }  // namespace plait::graph
