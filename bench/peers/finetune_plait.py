@@ -9,9 +9,10 @@ from timing import median_us, peak_resident_mib
 
 import plait as flow
 
+sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples" / "gpt2"))
-import hub
 import layouts
+from common import hub
 from pretrained import Pretrained
 from training import take_step
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 
-import console
-import corpus
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 import flags
 import numpy as np
-from console import say
+from common import console, corpus
+from common.console import say
+from common.flags import Parser
+from common.progress import describe
 from model import Config
 from sampling import generate
-from training import describe, train
+from training import train
 
 import plait as flow
 
@@ -20,7 +24,7 @@ PROMPT_BYTES = 16
 
 
 def main() -> None:
-    parser = flags.new_parser(__doc__)
+    parser = Parser(__doc__)
     flags.add_shared(parser, steps=600, batch=16, sequence=64, lr=2e-3, sample=300)
     args = parser.parse_args()
     layout = flags.layout_of(args)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 
-import console
-import corpus
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 import flags
-import hub
-from console import BadInput, say
-from pretrained import Pretrained, prepare_output
+from common import console, corpus, hub
+from common.console import say
+from common.flags import Parser, add_files, parse_with_text
+from common.folder import prepare_output
+from common.progress import describe
+from pretrained import Pretrained
 from sampling import generate
-from training import describe, train
+from training import train
 
 import plait as flow
 
@@ -20,21 +24,10 @@ PROMPT_TOKENS = 8
 
 
 def parse_flags() -> argparse.Namespace:
-    parser = flags.new_parser(__doc__)
-    parser.add_argument(
-        "--model",
-        default="distilbert/distilgpt2",
-        help="a name on Hugging Face, or a folder (default: %(default)s)",
-    )
-    parser.add_argument("--text", type=Path, metavar="FILE", help="the text to train on (required)")
-    parser.add_argument("--encoding", help="that of the text, if it is not UTF-8, -16 or -32")
-    parser.add_argument("--output", type=Path, metavar="DIR", help="where to save the model")
+    parser = Parser(__doc__)
+    add_files(parser, model="distilbert/distilgpt2")
     flags.add_shared(parser, steps=20, batch=4, sequence=64, lr=5e-5, sample=40)
-    args = parser.parse_args()
-    # argparse would report this first, and so hide a misspelt --text.
-    if args.text is None:
-        parser.error("--text FILE is required")
-    return args
+    return parse_with_text(parser)
 
 
 def main() -> None:
@@ -42,11 +35,7 @@ def main() -> None:
     layout = flags.layout_of(args)
     text = corpus.read_text(args.text, args.encoding)
     source = Pretrained(hub.locate(args.model), args.dropout)
-    if args.sequence > source.config.positions:
-        raise BadInput(
-            f"--sequence {args.sequence} is more than the {source.config.positions} positions "
-            f"of {args.model}"
-        )
+    corpus.check_positions(args.model, source.config.positions, args.sequence)
     tokens = source.encode(text)
     corpus.check_length(args.text, tokens, args.sequence)
     prompt = source.encode(args.prompt) if args.prompt else tokens[:PROMPT_TOKENS]

@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import math
-import os
 import re
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from console import BadInput, is_speaker
-from corpus import Tokens
-from hub import TOKENIZER_FILES
+from common.console import BadInput
+from common.corpus import Tokens
+from common.folder import Settings, Shapes, Stored, check_weights, open_weights, save, tie
+from common.tokenizer import Tokenizer, special_token
 from model import GPT2, Config
-from tokenizer import read_tokenizer
 
 from plait import safetensors
 
-_WEIGHTS = "model.safetensors"
+_END = "<|endoftext|>"
 _PREFIX = "transformer."
 _MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
-_GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
 _DEFAULT_SIZES = {
     "vocab_size": 50257,
     "n_positions": 1024,
@@ -42,67 +35,33 @@ _FIXED = {
 }
 
 
-@contextlib.contextmanager
-def _as_bad_input(action: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BadInput(f"cannot {action} {error.filename}: {error.strerror}") from None
-    except ValueError as error:
-        raise BadInput(str(error)) from None
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    with _as_bad_input("read"):
-        data = path.read_bytes()
-    try:
-        settings = json.loads(data)
-    except ValueError as error:
-        raise BadInput(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise BadInput(f"{path} is not a JSON object")
-    return settings
-
-
-def _config_of(path: Path, settings: dict[str, Any], dropout: float) -> Config:
-    def refusal(key: str, wanted: str) -> BadInput:
-        return BadInput(f"{path}: {key} is {json.dumps(settings[key])}, but must be {wanted}")
-
-    def size(key: str, default: int) -> int:
-        value = default if settings.get(key) is None else settings[key]
-        if type(value) is not int or value < 1:
-            raise refusal(key, "a positive whole number")
-        return value
-
-    for key, value in _FIXED.items():
-        if settings.get(key, value) != value:
-            raise refusal(key, f"{json.dumps(value)} for this example")
-    activation = str(settings.get("activation_function", "gelu_new"))
-    if activation not in _GELUS:
-        raise refusal("activation_function", f"one of {', '.join(_GELUS)}")
-    epsilon = settings.get("layer_norm_epsilon", 1e-5)
-    if type(epsilon) not in (int, float) or not 0 <= epsilon < math.inf:
-        raise refusal("layer_norm_epsilon", "a small number")
-    vocabulary, positions, width, layers, heads = (size(*each) for each in _DEFAULT_SIZES.items())
+def _config_of(settings: Settings, dropout: float) -> Config:
+    gelu = settings.gelu("activation_function", "gelu_new")
+    epsilon = settings.epsilon("layer_norm_epsilon", 1e-5)
+    sizes = (settings.size(*each) for each in _DEFAULT_SIZES.items())
+    vocabulary, positions, width, layers, heads = sizes
     if width % heads:
-        raise BadInput(f"{path}: n_embd {width} is not a multiple of n_head {heads}")
-    hidden = size("n_inner", 4 * width)
-    return Config(
-        vocabulary, positions, width, hidden, layers, heads, dropout, epsilon, _GELUS[activation]
-    )
+        raise BadInput(f"{settings.path}: n_embd {width} is not a multiple of n_head {heads}")
+    hidden = settings.size("n_inner", 4 * width)
+    return Config(vocabulary, positions, width, hidden, layers, heads, dropout, epsilon, gelu)
 
 
-def _open_weights(folder: Path) -> safetensors.TensorFile:
-    single, index = folder / _WEIGHTS, folder / f"{_WEIGHTS}.index.json"
-    with _as_bad_input("read"):
-        if single.exists():
-            return safetensors.open_file(single)
-        if index.exists():
-            return safetensors.open_index(index)
-    raise BadInput(f"{single} is missing, and weights in other formats are not read")
+def _specify_tokenizer(vocab_file: Path, merges_file: Path) -> dict[str, Any]:
+    """The tokenizer.json that GPT-2's two older files stand for."""
+    vocab = json.loads(vocab_file.read_bytes())
+    lines = merges_file.read_text("utf-8").splitlines()
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    return {
+        "version": "1.0",
+        "added_tokens": [special_token(_END, vocab)] if _END in vocab else [],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+    }
 
 
-def _stored_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+def _stored_shapes(config: Config) -> Shapes:
     """Every tensor of a file. There the heads are no axis, and matrices are [inputs, outputs]."""
     width = config.width
     block = {
@@ -114,7 +73,7 @@ def _stored_shapes(config: Config) -> dict[str, tuple[int, ...]]:
         "mlp.c_proj": (config.hidden, width),
     }
     layers = {f"h.{i}.{name}": shape for i in range(config.layers) for name, shape in block.items()}
-    shapes: dict[str, tuple[int, ...]] = {
+    shapes: Shapes = {
         "wte.weight": (config.vocabulary, width),
         "wpe.weight": (config.positions, width),
     }
@@ -123,39 +82,17 @@ def _stored_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _match_weights(
-    file: safetensors.TensorFile, config: Config
-) -> dict[str, safetensors.StoredTensor]:
+def _match_weights(file: safetensors.TensorFile, config: Config) -> Stored:
     """The file's tensors under the model's names, if they are exactly those that it needs."""
-    found: dict[str, safetensors.StoredTensor] = {}
+    found: Stored = {}
     for key, stored in file.items():
         name = key.removeprefix(_PREFIX)
         if name in found:
             raise BadInput(f"{file.path} has {name} both with and without the prefix {_PREFIX}")
         if not _MASK.fullmatch(name):
             found[name] = stored
-    if head := found.pop("lm_head.weight", None):
-        table = found.setdefault("wte.weight", head)
-        if table is not head and not np.array_equal(table.array(), head.array()):
-            raise BadInput(f"{file.path}: {head.name} must be tied to {table.name}, but differs")
-
-    shapes = _stored_shapes(config)
-    for names, problem in (
-        ([name for name in shapes if name not in found], "lacks {}, which config.json calls for"),
-        ([name for name in found if name not in shapes], "has {}, which config.json rules out"),
-    ):
-        if names:
-            listed = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
-            raise BadInput(f"{file.path} {problem.format(listed)}")
-    for name, shape in shapes.items():
-        stored = found[name]
-        if stored.shape != shape:
-            raise BadInput(
-                f"{stored.path}: {stored.name} has shape {list(stored.shape)}, "
-                f"but config.json calls for {list(shape)}"
-            )
-        if not stored.dtype.is_floating_point:
-            raise BadInput(f"{stored.path}: {stored.name} is {stored.code}, not floating point")
+    tie(found, "lm_head.weight", "wte.weight")
+    check_weights(file, found, _stored_shapes(config))
     return found
 
 
@@ -163,24 +100,18 @@ class Pretrained:
     """A folder whose files have been checked against each other. No weight is read until `load`."""
 
     def __init__(self, folder: Path, dropout: float = 0.0) -> None:
-        self.folder = folder
-        self.settings = _read_settings(folder / "config.json")
-        self.config = _config_of(folder / "config.json", self.settings, dropout)
-        with _as_bad_input("read"):
-            self._weights = _match_weights(_open_weights(folder), self.config)
-        self._tokenizer = read_tokenizer(folder)
+        self.settings = Settings(folder, _FIXED)
+        self.config = _config_of(self.settings, dropout)
+        self._weights = _match_weights(open_weights(folder), self.config)
+        self._tokenizer = Tokenizer(
+            folder, self.config.vocabulary, ("vocab.json", "merges.txt"), _specify_tokenizer
+        )
 
     def encode(self, text: str) -> Tokens:
-        tokens = np.array(self._tokenizer.encode(text).ids, np.int64)
-        if tokens.max(initial=0) >= self.config.vocabulary:
-            raise BadInput(
-                f"the tokenizer in {self.folder} gives the token {tokens.max()}, but the model "
-                f"has only {self.config.vocabulary}"
-            )
-        return tokens
+        return self._tokenizer.encode(text)
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens))
+        return self._tokenizer.decode(tokens)
 
     def load(self, model: GPT2) -> None:
         """Fills a model in any layout. Each rank reads only its own regions of the file."""
@@ -191,33 +122,4 @@ class Pretrained:
         """Writes a folder like this one, with the weights of `model`. All ranks call."""
         tensors = {_PREFIX + name: each for name, each in model.named_parameters()}
         shapes = {_PREFIX + name: shape for name, shape in _stored_shapes(self.config).items()}
-        dtypes = {key: "float32" for key in ("dtype", "torch_dtype") if key in self.settings}
-        settings = self.settings | dtypes | {"model_type": "gpt2"}
-        with _as_bad_input("write"):
-            safetensors.save_file(tensors, output / _WEIGHTS, {"format": "pt"}, shapes=shapes)
-            if not is_speaker():
-                return
-            _replace(output / "config.json", json.dumps(settings, indent=2).encode() + b"\n")
-            for name in ("generation_config.json", *TOKENIZER_FILES):
-                if (self.folder / name).exists():
-                    _replace(output / name, (self.folder / name).read_bytes())
-
-
-def _replace(path: Path, data: bytes) -> None:
-    # A rename, since the old file may be a link into the Hugging Face cache.
-    draft = path.with_name(f".{path.name}.tmp")
-    draft.write_bytes(data)
-    draft.replace(path)
-
-
-def prepare_output(output: Path) -> None:
-    """Makes the folder and tries to write in it, so that no training is lost to a bad path."""
-    if not is_speaker():
-        return
-    if os.path.exists(output) and not os.path.isdir(output):
-        raise BadInput(f"--output {output} is a file, not a folder")
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=output).close()
-    except OSError as error:
-        raise BadInput(f"cannot write in --output {output}: {error.strerror}") from None
+        save(output, self.settings, tensors, shapes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from console import BadInput
+from common.console import BadInput
 from layouts import Layout
 from model import GPT2
 

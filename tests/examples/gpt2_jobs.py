@@ -10,7 +10,7 @@ FINETUNE = EXAMPLE / "finetune.py"
 DATA = Path(__file__).with_name("data")
 TINY, TEXT = DATA / "tiny-gpt2", DATA / "text.txt"
 RECORDED = json.loads((DATA / "recorded.json").read_text())
-IMPORTS_EXAMPLE = {"PYTHONPATH": str(EXAMPLE)}
+IMPORTS_EXAMPLE = {"PYTHONPATH": f"{EXAMPLE}:{EXAMPLE.parent}"}
 
 # Every test has a batch of 4, which is uneven on 3 ranks.
 SPLIT_LAYOUTS = [("dp", 2), ("tp", 2), ("zero", 2), ("dp", 3), ("dp+tp", 4)]

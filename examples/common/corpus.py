@@ -7,8 +7,9 @@ import json
 from pathlib import Path
 
 import numpy as np
-from console import BadInput
 from numpy.typing import NDArray
+
+from common.console import BadInput
 
 Tokens = NDArray[np.int64]
 
@@ -39,11 +40,17 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     return text
 
 
-def check_length(path: Path, tokens: Tokens, sequence: int) -> None:
-    if len(tokens) <= sequence:
+def check_positions(model: str, positions: int, sequence: int) -> None:
+    if sequence > positions:
+        raise BadInput(f"--sequence {sequence} is more than the {positions} positions of {model}")
+
+
+def check_length(path: Path, tokens: Tokens, sequence: int, extra: int = 1) -> None:
+    """A sequence takes `sequence + extra` tokens of the text."""
+    if len(tokens) < sequence + extra:
         raise BadInput(
             f"{path} is too short: it has {len(tokens)} tokens, and --sequence {sequence} needs "
-            f"{sequence + 1}; give more text or a smaller --sequence"
+            f"{sequence + extra}; give more text or a smaller --sequence"
         )
 
 

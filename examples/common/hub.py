@@ -6,15 +6,15 @@ import logging
 import os
 from pathlib import Path
 
-from console import BadInput, is_speaker
-
 import plait as flow
+from common.console import BadInput, is_speaker
 
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
     "special_tokens_map.json",
     "added_tokens.json",
 )

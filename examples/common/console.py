@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import argparse
 import io
 import sys
 from collections.abc import Callable
-from typing import NoReturn
 
 import plait as flow
 from plait.distributed import abort
@@ -25,14 +23,6 @@ def is_speaker() -> bool:
 def say(text: str) -> None:
     if is_speaker():
         print(text, flush=True)
-
-
-class Parser(argparse.ArgumentParser):
-    def print_help(self, file: object = None) -> None:
-        say(self.format_help().rstrip())
-
-    def error(self, message: str) -> NoReturn:
-        abort(f"{self.prog}: {message} (--help lists the flags)", 2)
 
 
 def run(main: Callable[[], None]) -> None:
