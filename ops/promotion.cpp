@@ -29,7 +29,8 @@ Tensor finish(const Op& op, List<Tensor> inputs, List<Scalar> parameters, const 
 struct Arithmetic {
   const Op &add = find("add"), &sub = find("sub"), &mul = find("mul"), &div = find("div"),
            &neg = find("neg"), &pow = find("pow"), &scale = find("scale"),
-           &divide_by = find("divide_by");
+           &divide_by = find("divide_by"), &floor_divide = find("floor_divide"),
+           &trunc_divide = find("trunc_divide");
 };
 
 const Arithmetic& arithmetic() {
@@ -64,6 +65,18 @@ Tensor try_with_number(const Op& op, List<Operand> operands, DType dtype, const 
   return {};
 }
 
+/// Whether a factor, such as a loss scale, would be rounded or overflow on its way to a 16-bit
+/// dtype, although the result may fit.
+bool would_lose_factor(const Op& op, List<Operand> operands, DType dtype) {
+  if (dtype != DType::kFloat16 && dtype != DType::kBFloat16) return false;
+  const Arithmetic& known = arithmetic();
+  const bool scales = &op == &known.mul || &op == &known.div || &op == &known.floor_divide ||
+                      &op == &known.trunc_divide;
+  return scales && std::ranges::any_of(operands, [&](const Operand& x) {
+           return !x.tensor || (x.tensor.ndim() == 0 && x.tensor.dtype() != dtype);
+         });
+}
+
 }  // namespace
 
 DType result_type(List<Operand> operands) {
@@ -86,9 +99,10 @@ Tensor apply(const Op& op, List<Operand> operands, List<Scalar> parameters, cons
   if (op.accepts == Accepts::kFloating && !is_floating(dtype)) dtype = DType::kFloat32;
   if (Tensor result = try_with_number(op, operands, dtype, out)) return result;
 
+  const DType computed = would_lose_factor(op, operands, dtype) ? DType::kFloat32 : dtype;
   Tensors inputs;
   for (const auto& [tensor, number] : operands) {
-    const DType wanted = inputs.size() < conditions ? DType::kBool : dtype;
+    const DType wanted = inputs.size() < conditions ? DType::kBool : computed;
     if (!tensor) {
       const Meta meta({}, wanted, Layout::broadcast(some->tensor.placement()));
       inputs.push_back(full(some->tensor.worker(), meta, number));
@@ -96,7 +110,8 @@ Tensor apply(const Op& op, List<Operand> operands, List<Scalar> parameters, cons
       inputs.push_back(inputs.size() < conditions ? tensor : cast(tensor, wanted));
     }
   }
-  return finish(op, inputs, parameters, out);
+  Tensor result = finish(op, inputs, parameters, out);
+  return computed == dtype || out ? result : cast(result, dtype);
 }
 
 Tensor apply(std::string_view op, List<Operand> operands, List<Scalar> parameters) {

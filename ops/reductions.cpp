@@ -55,10 +55,13 @@ Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
 }
 Tensor equals(const Operand& a, const Operand& b) { return apply("eq", {a, b}); }
 
-/// Ties share the gradient.
+/// Ties share the gradient. A NaN wins over every number.
 Tensors extreme_gradient(G g) {
-  const Tensor wins = cast(equals(g.in[0], g.out[0]), g.dy.dtype());
-  return {wins * (g.dy / sum(wins, g.attrs.axes))};
+  const Tensor wins = apply("bitwise_or", {equals(g.in[0], g.out[0]), apply("isnan", {g.in[0]})});
+  // A 16-bit dtype could not hold the count.
+  const DType wide = statistics_type(g.dy.dtype());
+  const Tensor share = cast(g.dy, wide) / sum(cast(wins, wide), g.attrs.axes);
+  return {where(wins, cast(share, g.dy.dtype()), 0)};
 }
 
 /// The product of the other elements, without dividing by a zero.
