@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 from plait import _C, _device
@@ -23,8 +24,15 @@ def _check_local(op: str, *tensors: object) -> None:
 
 
 def _check_rank(op: str, rank: int) -> None:
-    if not isinstance(rank, int) or not 0 <= rank < _C.world_size():
+    if not isinstance(rank, Integral) or not 0 <= int(rank) < _C.world_size():
         raise AssertionError(f"{op}: there is no rank {rank!r} in a job of {_C.world_size()}")
+
+
+def _check_distinct(op: str, tensor: Tensor) -> None:
+    """The ranks that only read the tensor refuse it too, so that none is left waiting."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    if tensor.numel() and any(size > 1 and not stride for size, stride in axes):
+        raise RuntimeError(f"{op}: cannot write to an expanded tensor; clone() it first")
 
 
 def _check_length(op: str, tensors: object) -> None:
@@ -86,6 +94,7 @@ def broadcast(tensor: Tensor, src: int) -> None:
     """Overwrites `tensor` with that of rank `src`."""
     _check_local("broadcast", tensor)
     _check_rank("broadcast", src)
+    _check_distinct("broadcast", tensor)
     sends, receives = (_with_all(tensor), []) if _C.rank() == src else ([], [(src, tensor)])
     _C.collective("broadcast", "broadcast", tensor.nbytes, sends, receives, False, src)
 
@@ -98,6 +107,7 @@ def reduce(tensor: Tensor, dst: int) -> None:
     """Replaces the `tensor` of rank `dst` by the sum over all ranks."""
     _check_local("reduce", tensor)
     _check_rank("reduce", dst)
+    _check_distinct("reduce", tensor)
     if _C.rank() != dst:
         return _to_root("reduce", tensor, dst)
     _C.collective("reduce", "recv", tensor.nbytes, [], _with_all(tensor), True, dst)
@@ -148,6 +158,7 @@ def scatter(tensor: Tensor, scatter_list: Sequence[Tensor] | None = None, src: i
     """Overwrites the `tensor` of rank i with entry i of the `scatter_list` of rank `src`."""
     _check_local("scatter", tensor)
     _check_rank("scatter", src)
+    _check_distinct("scatter", tensor)
     if _C.rank() != src:
         return _C.collective("scatter", "recv", tensor.nbytes, [], [(src, tensor)], False, src)
     entries = scatter_list or []

@@ -19,13 +19,21 @@ class _Reducer:
     Buckets start in one fixed order, whatever order their gradients arrive in on each rank.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], bucket_size: int) -> None:
-        # The last layers have their gradients first.
-        order = parameters[::-1]
-        self._buckets = [order[i : i + bucket_size] for i in range(0, len(order), bucket_size)]
+    def __init__(self, bucket_size: int) -> None:
+        self._bucket_size = bucket_size
+        self._buckets: list[Sequence[Tensor]] = []
+        self._watched: set[Tensor] = set()
         self._arrived: set[int] = set()
         self._started: list[_C.Pending] = []
-        for parameter in parameters:
+
+    def watch(self, parameters: Iterable[Tensor]) -> None:
+        """Takes in the trained parameters that are new, such as those of a layer just unfrozen."""
+        new = [one for one in parameters if one.requires_grad and one not in self._watched]
+        self._watched.update(new)
+        # The last layers have their gradients first.
+        order, size = new[::-1], self._bucket_size
+        self._buckets += [order[i : i + size] for i in range(0, len(order), size)]
+        for parameter in new:
             parameter.register_post_accumulate_grad_hook(self._take)
 
     def forget_broken_pass(self) -> None:
@@ -62,9 +70,20 @@ class _Reducer:
         self.forget_broken_pass()
 
 
+def _untracked(tensor: Tensor) -> Tensor:
+    """The same memory, where a write does not count as a change to what autograd has saved.
+
+    Only the receiving ranks would count it, so they alone would refuse an earlier forward's graph.
+    """
+    memory = tensor.detach()
+    if memory.dtype is _C.dtype.bfloat16:
+        memory = _C.reinterpret(memory, _C.dtype.int16)
+    return _C.from_array(_C.to_array(memory))
+
+
 def _copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
-        comm.broadcast(tensor, 0)
+        comm.broadcast(_untracked(tensor), 0)
 
 
 def DistributedDataParallel(
@@ -90,11 +109,12 @@ def DistributedDataParallel(
             )
     if broadcast_parameters:
         _copy_from_first_rank(module.parameters())
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    reducer = _Reducer(trained, bucket_size if use_bucket else 1)
+    reducer = _Reducer(bucket_size if use_bucket else 1)
+    reducer.watch(module.parameters())
 
     def before_forward(module: Module, args: Any) -> None:
         reducer.forget_broken_pass()
+        reducer.watch(module.parameters())
         if broadcast_buffers:
             _copy_from_first_rank(module.buffers())
 
