@@ -6,6 +6,7 @@
 #include "worker/box.h"
 #include "worker/casts.h"
 #include "worker/views.h"
+#include "worker/worker.h"
 
 namespace plait::ops {
 namespace {
@@ -93,7 +94,9 @@ void assign(const Tensor& target, const Tensor& source) {
   Tensor value = cast(source, target.dtype());
   if (value.placement() != target.placement()) {
     const bool alike = value.shape() == target.shape();
-    value = to_global(value, alike ? target.layout() : Layout::broadcast(target.placement()));
+    const Layout layout = alike ? target.layout() : Layout::broadcast(target.placement());
+    check_implicit_allowed(*target.worker().decisions().plan(value.meta(), layout), "copy_");
+    value = to_global(value, layout);
   }
   if (value.shape() != target.shape()) value = expand(value, target.shape());
   call_into({target}, kCopy, {target, in_layout(value, target.layout(), "copy_")});

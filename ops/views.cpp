@@ -137,6 +137,33 @@ const Op& kNarrow = define({
     },
 });
 
+Tensor on_diagonal(const Tensor& values, const Operand& elsewhere) {
+  const int64_t size = values.shape().back();
+  const Layout whole = Layout::broadcast(values.placement());
+  const Tensor columns = empty(values.worker(), Meta({size}, DType::kInt64, whole));
+  arange(columns, 0, 1);
+  Dims spread = values.shape();
+  spread.push_back(1);
+  const Tensor is_diagonal = apply("eq", {reshape(columns, {size, 1}), columns});
+  return apply("where", {is_diagonal, reshape(values, spread), elsewhere});
+}
+
+[[maybe_unused]] const Op& kDiagonal = define({
+    .name = "diagonal",
+    .rule = {.text = "... n! n -> ... n", .linear = kAll},
+    .view =
+        [](const View& x, const Attrs&, const Dims& shape) {
+          View diagonal = x;
+          diagonal.shape = shape;
+          diagonal.strides = x.strides.slice(0, shape.size());
+          diagonal.strides[shape.size() - 1] += x.strides.back();
+          return std::optional(diagonal);
+        },
+    .write_back = [](const Tensor& base, const Tensor& view,
+                     const Attrs&) { return on_diagonal(view, base); },
+    .gradient = [](const GradCall& g) -> Tensors { return {on_diagonal(g.dy, 0)}; },
+});
+
 const Op& kDetach = define({
     .name = "detach",
     .rule = {.text = "... -> ...", .linear = kAll},

@@ -66,6 +66,8 @@ from plait.autograd import is_grad_enabled as is_grad_enabled
 from plait.autograd import no_grad as no_grad
 from plait.autograd import set_grad_enabled as set_grad_enabled
 
+__version__ = "0.1.0"
+
 bool = dtype.bool
 uint8 = dtype.uint8
 int8 = char = dtype.int8

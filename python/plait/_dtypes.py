@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from plait._C import dtype
+from plait._C import TensorBase, dtype
 
 HALF_TYPES = (dtype.float16, dtype.bfloat16)
 NUMPY_TYPES: dict[dtype, np.dtype[Any]] = {
@@ -30,6 +30,8 @@ def get_default_dtype() -> dtype:
 
 def dtype_of_number(value: object) -> dtype:
     """The dtype of a tensor that is made from this number."""
+    if isinstance(value, TensorBase):
+        return (dtype.bool, dtype.int64, dtype.float32)[_kind(value.dtype)]
     if isinstance(value, bool | np.bool_):
         return dtype.bool
     return dtype.int64 if isinstance(value, int | np.integer) else dtype.float32
@@ -37,6 +39,8 @@ def dtype_of_number(value: object) -> dtype:
 
 def check_fits(op: str, value: object, dtype: dtype) -> None:
     """Raises if `value` is a number that a tensor of an integer dtype would silently garble."""
+    if isinstance(value, np.number):
+        value = value.item()
     if _kind(dtype) != 1 or not isinstance(value, int | float) or value == 0:
         return
     limits = iinfo(dtype)

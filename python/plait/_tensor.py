@@ -306,6 +306,7 @@ class Tensor(_C.TensorBase):
     new_ones = creation.new_ones
     new_full = creation.new_full
     new_tensor = creation.new_tensor
+    new = creation.new
     copy_ = in_place.copy_
     fill_ = in_place.fill_
     zero_ = in_place.zero_
@@ -407,7 +408,10 @@ class Tensor(_C.TensorBase):
     maximum = pointwise.maximum
     minimum = pointwise.minimum
     logaddexp = pointwise.logaddexp
-    xlogy = pointwise.xlogy
+    xlogy, xlogy_ = pointwise.xlogy, composed(pointwise.xlogy)
+    logit, logit_ = pointwise.logit, composed(pointwise.logit)
+    isposinf = pointwise.isposinf
+    isneginf = pointwise.isneginf
     isnan = pointwise.isnan
     isinf = pointwise.isinf
     isfinite = pointwise.isfinite
@@ -443,8 +447,9 @@ class Tensor(_C.TensorBase):
     any = reductions.any
     all = reductions.all
     count_nonzero = reductions.count_nonzero
-    cumsum = reductions.cumsum
-    cumprod = reductions.cumprod
+    cumsum, cumsum_ = reductions.cumsum, composed(reductions.cumsum)
+    cumprod, cumprod_ = reductions.cumprod, composed(reductions.cumprod)
+    nansum = reductions.nansum
     max = ordering.max
     min = ordering.min
     argmax = ordering.argmax
@@ -459,8 +464,8 @@ class Tensor(_C.TensorBase):
     mv = products.mv
     dot = products.dot
     outer = products.outer
-    addmm = products.addmm
-    baddbmm = products.baddbmm
+    addmm, addmm_ = products.addmm, composed(products.addmm)
+    baddbmm, baddbmm_ = products.baddbmm, composed(products.baddbmm)
     trace = products.trace
 
     # Shapes and indices
@@ -499,6 +504,8 @@ class Tensor(_C.TensorBase):
     flip = assembly.flip
     roll = assembly.roll
     diag = assembly.diag
+    diagonal = assembly.diagonal
+    diag_embed = assembly.diag_embed
     tril, tril_ = assembly.tril, composed(assembly.tril)
     triu, triu_ = assembly.triu, composed(assembly.triu)
     gather = indexing.gather

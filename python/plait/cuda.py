@@ -9,3 +9,14 @@ def is_available() -> bool:
 def device_count() -> int:
     """The number of GPUs that this build can use."""
     return 0
+
+
+def manual_seed_all(seed: int) -> None:
+    """Seeds the generator of each GPU. As in PyTorch, that is no error where there are none."""
+
+
+manual_seed = manual_seed_all
+
+
+def empty_cache() -> None:
+    """Frees the cached memory of each GPU. As in PyTorch, that is no error where there are none."""

@@ -88,6 +88,8 @@ def bad_arguments_send_nothing():
             call()
     with pytest.raises(RuntimeError, match="not another rank"):
         comm.send(pair(0), rank)
+    with pytest.raises(RuntimeError, match="expanded"):
+        comm.broadcast(flow.ones(1).expand(3), ALL.ranks[0])
     comm.barrier()
 
 
@@ -141,6 +143,21 @@ def an_unused_parameter_adds_zero_and_buffers_follow_rank_0():
 
 
 @scenario(3)
+def two_forwards_may_share_a_backward_and_a_layer_may_be_unfrozen():
+    class Scaled(flow.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.scale
+
+    model = Scaled(1, 1).bfloat16()
+    model.register_buffer("scale", flow.tensor(rank + 3.0).bfloat16())
+    model.weight.requires_grad = False
+    DistributedDataParallel(model).weight.requires_grad = True
+    x = flow.full((1, 1), 2.0**rank).bfloat16()
+    (model(x) + model(x)).backward()
+    assert (model.weight.grad.item(), model.bias.grad.item()) == (14, 6)
+
+
+@scenario(3)
 def the_trace_names_the_line_of_the_forward_op():
     x = flow.ones(6, 3, placement=ALL, sbp=split(0))
     weight = flow.ones(3, 3, placement=ALL, sbp=split(0), requires_grad=True)
@@ -169,10 +186,18 @@ def accumulated_gradients_are_reduced_once_and_together():
 def implicit_transfers_can_be_forbidden():
     x = flow.ones(6, 3, placement=ALL, sbp=split(0))
     with comm.forbid_implicit():
-        for call in (lambda: x.softmax(0), lambda: x.amax(0), lambda: x.sum().exp()):
+        for call in (
+            lambda: x.softmax(0),
+            lambda: x.amax(0),
+            lambda: x.sum().exp(),
+            x.nonzero,
+            lambda: x.copy_(x.to_global(flow.placement("cpu", [1]))),
+        ):
             with pytest.raises(RuntimeError, match="forbid_implicit"):
                 call()
         whole = x.to_global(sbp=broadcast)
+        assert len(whole.nonzero()) == 18
+        x[x > 5] = whole[0, :1]
         assert (x + whole).sbp == (split(0),)
     assert x.amax(0).tolist() == [1, 1, 1]
 

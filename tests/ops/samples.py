@@ -99,6 +99,7 @@ SAMPLES = {
     "permute": [call(real(5, 2, 3), axes=(2, 0, 1))],
     "expand": [call(real(5, 1), ints=(2, 5, 4))],
     "narrow": [call(real(2, 5, 2), axes=(1,), ints=(1, 2, 2))],
+    "diagonal": [call(real(5, 3, 3))],
     "widen": [call(real(5, 2), axes=(1,), ints=(1, 2, 5))],
     "slice_scatter": [call(real(5, 2), real(2, 2), axes=(0,), ints=(1, 3))],
     "cat": [call(real(5, 2), real(5, 0), real(5, 3), axes=(1,))],

@@ -138,3 +138,10 @@ def test_cross_entropy_weighs_smooths_and_ignores():
     total = 0.7 * (losses[0, 2] + losses[2, 0]) + 0.1 * losses[[0, 2]].sum()
     loss = nn.CrossEntropyLoss(flow.tensor(weight), label_smoothing=0.3)
     assert loss(flow.tensor(logits), flow.tensor([2, -100, 0])).item() == pytest.approx(total / 4)
+
+
+def test_a_split_that_one_tensor_lacks_converts_none():
+    layer = flow.nn.Linear(3, 2)
+    with pytest.raises(RuntimeError, match=r"bias has shape \(2,\)"):
+        layer.to_global(flow.placement("cpu", [0]), flow.sbp.split(1))
+    assert layer.weight.is_local

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -174,3 +176,22 @@ def test_subscripts_read_and_write_as_in_numpy(key):
 
 def test_half_precision_means_do_not_overflow():
     assert flow.full((70000,), 3.0, dtype=flow.float16).mean().item() == 3
+
+
+def test_a_generator_returns_to_its_saved_state():
+    generator = flow.Generator().manual_seed(flow.seed())
+    state = generator.get_state()
+    first = flow.empty(4, dtype=flow.uint8).random_(generator=generator)
+    assert first.equal(flow.empty_like(first).random_(generator=generator.set_state(state)))
+
+
+def test_no_out_is_written_unless_all_fit():
+    values, indices = flow.zeros(3), flow.zeros(2, dtype=flow.int64)
+    with pytest.raises(RuntimeError, match="sort: the result has shape"):
+        flow.sort(flow.ones(3), out=(values, indices))
+    assert not values.any()
+
+
+def test_the_version_is_that_of_the_project():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    assert flow.__version__ == project["project"]["version"]

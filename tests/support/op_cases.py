@@ -66,7 +66,10 @@ POINTWISE = [
     x.clone().copy_(v); x.clone().fill_(3); x.clone().fill_(s); x.clone().zero_()
     x.clamp(-200, 300); x.clone().fill_(300); x.masked_fill(mask, 300); fw.where(mask, x, 300)
     x == 300; x.tolist(); s.item(); bool(s); int(s); float(s); len(x); x.numel(); x.dim()
-    x.size(-1); 2 in ties
+    x.size(-1); 2 in ties; fw.rsub(x, v, alpha=2); fw.logit(unit); unit.clone().logit_(0.2)
+    fw.isposinf(odd); odd.isneginf(); x.to(fw.float64, False, True); (x / 64) * (s.float() * 1e5)
+    (x * 4096) / (s.detach().float() * 1e5); (x * 4096) // 1e5; fw.full_like(x, s.detach())
+    1e5 / (pos.detach() * 4); x.new(2, 0)
     """),
 ]
 
@@ -79,6 +82,10 @@ ACTIVATIONS = [
     *_split("""
     F.gelu(x, approximate="tanh"); F.leaky_relu(x, 0.25); F.elu(x, 0.5); F.celu(x, 0.5)
     F.softplus(x, 2, 1); F.hardtanh(ties, 1, 3); F.logsigmoid(x * 30); F.glu(cube2, 1)
+    F.threshold(x, 1, 2); F.threshold(x * 1, 0, 3, True); F.hardshrink(x); F.softshrink(x, 0.25)
+    F.tanhshrink(x); F.softmin(x, 0); F.leaky_relu_(x * 1); F.elu_(x * 1, 2.0); F.celu_(x * 1)
+    F.selu_(x * 1); F.hardtanh_(x * 1, 0, 1); F.threshold_(x * 1, 1, 2); fw.nn.Softmin(1)(x)
+    fw.nn.Hardshrink(1)(x); fw.nn.Softshrink()(x); fw.nn.Tanhshrink()(x); fw.nn.Threshold(1, 2)(x)
     F.prelu(image, v); F.prelu(x, s); s.softmax(0); none.double().softmax(1); F.relu_(x.clone())
     """),
 ]
@@ -105,7 +112,10 @@ REDUCTIONS = [
     fw.linalg.vector_norm(cube, 3, (0, 1)); fw.linalg.norm(x); fw.linalg.norm(x, 1)
     fw.linalg.norm(x, 1, 0); fw.linalg.matrix_norm(cube, -inf); odd.sort(dim=0, stable=True)
     s.sort(); none.sort(0); fw.topk(x, 2); x.topk(3, 0, False); x.topk(0); fw.median(x); x.median(0)
-    cube.median(-1, True); odd.detach().median(0).values; s.median(0); s.topk(1)
+    cube.median(-1, True); odd.detach().median(0).values; s.median(0); s.topk(1); odd.max()
+    odd.median(); ties.median(); odd[::2].nansum(0); fw.var_mean(x, 0); fw.std_mean(x, False)
+    odd.min(); x.clone().cumsum_(0); fw.mean(x.detach(), 0, out=v.detach().clone())
+    fw.max(x.detach(), 0, out=(v.detach().clone(), counts.clone()))
     """),
 ]
 
@@ -149,6 +159,9 @@ SHAPES = _split("""
     cube.tril(-1); fw.triu(x, 1); x.clone().triu_(); x.clone().tril_(1); fw.diag(x); x.diag(-2)
     x.diag(7); v.diag(); v.diag(1); v.diag(-2); fw.zeros_like(x); fw.ones_like(x, dtype=fw.int32)
     fw.full_like(x, 3); x.new_zeros(2, 3); x.new_ones((2,)); x.new_full((2, 2), 1)
+    fw.diagonal(x); cube.diagonal(-1, 2, 0); x.diagonal(9); fw.diag_embed(x, 1, 0, 2)
+    through(x, lambda t: t.diagonal(-1).mul_(v)); fw.repeat_interleave(counts)
+    x.tensor_split(idx[1:]); x.repeat_interleave(counts, 1, output_size=6)
     x.new_tensor([[1, 0]]); fw.empty_like(none); x.new_empty(0)
     """)
 
@@ -156,7 +169,8 @@ _KEYS = _split("""
     1; -1, 2; 1:4; ::2, 1:; :, -2:9; 3:1; ..., 1; None; 1, None, ..., None; np.int64(2); idx; idx, 1
     :, idx; [0, -1]; np.array([[1], [0]]); idx, again; idx[:, None], again - 4; 1, :, idx; idx[0]
     idx % 3, :, again; :, idx, again; None, idx % 3, None, again; mask[:3, 0]; :, mask; 1:, rowmask
-    True; []; idx.int() % 3; [True, False, True], ..., [0, 3]
+    True; []; idx.int() % 3; [True, False, True], ..., [0, 3]; [[0, 1], [1, 2]]; [slice(1), 0]
+    idx[2], :, idx; :, idx[1], None, idx; :, np.arange(20).reshape(5, 4) > 12; False, 1; np.array(1)
     """)
 _KEYS = [key.replace("idx", "(idx - 1)") if key.startswith("idx") else key for key in _KEYS]
 
@@ -184,6 +198,11 @@ INDEXING = [
     fw.index_put(x, (idx, again), b); x.clone().index_put_((again,), v, accumulate=True)
     fw.nonzero(ties); ties.nonzero(as_tuple=True); s.nonzero(); fw.argwhere(ties); fw.where(mask)
     fw.masked_select(x, mask); v.masked_select(mask); F.one_hot(labels); F.one_hot(grid, 6)
+    put(x, rowmask, v); put(x, mask, v[:1]); put(cube, at[:, rowmask], v[None, None])
+    through(x, lambda t: t[idx[0]].zero_()); x.scatter(1, idx[:0], 1)
+    x.detach().scatter(1, picks, 1, reduce="add"); x.detach().gather(1, idx[:0])
+    F.embedding(grid, x, scale_grad_by_freq=True); F.embedding(again, x * 1, max_norm=1.5)
+    through(x.detach(), lambda t: fw.nn.Embedding.from_pretrained(t, max_norm=1, norm_type=1)(idx))
     F.embedding(grid, x); F.embedding(again.int(), x, padding_idx=1)
     """),
 ]
@@ -237,7 +256,7 @@ LOSSES = [
     F.binary_cross_entropy_with_logits(x, unit, pos.detach(), pos_weight=vpos.detach())
     F.kl_div(x, unit, reduction="batchmean"); F.kl_div(x, y, reduction="none", log_target=True)
     F.dropout(x, 0.5, training=False); F.dropout(x / 2, 1.0); F.dropout1d(cube / 2, 1.0)
-    F.dropout2d(image, 0.0)
+    F.dropout2d(image, 0.0); F.mse_loss(x, y, weight=pos.detach()); F.l1_loss(x, y, weight=pos)
     """),
 ]
 
@@ -304,6 +323,8 @@ BAD_ARGUMENTS = _split("""
     F.cross_entropy(x, labels.float()); F.cross_entropy(x, labels, label_smoothing=2.0)
     F.cross_entropy(x, labels, reduction="max"); F.nll_loss(x, idx)
     F.nll_loss(image, pixels[:, :2]); F.cross_entropy(x, unit, ignore_index=1)
+    x[[0, 5]]; x[:, np.array([-5])]; put(x, [[0], [4]], 1); x.diagonal(0, 1, -1)
+    v.diagonal(); fw.randint(300, (2,), dtype=fw.uint8); fw.arange(1e30)
     """)
 
 # These raise for what a tensor holds.

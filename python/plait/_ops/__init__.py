@@ -5,6 +5,6 @@ Each gives the one-process answer on every layout. To keep that true, a function
 - branches only on what all ranks know alike: arguments, shapes, dtypes and layouts;
 - makes its helper tensors with `layouts.constant` and `layouts.positions`, which follow the
   input's placement and not `global_mode`;
-- takes a shape that depends on data from `_C.whole_value`;
+- takes a shape that depends on data from `layouts.deciding_values`, and reads no other values;
 - avoids reshapes that merge axes, since merging an unevenly split axis moves data.
 """

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 from plait import _C
 from plait._ops import primitives as prim
 from plait._ops.aliases import numpy_aliases
-from plait._ops.arguments import axis_of, check_floating, widened
-from plait._ops.in_place import overwrite
+from plait._ops.arguments import axis_of, check_floating, deliver, widened
+from plait._ops.in_place import composed, overwrite
 from plait._ops.layouts import without_partial
+from plait._ops.pointwise import as_element
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
@@ -158,6 +159,34 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return _C.cast(x * hardsigmoid(x), input.dtype)
 
 
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    """x where it exceeds `threshold`, and `value` elsewhere."""
+    x = without_partial(input)
+    result = prim.where(prim.le(x, threshold), as_element("threshold", value, x.dtype), x)
+    return deliver("threshold", result, input if inplace else None)
+
+
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """x, or 0 within `lambd` of zero."""
+    check_floating("hardshrink", input)
+    x = without_partial(input)
+    return prim.where(prim.abs(x) <= lambd, 0.0, x)
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """x moved by `lambd` towards zero, and no further."""
+    if lambd < 0:
+        raise RuntimeError(f"softshrink: lambd must not be negative, but is {lambd}")
+    x = _working_copy("softshrink", input)
+    return _C.cast(prim.where(prim.abs(x) <= lambd, 0.0, x - prim.sign(x) * lambd), input.dtype)
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    """x - tanh(x)."""
+    x = without_partial(input)
+    return x - prim.tanh(x)
+
+
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half of an axis times the sigmoid of the second."""
     axis = axis_of("glu", input, dim)
@@ -192,3 +221,12 @@ def softmax(input: Tensor, dim: int | None = None, dtype: _C.dtype | None = None
 def log_softmax(input: Tensor, dim: int | None = None, dtype: _C.dtype | None = None) -> Tensor:
     """log(softmax(x)), without underflow."""
     return _along_last_axis(prim.log_softmax, input, dim, dtype)
+
+
+def softmin(input: Tensor, dim: int | None = None, dtype: _C.dtype | None = None) -> Tensor:
+    """softmax(-x)."""
+    return softmax(-input, dim, dtype)
+
+
+leaky_relu_, elu_, celu_ = composed(leaky_relu), composed(elu), composed(celu)
+selu_, hardtanh_, threshold_ = composed(selu), composed(hardtanh), composed(threshold)

@@ -98,10 +98,9 @@ def widened(x: Tensor) -> Tensor:
     return _C.cast(x, _C.dtype.float32) if x.dtype in HALF_TYPES else x
 
 
-def deliver(op: str, result: Tensor, out: Tensor | None) -> Tensor:
-    """`result`, or `out` once `result` has been checked against it and written there."""
-    if out is None:
-        return result
+def check_fit(op: str, result: Tensor, out: Tensor) -> None:
+    """Raises unless `result` can be written to `out`."""
+    check_tensor(op, out)
     if result.shape != out.shape:
         raise RuntimeError(
             f"{op}: the result has shape {tuple(result.shape)}, but the tensor that it is written "
@@ -109,5 +108,17 @@ def deliver(op: str, result: Tensor, out: Tensor | None) -> Tensor:
         )
     if not can_cast(result.dtype, out.dtype):
         raise RuntimeError(f"{op}: a {result.dtype} result cannot be written to {out.dtype}")
+    if result.is_global and out.is_global and result.placement != out.placement:
+        raise RuntimeError(
+            f"{op}: the result is on {result.placement}, but the tensor that it is written to is "
+            f"on {out.placement}; move one with to_global()"
+        )
+
+
+def deliver(op: str, result: Tensor, out: Tensor | None) -> Tensor:
+    """`result`, or `out` once `result` has been checked against it and written there."""
+    if out is None:
+        return result
+    check_fit(op, result, out)
     _C.copy_(out, result)
     return out

@@ -10,7 +10,7 @@ import numpy as np
 
 from plait import _C
 from plait._ops import primitives as prim
-from plait._ops.aliases import numpy_aliases
+from plait._ops.aliases import numpy_aliases, with_out
 from plait._ops.arguments import (
     Ints,
     Number,
@@ -21,18 +21,17 @@ from plait._ops.arguments import (
     ints_of,
     sizes_of,
 )
-from plait._ops.conversion import numpy
 from plait._ops.creation import data_beside
-from plait._ops.layouts import constant, positions
+from plait._ops.layouts import constant, deciding_values, positions
 from plait._ops.pointwise import masked_fill
-from plait._ops.shape import flatten, unsqueeze
+from plait._ops.shape import contiguous, flatten, movedim, unsqueeze
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
 
 __all__ = [
-    "cat", "concat", "concatenate", "diag", "flip", "hstack", "repeat", "repeat_interleave", "roll",
-    "stack", "tile", "tril", "triu", "vstack",
+    "cat", "concat", "concatenate", "diag", "diag_embed", "diagonal", "flip", "hstack", "repeat",
+    "repeat_interleave", "roll", "stack", "tile", "tril", "triu", "vstack",
 ]  # fmt: skip
 
 
@@ -105,8 +104,16 @@ def tile(input: Tensor, *counts: Ints, dims: Ints | None = None) -> Tensor:
     return repeat(input, (1,) * (input.ndim - len(times)) + times)
 
 
-def repeat_interleave(input: Tensor, repeats: int | Tensor, dim: int | None = None) -> Tensor:
-    """Each slice along `dim`, or each element, repeated in place so many times."""
+def repeat_interleave(
+    input: Tensor,
+    repeats: int | Tensor | None = None,
+    dim: int | None = None,
+    *,
+    output_size: int | None = None,
+) -> Tensor:
+    """Each slice along `dim`, or each element, repeated so many times; alone, each position."""
+    if repeats is None:
+        input, repeats = _C.cast(positions(input, len(input)), input.dtype), input
     x = flatten(input) if dim is None else input
     axis = axis_of("repeat_interleave", x, dim or 0)
     size = x.shape[axis]
@@ -118,11 +125,15 @@ def repeat_interleave(input: Tensor, repeats: int | Tensor, dim: int | None = No
             unsqueeze(x, axis + 1), [*shape[: axis + 1], repeats, *shape[axis + 1 :]]
         )
         shape[axis] *= repeats
+        if output_size not in (None, shape[axis]):
+            raise RuntimeError(f"repeat_interleave: the size is {shape[axis]}, not {output_size}")
         return _C.reshape(prim.clone(spread), shape)
-    counts = numpy(repeats)
+    counts = deciding_values("repeat_interleave", repeats)
     if counts.shape not in ((), (1,), (size,)) or counts.dtype.kind != "i" or (counts < 0).any():
         raise RuntimeError(f"repeat_interleave: expected 1 or {size} counts >= 0, not {counts}")
     sources = np.arange(size).repeat(counts)
+    if output_size not in (None, len(sources)):
+        raise RuntimeError(f"repeat_interleave: the counts give {len(sources)}, not {output_size}")
     return prim.index_select(data_beside("repeat_interleave", x, sources), x, axes=(axis,))
 
 
@@ -208,11 +219,13 @@ def diagonal_offsets(op: str, x: Tensor) -> Tensor:
     return positions(x, x.shape[-1]) - positions(x, x.shape[-2], trailing=1)
 
 
+@with_out
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """The matrices with zeros above the given diagonal."""
     return masked_fill(input, diagonal_offsets("tril", input) > diagonal, 0)
 
 
+@with_out
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """The matrices with zeros below the given diagonal."""
     return masked_fill(input, diagonal_offsets("triu", input) < diagonal, 0)
@@ -228,15 +241,35 @@ def take_diagonal(x: Tensor, offset: int = 0) -> Tensor:
     return _C.reshape(picked, (*leading, count))
 
 
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """A view of a diagonal of two axes, which comes after the other axes."""
+    first, second = axis_of("diagonal", input, dim1), axis_of("diagonal", input, dim2)
+    if first == second:
+        raise RuntimeError(f"diagonal: {dim1} and {dim2} are the same axis; name two")
+    x = movedim(input, (first, second), (-2, -1))
+    rows, columns = x.shape[-2:]
+    row, column = min(max(-offset, 0), rows), min(max(offset, 0), columns)
+    count = min(rows - row, columns - column)
+    return prim.diagonal(_C.narrow(_C.narrow(x, -2, row, count), -1, column, count))
+
+
+def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """Matrices of zeros in two axes, with the last axis of `input` as a diagonal."""
+    check_tensor("diag_embed", input)
+    by_column = unsqueeze(pad(input, (max(offset, 0), max(-offset, 0))), -2)
+    size = by_column.shape[-1]
+    rows = _C.expand(by_column, (*input.shape[:-1], size, size))
+    matrices = masked_fill(rows, diagonal_offsets("diag_embed", rows) != offset, 0)
+    return contiguous(movedim(matrices, (-2, -1), (dim1, dim2)))
+
+
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     """A diagonal of a matrix, or the matrix that has a vector as that diagonal."""
     if input.ndim == 2:
         return take_diagonal(input, diagonal)
     if input.ndim != 1:
         raise RuntimeError(f"diag: expected a vector or a matrix, not shape {tuple(input.shape)}")
-    by_column = pad(input, (max(diagonal, 0), max(-diagonal, 0)))
-    rows = _C.expand(by_column, (len(by_column), len(by_column)))
-    return masked_fill(rows, diagonal_offsets("diag", rows) != diagonal, 0)
+    return diag_embed(input, diagonal)
 
 
 concat = concatenate = cat

@@ -91,8 +91,11 @@ def from_dlpack(source: Any) -> Tensor:
     return _C.from_array(source)
 
 
-def numpy(input: Tensor) -> NDArray[Any]:
-    """An array on a local tensor's memory, or a copy of a global one's value on every rank."""
+def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
+    """An array on a local tensor's memory, or a copy of a global one's value on every rank.
+
+    The tensor is always detached, so `force` changes nothing.
+    """
     source = input.detach()
     whole = source if source.is_local else _C.whole_value(source)
     if whole.dtype is _C.dtype.bfloat16:
@@ -141,7 +144,10 @@ def to(
     copy: bool = False,
 ) -> Tensor:
     """The tensor on a device or in a dtype. `non_blocking` permits an overlap that CPUs lack."""
-    dtype = parse_target("to", args, device, dtype)
+    flags = [each for each in args[1:] if isinstance(each, bool)]
+    if len(flags) == 2:
+        copy = flags[1]
+    dtype = parse_target("to", args[: len(args) - len(flags)], device, dtype)
     if dtype is None or dtype is input.dtype:
         return prim.clone(input) if copy else input
     return _C.cast(input, dtype)

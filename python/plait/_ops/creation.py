@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeGuard, Unpack
 
 import numpy as np
 
@@ -110,7 +110,15 @@ def _number(value: Number | Tensor) -> Any:
     return item(value) if isinstance(value, _C.TensorBase) else value
 
 
+def _is_beside(value: Number | Tensor, result: Tensor) -> TypeGuard[Tensor]:
+    """Whether `value` is a tensor that an op can write to `result`, without Python reading it."""
+    return isinstance(value, _C.TensorBase) and value.is_global == result.is_global
+
+
 def _filled(result: Tensor, value: Number | Tensor, options: Options) -> Tensor:
+    if _is_beside(value, result):
+        _C.copy_(result, _C.reshape(value.detach(), ()))
+        return finish(result, options)
     number = _number(value)
     check_fits("fill", number, result.dtype)
     _C.fill_(result, number)
@@ -152,8 +160,9 @@ def ones(*sizes: Ints, size: Ints | None = None, **options: Unpack[Options]) -> 
 
 def full(size: Ints, fill_value: Number | Tensor, **options: Unpack[Options]) -> Tensor:
     """A tensor of one value, whose type gives the dtype."""
-    value = _number(fill_value)
-    return _filled(allocate("full", ints_of(size), dtype_of_number(value), options), value, options)
+    return _filled(
+        allocate("full", ints_of(size), dtype_of_number(fill_value), options), fill_value, options
+    )
 
 
 def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
@@ -236,6 +245,15 @@ def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
     return _from_data(whole, options, input)
 
 
+def new(input: Tensor, *args: Any, **options: Unpack[Options]) -> Tensor:
+    """As `Tensor(...)`, with the dtype and layout of `input`."""
+    if (len(args) == 1 and isinstance(args[0], Size)) or all(isinstance(a, int) for a in args):
+        return new_empty(input, *(args or (0,)), **options)
+    if len(args) != 1:
+        raise TypeError(f"new: expected sizes or one piece of data, not {len(args)} arguments")
+    return new_tensor(input, args[0], **options)
+
+
 def as_tensor(data: Any, dtype: _C.dtype | None = None, device: DeviceLike | None = None) -> Tensor:
     """As `tensor`, but a tensor or an array that already fits is shared."""
     check_available("as_tensor", device)
@@ -263,6 +281,8 @@ def arange(
     ):
         raise RuntimeError(f"arange: steps of {stride} do not lead from {first} to {stop}")
     whole_numbers = all(isinstance(each, int) for each in (first, stop, stride))
+    if (stop - first) / stride >= 2**63:
+        raise RuntimeError(f"arange: from {first} to {stop} are too many steps of {stride}")
     count = len(range(first, stop, stride)) if whole_numbers else math.ceil((stop - first) / stride)
     result = allocate("arange", (count,), _C.dtype.int64 if whole_numbers else _FLOAT, options)
     _C.arange_(result, first, stride)

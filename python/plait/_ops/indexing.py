@@ -9,10 +9,10 @@ import numpy as np
 from plait import _C
 from plait._dtypes import check_fits
 from plait._ops import primitives as prim
+from plait._ops.aliases import with_out
 from plait._ops.arguments import Number, Operand, axis_of, check_tensor, deliver
-from plait._ops.conversion import item, numpy
 from plait._ops.creation import data_beside
-from plait._ops.layouts import constant, positions
+from plait._ops.layouts import constant, deciding_values, positions
 from plait._ops.pointwise import as_element
 from plait._ops.shape import broadcast_tensors, flatten
 
@@ -63,10 +63,15 @@ def _corner(op: str, x: Tensor, index: Tensor, skipped: int | None) -> Tensor:
     return x
 
 
-def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+@with_out
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     """out[i][j] = input[index[i][j]][j] for `dim` 0, and likewise for the others."""
     axis = axis_of("gather", input, dim)
     indices = _vector_at_least(long_indices("gather", index))
+    if sparse_grad:
+        raise RuntimeError("gather: plait has no sparse tensors; leave sparse_grad out")
+    if not index.numel() and index.ndim != input.ndim:
+        return prim.clone(constant(input, 0, index.shape))
     source = _corner("gather", _vector_at_least(input), indices, axis)
     result = _by_index(prim.gather, axis, indices, source)
     return result if index.ndim else _C.reshape(result, ())
@@ -89,6 +94,8 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
 def _scatter(op: _C.Op, input: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
     axis = axis_of(op.name, input, dim)
     indices, base = _vector_at_least(long_indices(op.name, index)), _vector_at_least(input)
+    if not index.numel() and index.ndim != input.ndim:
+        return prim.clone(input)
     if not isinstance(src, _C.TensorBase):
         check_fits(op.name, src, input.dtype)
         values = constant(input, src, indices.shape)
@@ -104,6 +111,7 @@ def _scatter(op: _C.Op, input: Tensor, dim: int, index: Tensor, src: Operand) ->
     return result if input.ndim else _C.reshape(result, ())
 
 
+@with_out
 def scatter(
     input: Tensor,
     dim: int,
@@ -111,15 +119,20 @@ def scatter(
     src: Operand | None = None,
     *,
     value: Number | None = None,
+    reduce: Literal["add"] | None = None,
 ) -> Tensor:
     """`input` with out[index[i][j]][j] = src[i][j] for `dim` 0. The last write to a place stays."""
+    if reduce not in (None, "add"):
+        raise RuntimeError(f'scatter: reduce is None or "add", not {reduce!r}')
+    op = prim.scatter_add if reduce else prim.scatter
     if src is not None and value is None:
-        return _scatter(prim.scatter, input, dim, index, src)
+        return _scatter(op, input, dim, index, src)
     if src is None and value is not None:
-        return _scatter(prim.scatter, input, dim, index, value)
+        return _scatter(op, input, dim, index, value)
     raise TypeError("scatter: give either src or value")
 
 
+@with_out
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """`input` with out[index[i][j]][j] += src[i][j] for `dim` 0, and likewise for the others."""
     check_tensor("scatter_add", src)
@@ -133,6 +146,7 @@ def _index_vector(op: str, index: Tensor) -> Tensor:
     return _vector_at_least(indices)
 
 
+@with_out
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices along `dim` at the given indices."""
     axis = axis_of("index_select", input, dim)
@@ -191,7 +205,7 @@ def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ..
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
     """The indices of the elements that are not zero: a row for each, or a vector for each axis."""
     check_tensor("nonzero", input)
-    flags = numpy(_C.cast(input, _C.dtype.bool))
+    flags = deciding_values("nonzero", _C.cast(input, _C.dtype.bool))
     if as_tuple:
         return tuple(data_beside("nonzero", input, each) for each in np.atleast_1d(flags).nonzero())
     return data_beside("nonzero", input, np.argwhere(flags))
@@ -207,7 +221,8 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype is not _C.dtype.bool:
         raise RuntimeError(f"masked_select: the mask must be bool, not {mask.dtype}")
     values, flags = broadcast_tensors(input, mask)
-    chosen = data_beside("masked_select", flags, np.flatnonzero(numpy(flags)))
+    places = np.flatnonzero(deciding_values("masked_select", flags))
+    chosen = data_beside("masked_select", flags, places)
     return prim.index_select(chosen, flatten(values), axes=(0,))
 
 
@@ -245,7 +260,8 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes == -1:
         if not tensor.numel():
             raise RuntimeError("one_hot: give num_classes, since the tensor is empty")
-        num_classes = max(item(prim.amax(tensor, axes=range(tensor.ndim))) + 1, 1)
+        largest = prim.amax(tensor, axes=range(tensor.ndim))
+        num_classes = max(deciding_values("one_hot", largest).item() + 1, 1)
     classes = positions(tensor, num_classes)
     try:
         checked = prim.index_select(tensor, classes, axes=(0,))

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
 
 from plait import _C
 from plait._ops import primitives as prim
+from plait._ops.conversion import numpy
 
 if TYPE_CHECKING:
     from plait._ops.arguments import Number
@@ -62,13 +65,32 @@ def _whole_sbps(x: Tensor) -> list[_C.sbp]:
     return [BROADCAST if sbp == PARTIAL_SUM else sbp for sbp in x.sbp]
 
 
+def _is_implicit_forbidden() -> bool:
+    forbidden = _C.forbid_implicit(False)
+    _C.forbid_implicit(forbidden)
+    return forbidden
+
+
+def deciding_values(op: str, x: Tensor) -> NDArray[Any]:
+    """The values of `x` on every rank, for an op whose result takes its shape from them."""
+    is_everywhere = x.is_local or (
+        x.placement.ranks.size == _C.world_size()
+        and (_C.world_size() == 1 or set(x.sbp) == {BROADCAST})
+    )
+    if not is_everywhere and _is_implicit_forbidden():
+        raise RuntimeError(
+            f"{op} would communicate (every rank needs the values that decide its shape), which "
+            "comm.forbid_implicit() forbids; broadcast them to all ranks with to_global() first"
+        )
+    return numpy(x)
+
+
 def without_partial(x: Tensor) -> Tensor:
     """`x` with its partial sums added up once, not by every op and gradient that uses it."""
     if x.is_local or PARTIAL_SUM not in x.sbp:
         return x
     # The user did not ask for this transfer. Where that is forbidden, the next op says so.
-    if _C.forbid_implicit(False):
-        _C.forbid_implicit(True)
+    if _is_implicit_forbidden():
         return x
     return _C.global_to_global(x, None, _whole_sbps(x), None, False)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, NamedTuple, overload
 
 from plait import _C
 from plait._ops import primitives as prim
-from plait._ops.aliases import numpy_aliases
+from plait._ops.aliases import numpy_aliases, with_out
 from plait._ops.arguments import axes_of, axis_of
 from plait._ops.layouts import constant, is_split_along, positions, without_partial
 from plait._ops.reductions import check_not_empty, count_along, drop_axes, extreme
@@ -54,12 +55,14 @@ def _arg_extreme(op: str, input: Tensor, dim: int | None, keepdim: bool) -> Tens
 
 
 @numpy_aliases
+@with_out
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the first largest value along `dim`, or in the flattened tensor."""
     return _arg_extreme("argmax", input, dim, keepdim)
 
 
 @numpy_aliases
+@with_out
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the first smallest value along `dim`, or in the flattened tensor."""
     return _arg_extreme("argmin", input, dim, keepdim)
@@ -96,6 +99,7 @@ def max(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
 @overload
 def max(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
 @numpy_aliases
+@with_out
 def max(
     input: Tensor,
     dim: int | Tensor | None = None,
@@ -112,6 +116,7 @@ def min(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
 @overload
 def min(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
 @numpy_aliases
+@with_out
 def min(
     input: Tensor,
     dim: int | Tensor | None = None,
@@ -137,6 +142,7 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool
 
 
 @numpy_aliases
+@with_out
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Selection:
     """The values in order along `dim`, and their indices. The sort is always stable."""
     axis = axis_of("sort", input, dim)
@@ -145,6 +151,7 @@ def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = 
 
 
 @numpy_aliases
+@with_out
 def topk(
     input: Tensor, k: int, dim: int | None = -1, largest: bool = True, sorted: bool = True
 ) -> Selection:
@@ -166,7 +173,13 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
     check_not_empty("median", input, dim, axes_of("median", input, dim))
     x = without_partial(input)
     if dim is None:
-        return median(_C.reshape(x, (-1,)), 0).values
+        # Equal values share the gradient.
+        middle = median(_C.reshape(x.detach(), (-1,)), 0).values
+        if not (x.requires_grad and _C.is_grad_enabled()):
+            return middle
+        is_middle = prim.eq(x, middle) | prim.isnan(x)
+        lowest = prim.where(is_middle, x, -math.inf)
+        return extreme("median", prim.amax, lowest, None, False)
     axis = axis_of("median", x, dim)
     index = _order(x, axis, descending=False)
     if x.ndim:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Concatenate, TypeAlias
 from plait import _C
 from plait._dtypes import check_fits, finfo
 from plait._ops import primitives as prim
+from plait._ops.aliases import with_out
 from plait._ops.arguments import Number, Operand, check_floating, check_tensor, deliver, widened
 from plait._ops.conversion import item
 from plait._ops.layouts import without_partial
@@ -71,6 +72,8 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "isneginf",
+    "isposinf",
     "le",
     "lerp",
     "less",
@@ -85,6 +88,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logit",
     "lt",
     "masked_fill",
     "maximum",
@@ -101,6 +105,7 @@ __all__ = [
     "remainder",
     "round",
     "rsqrt",
+    "rsub",
     "sigmoid",
     "sign",
     "sin",
@@ -216,6 +221,11 @@ def sub(input: Operand, other: Operand, *, alpha: Number = 1, out: Tensor | None
     return prim.sub(input, other if alpha == 1 else _scaled("sub", input, other, alpha), out=out)
 
 
+def rsub(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """other - alpha * input."""
+    return sub(other, input, alpha=alpha)
+
+
 _DIVISIONS = {None: prim.div, "trunc": prim.trunc_divide, "floor": prim.floor_divide}
 
 
@@ -265,6 +275,16 @@ def isfinite(input: Tensor) -> Tensor:
     """Whether each element is neither infinite nor NaN."""
     x = without_partial(input)
     return prim.bitwise_not(prim.bitwise_or(prim.isnan(x), prim.isinf(x)))
+
+
+def isposinf(input: Tensor) -> Tensor:
+    """Whether each element is plus infinity."""
+    return prim.eq(input, math.inf)
+
+
+def isneginf(input: Tensor) -> Tensor:
+    """Whether each element is minus infinity."""
+    return prim.eq(input, -math.inf)
 
 
 def _truth(x: Operand) -> Operand:
@@ -350,6 +370,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return prim.where(mask, as_element("masked_fill", value, input.dtype), input)
 
 
+@with_out
 def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
@@ -362,6 +383,7 @@ def nan_to_num(
     return prim.where(prim.eq(x, -math.inf), -largest if neginf is None else neginf, result)
 
 
+@with_out
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """input + weight * (end - input), exact at both ends."""
     check_floating("lerp", input)
@@ -377,6 +399,7 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return _C.cast(result, input.dtype)
 
 
+@with_out
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
     """input + value * tensor1 * tensor2."""
     dtype = _C.result_type(input, tensor1, tensor2)
@@ -384,6 +407,7 @@ def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 
     return _C.cast(input + product, dtype)
 
 
+@with_out
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
     """input + value * tensor1 / tensor2."""
     if not _C.result_type(tensor1, tensor2).is_floating_point:
@@ -394,6 +418,7 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 
     return _C.cast(input + widened(_C.cast(tensor1, dtype)) * value / tensor2, dtype)
 
 
+@with_out
 def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     """log(exp(input) + exp(other)), without overflow."""
     check_floating("logaddexp", input)
@@ -403,11 +428,23 @@ def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     return _C.cast(prim.maximum(a, b) + prim.log1p(prim.exp(gap)), _C.result_type(input, other))
 
 
+@with_out
 def xlogy(input: Operand, other: Tensor) -> Tensor:
     """input * log(other), and 0 where `input` is 0."""
     y = without_partial(other)
     is_singular = ((y <= 0) | prim.isinf(y)) & (input == 0)
     return prim.log(prim.where(is_singular, 1.0, y)) * input
+
+
+@with_out
+def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    """log(x / (1 - x)), where x is first brought into [eps, 1 - eps]."""
+    check_tensor("logit", input)
+    dtype = _C.result_type(input, 1.0)
+    x = widened(_C.cast(without_partial(input), dtype))
+    if eps is not None:
+        x = clamp(x, eps, 1 - eps)
+    return _C.cast(prim.log(x / (1 - x)), dtype)
 
 
 def isclose(

@@ -80,6 +80,9 @@ index_select: Op = op("index_select")
 scatter: Op = op("scatter")
 scatter_add: Op = op("scatter_add")
 
+# Over the last two axes.
+diagonal: Op = op("diagonal")
+
 # On the whole tensor.
 clone: Op = op("clone")
 square_sum: Op = op("square_sum")

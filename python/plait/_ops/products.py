@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from plait import _C
 from plait._ops import reductions
+from plait._ops.aliases import with_out
 from plait._ops.arguments import Ints, Number, axis_of, check_tensor, deliver, ints_of
 from plait._ops.assembly import take_diagonal
 from plait._ops.pointwise import as_element
@@ -43,18 +44,21 @@ def bmm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
     return matmul(input, mat2, out=out)
 
 
+@with_out
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     """The product of a matrix and a vector."""
     _check_axes("mv", (input, 2), (vec, 1))
     return _C.matmul(input, vec)
 
 
+@with_out
 def dot(input: Tensor, other: Tensor) -> Tensor:
     """The inner product of two vectors."""
     _check_axes("dot", (input, 1), (other, 1))
     return _C.matmul(input, other)
 
 
+@with_out
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     """The matrix of all products of the elements of two vectors."""
     _check_axes("outer", (input, 1), (vec2, 1))
@@ -72,6 +76,7 @@ def _add_product(op: str, input: Tensor, product: Tensor, beta: Number, alpha: N
     return product + (addend if beta == 1 else addend * as_element(op, beta, product.dtype))
 
 
+@with_out
 def addmm(
     input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
@@ -79,6 +84,7 @@ def addmm(
     return _add_product("addmm", input, mm(mat1, mat2), beta, alpha)
 
 
+@with_out
 def baddbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import secrets
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
 from plait import _C
+from plait._device import CPU
+from plait._dtypes import finfo, iinfo
 from plait._ops import primitives as prim
 from plait._ops.arguments import Ints, check_floating, ints_of, sizes_of, widened
 from plait._ops.conversion import copy_of_array, numpy
@@ -19,7 +22,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "bernoulli", "get_rng_state", "initial_seed", "manual_seed", "multinomial", "normal", "rand",
-    "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "set_rng_state",
+    "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "seed",
+    "set_rng_state",
 ]  # fmt: skip
 
 
@@ -28,22 +32,42 @@ def manual_seed(seed: int) -> _C.Generator:
     return _C.default_generator().manual_seed(int(seed))
 
 
+def seed() -> int:
+    """Seeds the default generator from the operating system, and returns the seed."""
+    return manual_seed(secrets.randbits(63)).initial_seed()
+
+
 def initial_seed() -> int:
     """The seed of the default generator."""
     return _C.default_generator().initial_seed()
 
 
+def _get_state(generator: _C.Generator) -> Tensor:
+    """The state, as a local tensor of bytes."""
+    words = np.array(generator._state(), dtype="<u8")
+    return copy_of_array("get_state", words.view(np.uint8), None)
+
+
+def _set_state(generator: _C.Generator, new_state: Tensor) -> _C.Generator:
+    """Returns to a state from `get_state`."""
+    if new_state.dtype is not _C.dtype.uint8 or new_state.shape != _get_state(generator).shape:
+        raise RuntimeError("set_state: this tensor did not come from get_state or get_rng_state")
+    generator._set_state(np.frombuffer(numpy(new_state).tobytes(), "<u8").tolist())
+    return generator
+
+
+for _name, _member in (("get_state", _get_state), ("set_state", _set_state), ("device", CPU)):
+    setattr(_C.Generator, _name, _member)
+
+
 def get_rng_state() -> Tensor:
     """The state of the default generator, as a local tensor of bytes."""
-    words = np.array(_C.default_generator()._state(), dtype="<u8")
-    return copy_of_array("get_rng_state", words.view(np.uint8), None)
+    return _get_state(_C.default_generator())
 
 
 def set_rng_state(new_state: Tensor) -> None:
     """Returns the default generator to a state from `get_rng_state`."""
-    if new_state.dtype is not _C.dtype.uint8 or new_state.shape != get_rng_state().shape:
-        raise RuntimeError("set_rng_state: this tensor did not come from get_rng_state")
-    _C.default_generator()._set_state(np.frombuffer(numpy(new_state).tobytes(), "<u8").tolist())
+    _set_state(_C.default_generator(), new_state)
 
 
 def uniform_(
@@ -63,10 +87,26 @@ def normal_(
 
 
 def random_(
-    input: Tensor, low: int, high: int | None = None, *, generator: _C.Generator | None = None
+    input: Tensor,
+    low: int | None = None,
+    high: int | None = None,
+    *,
+    to: int | None = None,
+    generator: _C.Generator | None = None,
 ) -> Tensor:
-    """Fills the tensor with whole numbers from [low, high), or from [0, low)."""
-    low, high = (0, low) if high is None else (low, high)
+    """Fills the tensor with whole numbers in [low, high), [0, low), or all it holds from 0 on."""
+    dtype, high = input.dtype, high if to is None else to
+    if dtype.is_floating_point:
+        largest = int(2 / finfo(dtype).eps)
+    else:
+        largest = 1 if dtype is _C.dtype.bool else min(iinfo(dtype).max, 2**63 - 2)
+    if high is None:
+        low, high = 0, largest + 1 if low is None else low
+    low = low or 0
+    if not dtype.is_floating_point:
+        least = 0 if dtype is _C.dtype.bool else iinfo(dtype).min
+        if low < least or high - 1 > largest:
+            raise RuntimeError(f"randint: {dtype} cannot hold [{low}, {high}); use a wider dtype")
     _C.integers_(input, low, high, generator)
     return input
 

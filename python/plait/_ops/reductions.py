@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from plait import _C
 from plait._ops import primitives as prim
-from plait._ops.aliases import numpy_aliases
+from plait._ops.aliases import numpy_aliases, with_out
 from plait._ops.arguments import (
     Ints,
     axes_of,
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from plait._tensor import Tensor
 
 __all__ = [
-    "all", "amax", "amin", "any", "count_nonzero", "cumprod", "cumsum", "logsumexp", "mean", "norm",
-    "prod", "std", "sum", "var",
+    "all", "amax", "amin", "any", "count_nonzero", "cumprod", "cumsum", "logsumexp", "mean",
+    "nansum", "norm", "prod", "std", "std_mean", "sum", "var", "var_mean",
 ]  # fmt: skip
 
 
@@ -66,6 +66,7 @@ def _accumulate(
 
 
 @numpy_aliases
+@with_out
 def sum(
     input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: _C.dtype | None = None
 ) -> Tensor:
@@ -74,11 +75,21 @@ def sum(
 
 
 @numpy_aliases
+@with_out
 def prod(
     input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: _C.dtype | None = None
 ) -> Tensor:
     """The product; int64 for integers and bools."""
     return _accumulate(prim.prod, input, dim, keepdim, dtype)
+
+
+@numpy_aliases
+def nansum(
+    input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: _C.dtype | None = None
+) -> Tensor:
+    """The sum of the elements that are not NaN."""
+    x = without_partial(input)
+    return sum(prim.where(prim.isnan(x), False, x), dim, keepdim, dtype=dtype)
 
 
 def average(x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -87,6 +98,7 @@ def average(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 @numpy_aliases
+@with_out
 def mean(
     input: Tensor, dim: Ints | None = None, keepdim: bool = False, *, dtype: _C.dtype | None = None
 ) -> Tensor:
@@ -106,12 +118,14 @@ def extreme(name: str, op: _C.Op, input: Tensor, dim: Ints | None, keepdim: bool
 
 
 @numpy_aliases
+@with_out
 def amax(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
     """The largest value. Equal values share the gradient."""
     return extreme("amax", prim.amax, input, dim, keepdim)
 
 
 @numpy_aliases
+@with_out
 def amin(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
     """The smallest value. Equal values share the gradient."""
     return extreme("amin", prim.amin, input, dim, keepdim)
@@ -126,12 +140,14 @@ def _logical(name: str, op: _C.Op, input: Tensor, dim: Ints | None, keepdim: boo
 
 
 @numpy_aliases
+@with_out
 def any(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
     """Whether some element is not zero."""
     return _logical("any", prim.sum, input, dim, keepdim)
 
 
 @numpy_aliases
+@with_out
 def all(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor:
     """Whether no element is zero."""
     return _logical("all", prim.prod, input, dim, keepdim)
@@ -144,6 +160,7 @@ def count_nonzero(input: Tensor, dim: Ints | None = None) -> Tensor:
 
 
 @numpy_aliases
+@with_out
 def logsumexp(input: Tensor, dim: Ints, keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     axes = axes_of("logsumexp", input, dim)
@@ -184,6 +201,7 @@ def _variance(
 
 
 @numpy_aliases
+@with_out
 def var(
     input: Tensor,
     dim: Ints | None = None,
@@ -197,6 +215,7 @@ def var(
 
 
 @numpy_aliases
+@with_out
 def std(
     input: Tensor,
     dim: Ints | None = None,
@@ -211,6 +230,35 @@ def std(
 
 
 @numpy_aliases
+def var_mean(
+    input: Tensor,
+    dim: Ints | None = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`var` and `mean`."""
+    spread = var(input, dim, unbiased, keepdim, correction=correction)
+    return spread, mean(input, None if isinstance(dim, bool) else dim, keepdim)
+
+
+@numpy_aliases
+def std_mean(
+    input: Tensor,
+    dim: Ints | None = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`std` and `mean`."""
+    spread = std(input, dim, unbiased, keepdim, correction=correction)
+    return spread, mean(input, None if isinstance(dim, bool) else dim, keepdim)
+
+
+@numpy_aliases
+@with_out
 def norm(
     input: Tensor,
     p: float | str | None = "fro",
@@ -249,12 +297,14 @@ def _scan(op: _C.Op, input: Tensor, dim: int, dtype: _C.dtype | None) -> Tensor:
 
 
 @numpy_aliases
+@with_out
 def cumsum(input: Tensor, dim: int, *, dtype: _C.dtype | None = None) -> Tensor:
     """The running sum along `dim`."""
     return _scan(prim.cumsum, input, dim, dtype)
 
 
 @numpy_aliases
+@with_out
 def cumprod(input: Tensor, dim: int, *, dtype: _C.dtype | None = None) -> Tensor:
     """The running product along `dim`."""
     return _scan(prim.cumprod, input, dim, dtype)

@@ -240,9 +240,13 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, -(-size // chunks) if size else [0] * chunks, axis)
 
 
-def tensor_split(input: Tensor, indices_or_sections: Ints, dim: int = 0) -> tuple[Tensor, ...]:
+def tensor_split(
+    input: Tensor, indices_or_sections: Ints | Tensor, dim: int = 0
+) -> tuple[Tensor, ...]:
     """Pieces along `dim`: cut at the given indices, or that many of nearly equal size."""
     axis, size = _axis_and_size("tensor_split", input, dim)
+    if isinstance(indices_or_sections, _C.TensorBase):
+        indices_or_sections = indices_or_sections.tolist()
     if isinstance(indices_or_sections, Sequence):
         cuts = list(indices_or_sections)
     elif indices_or_sections > 0:

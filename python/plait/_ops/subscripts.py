@@ -6,12 +6,15 @@ view, along one axis into which all the axes that they index are merged.
 
 from __future__ import annotations
 
+import bisect
 import math
 import operator
 from collections.abc import Sequence
+from types import EllipsisType, NoneType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from plait import _C
 from plait._dtypes import check_fits
@@ -26,15 +29,27 @@ if TYPE_CHECKING:
     from plait._tensor import Tensor
 
 _MASK_TYPES = (_C.dtype.bool, _C.dtype.uint8)
+_NO_NUMBERS = (_C.TensorBase, np.ndarray, list, tuple, range, slice, EllipsisType, NoneType)
 
 
-def _parse_entry(x: Tensor, entry: Any) -> Any:
-    """An entry of a key as an int, int64 indices or a bool mask."""
-    if isinstance(entry, bool | np.bool_):
-        return constant(x, bool(entry), dtype=_C.dtype.bool)
-    if isinstance(entry, list | tuple | range | np.ndarray):
+def _entries_of(key: Any) -> list[Any]:
+    """As in PyTorch, a short list of anything but numbers stands for a tuple."""
+    if isinstance(key, tuple):
+        return list(key)
+    if isinstance(key, list) and len(key) < 32 and any(isinstance(e, _NO_NUMBERS) for e in key):
+        return list(key)
+    return [key]
+
+
+def _parse_entry(entry: Any) -> Any:
+    """An entry of a key as an int, or as a tensor or an array of int64 indices or of bools."""
+    if isinstance(entry, bool | np.bool_ | list | tuple | range | np.ndarray):
         array = np.asarray(entry)
-        entry = data_beside("index", x, array if array.size else array.astype(np.int64))
+        if array.dtype.kind == "b" or array.dtype == np.uint8:
+            return array.astype(bool)
+        if array.size and array.dtype.kind not in "iu":
+            raise IndexError(f"index: indices must be integers or bools, not {array.dtype}")
+        return array.astype(np.int64) if array.ndim else int(array)
     if not isinstance(entry, _C.TensorBase):
         if not hasattr(entry, "__index__"):
             raise IndexError(
@@ -44,31 +59,58 @@ def _parse_entry(x: Tensor, entry: Any) -> Any:
         return operator.index(entry)
     if entry.dtype.is_floating_point:
         raise IndexError(f"index: an index tensor must be integer or bool, not {entry.dtype}")
-    if entry.dtype in _MASK_TYPES:
-        return _C.cast(entry, _C.dtype.bool)
-    indices = _C.cast(entry, _C.dtype.int64)
-    # As in PyTorch, one number gives a view. A mix of local and global is left for an op to refuse.
-    return int(indices) if not entry.ndim and entry.is_local == x.is_local else indices
+    return _C.cast(entry, _C.dtype.bool if entry.dtype in _MASK_TYPES else _C.dtype.int64)
+
+
+def _is_mask(entry: Any) -> bool:
+    if isinstance(entry, np.ndarray):
+        return bool(entry.dtype.kind == "b")
+    return isinstance(entry, _C.TensorBase) and entry.dtype is _C.dtype.bool
 
 
 def _axes_used(entry: Any) -> int:
-    is_mask = isinstance(entry, _C.TensorBase) and entry.dtype is _C.dtype.bool
-    return int(entry.ndim) if is_mask else 1
+    return int(entry.ndim) if _is_mask(entry) else 1
+
+
+def _read_lone_numbers(x: Tensor, entries: list[Any]) -> None:
+    """Index tensors without axes give a view, as in PyTorch, unless something else makes a copy."""
+    kinds: Any = (_C.TensorBase, np.ndarray)
+    picks = {place: entry for place, entry in enumerate(entries) if isinstance(entry, kinds)}
+    # A mix of local and global is left for an op to refuse.
+    if not any(e.ndim or _is_mask(e) or e.is_local != x.is_local for e in picks.values()):
+        for place, number in picks.items():
+            entries[place] = int(number)
+
+
+def _check_index(index: int, axis: int, size: int) -> None:
+    if not -size <= index < size:
+        raise IndexError(f"index {index} is out of range for axis {axis} of size {size}")
+
+
+def _picks_of_array(x: Tensor, array: NDArray[Any], axis: int) -> list[Tensor]:
+    """Every rank knows these values, so all refuse a bad one, and a mask needs no transfer."""
+    if _is_mask(array):
+        return [data_beside("index", x, each) for each in np.atleast_1d(array).nonzero()]
+    for index in (array.min(), array.max()) if array.size else ():
+        _check_index(int(index), axis, x.shape[axis])
+    return [data_beside("index", x, array)]
 
 
 def _view_and_picks(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     """The view that `key` selects, and its index tensors by the first axis of it that each uses."""
     sizes = tuple(x.shape)
-    entries = list(key) if isinstance(key, tuple) else [key]
+    entries, is_plain = _entries_of(key), True
     spare = len(sizes)  # The axes that no entry uses.
     for place, entry in enumerate(entries):
         if type(entry) is slice or type(entry) is int:
             spare -= 1
         elif entry is not None and entry is not Ellipsis:
-            entries[place] = _parse_entry(x, entry)
+            entries[place], is_plain = _parse_entry(entry), False
             spare -= _axes_used(entries[place])
     if spare < 0:
         raise IndexError(f"index: too many indices for a tensor of shape {sizes}")
+    if not is_plain:
+        _read_lone_numbers(x, entries)
 
     view, axis = x, 0
     shape: list[int] = []
@@ -83,10 +125,8 @@ def _view_and_picks(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
             shape.append(len(span))
             axis += 1
         elif type(entry) is int:
-            size = sizes[axis]
-            if not -size <= entry < size:
-                raise IndexError(f"index {entry} is out of range for axis {axis} of size {size}")
-            view = _C.narrow(view, axis, entry % size, 1)
+            _check_index(entry, axis, sizes[axis])
+            view = _C.narrow(view, axis, entry % sizes[axis], 1)
             axis += 1
         elif entry is None:
             shape.append(1)
@@ -95,12 +135,13 @@ def _view_and_picks(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
             axis, spare = axis + spare, 0
         else:
             covered = sizes[axis : axis + _axes_used(entry)]
-            if entry.dtype is _C.dtype.bool and entry.shape != covered:
+            if _is_mask(entry) and entry.shape != covered:
                 raise IndexError(
                     f"index: a mask of shape {tuple(entry.shape)} does not match {sizes} from axis "
                     f"{axis} on"
                 )
-            picks[len(shape)] = entry
+            found = _picks_of_array(x, entry, axis) if isinstance(entry, np.ndarray) else [entry]
+            picks.update(enumerate(found, len(shape)))
             shape += covered or (1,)
             axis += len(covered)
     shape += sizes[axis:]
@@ -120,10 +161,14 @@ class _Merged:
             else:
                 by_axis[first] = pick
         axes = list(by_axis)
-        if len(axes) > 1 and axes[-1] - axes[0] >= len(axes):
-            # The picked axes are not neighbours, so the result has them first.
-            view = _C.permute(view, axes + [axis for axis in range(view.ndim) if axis not in axes])
-            axes = list(range(len(axes)))
+        if axes[-1] - axes[0] >= len(axes):
+            # Picked axes that are not neighbours come first. A lone number takes its axis away
+            # beforehand, so it has no say in that.
+            rest = [axis for axis in range(view.ndim) if axis not in axes]
+            gaps = {bisect.bisect(rest, axis) for axis in axes if by_axis[axis].ndim}
+            start = gaps.pop() if len(gaps) == 1 else 0
+            view = _C.permute(view, rest[:start] + axes + rest[start:])
+            axes = list(range(start, start + len(axes)))
         self.view, self.axis = view, axes[0]
         if len(axes) == 1:
             self.source, (self.indices,) = view, by_axis.values()
@@ -188,11 +233,17 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
         return
 
     (first, pick), *others = picks.items()
-    if pick.dtype is _C.dtype.bool and not others and not (is_tensor and value.ndim):
-        # One value under one mask needs no positions, and so no transfer.
-        mask = _C.reshape(pick, (*pick.shape, *[1] * (view.ndim - first - pick.ndim)))
-        _C.copy_(view, masked_fill(view, mask, value))
-        return
+    if pick.dtype is _C.dtype.bool and not others:
+        after = view.shape[first + (pick.ndim or 1) :]
+        if not is_tensor or value.shape[: max(value.ndim - len(after), 0)].numel() == 1:
+            # The same value for all that one mask picks needs no positions, and so no transfer.
+            mask = _C.reshape(pick, (*pick.shape, *[1] * len(after)))
+            if is_tensor and value.ndim:
+                filled = prim.where(mask, _fitted(_C.cast(value, input.dtype), after), view)
+            else:
+                filled = masked_fill(view, mask, value)
+            _C.copy_(view, filled)
+            return
     values = _C.cast(value, input.dtype) if is_tensor else constant(input, value)
     _Merged(view, picks).write(prim.index_put, values)
 

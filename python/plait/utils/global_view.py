@@ -95,6 +95,10 @@ def to_global(
         return _passed_through("to_global", leaf, warn_on_non_tensor_leaf)
 
     can_be_shared = isinstance(placement, _C.placement) and placement.ranks.max() < _C.world_size()
+    leaves: list[Any] = []
+    _map_leaves(input, leaves.append)
+    # Every rank has a global tensor, so then none needs to be told anything.
+    can_be_shared &= not any(isinstance(leaf, Tensor) and leaf.is_global for leaf in leaves)
     nest = _shared_structure(input, placement, sbp_of) if placement and can_be_shared else input
     return _map_leaves(nest, convert)
 

@@ -5,15 +5,26 @@
 
 from plait._ops.activations import *
 from plait._ops.activations import celu as celu
+from plait._ops.activations import celu_ as celu_
 from plait._ops.activations import elu as elu
+from plait._ops.activations import elu_ as elu_
 from plait._ops.activations import glu as glu
+from plait._ops.activations import hardshrink as hardshrink
 from plait._ops.activations import hardsigmoid as hardsigmoid
 from plait._ops.activations import hardswish as hardswish
 from plait._ops.activations import hardtanh as hardtanh
+from plait._ops.activations import hardtanh_ as hardtanh_
 from plait._ops.activations import leaky_relu as leaky_relu
+from plait._ops.activations import leaky_relu_ as leaky_relu_
 from plait._ops.activations import logsigmoid as logsigmoid
 from plait._ops.activations import prelu as prelu
 from plait._ops.activations import relu6 as relu6
+from plait._ops.activations import selu_ as selu_
+from plait._ops.activations import softmin as softmin
+from plait._ops.activations import softshrink as softshrink
+from plait._ops.activations import tanhshrink as tanhshrink
+from plait._ops.activations import threshold as threshold
+from plait._ops.activations import threshold_ as threshold_
 from plait._ops.assembly import pad as pad
 from plait._ops.indexing import one_hot as one_hot
 from plait._ops.pointwise import sigmoid as sigmoid

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from plait import _C
 from plait._ops import primitives as prim
@@ -12,6 +13,7 @@ from plait._ops.in_place import overwrite
 from plait._ops.indexing import long_indices
 from plait._ops.layouts import constant, without_partial
 from plait._tensor import Tensor
+from plait.autograd import Function
 
 __all__ = [
     "dropout",
@@ -28,9 +30,40 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _C.linear(input, weight, bias)
 
 
-def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` at the indices in `input`. The row `padding_idx` gets no gradient."""
+class _DivideGradient(Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Tensor) -> Tensor:
+        x, ctx.divisor = args
+        return prim.clone(x)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0] / ctx.divisor, None
+
+
+def _uses_of_rows(indices: Tensor, table: Tensor) -> Tensor:
+    """A column that says how often each row of the table is named."""
+    zeros = constant(table, 0, table.shape[:1], _C.dtype.int64)
+    ones = constant(table, 1, indices.shape, _C.dtype.int64)
+    return without_partial(prim.index_add(ones, indices, zeros, axes=(0,))).unsqueeze(-1)
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The rows of `weight` at the indices in `input`. The row `padding_idx` gets no gradient.
+
+    Those of them that are longer than `max_norm` are first shortened, in place.
+    """
     check_tensor("embedding", weight)
+    if sparse:
+        raise RuntimeError("embedding: plait has no sparse tensors; leave sparse out")
     if weight.ndim != 2:
         raise RuntimeError(f"embedding: the weight must be a matrix, not {tuple(weight.shape)}")
     indices = long_indices("embedding", input)
@@ -38,7 +71,15 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
         raise AssertionError(
             f"embedding: padding_idx {padding_idx} is not among {len(weight)} rows"
         )
+    if max_norm is not None:
+        table = weight.detach()
+        norms = widened(table).norm(norm_type, 1, keepdim=True)
+        is_long = (_uses_of_rows(indices, table) > 0) & (norms > max_norm)
+        table.mul_(prim.where(is_long, max_norm / (norms + 1e-7), 1.0))
     rows = prim.embedding(indices, weight, axes=(0,))
+    if scale_grad_by_freq and rows.requires_grad:
+        uses = prim.embedding(indices, _uses_of_rows(indices, weight), axes=(0,))
+        rows = _DivideGradient.apply(rows, uses)
     if padding_idx is None or not rows.requires_grad:
         return rows
     rows = without_partial(rows)

@@ -51,16 +51,36 @@ def _difference(
     return without_partial(widened(_C.cast(input, dtype)) - widened(_C.cast(target, dtype))), dtype
 
 
-def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    """The squared difference."""
-    error, dtype = _difference("mse_loss", input, target)
-    return _reduce("mse_loss", error * error, reduction, dtype)
+def _reduce_weighted(
+    op: str, losses: Tensor, weight: Tensor | None, reduction: str, dtype: _C.dtype
+) -> Tensor:
+    if weight is None:
+        return _reduce(op, losses, reduction, dtype)
+    if weight.shape != losses.shape:
+        raise ValueError(
+            f"{op}: the weight has shape {tuple(weight.shape)}, but the input {tuple(losses.shape)}"
+        )
+    shares, dtype = widened(weight), _C.promote_types(dtype, weight.dtype)
+    if reduction == "mean" and not dtype.is_floating_point:
+        dtype = _C.dtype.float32
+    return _reduce(op, losses * shares, reduction, dtype, shares)
 
 
-def l1_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    """The absolute difference."""
-    error, dtype = _difference("l1_loss", input, target, is_exact=reduction == "none")
-    return _reduce("l1_loss", error.abs(), reduction, dtype)
+def mse_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", weight: Tensor | None = None
+) -> Tensor:
+    """The squared difference. With a weight for each element, the mean is a weighted one."""
+    error, dtype = _difference("mse_loss", input, target, is_exact=weight is not None)
+    return _reduce_weighted("mse_loss", error * error, weight, reduction, dtype)
+
+
+def l1_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", weight: Tensor | None = None
+) -> Tensor:
+    """The absolute difference. With a weight for each element, the mean is a weighted one."""
+    is_exact = reduction == "none" or weight is not None
+    error, dtype = _difference("l1_loss", input, target, is_exact=is_exact)
+    return _reduce_weighted("l1_loss", error.abs(), weight, reduction, dtype)
 
 
 def _huber(error: Tensor, delta: float) -> Tensor:

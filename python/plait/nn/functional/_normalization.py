@@ -118,7 +118,7 @@ def group_norm(
     return _affine(normal, _per_channel(weight, input), _per_channel(bias, input), input.dtype)
 
 
-def _follow(running: Tensor | None, observed: Tensor, momentum: float) -> None:
+def _follow(running: Tensor | None, observed: Tensor, momentum: float | Tensor) -> None:
     if running is not None:
         state = running.detach()
         current = _C.reshape(observed.detach().mean(0), state.shape)
@@ -132,7 +132,7 @@ def _channel_norm(
     weight: Tensor | None,
     bias: Tensor | None,
     measured_axes: tuple[int, ...] | None,
-    momentum: float,
+    momentum: float | Tensor,
     eps: float,
 ) -> Tensor:
     running_mean, running_var = running
@@ -169,7 +169,7 @@ def batch_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
-    momentum: float = 0.1,
+    momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalises each channel: in training over the whole batch, updating the running values."""

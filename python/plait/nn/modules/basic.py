@@ -82,8 +82,12 @@ class Embedding(Layer):
         num_embeddings: int,
         embedding_dim: int,
         padding_idx: int | None = None,
-        *,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
         _weight: Tensor | None = None,
+        *,
         device: DeviceLike | None = None,
         dtype: _C.dtype | None = None,
     ) -> None:
@@ -92,6 +96,8 @@ class Embedding(Layer):
             raise AssertionError(f"Embedding: padding_idx {padding_idx} is not among its rows")
         self.num_embeddings, self.embedding_dim = shape = num_embeddings, embedding_dim
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
         if _weight is None:
             self.weight = new_parameter(shape, device, dtype)
             self.reset_parameters()
@@ -102,13 +108,14 @@ class Embedding(Layer):
 
     @classmethod
     def from_pretrained(
-        cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None
+        cls, embeddings: Tensor, freeze: bool = True, *args: Any, **kwargs: Any
     ) -> Self:
-        """A table on the memory of a matrix."""
+        """A table on the memory of a matrix. The other arguments start at `padding_idx`."""
         if embeddings.ndim != 2:
             raise AssertionError(f"from_pretrained: {tuple(embeddings.shape)} is no matrix")
         rows, columns = embeddings.shape
-        return cls(rows, columns, padding_idx, _weight=embeddings).requires_grad_(not freeze)
+        kwargs["_weight"] = embeddings
+        return cls(rows, columns, *args, **kwargs).requires_grad_(not freeze)
 
     def reset_parameters(self) -> None:
         """Draws new initial values."""
@@ -117,7 +124,8 @@ class Embedding(Layer):
             table.masked_fill_(positions(table, len(table), trailing=1) == self.padding_idx, 0)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.embedding(input, self.weight, self.padding_idx)
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        return F.embedding(input, self.weight, self.padding_idx, *options)
 
 
 class Dropout(Layer):

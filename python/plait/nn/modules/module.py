@@ -311,6 +311,15 @@ class Module:
 
     def to_global(self, placement: _C.placement | None = None, sbp: Sbps | None = None) -> Self:
         """Applies `to_global` to the parameters, their gradients and the buffers, in place."""
+        # Refused later on, a split would leave the module half converted.
+        for name, tensor in itertools.chain(self.named_parameters(), self.named_buffers()):
+            for one in sbp if isinstance(sbp, list | tuple) else [sbp]:
+                axis = one.split_axis if isinstance(one, _C.sbp) else None
+                if axis is not None and axis >= tensor.ndim:
+                    raise RuntimeError(
+                        f"to_global: {name} has shape {tuple(tensor.shape)}, which has no axis for "
+                        f"{one}; plait.shard gives each tensor its own SBP"
+                    )
         return self._convert(lambda x: _casts.to_global(x, placement, sbp))
 
     to_consistent = to_global

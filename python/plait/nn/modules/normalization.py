@@ -161,16 +161,17 @@ class _ChannelNorm(_Normalization):
 class _BatchNorm(_ChannelNorm):
     def forward(self, input: Tensor) -> Tensor:
         self._check_axes(input)
-        mean, variance, momentum = self.running_mean, self.running_var, self.momentum
+        mean, variance = self.running_mean, self.running_var
+        momentum: float | Tensor = self.momentum or 0.0
         if self.training and not self.track_running_stats:
             mean = variance = None
         elif self.training and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
-            if momentum is None:  # Then all batches count equally.
-                momentum = 1 / self.num_batches_tracked.item()
+            if self.momentum is None:  # Then all batches count equally.
+                momentum = 1 / self.num_batches_tracked.double()
         measure = self.training or mean is None
         return F.batch_norm(
-            input, mean, variance, self.weight, self.bias, measure, momentum or 0.0, self.eps
+            input, mean, variance, self.weight, self.bias, measure, momentum, self.eps
         )
 
 
