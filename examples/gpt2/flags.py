@@ -23,7 +23,7 @@ def add_shared(
         choices=layouts.MODES,
         default="dp",
         help="split the batch (dp, the default), the weights (tp), the batch and all that is "
-        "stored (zero), or the batch and the weights (dp+tp)",
+        "stored (zero), the batch and the weights (dp+tp), or the layers (pp)",
     )
     add("--tp-size", SIZE, min(2, flow.env.get_world_size()), "ranks that share a model in dp+tp")
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from model import GPT2, Config
 from numpy.typing import ArrayLike
 
 import plait as flow
+from plait import Tensor, nn
+from plait.nn import functional as F
 from plait.sbp import broadcast, sbp, split
 from plait.utils.global_view import global_mode
 
-MODES = ("dp", "tp", "zero", "dp+tp")
+MODES = ("dp", "tp", "zero", "dp+tp", "pp")
 
 # Each pair of maps splits its inner axis, the heads or the hidden units, and so needs one sum.
 TENSOR_PARALLEL = {
@@ -43,11 +46,45 @@ class Layout:
         flow.shard(model, self.placement, self.rules)
         return model
 
-    def batch_of(self, tokens: ArrayLike) -> flow.Tensor:
+    def batch_of(self, tokens: ArrayLike) -> Tensor:
         return flow.tensor(tokens, placement=self.placement, sbp=self.batch)
 
-    def copies_of(self, tokens: ArrayLike) -> flow.Tensor:
+    def copies_of(self, tokens: ArrayLike) -> Tensor:
         return flow.tensor(tokens, placement=self.placement, sbp=self.everywhere)
+
+
+class _WithDistantHead(GPT2):
+    def logits(self, features: Tensor) -> Tensor:
+        # The table lives on the first stage, and its gradient from here goes back there.
+        return F.linear(features, self.wte.weight.to_global(features.placement))
+
+
+def _fetch_last_argument(
+    stage: flow.placement, _module: nn.Module, arguments: tuple[Tensor, ...]
+) -> tuple[Tensor, ...]:
+    return (*arguments[:-1], arguments[-1].to_global(stage))
+
+
+@dataclass(frozen=True)
+class Pipeline(Layout):
+    """A run of blocks for each stage. The batch comes in at `placement`, which is the first."""
+
+    stages: tuple[flow.placement, ...]
+
+    def build(self, config: Config) -> GPT2:
+        with global_mode(True, flow.placement.all("cpu"), self.everywhere):
+            model = _WithDistantHead(config)
+        for name, stage in self.stage_of_modules(config).items():
+            module = flow.shard(model.get_submodule(name), self.stages[stage])
+            module.register_forward_pre_hook(partial(_fetch_last_argument, self.stages[stage]))
+        model.register_forward_pre_hook(partial(_fetch_last_argument, self.stages[-1]))  # targets
+        return model
+
+    def stage_of_modules(self, config: Config) -> dict[str, int]:
+        """If the blocks do not divide evenly, the last stage, which has the head, gets fewer."""
+        count = len(self.stages)
+        blocks = {f"h.{i}": i * count // config.layers for i in range(config.layers)}
+        return {"wte": 0, "wpe": 0, **blocks, "ln_f": count - 1}
 
 
 def choose(mode: str, tp_size: int = 2) -> Layout:
@@ -60,6 +97,9 @@ def choose(mode: str, tp_size: int = 2) -> Layout:
         return Layout(line, (split(0),), {"*": (split(0),)})
     if mode == "tp":
         return Layout(line, (broadcast,), {name: (s,) for name, s in TENSOR_PARALLEL.items()})
+    if mode == "pp":
+        stages = tuple(flow.placement("cpu", [rank]) for rank in ranks)
+        return Pipeline(stages[0], (broadcast,), {}, stages)
     mesh = flow.placement("cpu", ranks.reshape(-1, tp_size))
     rules: dict[str, tuple[sbp, ...]] = {
         name: (broadcast, s) for name, s in TENSOR_PARALLEL.items()

@@ -13,7 +13,7 @@ RECORDED = json.loads((DATA / "recorded.json").read_text())
 IMPORTS_EXAMPLE = {"PYTHONPATH": f"{EXAMPLE}:{EXAMPLE.parent}"}
 
 # Every test has a batch of 4, which is uneven on 3 ranks.
-SPLIT_LAYOUTS = [("dp", 2), ("tp", 2), ("zero", 2), ("dp", 3), ("dp+tp", 4)]
+SPLIT_LAYOUTS = [("dp", 2), ("tp", 2), ("zero", 2), ("dp", 3), ("dp+tp", 4), ("pp", 2)]
 LAYOUTS = [("dp", 1), *SPLIT_LAYOUTS]
 
 

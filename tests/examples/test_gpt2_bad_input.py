@@ -101,7 +101,7 @@ def test_a_bad_text(refused, tmp_path, content, phrases):
     ("flags", "phrase"),
     [
         (["--stesp", "3"], "--stesp"),
-        (["--parallel", "pp"], "--parallel"),
+        (["--parallel", "ep"], "--parallel"),
         (["--lr", "nan"], "--lr"),
         (["--batch", "0"], "--batch"),
         (["--sequence", "25"], "24 positions"),
@@ -136,5 +136,5 @@ def test_a_run_that_diverges_stops_and_saves_nothing(launch, tmp_path):
 def test_help_is_shown_once(launch):
     job = launch(FINETUNE, 3, "--help")
     assert job.stdout.count("usage:") == 1
-    assert "--parallel {dp,tp,zero,dp+tp}" in job.stdout
+    assert "--parallel {dp,tp,zero,dp+tp,pp}" in job.stdout
     assert job.stderr == ""

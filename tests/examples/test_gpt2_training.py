@@ -24,8 +24,8 @@ from examples.gpt2_jobs import (
 )
 
 EXPECTED = RECORDED["finetune"]
-# A rank then has no heads, or no sequence of the batch.
-WITH_EMPTY_REGIONS = [("tp", 4), ("zero", 5)]
+# A rank then has no heads, no sequence of the batch, or no block.
+WITH_EMPTY_REGIONS = [("tp", 4), ("zero", 5), ("pp", 4)]
 _one_rank_jobs = {}
 
 
