@@ -1,0 +1,1 @@
+"""Masked-language-model fine-tuning of BERT, as a graph."""
