@@ -8,7 +8,7 @@ include(cmake/Settings.cmake)
 include(cmake/Layer.cmake)
 
 # A layer may use only the layers listed before it.
-foreach(layer core kernels control transport boxing worker ops)
+foreach(layer core kernels control transport boxing plan worker ops graph checkpoint)
   add_subdirectory(${layer})
   list(APPEND PLAIT_LAYERS plait_${layer})
 endforeach()

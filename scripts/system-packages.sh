@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Debian packages that a job lacks. Usage: system-packages.sh build|lint
+# Installs the Debian packages that a job lacks. Usage: system-packages.sh build|lint|fuzz
 set -euo pipefail
 
 case "${1:-}" in
@@ -7,9 +7,10 @@ case "${1:-}" in
     wanted=(ca-certificates ccache cmake g++ ninja-build pkg-config python3-dev python3-venv
             libboost-dev libcli11-dev libdnnl-dev libfmt-dev libgmock-dev libgoogle-glog-dev
             libgrpc++-dev libgtest-dev libhwy-dev libprotobuf-dev libxxhash-dev
-            protobuf-compiler protobuf-compiler-grpc) ;;
+            nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc) ;;
   lint) wanted=(clang-format clang-tidy libomp-dev) ;;
-  *) echo "usage: $0 build|lint" >&2; exit 2 ;;
+  fuzz) wanted=(clang libclang-rt-dev) ;;
+  *) echo "usage: $0 build|lint|fuzz" >&2; exit 2 ;;
 esac
 
 if ! command -v dpkg-query > /dev/null; then

@@ -24,3 +24,7 @@ plait_tests(control core control)
 plait_tests(transport core kernels control transport)
 plait_tests(boxing core kernels control transport boxing)
 plait_tests(worker core kernels control transport boxing worker ops)
+plait_tests(plan core plan)
+plait_tests(graph core kernels control transport boxing plan worker ops graph)
+
+add_subdirectory(checkpoint)

@@ -49,6 +49,8 @@ void bind_casts(nb::module_& module);
 void bind_autograd(nb::module_& module);
 void bind_comm(nb::module_& module);
 void bind_job(nb::module_& module);
+void bind_checkpoint(nb::module_& module);
+void bind_graph(nb::module_& module);
 
 }  // namespace plait::python
 

@@ -126,4 +126,6 @@ NB_MODULE(_C, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_casts(module);
   bind_comm(module);
   bind_job(module);
+  bind_checkpoint(module);
+  bind_graph(module);
 }

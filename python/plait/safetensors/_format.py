@@ -9,12 +9,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeGuard
 
-from plait._C import dtype
+from plait._C import LONGEST_HEADER, dtype, read_safetensors_header
 
 METADATA = "__metadata__"
 LENGTH_BYTES = 8
-LONGEST_HEADER = 100_000_000
-MOST_AXES = 32
 
 DTYPES = {
     "BOOL": dtype.bool, "U8": dtype.uint8, "I8": dtype.int8, "I16": dtype.int16,
@@ -22,15 +20,6 @@ DTYPES = {
     "F32": dtype.float32, "F64": dtype.float64,
 }  # fmt: skip
 CODES = {each: code for code, each in DTYPES.items()}
-# A file may hold kinds that plait lacks; its other tensors can still be read.
-_BITS = {code: 8 * each.itemsize for code, each in DTYPES.items()} | {
-    "U16": 16, "U32": 32, "U64": 64, "C64": 64, "F4": 4, "F6_E2M3": 6, "F6_E3M2": 6,
-    "F8_E4M3": 8, "F8_E5M2": 8, "F8_E8M0": 8, "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8,
-}  # fmt: skip
-_LOOKALIKES = {
-    b"version https://git-lfs": "it is a Git LFS pointer; fetch the data with `git lfs pull`",
-    b"PK\x03\x04": "it is a zip archive, as PyTorch's own files are; convert it to safetensors",
-}
 
 
 class Entry(NamedTuple):
@@ -76,69 +65,23 @@ def is_text_table(value: object) -> TypeGuard[dict[str, str]]:
     )
 
 
-def _are_counts(values: object) -> bool:
-    return isinstance(values, list) and all(type(each) is int and each >= 0 for each in values)
-
-
-def _parse_entry(name: str, fields: object) -> Entry:
-    if not isinstance(fields, dict) or not fields.keys() >= {"dtype", "shape", "data_offsets"}:
-        raise ValueError(f"{name!r} lacks a dtype, a shape or data_offsets")
-    code, shape, offsets = fields["dtype"], fields["shape"], fields["data_offsets"]
-    if not isinstance(code, str) or code not in _BITS:
-        raise ValueError(f"{name!r} has the unknown dtype {code!r}")
-    if not _are_counts(shape) or len(shape) > MOST_AXES:
-        raise ValueError(f"{name!r} has the invalid shape {shape!r:.100}")
-    if not _are_counts(offsets) or len(offsets) != 2 or offsets[0] > offsets[1]:
-        raise ValueError(f"{name!r} has the invalid data_offsets {offsets!r:.100}")
-    # The strides of an empty tensor can overflow too.
-    if math.prod(size or 1 for size in shape) * _BITS[code] >= 1 << 63:
-        raise ValueError(f"the size of {name!r} overflows: its shape is {shape!r:.100}")
-    begin, end = offsets
-    bits = math.prod(shape) * _BITS[code]
-    if bits != 8 * (end - begin):
-        raise ValueError(
-            f"{name!r} has {end - begin} bytes, but {code} of shape {shape} needs {bits / 8:.17g}"
-        )
-    return Entry(code, tuple(shape), begin, end)
-
-
-def _check_tiling(entries: dict[str, Entry], data_start: int, size: int) -> None:
-    reached = 0
-    for name, entry in sorted(entries.items(), key=lambda item: (item[1].begin, item[1].end)):
-        if entry.begin < reached:
-            raise ValueError(f"{name!r} overlaps the tensor before it")
-        if entry.begin > reached:
-            raise ValueError(f"there is a gap of {entry.begin - reached} bytes before {name!r}")
-        reached = entry.end
-    needed = data_start + reached
-    if size < needed:
-        raise ValueError(f"it is truncated: it has {size} bytes, and its tensors need {needed}")
-    if size > needed:
-        raise ValueError(f"{size - needed} bytes follow its last tensor")
-
-
 def parse_header(file: mmap.mmap) -> Header:
     """Raises ValueError, with the cause, unless the header describes exactly this file."""
-    length = int.from_bytes(file[:LENGTH_BYTES], "little")
-    data_start = LENGTH_BYTES + length
-    if length > LONGEST_HEADER or data_start > len(file):
-        for start, cause in _LOOKALIKES.items():
-            if file[: len(start)] == start:
-                raise ValueError(cause)
-        if length > LONGEST_HEADER:
-            raise ValueError(
-                f"it is not in the safetensors format: its header would have {length} bytes, "
-                f"and the limit is {LONGEST_HEADER}"
-            )
-        raise ValueError(f"it is truncated: its {len(file)} bytes end inside the header")
+    entries, metadata, data_start = read_safetensors_header(file)
+    return Header(
+        {name: Entry(*each) for name, each in entries.items()}, dict(metadata), data_start
+    )
 
-    members = parse_object(file[LENGTH_BYTES:data_start], "its header")
-    metadata = members.pop(METADATA, None)
-    if metadata is not None and not is_text_table(metadata):
-        raise ValueError(f"its {METADATA} must hold strings only")
-    entries = {name: _parse_entry(name, fields) for name, fields in members.items()}
-    _check_tiling(entries, data_start, len(file))
-    return Header(entries, metadata or {}, data_start)
+
+def lay_out(types: Mapping[str, tuple[str, tuple[int, ...]]]) -> dict[str, Entry]:
+    """Places tensors, given as code and shape. With the widest first, all are aligned."""
+    entries, reached = {}, 0
+    for name in sorted(types, key=lambda name: (-DTYPES[types[name][0]].itemsize, name)):
+        code, shape = types[name]
+        end = reached + math.prod(shape) * DTYPES[code].itemsize
+        entries[name] = Entry(code, shape, reached, end)
+        reached = end
+    return entries
 
 
 def format_header(entries: Mapping[str, Entry], metadata: Mapping[str, str] | None) -> bytes:

@@ -7,7 +7,7 @@ import math
 import mmap
 import os
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,10 @@ class StoredTensor:
             _C.load_region_(target.detach(), _C.reinterpret(bits, self.dtype))
         else:
             load_into(target, self.array())
-        # The pages stay in the system's cache, but no longer count as this process's memory.
+        self.release()
+
+    def release(self) -> None:
+        """The pages stay in the system's cache, but no longer count as this process's memory."""
         self._file.madvise(mmap.MADV_DONTNEED)
 
     def tensor(self) -> Tensor:
@@ -99,7 +102,8 @@ class TensorFile(Mapping[str, StoredTensor]):
         return len(self._tensors)
 
 
-def _map(path: Path) -> mmap.mmap:
+def map_file(path: Path) -> mmap.mmap:
+    """Raises ValueError for what is empty or is no regular file."""
     # Opening a pipe would wait for ever, so look first.
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
@@ -110,11 +114,27 @@ def _map(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
+def _map_copy(data: bytes) -> mmap.mmap:
+    if not data:
+        raise ValueError("it is empty")
+    file = mmap.mmap(-1, len(data))
+    file.write(data)
+    return file
+
+
 def open_file(path: str | os.PathLike[str]) -> TensorFile:
     """Maps a file and checks its header. A bad one is a ValueError that names it and the cause."""
-    path = Path(path)
+    return _open(Path(path), lambda: map_file(Path(path)))
+
+
+def open_bytes(data: bytes, name: str) -> TensorFile:
+    """As `open_file`, for the contents of a file, which errors call `name`."""
+    return _open(Path(name), lambda: _map_copy(data))
+
+
+def _open(path: Path, make_map: Callable[[], mmap.mmap]) -> TensorFile:
     try:
-        file = _map(path)
+        file = make_map()
         header = parse_header(file)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
@@ -126,7 +146,7 @@ def open_file(path: str | os.PathLike[str]) -> TensorFile:
 
 
 def _read_weight_map(path: Path) -> dict[str, str]:
-    weight_map = parse_object(_map(path)[:], "it").get("weight_map")
+    weight_map = parse_object(map_file(path)[:], "it").get("weight_map")
     if not is_text_table(weight_map):
         raise ValueError("it has no weight_map from tensor names to file names")
     for shard in dict.fromkeys(weight_map.values()):

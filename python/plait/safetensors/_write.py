@@ -3,43 +3,39 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from plait import _C
+from plait._durable import write_atomically
 from plait._ops.layouts import BROADCAST
 from plait._tensor import Tensor
-from plait.safetensors._format import CODES, METADATA, Entry, format_header, is_text_table
+from plait.safetensors._format import CODES, METADATA, Entry, format_header, is_text_table, lay_out
 
 
-def _arrange(
-    tensors: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]
-) -> dict[str, Entry]:
+def arrange(tensors: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]) -> dict[str, Entry]:
+    """Where each tensor is to lie in the file, under its own shape or the one in `shapes`."""
     for name, tensor in tensors.items():
         if not isinstance(name, str) or name == METADATA:
             raise ValueError(f"save_file: {name!r} cannot be the name of a tensor")
         if not isinstance(tensor, Tensor):
             raise TypeError(f"save_file: {name!r} is a {type(tensor).__name__}, not a tensor")
-    entries, reached = {}, 0
-    # With the widest types first, every tensor is aligned.
-    for name in sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name)):
-        tensor = tensors[name]
+    types = {}
+    for name, tensor in tensors.items():
         shape = tuple(shapes.get(name, tensor.shape))
         if min(shape, default=0) < 0 or math.prod(shape) != tensor.numel():
             raise ValueError(f"save_file: {name!r} of {tuple(tensor.shape)} cannot become {shape}")
-        end = reached + tensor.numel() * tensor.dtype.itemsize
-        entries[name] = Entry(CODES[tensor.dtype], shape, reached, end)
-        reached = end
-    return entries
+        types[name] = CODES[tensor.dtype], shape
+    return lay_out(types)
 
 
-def _bytes_of(tensor: Tensor, writer: int) -> NDArray[np.uint8]:
+def bytes_of(tensor: Tensor, writer: int) -> NDArray[np.uint8]:
     """The whole value on the writer, and nothing of a global tensor on the other ranks."""
     whole = tensor.detach()
     if whole.is_global:
@@ -51,23 +47,6 @@ def _bytes_of(tensor: Tensor, writer: int) -> NDArray[np.uint8]:
         whole = _C.reinterpret(whole, _C.dtype.int16)
     values = _C.to_array(whole)
     return np.ascontiguousarray(values, values.dtype.newbyteorder("<")).ravel().view(np.uint8)
-
-
-def _write_atomically(path: Path, header: bytes, pieces: Iterable[NDArray[Any]]) -> None:
-    draft = path.parent / f".{os.urandom(8).hex()}.safetensors.tmp"
-    try:
-        with draft.open("xb") as file:
-            file.write(header)
-            for piece in pieces:
-                file.write(piece.data)
-                del piece  # It would stay alive while the next one is gathered.
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except BaseException:
-        if os.path.exists(draft):
-            draft.unlink()
-        raise
 
 
 def save_file(
@@ -87,17 +66,17 @@ def save_file(
     """
     if metadata is not None and not is_text_table(metadata):
         raise TypeError("save_file: metadata must map strings to strings")
-    entries = _arrange(tensors, shapes or {})
+    entries = arrange(tensors, shapes or {})
     header = format_header(entries, metadata)
     is_collective = any(tensor.is_global for tensor in tensors.values())
     if is_collective and not 0 <= writer < _C.world_size():
         raise ValueError(f"save_file: the writer {writer} is not among {_C.world_size()} ranks")
 
-    pieces: Iterator[NDArray[Any]] = (_bytes_of(tensors[name], writer) for name in entries)
+    pieces = (bytes_of(tensors[name], writer).data for name in entries)
     failure = 0
     if not is_collective or _C.rank() == writer:
         try:
-            _write_atomically(Path(path), header, pieces)
+            write_atomically(Path(path), itertools.chain([header], pieces))
         except OSError as error:
             failure = error.errno or errno.EIO
     if is_collective:
