@@ -15,14 +15,6 @@
 #include "control/wire.grpc.pb.h"
 #include "core/error.h"
 
-#ifdef __SANITIZE_THREAD__
-// The system's gRPC is not instrumented, so its own locking is invisible. Our handlers run outside
-// its frames, and are still checked.
-extern "C" const char* __tsan_default_suppressions() {
-  return "race:libgrpc\nrace:libgpr\nrace:libabsl\nrace:grpc::\n";
-}
-#endif
-
 namespace plait {
 namespace {
 

@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -17,7 +18,6 @@ from pathlib import Path
 
 PLAIT = Path(sys.executable).with_name("plait")
 HANG_SECONDS = 30
-SHARED_MEMORY = Path("/dev/shm")
 
 # Rank and process id come first, so that the kill can also land in the import or the first connect.
 SCRIPT = """\
@@ -26,6 +26,8 @@ print(os.environ["RANK"], os.getpid())
 subprocess.Popen(["sleep", "1000"], start_new_session=True)
 import plait as flow
 everyone = flow.placement.all("cpu")
+flow.comm.barrier()
+print("joined")
 while True:
     for size in 1, 1000, 1_000_000:
         x = flow.ones(size, placement=everyone, sbp=flow.sbp.partial_sum) * 3
@@ -44,14 +46,20 @@ def processes_in(folder: Path) -> list[int]:
     return found
 
 
+def shared_files_of(pids: list[int]) -> set[Path]:
+    """Other programs use /dev/shm too, so only what these processes have mapped counts."""
+    maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in pids)
+    return set(map(Path, re.findall(r"/dev/shm/\S+", maps)))
+
+
 def run_once(chance: random.Random, folder: Path) -> str | None:
     """Returns what went wrong, if anything did."""
     ranks = chance.randint(2, 4)
-    victim, delay = chance.randrange(ranks), chance.uniform(0, 1)
+    victim, delay = chance.randrange(ranks), chance.uniform(0, 0.4)
+    lines_awaited = ranks if chance.random() < 0.3 else 2 * ranks
     transport = chance.choice(["shm", "tcp"])
     script = folder / "job.py"
     script.write_text(SCRIPT)
-    shared_before = set(SHARED_MEMORY.iterdir())
 
     with subprocess.Popen(
         [PLAIT, "launch", "-n", str(ranks), script],
@@ -62,10 +70,14 @@ def run_once(chance: random.Random, folder: Path) -> str | None:
         text=True,
     ) as job:
         assert job.stdout is not None
-        started = [job.stdout.readline().split() for _ in range(ranks)]
-        pids = {int(rank): int(pid) for rank, pid in started}
+        started = [job.stdout.readline().split() for _ in range(lines_awaited)]
+        pids = {int(rank): int(pid) for rank, pid in started[:ranks]}
         time.sleep(delay)
-        os.kill(pids[victim], signal.SIGKILL)
+        shared: set[Path] = set()
+        # A job that has failed by itself is shown below, with its report.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            shared = shared_files_of(list(pids.values()))
+            os.kill(pids[victim], signal.SIGKILL)
         try:
             out, err = job.communicate(timeout=HANG_SECONDS)
         except subprocess.TimeoutExpired:
@@ -76,9 +88,10 @@ def run_once(chance: random.Random, folder: Path) -> str | None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
-    files = (set(folder.iterdir()) - {script}) | (set(SHARED_MEMORY.iterdir()) - shared_before)
+    files = (set(folder.iterdir()) - {script}) | set(filter(Path.exists, shared))
     named = err.startswith(f"plait: rank {victim} was killed by SIGKILL\n")
-    if named and err.count("plait: ") == 1 and job.returncode == 137 and not (out or left or files):
+    clean = not ("wrong value" in out or left or files)
+    if named and err.count("plait: ") == 1 and job.returncode == 137 and clean:
         return None
     return (
         f"rank {victim} of {ranks} on {transport}, killed after {delay:.3f} s: status "

@@ -12,8 +12,6 @@
 #include "control/system.h"
 #include "python/binding/binding.h"
 
-namespace nb = nanobind;
-
 namespace plait::python {
 namespace {
 

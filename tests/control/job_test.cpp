@@ -24,7 +24,7 @@ JobConfig config_with(const Variables& variables) {
   };
   clear();
   for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
-  const JobConfig config = JobConfig::from_environment();
+  JobConfig config = JobConfig::from_environment();
   clear();
   return config;
 }
