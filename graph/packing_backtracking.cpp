@@ -1,6 +1,7 @@
 #include "graph/packing_backtracking.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -9,7 +10,12 @@ namespace plait::graph {
 namespace {
 
 constexpr int64_t kNowhere = std::numeric_limits<int64_t>::max();
-constexpr int64_t kMovesPerBuffer = 5;
+// The lengths of the searches in turn, in moves a buffer.
+constexpr std::array<int64_t, 8> kLengths{2, 5, 2, 5, 2, 5, 2, 20};
+// The most that a search short of the bound tries to gain, as a share of the best packing's waste.
+constexpr double kLargestGain = 0.3;
+// What an edge that lines up with a neighbour multiplies the urgency by.
+constexpr double kFlushBonus = 10;
 // Each failure counts this much more than the one before, so that old ones fade.
 constexpr double kFailureGrowth = 1.01;
 constexpr double kFewestFailures = 1e-3;
@@ -27,9 +33,9 @@ Backtracking::Backtracking(const PackingProblem& problem, Clock::time_point dead
 
 void Backtracking::improve(Packing& best) {
   // The bound itself is often the easiest to meet, since wrong moves fail soonest under it.
-  const double gap = static_cast<double>(best.peak - problem_.bound);
-  capacity_ = problem_.bound + (searches_++ % 2 == 0 ? 0 : static_cast<int64_t>(gap * dice_()));
-  moves_left_ = kMovesPerBuffer * std::ssize(buffers_);
+  const auto gain = static_cast<int64_t>((best.peak - problem_.bound) * kLargestGain * dice_());
+  capacity_ = searches_ % 3 == 0 ? problem_.bound : best.peak - 1 - gain;
+  moves_left_ = kLengths[searches_++ % kLengths.size()] * std::ssize(buffers_);
   for (StepState& step : steps_) step.failures = step.failures / failure_weight_ + kFewestFailures;
   failure_weight_ = 1;
   const double size_exponent = dice_();
@@ -122,8 +128,22 @@ std::optional<Backtracking::Group::iterator> Backtracking::choose(Group group) {
   return std::ranges::max_element(group, {}, [&](int32_t i) {
     const bool is_live =
         problem_.buffers[i].first <= riskiest && riskiest < problem_.buffers[i].end;
-    return is_live && is_candidate(i) ? buffers_[i].urgency : 0;
+    return is_live && is_candidate(i) ? buffers_[i].urgency * snugness(i, steps) : 0;
   });
+}
+
+/// A buffer that touches the side of its valley leaves no sliver there, and one as high as that
+/// side leaves a wider shelf for the next.
+double Backtracking::snugness(int32_t buffer, std::span<const StepState> steps) const {
+  const auto [first, end, size] = problem_.buffers[buffer];
+  const int64_t offset = buffers_[buffer].offset, start = steps.data() - steps_.data();
+  double bonus = 1;
+  for (const int64_t beside : {first - 1 - start, end - start}) {
+    const int64_t side = beside < 0 || beside >= std::ssize(steps) ? kNowhere : steps[beside].floor;
+    if (side > offset) bonus *= kFlushBonus;
+    if (side == offset + size) bonus *= kFlushBonus;
+  }
+  return bonus;
 }
 
 /// Whether at every step the unplaced bytes fit above the lowest place that any of them can take.

@@ -50,6 +50,7 @@ class Backtracking {
   bool place_connected(Group group);
   bool place_first(Group group, Group::iterator chosen);
   std::optional<Group::iterator> choose(Group group);
+  double snugness(int32_t buffer, std::span<const StepState> steps) const;
   bool has_room(Group group, std::span<StepState> steps, int64_t level);
   int64_t lowest_support(Group group, int32_t buffer, int64_t level) const;
   std::span<StepState> steps_of(int32_t buffer);
