@@ -435,6 +435,8 @@ def read_checkpoint_index(
 
 def seal_checkpoint_index(contents: bytes, /) -> bytes: ...
 def checksum(data: NDArray[np.uint8], /) -> str: ...
+def fail_at_exit() -> None:
+    """Turns an exit status of 0 into 1."""
 
 # The process
 

@@ -1,0 +1,90 @@
+"""Steps that all ranks take, and that fail on all of them alike if they fail on one."""
+
+from __future__ import annotations
+
+import builtins
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from plait import _C
+
+_T = TypeVar("_T")
+
+
+class CheckpointError(ValueError, RuntimeError):
+    """A checkpoint is damaged, or does not fit what it is to be loaded into."""
+
+    __module__ = "plait.checkpoint"
+
+
+def _send(value: Any, peer: int) -> None:
+    _C.send(_C.from_array(np.frombuffer(json.dumps(value).encode(), np.uint8)), peer, True)
+
+
+def _receive(peer: int) -> Any:
+    return json.loads(_C.to_array(_C.receive(peer, None, True)).tobytes())
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's JSON value on rank 0, and nothing on the others."""
+    if _C.rank() != 0:
+        _send(value, 0)
+        return []
+    return [json.loads(json.dumps(value)), *map(_receive, range(1, _C.world_size()))]
+
+
+def scatter(values: list[Any], root: int = 0) -> Any:
+    """This rank's entry of the root's list of JSON values."""
+    if _C.rank() != root:
+        return _receive(root)
+    for peer, value in enumerate(values):
+        if peer != root:
+            _send(value, peer)
+    return values[root]
+
+
+def share(value: Any, root: int = 0) -> Any:
+    """The root's JSON value."""
+    return scatter([value] * _C.world_size(), root)
+
+
+def _describe(error: Exception) -> list[Any]:
+    """The name of a type that every rank has, and the arguments that make the error again."""
+    if isinstance(error, OSError) and error.errno:
+        path = None if error.filename is None else str(error.filename)
+        return ["OSError", error.errno, error.strerror, path]
+    if isinstance(error, CheckpointError):
+        return ["CheckpointError", str(error)]
+    for kind in (AssertionError, MemoryError, TypeError, ValueError, RuntimeError):
+        if isinstance(error, kind):
+            return [kind.__name__, str(error)]
+    return ["RuntimeError", f"{type(error).__name__}: {error}"]
+
+
+def on_all(step: Callable[[], _T]) -> _T:
+    """Runs `step`. If it raises on any rank, all ranks raise what the first such rank did."""
+    failure = None
+    try:
+        result = step()
+    except (_C.PeerError, _C.ConsistencyError):
+        raise
+    except Exception as error:
+        failure = error
+    failures = gather(None if failure is None else _describe(failure))
+    first = share(next(filter(None, failures), None))
+    if first is None:
+        return result
+    name, *arguments = first
+    kind = CheckpointError if name == "CheckpointError" else getattr(builtins, name)
+    shared = kind(*arguments)
+    if failure is not None and (type(failure), str(failure)) == (type(shared), str(shared)):
+        raise failure
+    raise shared from failure
+
+
+def on_one(step: Callable[[], _T], rank: int = 0) -> _T | None:
+    """Runs `step` on one rank, while the others wait to hear whether it raised."""
+    return on_all(lambda: step() if _C.rank() == rank else None)

@@ -1,0 +1,108 @@
+"""What one rank has to save: the structure of its state, and the bytes of its regions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait import _C, _nests
+from plait._ops.layouts import BROADCAST, PARTIAL_SUM
+from plait._tensor import Tensor
+from plait.checkpoint._index import Counts, checksums_of
+from plait.nn import Module
+from plait.safetensors._format import CODES
+from plait.safetensors._write import bytes_of
+
+
+class Holding(NamedTuple):
+    """A rank's part of a tensor. With no checksums, it holds nothing of it."""
+
+    is_global: bool
+    dtype: str
+    shape: Counts
+    offset: Counts
+    size: Counts
+    checksums: str
+
+
+def is_stateful(value: object) -> bool:
+    """Whether it saves and loads itself as modules, optimizers and schedulers do."""
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def is_plain_module(value: object) -> bool:
+    """Whether it is a module whose state is just its tensors, so that they can be filled."""
+    kind = type(value)
+    return (
+        issubclass(kind, Module)
+        and kind.state_dict is Module.state_dict
+        and kind.load_state_dict is Module.load_state_dict
+    )
+
+
+def check_state(op: str, state: object) -> None:
+    """Catches the likely slip of passing the model itself."""
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f'{op}: the state must be a dict, such as {{"model": model}}, '
+            f"not a {type(state).__name__}"
+        )
+
+
+def generator_node(generator: _C.Generator) -> _nests.Node:
+    """The seed and the count of its local draws, then of its global ones."""
+    return {"kind": "generator", "state": list(generator._state())}
+
+
+def flatten(state: Mapping[str, Any]) -> tuple[_nests.Node, dict[str, Tensor]]:
+    """The structure, and its tensors by name. A tensor that is in it twice is listed once."""
+    check_state("checkpoint.save", state)
+    tensors: dict[str, Tensor] = {}
+    names: dict[int, str] = {}
+
+    def special(value: Any, path: _nests.Path) -> _nests.Node | None:
+        if isinstance(value, Tensor):
+            if id(value) not in names:
+                names[id(value)] = _nests.unused_name(_nests.dotted(path), tensors)
+                tensors[names[id(value)]] = value
+            return {"kind": "tensor", "name": names[id(value)]}
+        if isinstance(value, _C.Generator):
+            return generator_node(value)
+        if is_stateful(value):
+            own = value.state_dict(keep_vars=True) if is_plain_module(value) else value.state_dict()
+            return {"kind": "object", "items": [_nests.encode(own, special, path)]}
+        return None
+
+    return _nests.encode(state, special), tensors
+
+
+def summed(tensor: Tensor) -> Tensor:
+    """The tensor without partial sums. Every rank must call it."""
+    if tensor.is_local or PARTIAL_SUM not in tensor.sbp:
+        return tensor
+    sbps = [BROADCAST if sbp == PARTIAL_SUM else sbp for sbp in tensor.sbp]
+    return _C.global_to_global(tensor.detach(), None, sbps, None, False)
+
+
+def is_held_here(tensor: Tensor) -> bool:
+    """False on a rank outside the tensor's placement."""
+    return tensor.is_local or _C.rank() in tensor.placement.ranks
+
+
+def region_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    """This rank's region in row-major order; on the tensor's own memory if it lies that way."""
+    if not is_held_here(tensor):
+        return np.empty(0, np.uint8)
+    local = _C.to_local(tensor.detach(), False) if tensor.is_global else tensor
+    return bytes_of(local, _C.rank())
+
+
+def holding_of(tensor: Tensor) -> Holding:
+    """Describes this rank's region, which it reads once for the checksums."""
+    offset, size = _C.region_of(tensor)
+    checksums = checksums_of(region_bytes(tensor))
+    shape = tuple(tensor.shape)
+    return Holding(tensor.is_global, CODES[tensor.dtype], shape, offset, size, checksums)

@@ -1,0 +1,87 @@
+"""The index of a checkpoint. The C++ reader checks all that it says before any of it is used."""
+
+from __future__ import annotations
+
+import errno
+import json
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait import _C, _nests
+from plait._together import CheckpointError
+from plait.safetensors._read import map_file
+
+Counts: TypeAlias = tuple[int, ...]
+
+INDEX_NAME = "plait-index.json"
+# A rank that needs a part of a piece checks only the chunks that the part touches.
+CHUNK_BYTES = 1 << 20
+CHECKSUM_DIGITS = 16
+
+
+class Piece(NamedTuple):
+    """A block of a tensor. Its file holds it under the tensor's name."""
+
+    file: int
+    offset: Counts
+    shape: Counts
+    checksums: str
+
+
+class IndexedTensor(NamedTuple):
+    """A whole tensor, which its pieces cover exactly once."""
+
+    dtype: str
+    shape: Counts
+    pieces: list[Piece]
+
+
+class Index(NamedTuple):
+    """All of a checkpoint but the tensors' bytes."""
+
+    chunk_bytes: int
+    files: list[str]
+    tensors: dict[str, IndexedTensor]
+    state: _nests.Node
+    random: _nests.Node
+
+
+def checksums_of(data: NDArray[np.uint8]) -> str:
+    """One for each chunk, joined."""
+    starts = range(0, len(data), CHUNK_BYTES)
+    return "".join(_C.checksum(data[start : start + CHUNK_BYTES]) for start in starts)
+
+
+def format_index(index: Index) -> bytes:
+    """The bytes of the file."""
+    contents: dict[str, Any] = index._asdict() | {
+        "tensors": {
+            name: tensor._asdict() | {"pieces": [piece._asdict() for piece in tensor.pieces]}
+            for name, tensor in index.tensors.items()
+        },
+        "state": _nests.to_text(index.state),
+        "random": _nests.to_text(index.random),
+    }
+    return _C.seal_checkpoint_index(json.dumps(contents, separators=(",", ":")).encode())
+
+
+def read_index(folder: Path) -> Index:
+    """Raises FileNotFoundError if there is no checkpoint, and CheckpointError for a bad index."""
+    path = folder / INDEX_NAME
+    if folder.is_file():
+        raise CheckpointError(f"{folder} is a file, not a checkpoint's folder; try plait.load")
+    try:
+        chunk_bytes, files, listed, state, random = _C.read_checkpoint_index(map_file(path))
+        tensors = {
+            name: IndexedTensor(dtype, shape, [Piece(*piece) for piece in pieces])
+            for name, (dtype, shape, pieces) in listed.items()
+        }
+        nests = _nests.from_text(state, tensors), _nests.from_text(random, ())
+    except FileNotFoundError:
+        raise FileNotFoundError(errno.ENOENT, "There is no checkpoint", str(folder)) from None
+    except ValueError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+    return Index(chunk_bytes, files, tensors, *nests)

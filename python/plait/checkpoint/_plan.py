@@ -1,0 +1,125 @@
+"""Rank 0's pure step: from what every rank holds to the index, and to who writes what."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from plait import _nests
+from plait._together import CheckpointError
+from plait.checkpoint._contents import Holding
+from plait.checkpoint._folder import shard_name
+from plait.checkpoint._index import CHUNK_BYTES, Counts, Index, IndexedTensor, Piece
+from plait.safetensors._format import DTYPES
+
+
+class Report(NamedTuple):
+    """What one rank has."""
+
+    path: str
+    state: _nests.Node
+    random: _nests.Node
+    holdings: dict[str, Holding]
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> Report:
+        """JSON has turned the tuples into lists."""
+        path, state, random, listed = fields
+        holdings = {
+            name: Holding(is_global, dtype, tuple(shape), tuple(offset), tuple(size), checksums)
+            for name, (is_global, dtype, shape, offset, size, checksums) in listed.items()
+        }
+        return Report(path, state, random, holdings)
+
+
+class Plan(NamedTuple):
+    """The index, and for each rank the tensors that it writes: the stored name to its own."""
+
+    contents: Index
+    duties: list[dict[str, str]]
+
+
+def merged(nodes: list[_nests.Node]) -> _nests.Node:
+    """One nest from one of each rank. Only the parts that differ are kept for each rank."""
+    if len({_nests.to_text(node) for node in nodes}) == 1:
+        return nodes[0]
+    if all(map(_nests.items_of, nodes)):
+        outlines = {_nests.to_text(node | {"items": len(node["items"])}) for node in nodes}
+        if len(outlines) == 1:
+            columns = zip(*map(_nests.items_of, nodes), strict=True)
+            return nodes[0] | {"items": [merged(list(column)) for column in columns]}
+    return {"kind": "by_rank", "items": nodes}
+
+
+class _Planner:
+    def __init__(self, ranks: int) -> None:
+        self.tensors: dict[str, IndexedTensor] = {}
+        self.duties: list[dict[str, str]] = [{} for _ in range(ranks)]
+        self._bytes = [0] * ranks
+
+    def add(self, stored_name: str, name: str, holdings: dict[int, Holding]) -> None:
+        """Gives each region to the one of its holders that has the least to write."""
+        holders: defaultdict[tuple[Counts, Counts], list[int]] = defaultdict(list)
+        for rank, holding in holdings.items():
+            if holding.checksums:
+                holders[holding.offset, holding.size].append(rank)
+        like = next(iter(holdings.values()))
+        pieces = []
+        for (offset, size), ranks in holders.items():
+            writer = min(ranks, key=self._bytes.__getitem__)
+            self._bytes[writer] += math.prod(size) * DTYPES[like.dtype].itemsize
+            self.duties[writer][stored_name] = name
+            pieces.append(Piece(writer, offset, size, holdings[writer].checksums))
+        self.tensors[stored_name] = IndexedTensor(like.dtype, like.shape, pieces)
+
+
+def _check_alike(name: str, holdings: dict[int, Holding], ranks: int) -> None:
+    def describe(rank: int) -> str:
+        if rank not in holdings:
+            return "missing"
+        is_global, dtype, shape, *_ = holdings[rank]
+        return f"a {'global' if is_global else 'local'} {dtype} tensor of shape {shape}"
+
+    for rank in range(1, ranks):
+        if describe(rank) != describe(0):
+            raise CheckpointError(
+                f"checkpoint.save: {name!r} is {describe(0)} on rank 0, "
+                f"but {describe(rank)} on rank {rank}"
+            )
+
+
+def make_plan(reports: list[Report], tag: str) -> Plan:
+    """Stores replicas once, equal local tensors once, and unequal local ones for each rank."""
+    by_name: defaultdict[str, dict[int, Holding]] = defaultdict(dict)
+    for rank, report in enumerate(reports):
+        if report.path != reports[0].path:
+            raise CheckpointError(
+                f"checkpoint.save: all ranks must name one folder, but rank 0 names "
+                f"{reports[0].path} and rank {rank} names {report.path}"
+            )
+        for name, holding in report.holdings.items():
+            by_name[name][rank] = holding
+
+    planner, taken = _Planner(len(reports)), set(by_name)
+    own_names: list[dict[str, str]] = [{} for _ in reports]
+    for name, holdings in by_name.items():
+        if any(holding.is_global for holding in holdings.values()):
+            _check_alike(name, holdings, len(reports))
+            planner.add(name, name, holdings)
+        elif len(set(holdings.values())) == 1:
+            planner.add(name, name, holdings)
+        else:
+            for rank, holding in holdings.items():
+                own_names[rank][name] = _nests.unused_name(f"{name}@rank{rank}", taken)
+                taken.add(own_names[rank][name])
+                planner.add(own_names[rank][name], name, {rank: holding})
+
+    for report, renamed in zip(reports, own_names, strict=True):
+        for node in _nests.walk(report.state):
+            if _nests.kind_of(node) == "tensor":
+                node["name"] = renamed.get(node["name"], node["name"])
+    # Every rank writes a file, if only an empty one: it is the sign that the rank has finished.
+    files = [shard_name(tag, rank) for rank in range(len(reports))]
+    state, random = merged([r.state for r in reports]), merged([r.random for r in reports])
+    return Plan(Index(CHUNK_BYTES, files, planner.tensors, state, random), planner.duties)

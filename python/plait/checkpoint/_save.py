@@ -1,0 +1,154 @@
+"""Saving. All that needs the ranks to talk comes first, so that the writing can go on alone."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, overload
+
+from plait import _C, _durable, _together
+from plait._tensor import Tensor
+from plait.checkpoint import _contents, _folder
+from plait.checkpoint._index import format_index
+from plait.checkpoint._plan import Report, make_plan
+from plait.safetensors._format import CODES, format_header, lay_out
+
+_unfinished: list[PendingSave] = []
+
+
+class PendingSave:
+    """A save that is being written. It completes whether or not anyone waits for it."""
+
+    def __init__(self, attempt: _folder.Attempt) -> None:
+        self._attempt = attempt
+        self._rank = _C.rank()
+        self._thread: threading.Thread | None = None
+        self._failure: Exception | None = None
+        self._is_agreed = False
+
+    def wait(self) -> None:
+        """Returns once the checkpoint is on the disk, or raises why not. All ranks call it."""
+        if self._thread is not None:
+            self._thread.join()
+        if self._is_agreed:
+            return self._raise_failure()
+        self._is_agreed = True
+        if self in _unfinished:
+            _unfinished.remove(self)
+        try:
+            _together.on_all(self._raise_failure)
+            _together.on_one(self._attempt.confirm)
+        except (_C.PeerError, _C.ConsistencyError) as error:
+            self._failure = error  # The others may still be writing, so nothing is deleted.
+            raise
+        except Exception as error:
+            self._failure = error
+            _together.on_one(self._attempt.tidy)
+            raise
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def _write(self, chunks: _durable.Chunks) -> None:
+        try:
+            self._attempt.write_shard(self._rank, chunks)
+            self._attempt.commit_if_complete()
+        except Exception as error:
+            self._failure = error
+
+    def _start(self, chunks: _durable.Chunks) -> None:
+        self._thread = threading.Thread(target=self._write, args=(chunks,), name="plait checkpoint")
+        self._thread.start()
+        _unfinished.append(self)
+
+
+def wait_for_earlier_save() -> None:
+    """Raises the failure of a background save that nobody has waited for."""
+    while _unfinished:
+        _unfinished[0].wait()
+
+
+@atexit.register
+def _report_unheard_failure() -> None:
+    """Python has joined the thread by now. Other ranks may be gone, so each speaks alone."""
+    for pending in _unfinished:
+        if pending._failure is not None:
+            print(
+                f"plait: a background checkpoint.save failed: {pending._failure}", file=sys.stderr
+            )
+            _C.fail_at_exit()
+
+
+def _agree_on_duties(folder: Path, report: Report) -> tuple[_folder.Attempt, dict[str, str]]:
+    reports = _together.gather(report)
+
+    def begin() -> list[Any]:
+        tag = os.urandom(8).hex()
+        index, duties = make_plan([Report.from_json(each) for each in reports], tag)
+        text = format_index(index)
+        _folder.prepare(folder)
+        _folder.Attempt(folder, tag, index.files).begin(text)
+        return [(tag, each) for each in duties]
+
+    tag, duties = _together.scatter(_together.on_one(begin) or [])
+    files = [_folder.shard_name(tag, rank) for rank in range(_C.world_size())]
+    return _folder.Attempt(folder, tag, files), duties
+
+
+def _shard_of(tensors: dict[str, Tensor], copy: bool) -> _durable.Chunks:
+    entries = lay_out(
+        {name: (CODES[each.dtype], _C.region_of(each)[1]) for name, each in tensors.items()}
+    )
+    regions = (_contents.region_bytes(tensors[name]) for name in entries)
+    data: Iterable[memoryview] = (region.data for region in regions)
+    if copy:
+        data = [region.copy().data for region in regions]
+    return itertools.chain([format_header(entries, None)], data)
+
+
+@overload
+def save(
+    path: str | os.PathLike[str], state: Mapping[str, Any], *, background: Literal[False] = False
+) -> None: ...
+@overload
+def save(
+    path: str | os.PathLike[str], state: Mapping[str, Any], *, background: Literal[True]
+) -> PendingSave: ...
+def save(
+    path: str | os.PathLike[str], state: Mapping[str, Any], *, background: bool = False
+) -> PendingSave | None:
+    """Saves `state` and the random state in the folder `path`. All ranks call it.
+
+    `state` is a dict of modules, optimizers, schedulers, generators, tensors and plain values.
+    Whatever happens, the folder holds its old checkpoint or the new one, whole; and if the save
+    fails, every rank raises the same error. With `background` it returns after a copy in memory.
+    """
+    wait_for_earlier_save()
+    # The process may change its working folder while a thread is writing.
+    folder, (structure, given) = _together.on_all(
+        lambda: (Path(path).absolute(), _contents.flatten(state))
+    )
+    tensors = {name: _contents.summed(tensor) for name, tensor in given.items()}
+    holdings = _together.on_all(
+        lambda: {name: _contents.holding_of(tensor) for name, tensor in tensors.items()}
+    )
+    random = _contents.generator_node(_C.default_generator())
+    attempt, duties = _agree_on_duties(
+        folder, Report(os.path.normpath(path), structure, random, holdings)
+    )
+
+    own = {stored_name: tensors[name] for stored_name, name in duties.items()}
+    chunks = _together.on_all(lambda: _shard_of(own, copy=background))
+    pending = PendingSave(attempt)
+    if background:
+        pending._start(chunks)
+        return pending
+    pending._write(chunks)
+    pending.wait()
+    return None
