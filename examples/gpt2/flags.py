@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from functools import partial
+from pathlib import Path
 
 import layouts
 from common.console import BadInput
@@ -28,6 +29,15 @@ def add_shared(
     add("--tp-size", SIZE, min(2, flow.env.get_world_size()), "ranks that share a model in dp+tp")
 
     add_training(parser, steps=steps, batch=batch, sequence=sequence, lr=lr)
+
+    group = parser.add_argument_group("checkpoint")
+    group.add_argument(
+        "--checkpoint",
+        type=Path,
+        metavar="DIR",
+        help="where to save the state of the training, and to resume from if it is there",
+    )
+    add_number(group, "--checkpoint-every", SIZE, 100, "steps between saves; the last is saved too")
 
     group = parser.add_argument_group("sample")
     add = partial(add_number, group)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+import resuming
 from common import corpus
 from common.progress import progress
 from layouts import Layout
@@ -37,10 +38,12 @@ def train(
     """Trains as the flags say, under a progress bar, and prints the losses."""
     model.train()
     optimizer = flow.optim.AdamW(model.parameters(), args.lr, weight_decay=args.weight_decay)
-    with progress(args.steps, digits=digits, report_every=report_every) as report:
-        for step in range(1, args.steps + 1):
+    done = resuming.resume(model, optimizer, args)
+    with progress(args.steps, digits=digits, report_every=report_every, done=done) as report:
+        for step in range(done + 1, args.steps + 1):
             inputs, targets = corpus.batch_at(tokens, step - 1, args.batch, args.sequence)
             loss = take_step(
                 model, optimizer, layout.batch_of(inputs), layout.batch_of(targets), args.clip
             )
             report(step, loss)
+            resuming.save_if_due(model, optimizer, step, args)
