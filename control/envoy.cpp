@@ -227,7 +227,7 @@ class Envoy::State {
     };
     if (!embedder_.locate || (location_.valid() && !is_ready({}))) return {};
     location_ = std::async(std::launch::async, embedder_.locate);
-    const auto limit = std::min(kLocateLimit, pulse_period(config_.heartbeat_seconds));
+    const auto limit = std::min(kLocateLimit, 2 * pulse_period(config_.heartbeat_seconds));
     return is_ready(limit) ? location_.get() : Whereabouts{};
   }
 

@@ -13,7 +13,7 @@ inline std::chrono::milliseconds pulse_period(double heartbeat_seconds) {
 }
 
 /// How long a rank is given to find its current line, and the coordinator to hear of it.
-inline constexpr std::chrono::milliseconds kLocateLimit{200};
+inline constexpr std::chrono::milliseconds kLocateLimit{400};
 inline constexpr std::chrono::milliseconds kInquiryLimit{700};
 
 /// Ranks that are started by hand may start at different times. One that is done waits this long

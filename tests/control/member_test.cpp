@@ -249,6 +249,9 @@ class Lineage : public testing::Test {
         sent.get_future().wait();
         member.report({.sender = 0, .expected = label});
       }
+      // A real sender has been in touch with the coordinator, for its peer's address.
+      member.publish("here");
+      while (!member.address_of(0)) std::this_thread::sleep_for(1ms);
       member.record_send(1, label);
       sent.set_value();
     });
