@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -112,24 +113,34 @@ std::optional<Backtracking::Group::iterator> Backtracking::choose(Group group) {
   const auto steps = std::span(steps_).first(end).subspan(problem_.buffers[group[0]].first);
   if (level == kNowhere || !has_room(group, steps, level)) return {};
 
-  const auto is_candidate = [&](int32_t i) {
-    return buffers_[i].is_free() && buffers_[i].offset == level;
-  };
-  for (const int32_t i : group) {
-    if (!is_candidate(i)) continue;
-    for (StepState& step : steps_of(i)) ++step.candidates;
+  candidates_.clear();
+  for (auto each = group.begin(); each != group.end(); ++each) {
+    if (buffers_[*each].offset != level || !buffers_[*each].is_free()) continue;
+    candidates_.push_back(each);
+    for (StepState& step : steps_of(*each)) ++step.candidates;
   }
-  const auto risk = [&](const StepState& step) {
-    if (step.candidates == 0) return 0.0;
-    const double slack = static_cast<double>(capacity_ - step.floor - step.unplaced) / capacity_;
-    return step.failures / (step.candidates * (slack + kLeastSlack));
-  };
-  const int64_t riskiest = &*std::ranges::max_element(steps, {}, risk) - steps_.data();
-  return std::ranges::max_element(group, {}, [&](int32_t i) {
-    const bool is_live =
-        problem_.buffers[i].first <= riskiest && riskiest < problem_.buffers[i].end;
-    return is_live && is_candidate(i) ? buffers_[i].urgency * snugness(i, steps) : 0;
+  const int64_t riskiest = riskiest_of(steps);
+  std::erase_if(candidates_, [&](Group::iterator each) {
+    return riskiest < problem_.buffers[*each].first || problem_.buffers[*each].end <= riskiest;
   });
+  return std::ranges::max(candidates_, {}, [&](Group::iterator each) {
+    return buffers_[*each].urgency * snugness(*each, steps);
+  });
+}
+
+/// Of the steps with candidates, that which has failed most, has fewest, and has least to spare.
+int64_t Backtracking::riskiest_of(std::span<const StepState> steps) const {
+  int64_t riskiest = 0;
+  double highest = 0;
+  for (const StepState& step : steps) {
+    if (step.candidates == 0) continue;
+    const double slack = (capacity_ - step.floor - step.unplaced) + kLeastSlack * capacity_;
+    const double risk = step.failures / (step.candidates * slack);
+    if (risk <= highest) continue;
+    highest = risk;
+    riskiest = &step - steps_.data();
+  }
+  return riskiest;
 }
 
 /// A buffer that touches the side of its valley leaves no sliver there, and one as high as that
@@ -148,16 +159,7 @@ double Backtracking::snugness(int32_t buffer, std::span<const StepState> steps) 
 
 /// Whether at every step the unplaced bytes fit above the lowest place that any of them can take.
 bool Backtracking::has_room(Group group, std::span<StepState> steps, int64_t level) {
-  for (StepState& step : steps) step = {.floor = kNowhere, .failures = step.failures};
-  for (const int32_t i : group) {
-    const int64_t floor =
-        buffers_[i].is_free() ? buffers_[i].offset : lowest_support(group, i, level);
-    const int64_t size = problem_.buffers[i].size;
-    for (StepState& step : steps_of(i)) {
-      step.floor = std::min(step.floor, floor);
-      step.unplaced += size;
-    }
-  }
+  survey(group, steps, level);
   bool fits = true;
   for (StepState& step : steps) {
     if (step.floor <= capacity_ - step.unplaced) continue;
@@ -168,10 +170,44 @@ bool Backtracking::has_room(Group group, std::span<StepState> steps, int64_t lev
   return fits;
 }
 
+/// Finds each step's floor and unplaced bytes, in a time that does not grow with the lifetimes.
+void Backtracking::survey(Group group, std::span<StepState> steps, int64_t level) {
+  // Entry t of row k bounds the floors of the 2^k steps from t on. Two such spans cover a lifetime.
+  const size_t count = steps.size(), rows = std::bit_width(count);
+  floors_.assign(rows * count, kNowhere);
+  const auto lower = [&](size_t row, size_t step, int64_t floor) {
+    floors_[row * count + step] = std::min(floors_[row * count + step], floor);
+  };
+  for (StepState& step : steps) step = {.failures = step.failures};
+  const int64_t start = steps.data() - steps_.data();
+  for (const int32_t i : group) {
+    const int64_t floor =
+        buffers_[i].is_free() ? buffers_[i].offset : lowest_support(group, i, level);
+    const size_t first = problem_.buffers[i].first - start, end = problem_.buffers[i].end - start;
+    const size_t row = std::bit_width(end - first) - 1;
+    lower(row, first, floor);
+    lower(row, end - (size_t{1} << row), floor);
+    steps[first].unplaced += problem_.buffers[i].size;
+    if (end < count) steps[end].unplaced -= problem_.buffers[i].size;
+  }
+  for (size_t row = rows - 1; row > 0; --row) {
+    const size_t half = size_t{1} << (row - 1);
+    for (size_t step = 0; step + 2 * half <= count; ++step) {
+      lower(row - 1, step, floors_[row * count + step]);
+      lower(row - 1, step + half, floors_[row * count + step]);
+    }
+  }
+  for (size_t step = 0; step < count; ++step) {
+    steps[step].floor = floors_[step];
+    if (step > 0) steps[step].unplaced += steps[step - 1].unplaced;
+  }
+}
+
 /// A buffer that was refused where it is has to rest on another that is not yet placed.
 int64_t Backtracking::lowest_support(Group group, int32_t buffer, int64_t level) const {
   int64_t lowest = kNowhere;
   for (const int32_t other : group) {
+    if (problem_.buffers[other].first >= problem_.buffers[buffer].end) break;
     if (other == buffer || !meet(buffer, other)) continue;
     lowest =
         std::min(lowest, std::max(level, buffers_[other].offset) + problem_.buffers[other].size);

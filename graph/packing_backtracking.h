@@ -50,8 +50,10 @@ class Backtracking {
   bool place_connected(Group group);
   bool place_first(Group group, Group::iterator chosen);
   std::optional<Group::iterator> choose(Group group);
+  int64_t riskiest_of(std::span<const StepState> steps) const;
   double snugness(int32_t buffer, std::span<const StepState> steps) const;
   bool has_room(Group group, std::span<StepState> steps, int64_t level);
+  void survey(Group group, std::span<StepState> steps, int64_t level);
   int64_t lowest_support(Group group, int32_t buffer, int64_t level) const;
   std::span<StepState> steps_of(int32_t buffer);
   bool meet(int32_t a, int32_t b) const;
@@ -65,6 +67,9 @@ class Backtracking {
   std::vector<StepState> steps_;
   std::vector<std::pair<int64_t*, int64_t>> undo_;  // fields of `buffers_`, and their old values
   std::vector<int64_t> offsets_;
+  // Kept only so that a move allocates nothing.
+  std::vector<int64_t> floors_;
+  std::vector<Group::iterator> candidates_;
 };
 
 }  // namespace plait::graph
