@@ -25,6 +25,7 @@ constexpr const char* kUsage = R"(Usage: plait COMMAND [OPTIONS]
 Commands:
   launch     Run a script as a job of several ranks
   status     Show what each rank of a running job is doing
+  export     Write a checkpoint's tensors whole, as one safetensors file
 
 `plait COMMAND --help` lists a command's options, and `plait --version` prints the version.
 )";
@@ -146,9 +147,21 @@ int status(const Arguments& arguments) {
   return result;
 }
 
+/// Checkpoints are read by the Python package, so this process becomes its interpreter.
+[[noreturn]] void export_checkpoint(Arguments arguments) {
+  // -P keeps files in the working folder from standing in for modules.
+  arguments.insert(arguments.begin(), {default_python(), "-P", "-m", "plait.checkpoint"});
+  std::vector<char*> words;
+  for (std::string& word : arguments) words.push_back(word.data());
+  words.push_back(nullptr);
+  execvp(words[0], words.data());
+  fail("cannot run {}: {}", arguments[0], std::generic_category().message(errno));
+}
+
 int run(const std::string& command, const Arguments& arguments) {
   if (command == "launch") return launch(arguments);
   if (command == "status") return status(arguments);
+  if (command == "export") export_checkpoint(arguments);
   if (command == "--version") {
     fmt::print("plait {}\n", PLAIT_VERSION);
   } else if (command == "--help" || command == "-h") {
