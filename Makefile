@@ -2,11 +2,12 @@
 
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+FUZZ_SECONDS ?= 600
 BIN := .venv/bin
-CXX_FILES = $(shell find core kernels control transport boxing worker ops launcher python tests bench \
-                      -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find core kernels control transport boxing plan worker ops graph checkpoint \
+                      launcher python tests bench -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup build demo test test-peers peers lint format bench sanitize clean
+.PHONY: setup build demo test test-peers peers lint format bench sanitize fuzz clean
 
 setup: build
 
@@ -56,6 +57,9 @@ format: build
 sanitize: .venv/ready
 	scripts/sanitize.sh address,undefined
 	scripts/sanitize.sh thread
+
+fuzz:
+	scripts/fuzz.sh $(FUZZ_SECONDS)
 
 clean:
 	rm -rf build build-* .venv .peers

@@ -247,6 +247,13 @@ Plan plan(const Meta& source, const Layout& target, int rank) {
   return plan;
 }
 
+bool Plan::is_slice() const {
+  for (int axis = 0; axis < target.layout().mesh_axes(); ++axis) {
+    if (target.layout()[axis].is_partial() && !source.layout()[axis].is_partial()) return false;
+  }
+  return !communicates();
+}
+
 int64_t Plan::received_bytes() const {
   int64_t count = 0;
   for (const Arrival& arrival : arrivals) count += arrival.block.numel();

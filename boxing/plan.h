@@ -31,6 +31,11 @@ struct Arrival {
   Onto onto;
 };
 
+/// Whether the source region's memory may also be the target's.
+inline bool can_run_in_place(const Layout& source, const Layout& target) {
+  return target == source.replacing(Sbp::partial_sum(), Sbp::broadcast());
+}
+
 /// One rank's part in moving a tensor from one layout to another.
 ///
 /// In the first step it sends blocks of its source region and fills `wanted`, a part of its target
@@ -56,12 +61,10 @@ struct Plan {
 
   bool communicates() const { return kind != Kind::kLocal; }
   bool has_messages() const { return !sends.empty() || !arrivals.empty() || !shares.empty(); }
-  /// Whether the target region is a block of the source region, as it stands.
-  bool is_slice() const { return !communicates() && own_block == target_region; }
-  /// Whether the source region's memory may also be the target's.
+  /// Whether on every rank the target region is a block of the source region, as it stands.
+  bool is_slice() const;
   bool can_run_in_place() const {
-    return holds_target &&
-           target.layout() == source.layout().replacing(Sbp::partial_sum(), Sbp::broadcast());
+    return boxing::can_run_in_place(source.layout(), target.layout());
   }
   int64_t received_bytes() const;
   /// "all_reduce" and so on; "send" or "recv" from point to point.

@@ -7,7 +7,12 @@
 namespace plait {
 
 void log_event(const std::string& event, const char* file, int line) {
-  if (FLAGS_v < 1) return;
+  if (FLAGS_v >= 1) log_always(event, file, line);
+}
+
+int log_verbosity() { return FLAGS_v; }
+
+void log_always(const std::string& text, const char* file, int line) {
   // glog belongs to the whole process, so it is left alone unless the user asks for its output.
   static std::once_flag started;
   std::call_once(started, [] {
@@ -15,7 +20,7 @@ void log_event(const std::string& event, const char* file, int line) {
     if (FLAGS_log_dir.empty()) FLAGS_logtostderr = true;
     google::InitGoogleLogging("plait");
   });
-  google::LogMessage(file, line).stream() << event;
+  google::LogMessage(file, line).stream() << text;
 }
 
 }  // namespace plait

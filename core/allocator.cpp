@@ -34,12 +34,17 @@ int small_class(int64_t nbytes) { return std::bit_width<uint64_t>((nbytes - 1) /
 Buffer::Buffer(Allocator& allocator, int64_t nbytes)
     : allocator_(allocator),
       data_(nbytes > 0 ? allocator.allocate(nbytes) : nullptr),
-      nbytes_(nbytes) {}
+      nbytes_(nbytes),
+      is_allocated_(true) {}
 
-Buffer::Buffer(Allocator& allocator, std::shared_ptr<void> owner)
-    : allocator_(allocator), owner_(std::move(owner)) {}
+Buffer::Buffer(Allocator& allocator, std::span<std::byte> memory, std::shared_ptr<void> owner)
+    : allocator_(allocator),
+      data_(memory.data()),
+      nbytes_(std::ssize(memory)),
+      owner_(std::move(owner)) {}
 
 Buffer::~Buffer() {
+  if (!is_allocated_) data_ = nullptr;
   if (last_use_.reached()) {
     allocator_.release(data_, nbytes_, std::move(owner_));
   } else {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <map>
 #include <set>
+#include <span>
 #include <vector>
 
 #include "core/stream.h"
@@ -12,18 +13,18 @@ namespace plait {
 
 class Allocator;
 
-/// Memory for a tensor: an allocator's, or another library's that `owner` keeps alive.
+/// Memory for a tensor: an allocator's, or memory that `owner`, if any, keeps alive.
 class Buffer {
  public:
   /// Touches no page. Throws an Error if the memory cannot be had.
   Buffer(Allocator& allocator, int64_t nbytes);
-  Buffer(Allocator& allocator, std::shared_ptr<void> owner);
+  Buffer(Allocator& allocator, std::span<std::byte> memory, std::shared_ptr<void> owner);
   ~Buffer();
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
 
-  /// Null for foreign memory, and for no bytes.
   std::byte* data() const { return data_; }
+  int64_t nbytes() const { return nbytes_; }
   bool is_foreign() const { return owner_ != nullptr; }
   /// Notes a use on a stream other than the allocator's. The memory is not reused before it ends.
   void used_until(Event event) { last_use_ = std::move(event); }
@@ -32,6 +33,7 @@ class Buffer {
   Allocator& allocator_;
   std::byte* data_ = nullptr;
   int64_t nbytes_ = 0;
+  bool is_allocated_ = false;
   std::shared_ptr<void> owner_;
   Event last_use_;
 };

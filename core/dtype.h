@@ -66,6 +66,15 @@ class Scalar {
   constexpr Scalar(int64_t value) : kind_(NumberKind::kInteger), integer_(value) {}
   constexpr Scalar(double value) : kind_(NumberKind::kFloating), floating_(value) {}
 
+  /// A number that a compiled graph reads from `slot` on each run. This is its value for now.
+  constexpr Scalar in_slot(int32_t slot) const {
+    Scalar varying = *this;
+    varying.slot_ = slot;
+    return varying;
+  }
+  /// Negative for a constant.
+  constexpr int32_t slot() const { return slot_; }
+
   constexpr NumberKind kind() const { return kind_; }
   constexpr bool is_floating() const { return kind_ == NumberKind::kFloating; }
   constexpr double as_double() const {
@@ -80,6 +89,7 @@ class Scalar {
 
  private:
   NumberKind kind_;
+  int32_t slot_ = -1;
   union {
     int64_t integer_;
     double floating_;

@@ -3,18 +3,6 @@
 #include <utility>
 
 namespace plait {
-namespace {
-
-std::pair<const std::byte*, const std::byte*> address_range(const View& view) {
-  int64_t low = 0, high = 1;
-  for (int axis = 0; axis < view.ndim(); ++axis) {
-    const int64_t reach = (view.shape[axis] - 1) * view.strides[axis];
-    (reach < 0 ? low : high) += reach;
-  }
-  return {view.data + low * size_of(view.dtype), view.data + high * size_of(view.dtype)};
-}
-
-}  // namespace
 
 View View::block(const Dims& offset, const Dims& size) const {
   View part{data, dtype, size, strides};
@@ -72,11 +60,21 @@ std::optional<View> View::reshaped(const Dims& target) const {
   return result;
 }
 
+std::pair<int64_t, int64_t> extent_of(const View& view) {
+  if (view.numel() == 0) return {0, 0};
+  int64_t low = 0, high = 1;
+  for (int axis = 0; axis < view.ndim(); ++axis) {
+    const int64_t reach = (view.shape[axis] - 1) * view.strides[axis];
+    (reach < 0 ? low : high) += reach;
+  }
+  return {low * size_of(view.dtype), high * size_of(view.dtype)};
+}
+
 bool may_overlap(const View& a, const View& b) {
   if (a.numel() == 0 || b.numel() == 0) return false;
-  const auto [a_first, a_end] = address_range(a);
-  const auto [b_first, b_end] = address_range(b);
-  return a_first < b_end && b_first < a_end;
+  const auto [a_first, a_end] = extent_of(a);
+  const auto [b_first, b_end] = extent_of(b);
+  return a.data + a_first < b.data + b_end && b.data + b_first < a.data + a_end;
 }
 
 bool same_elements(const View& a, const View& b) {

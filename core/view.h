@@ -39,6 +39,8 @@ struct View {
   std::optional<View> reshaped(const Dims& target) const;
 };
 
+/// The bytes from a view's lowest element to the end of its highest, as offsets from its `data`.
+std::pair<int64_t, int64_t> extent_of(const View& view);
 /// Whether the address ranges that two views span meet.
 bool may_overlap(const View& a, const View& b);
 /// Whether two views give the same address for every index.

@@ -4,14 +4,18 @@
 // cached decision but are part of the result's id.
 
 #include "ops/functions.h"
+#include "worker/recorder.h"
+#include "worker/thread_state.h"
 #include "worker/worker.h"
 
 namespace plait::ops {
 
 inline std::array<Scalar, 2> next_draw(const Tensor& tensor, Generator* generator) {
   Worker& worker = tensor.worker();
-  const kernels::Draw draw =
-      (generator != nullptr ? *generator : worker.generator()).next(worker, tensor.is_global());
+  Generator& source = generator != nullptr ? *generator : worker.generator();
+  if (this_thread.recorder != nullptr)
+    return this_thread.recorder->draw(source, tensor.is_global());
+  const kernels::Draw draw = source.next(worker, tensor.is_global());
   return {static_cast<int64_t>(draw.seed), static_cast<int64_t>(draw.offset)};
 }
 

@@ -1,11 +1,11 @@
 #include "worker/assemble.h"
 
 #include "core/error.h"
-#include "kernels/elementwise.h"
 #include "worker/casts.h"
 #include "worker/claims.h"
 #include "worker/consistency.h"
 #include "worker/decorators.h"
+#include "worker/recorder.h"
 #include "worker/views.h"
 
 namespace plait {
@@ -138,6 +138,7 @@ void spread_first_replica(const Tensor& global) {
 
 Tensor local_to_global(Worker& worker, const Tensor& piece, const Layout& layout,
                        const AssembleOptions& options) {
+  check_not_tracing(kName);
   if (piece && !piece.is_global()) refresh(piece);
   const Piece mine = describe(piece, layout);
   const Piece whole = options.check_meta ? agree_on_whole(worker, mine, layout)
@@ -165,7 +166,8 @@ Tensor from_whole(const Tensor& whole, const Layout& layout) {
   refresh(whole);
   const bool holds = placement.contains(worker.rank());
   Piece mine = describe(whole, layout);
-  if (holds && placement.size() > 1) {
+  const bool can_read = holds && whole->storage->trace == 0;
+  if (can_read && placement.size() > 1) {
     mine.content = mix(content_digest(whole), whole.meta().digest(), mine.layout);
     mine.description = Words(text("{}  data {:06x}", mine.description, mine.content >> 40));
     const auto pieces = gather_claims(worker, kOp, placement, mine);
@@ -176,8 +178,14 @@ Tensor from_whole(const Tensor& whole, const Layout& layout) {
              "each rank's own data, call to_global() on a local tensor",
              placement, pieces);
     }
-  } else if (holds) {
+  } else if (can_read) {
     mine.content = content_digest(whole);
+  }
+  Tensor source = whole;
+  if (this_thread.recorder != nullptr && whole->storage->buffer.is_foreign()) {
+    // A graph reads its constant on each run, by when the caller's array may have changed.
+    const Scoped untraced(this_thread.recorder, nullptr);
+    source = whole.dense_copy();
   }
   const Meta meta = whole.meta().with(layout);
   const TensorId seed{mix(digest_of(kOp), meta.digest()), mine.content};
@@ -185,9 +193,9 @@ Tensor from_whole(const Tensor& whole, const Layout& layout) {
     const Tensor global = Tensor::allocate(worker, meta);
     const Region held = region(meta, worker.rank());
     if (holds && holds_first_addend(layout, worker.rank())) {
-      kernels::copy(worker.stream(), whole.view().block(held.offset, held.size), global.view());
+      copy_region(source, source.view().block(held.offset, held.size), global);
     } else {
-      kernels::fill(worker.stream(), 0, global.view());
+      zero_region(global);
     }
     global->birth = id;
     return {global};

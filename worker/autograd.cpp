@@ -60,7 +60,11 @@ void check_requires_grad(const char* op, const Tensor& tensor) {
 }  // namespace
 
 Node::Node(Worker& worker, std::string_view name, std::span<const Tensor> inputs, Wants wants)
-    : worker(worker), name(name), wants(wants), sequence(worker.next_sequence()) {
+    : worker(worker),
+      name(name),
+      wants(wants),
+      sequence(worker.next_sequence()),
+      scope(this_thread.scope) {
   for (const Tensor& input : inputs) next.push_back(gradient_edge(input));
 }
 
@@ -82,7 +86,8 @@ Node::~Node() {
 }
 
 void Node::add_output(const Tensor& result) {
-  if (site == nullptr && result.is_global()) site = worker.site();
+  if (site == nullptr && (result.is_global() || this_thread.recorder != nullptr))
+    site = worker.site();
   set_edge(result, {shared_from_this(), static_cast<int>(outputs.size())});
   outputs.push_back(result.meta());
 }
@@ -195,7 +200,17 @@ void settle_grads(std::span<const Tensor> tensors) {
   for (size_t i = 0; i < slots.size(); ++i) add_to_grad(*slots[i], std::move(pending[i]));
 }
 
+Tensors take_grad(const Tensor& tensor) {
+  Tensors parts;
+  GradSlot& slot = grad_slot(tensor);
+  for (Tensor* part : {&slot.grad, &slot.pending}) {
+    if (*part) parts.push_back(std::exchange(*part, {}));
+  }
+  return parts;
+}
+
 Tensor read_grad(const Tensor& tensor) {
+  if (this_thread.recorder != nullptr) refresh(tensor);
   if (!tensor->grad_slot) return {};
   settle_grads({&tensor, 1});
   return tensor->grad_slot->grad;

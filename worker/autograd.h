@@ -60,6 +60,7 @@ class Node : public std::enable_shared_from_this<Node> {
   /// Running nodes by falling sequence gives one order on all ranks.
   uint64_t sequence;
   const Site* site = nullptr;
+  const char* scope;
   SmallVector<Edge, 3> next;
   SmallVector<Meta, 1> outputs;
   /// They see the gradient of each output, and may replace it.
@@ -99,6 +100,8 @@ std::function<void()> add_grad_hook(const Tensor& tensor,
 bool has_grad(const Tensor& tensor);
 /// Finishes the pending reductions of these tensors' gradients, in buckets.
 void settle_grads(std::span<const Tensor> tensors);
+/// Takes away the parts of the gradient, each in the layout that it has.
+Tensors take_grad(const Tensor& tensor);
 /// In the tensor's own layout, or null.
 Tensor read_grad(const Tensor& tensor);
 void set_grad(const Tensor& tensor, const Tensor& grad);

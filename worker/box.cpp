@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "worker/autograd.h"
 #include "worker/decorators.h"
+#include "worker/recorder.h"
 #include "worker/worker.h"
 
 namespace plait {
@@ -24,7 +25,7 @@ void box_bucket(std::span<Tensor> tensors, const std::vector<size_t>& members, c
   Worker& worker = tensors[members[0]].worker();
   std::vector<PlanPtr> plans;
   std::vector<Tensor> results;
-  std::vector<boxing::Move> moves;
+  std::vector<Transit> moves;
   for (size_t member : members) {
     const Tensor& source = tensors[member];
     const boxing::Plan& plan = *plans.emplace_back(worker.decisions().plan(source.meta(), target));
@@ -32,9 +33,9 @@ void box_bucket(std::span<Tensor> tensors, const std::vector<size_t>& members, c
         plan.can_run_in_place() && source.is_exclusive()
             ? Tensor::on_storage(worker, plan.target, source->storage, source.view())
             : Tensor::allocate(worker, plan.target));
-    moves.push_back({&plan, source.view(), result.view(), source.id()});
+    moves.push_back({&plan, source, result, source.id()});
   }
-  worker.transfer(moves, op);
+  transfer(moves, op);
   for (size_t i = 0; i < members.size(); ++i) {
     results[i].history() = {};
     name_result(results[i], moves[i].id, op);
@@ -56,8 +57,8 @@ void check_implicit_allowed(const boxing::Plan& plan, const char* op) {
 Tensor box(const Tensor& source, const boxing::Plan& plan, const char* op) {
   check_may_box(op, plan.source, plan.target.layout());
   Tensor result = Tensor::allocate(source.worker(), plan.target);
-  boxing::Move move{&plan, source.view(), result.view(), source.id()};
-  source.worker().transfer({&move, 1}, op);
+  Transit move{&plan, source, result, source.id()};
+  transfer({&move, 1}, op);
   name_result(result, move.id, op);
   return result;
 }

@@ -1,10 +1,10 @@
 #include "worker/casts.h"
 
 #include "core/error.h"
-#include "kernels/elementwise.h"
 #include "worker/autograd.h"
 #include "worker/box.h"
 #include "worker/decorators.h"
+#include "worker/recorder.h"
 #include "worker/views.h"
 #include "worker/worker.h"
 
@@ -149,10 +149,10 @@ void load_region(const Tensor& target, const Tensor& block) {
   check_writable(kName, target, false);
   const auto write = [&](TensorId id) -> Tensors {
     if (target.is_held_here() && !holds_first_addend(target.layout(), worker.rank())) {
-      kernels::fill(worker.stream(), 0, target.view());
+      zero_region(target);
     } else if (target.is_held_here()) {
       const Tensor source = may_overlap(block.view(), target.view()) ? block.dense_copy() : block;
-      kernels::copy(worker.stream(), source.view(), target.view());
+      copy_region(source, source.view(), target);
     }
     count_write(target, id);
     return {target};

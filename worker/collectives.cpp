@@ -2,12 +2,14 @@
 
 #include "core/error.h"
 #include "worker/claims.h"
+#include "worker/recorder.h"
 #include "worker/views.h"
 
 namespace plait {
 namespace {
 
 void check_local(const char* op, const Tensor& tensor, bool is_written) {
+  check_not_tracing(op);
   if (tensor.is_global()) {
     fail("{}: expected a local tensor, but got {}; use to_global() to move a global one", op,
          tensor.meta());
@@ -124,6 +126,7 @@ void send(const Tensor& tensor, int peer, bool with_meta) {
 }
 
 Tensor receive(Worker& worker, int peer, const Tensor& out, bool with_meta) {
+  check_not_tracing("recv");
   check_peer(worker, "recv", peer);
   if (out) check_local("recv", out, true);
   Tensor result = out;
@@ -144,6 +147,7 @@ Tensor receive(Worker& worker, int peer, const Tensor& out, bool with_meta) {
 }
 
 void barrier(Worker& worker) {
+  check_not_tracing("barrier");
   worker.synchronize();
   gather_claims(worker, "barrier", worker.world(), std::byte{});
 }

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "worker/claims.h"
+#include "worker/thread_state.h"
 
 namespace plait {
 namespace {
@@ -84,6 +85,7 @@ void check_op_result(const char* op, const Tensor& tensor) {
 }
 
 Digest content_digest(const Tensor& tensor) {
+  const Scoped untraced(this_thread.recorder, nullptr);
   const Tensor dense = tensor.view().is_contiguous() ? tensor : tensor.dense_copy();
   tensor.worker().synchronize();
   return digest_of(std::span<const std::byte>(dense.view().data, dense.view().nbytes()));

@@ -34,7 +34,7 @@ MetaCheck::MetaCheck(const LogicalOp& op) : op_(op) {
 
 void MetaCheck::finish(std::span<const Tensor> results) const {
   Worker& worker = op_.worker;
-  if (worker.config().world_size == 1) return;
+  if (worker.config().world_size == 1 || this_thread.recorder != nullptr) return;
   OpRecord record{.op = op_.name, .site = worker.site(), .inputs = inputs_};
   record.scalar_count = static_cast<int>(std::min(op_.scalars.size(), record.scalars.size()));
   std::copy_n(op_.scalars.begin(), record.scalar_count, record.scalars.begin());

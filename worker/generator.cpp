@@ -11,18 +11,21 @@ Generator::Generator() {
   seed((uint64_t{entropy()} << 31) ^ entropy());
 }
 
+Generator::State Generator::state() const {
+  const auto& [local, global, is_agreed] = *streams_;
+  return {local.seed, local.offset, global.seed, global.offset};
+}
+
 void Generator::set_state(const State& state) {
-  local_ = {state[0], state[1]};
-  global_ = {state[2], state[3]};
-  agreed_ = false;
+  *streams_ = {{state[0], state[1]}, {state[2], state[3]}};
 }
 
 kernels::Draw Generator::next(Worker& worker, bool is_global) {
-  if (is_global && !agreed_) {
-    tell(worker, "a random op's seed", 0, worker.world().ranks(), global_);
-    agreed_ = true;
+  if (is_global && !streams_->is_agreed) {
+    tell(worker, "a random op's seed", 0, worker.world().ranks(), streams_->global);
+    streams_->is_agreed = true;
   }
-  kernels::Draw& stream = is_global ? global_ : local_;
+  kernels::Draw& stream = is_global ? streams_->global : streams_->local;
   return {stream.seed, stream.offset++};
 }
 

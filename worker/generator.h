@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 
 #include "kernels/random.h"
 
@@ -9,7 +10,8 @@ namespace plait {
 class Worker;
 
 /// A seed, and how many tensors have been drawn from it. Global and local draws are counted apart,
-/// so a rank that draws some local numbers alone stays in step with the others.
+/// so a rank that draws some local numbers alone stays in step with the others. Its copies are the
+/// same generator.
 class Generator {
  public:
   /// The seed and offset of the local draws, then of the global ones.
@@ -19,16 +21,19 @@ class Generator {
   Generator();
 
   void seed(uint64_t seed) { set_state({seed, 0, seed, 0}); }
-  uint64_t initial_seed() const { return local_.seed; }
-  State state() const { return {local_.seed, local_.offset, global_.seed, global_.offset}; }
+  uint64_t initial_seed() const { return streams_->local.seed; }
+  State state() const;
   void set_state(const State& state);
 
   /// The first global draw after seeding takes rank 0's seed, so all ranks must make it.
   kernels::Draw next(Worker& worker, bool is_global);
 
  private:
-  kernels::Draw local_, global_;
-  bool agreed_ = false;
+  struct Streams {
+    kernels::Draw local, global;
+    bool is_agreed = false;
+  };
+  std::shared_ptr<Streams> streams_ = std::make_shared<Streams>();
 };
 
 }  // namespace plait

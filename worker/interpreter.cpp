@@ -1,10 +1,10 @@
 #include "worker/interpreter.h"
 
 #include "core/error.h"
-#include "kernels/elementwise.h"
 #include "worker/box.h"
 #include "worker/decorators.h"
 #include "worker/op_node.h"
+#include "worker/recorder.h"
 #include "worker/views.h"
 #include "worker/worker.h"
 
@@ -128,10 +128,7 @@ class Invocation {
       (*donor)->storage->history = {};
       return Tensor::on_storage(worker_, output.meta, (*donor)->storage, donor->view());
     }
-    auto storage = std::make_shared<Storage>(worker_.allocator(), output.region.nbytes());
-    Tensor result = Tensor::on_storage(worker_, output.meta, std::move(storage), output.region);
-    result->view.data = result->storage->buffer.data();
-    return result;
+    return Tensor::allocate(worker_, output.meta, output.region);
   }
 
   std::shared_ptr<OpNode> make_node(std::span<const Tensor> doomed) const {
@@ -151,22 +148,27 @@ class Invocation {
   }
 
   void run_kernel(std::span<const Tensor> results) const {
-    if (!decision_->runs_here) return;
-    // Uninitialised replicas would fail the comparison of PLAIT_DEBUG.
-    if (decision_->holds_zeros || (op_.kernel == nullptr && worker_.config().debug)) {
-      return kernels::fill(worker_.stream(), 0, results[0].view());
+    if (op_.kernel == nullptr) {
+      // Uninitialised replicas would fail the comparison of PLAIT_DEBUG.
+      if (worker_.config().debug) zero_region(results[0]);
+      return;
     }
-    if (op_.kernel == nullptr) return;
-    SmallVector<View> in, out;
-    for (const Tensor& input : boxed_) in.push_back(input.view());
-    for (const Tensor& result : results) out.push_back(result.view());
-    op_.kernel({op_, worker_.stream(), in, out, decision_->input_windows, decision_->output_windows,
-                decision_->attrs, scalars_});
+    if (Recorder* recorder = this_thread.recorder) {
+      recorder->kernel(*decision_, boxed_, results, scalars_);
+    } else if (decision_->holds_zeros) {
+      zero_region(results[0]);
+    } else if (decision_->runs_here) {
+      SmallVector<View> in, out;
+      for (const Tensor& input : boxed_) in.push_back(input.view());
+      for (const Tensor& result : results) out.push_back(result.view());
+      op_.kernel({op_, worker_.stream(), in, out, decision_->input_windows,
+                  decision_->output_windows, decision_->attrs, scalars_});
+    }
     for (size_t i = 0; i < results.size(); ++i) {
       if (const PlanPtr& plan = decision_->outputs[i].reduction) {
-        boxing::Move move{plan.get(), out[i], out[i], results[i].id()};
+        Transit move{plan.get(), results[i], results[i], results[i].id()};
         record_before_reduction(results[i]);
-        worker_.transfer({&move, 1}, op_.name, op_.rule.reduction);
+        transfer({&move, 1}, op_.name, op_.rule.reduction);
       }
     }
   }
@@ -195,7 +197,12 @@ Worker& worker_of(const Op& op, std::span<const Tensor> inputs) {
 }  // namespace
 
 Tensors call_all(const Op& op, List<Tensor> inputs, const Attrs& attrs, List<Scalar> scalars) {
-  return Invocation(worker_of(op, inputs), op, inputs, attrs, scalars).make_results();
+  Worker& worker = worker_of(op, inputs);
+  if (this_thread.recorder != nullptr) {
+    const Tensors converted = this_thread.recorder->convert(op, inputs);
+    return Invocation(worker, op, converted, attrs, scalars).make_results();
+  }
+  return Invocation(worker, op, inputs, attrs, scalars).make_results();
 }
 
 Tensor call_on(Worker& worker, const Op& op, const Attrs& attrs) {

@@ -1,16 +1,26 @@
 #include "worker/tensor.h"
 
 #include "core/region.h"
-#include "kernels/elementwise.h"
+#include "worker/recorder.h"
+#include "worker/thread_state.h"
 #include "worker/worker.h"
 
 namespace plait {
 
 Tensor Tensor::allocate(Worker& worker, const Meta& meta) {
-  View view = View::dense(nullptr, meta.dtype(), region(meta, worker.rank()).size);
-  auto storage = std::make_shared<Storage>(worker.allocator(), view.nbytes());
-  view.data = storage->buffer.data();
-  return on_storage(worker, meta, std::move(storage), view);
+  return allocate(worker, meta,
+                  View::dense(nullptr, meta.dtype(), region(meta, worker.rank()).size));
+}
+
+Tensor Tensor::allocate(Worker& worker, const Meta& meta, const View& region) {
+  Recorder* recorder = this_thread.recorder;
+  Tensor tensor = on_storage(worker, meta,
+                             recorder != nullptr
+                                 ? recorder->allocate(meta, region)
+                                 : std::make_shared<Storage>(worker.allocator(), region.nbytes()),
+                             region);
+  tensor->view.data = tensor->storage->buffer.data();
+  return tensor;
 }
 
 Tensor Tensor::on_storage(Worker& worker, Meta meta, std::shared_ptr<Storage> storage,
@@ -21,12 +31,15 @@ Tensor Tensor::on_storage(Worker& worker, Meta meta, std::shared_ptr<Storage> st
   tensor->meta = std::move(meta);
   tensor->storage = std::move(storage);
   tensor->view = view;
+  if (this_thread.recorder != nullptr) tensor->trace = this_thread.recorder->trace();
   return tensor;
 }
 
 Tensor Tensor::borrow(Worker& worker, const View& view, std::shared_ptr<void> owner) {
+  const auto [first, end] = extent_of(view);
+  const std::span memory(view.data + first, view.data + end);
   return on_storage(worker, Meta(view.shape, view.dtype),
-                    std::make_shared<Storage>(worker.allocator(), std::move(owner)), view);
+                    std::make_shared<Storage>(worker.allocator(), memory, std::move(owner)), view);
 }
 
 Tensor Tensor::from_watch(const std::weak_ptr<TensorState>& watched) {
@@ -58,7 +71,7 @@ Tensor Tensor::alias() const {
 
 Tensor Tensor::dense_copy() const {
   Tensor copy = allocate(worker(), meta());
-  if (is_held_here()) kernels::copy(worker().stream(), view(), copy.view());
+  copy_region(*this, view(), copy);
   copy->birth = id();
   return copy;
 }

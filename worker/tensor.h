@@ -29,8 +29,9 @@ struct History {
 };
 
 struct Storage {
-  template <class Source>
-  Storage(Allocator& allocator, Source source) : buffer(allocator, std::move(source)) {}
+  Storage(Allocator& allocator, int64_t nbytes) : buffer(allocator, nbytes) {}
+  Storage(Allocator& allocator, std::span<std::byte> memory, std::shared_ptr<void> owner)
+      : buffer(allocator, memory, std::move(owner)) {}
 
   Buffer buffer;
   /// Counts the writes on this rank, also those through a local alias of a global tensor.
@@ -38,6 +39,8 @@ struct Storage {
   History history;
   /// Why a local tensor on this memory may not be written, if it may not.
   const char* write_ban = nullptr;
+  /// Not zero if it was made in that trace of a graph, and has addresses but no memory.
+  uint32_t trace = 0;
 };
 
 struct TensorState {
@@ -57,6 +60,8 @@ struct TensorState {
   bool requires_grad = false;
   Edge edge;
   std::shared_ptr<GradSlot> grad_slot;
+  /// Not zero if it was made in that trace of a graph.
+  uint32_t trace = 0;
   /// The object that stands for this tensor in the embedding language, while there is one.
   void* host_object = nullptr;
 };
@@ -68,6 +73,8 @@ class Tensor {
   Tensor() = default;
   /// New, uninitialised memory for this rank's region.
   static Tensor allocate(Worker& worker, const Meta& meta);
+  /// The same, where the dense `region` is known already.
+  static Tensor allocate(Worker& worker, const Meta& meta, const View& region);
   static Tensor on_storage(Worker& worker, Meta meta, std::shared_ptr<Storage> storage,
                            const View& view);
   /// A local tensor on memory that `owner` keeps alive.

@@ -6,6 +6,8 @@
 
 namespace plait {
 
+class Recorder;
+
 /// The modes of the code that is running on this thread.
 struct ThreadState {
   bool grad_enabled = true;
@@ -15,6 +17,9 @@ struct ThreadState {
   const char* outermost_op = nullptr;
   /// In a backward pass, the line of the op whose gradient is being computed.
   const Site* forward_site = nullptr;
+  /// Set while a graph is traced, with the path of the module that is running.
+  Recorder* recorder = nullptr;
+  const char* scope = "";
 };
 
 // A module that hides its symbols, as the binding does, would otherwise get a copy of its own.

@@ -1,11 +1,10 @@
 #include "worker/views.h"
 
 #include "core/error.h"
-#include "kernels/elementwise.h"
 #include "worker/autograd.h"
 #include "worker/box.h"
 #include "worker/interpreter.h"
-#include "worker/thread_state.h"
+#include "worker/recorder.h"
 #include "worker/worker.h"
 
 namespace plait {
@@ -57,7 +56,7 @@ Tensor make_view(const Op& op, const Attrs& attrs, const Tensor& base, const Ten
   if (!region.is(base) && source->storage == base->storage) view.reset();
   if (!view) {
     source = region.dense_copy();
-    view = op.view(source.view(), attrs, dense_region.shape);
+    view = base.is_held_here() ? op.view(source.view(), attrs, dense_region.shape) : dense_region;
     shares_memory = false;
   }
   Tensor result = Tensor::on_storage(base.worker(), meta, source->storage, view.value_or(View()));
@@ -79,6 +78,18 @@ Tensor make_view(const Op& op, const Attrs& attrs, const Tensor& base, const Ten
     result->link = std::make_shared<ViewLink>(base, op, attrs, shares_memory, differentiable);
   }
   return result;
+}
+
+void meet_trace(const Tensor& tensor) {
+  Recorder* recorder = this_thread.recorder;
+  const uint32_t made_in = tensor->storage->trace;
+  if (made_in != 0 && (recorder == nullptr || made_in != recorder->trace())) {
+    fail(
+        "a tensor of shape {} was made while a graph's build was traced, so it has no values; "
+        "return it from build, or make it before the graph is called",
+        tensor.shape());
+  }
+  if (made_in == 0 && tensor->trace != recorder->trace()) recorder->meet(tensor);
 }
 
 void replay_view(const Tensor& view) {
@@ -147,9 +158,7 @@ void write_back(const Tensor& target) {
     const Tensor updated = link->op.write_back(base, *view, link->attrs);
     if (!link->shares_memory) {
       const Tensor boxed = in_layout(updated, base.layout(), link->op.name);
-      if (base.is_held_here() && !same_elements(boxed.view(), base.view())) {
-        kernels::copy(base.worker().stream(), boxed.view(), base.view());
-      }
+      copy_region(boxed, boxed.view(), base);
       ++base->storage->version;
     }
     if (tracks_gradient) set_edge(base, gradient_edge(updated));

@@ -7,6 +7,7 @@
 // steps to follow a write through any view.
 
 #include "worker/op.h"
+#include "worker/thread_state.h"
 
 namespace plait {
 
@@ -31,8 +32,13 @@ inline uint64_t write_count(const Tensor& tensor) {
 
 void replay_view(const Tensor& view);
 
-/// Brings a view up to date with the writes to its base. This may communicate.
+/// Shows a tensor to the recorder. Throws if it has no memory and is not part of this trace.
+void meet_trace(const Tensor& tensor);
+
+/// Comes before any use of a tensor's data. It brings a view up to date with the writes to its
+/// base, which may communicate.
 inline void refresh(const Tensor& tensor) {
+  if (this_thread.recorder != nullptr || tensor->storage->trace != 0) meet_trace(tensor);
   if (tensor->link && tensor->link->seen != write_count(tensor)) replay_view(tensor);
 }
 

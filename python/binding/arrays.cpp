@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "python/binding/binding.h"
+#include "worker/recorder.h"
 #include "worker/views.h"
 
 namespace plait::python {
@@ -50,10 +51,12 @@ Tensor from_array(nb::handle source) {
 
 const View& local_view(const char* op, const Tensor& tensor) {
   if (tensor.is_global()) fail("{}: expected a local tensor; call to_local() first", op);
+  refresh(tensor);
   return tensor.view();
 }
 
 nb::object to_array(const Tensor& tensor) {
+  check_not_tracing("reading a value");
   const View& view = local_view("numpy", tensor);
   if (view.dtype == DType::kBFloat16) fail<TypeError>("NumPy has no bfloat16; call float() first");
   tensor.worker().synchronize();

@@ -8,6 +8,7 @@
 #include "python/binding/binding.h"
 #include "worker/assemble.h"
 #include "worker/custom_op.h"
+#include "worker/recorder.h"
 
 namespace plait::python {
 namespace {
@@ -38,9 +39,13 @@ void bind_casts(nb::module_& module) {
   module.def("global_to_global", global_to_global, "x"_a, "placement"_a.none(), "sbp"_a.none(),
              "grad_sbp"_a.none(), "copy"_a);
   module.def("to_local", [](const Tensor& x, bool copy) {
+    check_not_tracing("to_local");
     return copy ? ops::clone(to_local(x)) : to_local(x);
   });
-  module.def("whole_value", whole_value);
+  module.def("whole_value", [](const Tensor& x) {
+    if (x.is_global()) check_not_tracing("reading a value");
+    return whole_value(x);
+  });
   module.def("from_whole", [](const Tensor& whole, const Placement& placement, nb::handle sbp) {
     return from_whole(whole, read_layout(placement, sbp));
   });

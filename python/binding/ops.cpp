@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/error.h"
+#include "graph/capture.h"
 #include "ops/registry.h"
 #include "python/binding/binding.h"
 #include "worker/thread_state.h"
@@ -98,7 +99,14 @@ void bind_creation(nb::module_& module) {
   module.def("integers_", ops::integers, target, "low"_a, "high"_a, generator);
   module.def("dropout", ops::dropout, "x"_a, "p"_a, generator);
   module.def("copy_", ops::assign);
-  module.def("cast", ops::cast);
+  module.def("cast", [](const Tensor& x, DType dtype) {
+    // A composite function casts its result back to its input's dtype. Under mixed precision a sum
+    // or a loss must stay wide, or its scaled gradient would overflow.
+    const auto* capture = dynamic_cast<const graph::Capture*>(this_thread.recorder);
+    const bool stays =
+        capture != nullptr && x.dtype() == DType::kFloat32 && capture->keeps_wide(dtype);
+    return stays ? x : ops::cast(x, dtype);
+  });
 }
 
 void bind_views(nb::module_& module) {
@@ -135,8 +143,8 @@ void bind_layers(nb::module_& module) {
 
 void bind_updates(nb::module_& module) {
   module.def("adam_", [](const Tensor& parameter, const Tensor& grad, const Tensor& average,
-                         const Tensor& square_average, double lr, double beta1, double beta2,
-                         double epsilon, double weight_decay, int64_t step, bool decoupled) {
+                         const Tensor& square_average, Scalar lr, Scalar beta1, Scalar beta2,
+                         Scalar epsilon, Scalar weight_decay, Scalar step, bool decoupled) {
     const Scoped no_grad(this_thread.grad_enabled, false);
     call_into({parameter, average, square_average}, ops::find("adam"),
               {parameter, average, square_average, grad}, {},
@@ -144,8 +152,8 @@ void bind_updates(nb::module_& module) {
   });
   module.def(
       "sgd_",
-      [](const Tensor& parameter, const Tensor& grad, MaybeTensor velocity, double lr,
-         double momentum, double dampening, double weight_decay, bool nesterov, bool first_step) {
+      [](const Tensor& parameter, const Tensor& grad, MaybeTensor velocity, Scalar lr,
+         Scalar momentum, Scalar dampening, Scalar weight_decay, bool nesterov, Scalar first_step) {
         const Scoped no_grad(this_thread.grad_enabled, false);
         const Scalar options[] = {lr, momentum, dampening, weight_decay, nesterov, first_step};
         if (!velocity)

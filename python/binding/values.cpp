@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/error.h"
+#include "plan/fragment.h"
 #include "python/binding/binding.h"
 
 namespace plait::python {
@@ -124,6 +125,12 @@ bool read_scalar(nb::handle object, Scalar& scalar) noexcept {
     int overflow = 0;
     scalar = static_cast<int64_t>(PyLong_AsLongLongAndOverflow(number, &overflow));
     return overflow == 0;
+  } else if (std::string_view(Py_TYPE(number)->tp_name) == "Varying") {
+    const nb::object pair = nb::steal(PyObject_CallMethod(number, "_value_and_index", nullptr));
+    if (!pair) PyErr_Clear();
+    if (!pair || !read_scalar(PyTuple_GET_ITEM(pair.ptr(), 0), scalar)) return false;
+    const auto index = static_cast<int32_t>(PyLong_AsLong(PyTuple_GET_ITEM(pair.ptr(), 1)));
+    scalar = scalar.in_slot(plan::number_slot(index));
   } else {
     // NumPy's scalars; its arrays have a length, and are left to the caller.
     if (!std::string_view(Py_TYPE(number)->tp_name).starts_with("numpy.") ||

@@ -9,6 +9,7 @@ from math import nan as nan
 from math import pi as pi
 
 from plait import _C, _job
+from plait import amp as amp
 from plait import autograd as autograd
 from plait import comm as comm
 from plait import cuda as cuda

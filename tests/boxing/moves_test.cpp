@@ -127,7 +127,7 @@ void check_moves(TransportKind kind, int first_seed, int count, bool delays) {
       const Plan mine = plan(source, target, config.rank);
       std::vector<int64_t> input = source_region(source, config.rank);
       std::vector<int64_t>& output = results[i][config.rank];
-      const bool in_place = i % 2 == 0 && mine.can_run_in_place();
+      const bool in_place = i % 2 == 0 && mine.holds_target && mine.can_run_in_place();
       output = in_place ? input : std::vector<int64_t>(mine.target_region.numel(), 12345);
       const TensorId id{static_cast<Digest>(i), mine.holds_source ? Digest{77} : Digest{0}};
       Move move{&mine,

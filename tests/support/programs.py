@@ -101,7 +101,7 @@ class Program:
             return self.framework.cat([x, x.clone() * 2], axis)
         return x.index_select(axis, self.constant(self.values.integers(x.shape[axis], size=3)))
 
-    def run(self):
+    def take_steps(self):
         for _ in range(self.draw.randint(10, 20)):
             step = self.draw.choice([self.view_step, self.write_step, self.compute_step])
             x = self.pool[-1] if self.draw.random() < 0.4 else self.draw.choice(self.pool)
@@ -111,9 +111,15 @@ class Program:
                 result = result.contiguous()
             if result is not None:
                 self.pool.append(result)
-        results = [x.detach().numpy().copy() for x in self.pool]
+
+    def backward(self):
         weights = [self.constant(short_fractions(self.values, x.shape)) for x in self.pool]
         self.framework.autograd.backward(self.pool, weights)
+
+    def run(self):
+        self.take_steps()
+        results = [x.detach().numpy().copy() for x in self.pool]
+        self.backward()
         return results + [None if x.grad is None else x.grad.numpy() for x in self.leaves]
 
 

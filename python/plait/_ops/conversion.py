@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C
+from plait import _C, _tracing
 from plait._device import CPU, DeviceLike, check_available
 from plait._dtypes import NUMPY_TYPES, check_fits
 from plait._ops import primitives as prim
@@ -42,10 +42,11 @@ def copy_of_array(op: str, array: NDArray[Any], dtype: _C.dtype | None) -> Tenso
         _check_array_dtype(op, array)
     if dtype is None:
         dtype = _TENSOR_TYPES[array.dtype.newbyteorder("=")]
-    result = _C.empty(array.shape, dtype if dtype in NUMPY_TYPES else _C.dtype.float32)
-    with np.errstate(over="ignore", invalid="ignore"):
+    with _tracing.paused(), np.errstate(over="ignore", invalid="ignore"):
+        result = _C.empty(array.shape, dtype if dtype in NUMPY_TYPES else _C.dtype.float32)
         np.copyto(_C.to_array(result), array, casting="unsafe")
-    return _C.cast(result, dtype)
+    # A graph keeps the constant, and starts each call from a copy, which it may change.
+    return _C.cast(result if _tracing.state.tracer is None else prim.clone(result), dtype)
 
 
 def _brings_dtype(data: object) -> bool:
@@ -144,6 +145,9 @@ def to(
     copy: bool = False,
 ) -> Tensor:
     """The tensor on a device or in a dtype. `non_blocking` permits an overlap that CPUs lack."""
+    # OneFlow's graphs wrap their tensors, and their programs unwrap them with `to(Tensor)`.
+    if len(args) == 1 and any(args[0] is kind for kind in type(input).__mro__):
+        return input
     flags = [each for each in args[1:] if isinstance(each, bool)]
     if len(flags) == 2:
         copy = flags[1]

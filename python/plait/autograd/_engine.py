@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from plait import _C
+from plait import _C, _tracing
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
@@ -29,14 +29,15 @@ def _run(
     wanted = [] if inputs is None else _listed(op, "the inputs", inputs)
     if inputs is not None and not wanted:
         raise RuntimeError(f"{op}: inputs cannot be empty")
-    return _C.backward(
-        roots,
-        _listed(op, "the gradients", grads, allow_none=True),
-        bool(create_graph if retain_graph is None else retain_graph),
-        bool(create_graph),
-        wanted,
-        op == "backward",
-    )
+    grads = _listed(op, "the gradients", grads, allow_none=True)
+    retains = bool(create_graph if retain_graph is None else retain_graph)
+    options = retains, bool(create_graph), wanted, op == "backward"
+    tracer = _tracing.state.tracer
+    if tracer is None:
+        return _C.backward(roots, grads, *options)
+    with tracer.backward_pass():
+        seeds = tracer.seeds(roots, grads) if op == "backward" else grads
+        return _C.backward(roots, seeds, *options)
 
 
 def backward(

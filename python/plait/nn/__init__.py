@@ -15,3 +15,7 @@ from plait.nn.modules.losses import *
 from plait.nn.modules.module import Module as Module
 from plait.nn.modules.normalization import *
 from plait.nn.parameter import Parameter as Parameter
+
+# Graphs stand on the optimizers, which stand on all of the above.
+from plait.nn import graph as graph  # isort: skip
+from plait.nn.graph import Graph as Graph  # isort: skip

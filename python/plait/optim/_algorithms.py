@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from plait import _C
+from plait import _C, _tracing
 from plait._ops import primitives as prim
-from plait._ops.creation import empty_like, full_like, zeros_like
+from plait._ops.creation import full_like
 from plait._tensor import Tensor
 from plait.optim.optimizer import Group, Optimizer, Params, State, check_not_negative
 
 
-def _zeros_in(state: State, name: str, parameter: Tensor) -> Tensor:
+def _tensor_in(state: State, name: str, parameter: Tensor, start: float = 0) -> Tensor:
     if name not in state:
-        state[name] = zeros_like(parameter)
+        first = float(start)
+        with _tracing.paused():
+            state[name] = full_like(parameter, first)
     tensor: Tensor = state[name]
     return tensor
 
@@ -50,10 +52,8 @@ class SGD(Optimizer):
 
     def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
         momentum = group["momentum"]
-        velocity = state.get("momentum_buffer") if momentum else None
-        is_first = velocity is None
-        if momentum and is_first:
-            velocity = state["momentum_buffer"] = empty_like(parameter)
+        is_first = "momentum_buffer" not in state and _tracing.first_update()
+        velocity = _tensor_in(state, "momentum_buffer", parameter) if momentum else None
         settings = group["lr"], momentum, group["dampening"], group["weight_decay"]
         _C.sgd_(parameter, grad, velocity, *settings, group["nesterov"], is_first)
 
@@ -84,8 +84,8 @@ class Adam(Optimizer):
 
     def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
         step = _count_step(state)
-        mean = _zeros_in(state, "exp_avg", parameter)
-        square = _zeros_in(state, "exp_avg_sq", parameter)
+        mean = _tensor_in(state, "exp_avg", parameter)
+        square = _tensor_in(state, "exp_avg_sq", parameter)
         lr, (beta1, beta2), eps, decay = (
             group["lr"],
             group["betas"],
@@ -104,7 +104,7 @@ class Adam(Optimizer):
             grad = _with_decay(grad, parameter, group)
         mean.lerp_(grad, 1 - beta1)
         square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        peak = _zeros_in(state, "max_exp_avg_sq", parameter)
+        peak = _tensor_in(state, "max_exp_avg_sq", parameter)
         spread = prim.maximum(peak, square, out=peak).sqrt() / (1 - beta2**step) ** 0.5 + eps
         parameter.addcdiv_(mean, spread, value=-lr / (1 - beta1**step))
 
@@ -154,10 +154,9 @@ class Adagrad(Optimizer):
 
     def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
         lr = group["lr"] / (1 + (_count_step(state) - 1) * group["lr_decay"])
-        if "sum" not in state:
-            state["sum"] = full_like(parameter, group["initial_accumulator_value"])
+        total = _tensor_in(state, "sum", parameter, group["initial_accumulator_value"])
         grad = _with_decay(grad, parameter, group)
-        spread = state["sum"].addcmul_(grad, grad).sqrt().add_(group["eps"])
+        spread = total.addcmul_(grad, grad).sqrt().add_(group["eps"])
         parameter.addcdiv_(grad, spread, value=-lr)
 
 
@@ -189,13 +188,13 @@ class RMSprop(Optimizer):
     def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
         _count_step(state)
         grad, alpha = _with_decay(grad, parameter, group), group["alpha"]
-        square = _zeros_in(state, "square_avg", parameter)
+        square = _tensor_in(state, "square_avg", parameter)
         square.mul_(alpha).addcmul_(grad, grad, value=1 - alpha)
         if group["centered"]:
-            mean = _zeros_in(state, "grad_avg", parameter).lerp_(grad, 1 - alpha)
+            mean = _tensor_in(state, "grad_avg", parameter).lerp_(grad, 1 - alpha)
             square = square - mean * mean
         direction = grad / square.sqrt().add_(group["eps"])
         if group["momentum"]:
-            velocity = _zeros_in(state, "momentum_buffer", parameter)
+            velocity = _tensor_in(state, "momentum_buffer", parameter)
             direction = velocity.mul_(group["momentum"]).add_(direction)
         parameter.sub_(direction, alpha=group["lr"])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from plait import _C, _casts
+from plait import _C, _casts, _tracing
 from plait._casts import Sbps
 from plait._device import DeviceLike
 from plait._loading import Saved, load_into
@@ -61,6 +61,11 @@ class Module:
     forward: Callable[..., Any] = _missing_forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (tracer := _tracing.state.tracer) is not None:
+            return tracer.call_module(self, lambda: self._call(args, kwargs))
+        return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._hooks is None:
             return self.forward(*args, **kwargs)
         return self._hooks.around_forward(self, args, kwargs)
@@ -330,12 +335,19 @@ class Module:
 
     def to(
         self,
-        *args: DeviceLike | _C.dtype | Tensor | None,
+        *args: Any,
         device: DeviceLike | None = None,
         dtype: _C.dtype | None = None,
         non_blocking: bool = False,
-    ) -> Self:
-        """Moves the tensors to a device, or casts the floating ones, in place."""
+    ) -> Any:
+        """Moves the tensors to a device, or casts the floating ones, in place, and returns self.
+
+        In a graph, `to(GraphModule)` gives the module's settings, and `to(Module)` the module.
+        """
+        if len(args) == 1 and args[0] is Module:
+            return self
+        if len(args) == 1 and isinstance(args[0], type) and hasattr(args[0], "_of"):
+            return args[0]._of(self)
         wanted = parse_target("Module.to", args, device, dtype)
         if wanted is None:
             return self

@@ -1,0 +1,1 @@
+plait_layer(graph USES ops plan)

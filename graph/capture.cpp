@@ -1,0 +1,239 @@
+#include "graph/capture.h"
+
+#include <atomic>
+#include <bit>
+
+#include "core/error.h"
+#include "graph/precision.h"
+#include "worker/views.h"
+#include "worker/worker.h"
+
+namespace plait::graph {
+namespace {
+
+using Kind = plan::Step::Kind;
+
+/// Above any address that a process can map.
+constexpr uintptr_t kFirstAddress = uintptr_t{1} << 60;
+
+uint32_t next_trace() {
+  static std::atomic<uint32_t> count;
+  return ++count;
+}
+
+}  // namespace
+
+Capture::Capture(Worker& worker)
+    : worker_(worker), trace_(next_trace()), next_address_(kFirstAddress) {
+  if (this_thread.recorder != nullptr) {
+    fail("a graph cannot be called in another graph's build, at {}; call its modules instead",
+         worker.site());
+  }
+  this_thread.recorder = this;
+}
+
+Capture::~Capture() { stop(); }
+
+void Capture::stop() {
+  if (this_thread.recorder != this) return;
+  this_thread.recorder = nullptr;
+  this_thread.scope = "";
+  // In reverse, since the first to be met saw a shared history before any traced write.
+  for (auto before = before_.rbegin(); before != before_.rend(); ++before) {
+    TensorState& state = *before->tensor.operator->();
+    before->state.host_object = state.host_object;
+    state = before->state;
+    before->tensor.history() = before->history;
+    state.storage->version = before->version;
+    if (state.link) state.link->seen = before->seen;
+  }
+  before_.clear();
+  collected_.clear();
+}
+
+void Capture::meet(const Tensor& tensor) {
+  if (!met_.insert(tensor.operator->()).second) return;
+  ViewLink* link = tensor->link.get();
+  before_.push_back({tensor, *tensor.operator->(), tensor.history(), tensor->storage->version,
+                     link != nullptr ? link->seen : 0});
+  if (link == nullptr || link->shares_memory) {
+    assumptions_.push_back({tensor.watch(), tensor->storage.get(), tensor.view(), tensor.meta()});
+  }
+  // The trace's gradients are its own, and end at what existed before it.
+  tensor->grad_slot.reset();
+  if (std::exchange(tensor->edge, {}).node) tensor->requires_grad = false;
+  // A view is made again from its base, as it would be on a later call.
+  if (link != nullptr) link->seen = ~uint64_t{0};
+}
+
+std::shared_ptr<Storage> Capture::storage_for(int buffer) {
+  const int64_t nbytes = tape_.buffers[buffer].nbytes;
+  auto* address = std::bit_cast<std::byte*>(next_address_);
+  next_address_ += tape_.buffers[buffer].aligned_bytes() + plan::kAlignment;
+  auto storage = std::make_shared<Storage>(
+      worker_.allocator(), std::span(address, static_cast<size_t>(nbytes)), nullptr);
+  storage->trace = trace_;
+  buffers_[storage.get()] = buffer;
+  return storage;
+}
+
+std::shared_ptr<Storage> Capture::allocate(const Meta& meta, const View& region) {
+  const bool is_held = !meta.is_global() || meta.placement().contains(worker_.rank());
+  if (region.nbytes() >= int64_t{1} << 48) {
+    fail("out of memory: a {} tensor of shape {}, at {}, is more than any rank can hold",
+         meta.dtype(), meta.shape(), worker_.site());
+  }
+  tape_.buffers.push_back(
+      {.meta = meta, .shape = region.shape, .nbytes = is_held ? region.nbytes() : 0});
+  return storage_for(static_cast<int>(tape_.buffers.size()) - 1);
+}
+
+int Capture::buffer_of(const Tensor& tensor) {
+  const Storage* storage = tensor->storage.get();
+  // A dead storage of the trace may have left its address to a new variable.
+  const auto known = buffers_.find(storage);
+  if (known != buffers_.end() &&
+      (storage->trace != 0 || tape_.buffers[known->second].role == plan::Role::kVariable)) {
+    return known->second;
+  }
+  const int buffer = buffers_[storage] = static_cast<int>(tape_.buffers.size());
+  tape_.buffers.push_back({.role = plan::Role::kVariable,
+                           .name = text("captured-{}", variables_.size()),
+                           .site = worker_.site(),
+                           .meta = tensor.meta(),
+                           .shape = tensor.view().shape,
+                           .nbytes = storage->buffer.nbytes()});
+  variables_.push_back({buffer, tensor.alias()});
+  return buffer;
+}
+
+bool Capture::name_variable(const Tensor& tensor, const std::string& name) {
+  refresh(tensor);
+  if (tensor->storage->trace != 0) return false;
+  plan::Buffer& buffer = tape_.buffers[buffer_of(tensor)];
+  if (buffer.name.starts_with("captured-")) buffer.name = name;
+  return true;
+}
+
+plan::Operand Capture::operand(const Tensor& tensor, const View& view) {
+  plan::Operand operand{buffer_of(tensor), 0, view};
+  if (view.data != nullptr && view.numel() > 0) {
+    operand.offset = view.data - tensor->storage->buffer.data();
+  }
+  operand.view.data = nullptr;
+  // Outside the placement, a tensor of no dimensions has no element either.
+  if (!tensor.is_held_here() && view.ndim() == 0) operand.view = operand.view.expanded({0});
+  return operand;
+}
+
+Tensor Capture::add_input(const Meta& meta) {
+  Tensor input = Tensor::allocate(worker_, meta);
+  plan::Buffer& buffer = tape_.buffers[tape_.inputs.emplace_back(buffer_of(input))];
+  buffer.role = plan::Role::kInput;
+  buffer.name = text("input-{}", tape_.inputs.size() - 1);
+  return input;
+}
+
+void Capture::add_output(const Tensor& tensor) {
+  refresh(tensor);
+  const plan::Buffer& found = tape_.buffers[buffer_of(tensor)];
+  const bool fills_own_buffer = found.role == plan::Role::kChunk && found.meta == tensor.meta() &&
+                                tensor.logical_view().is_contiguous();
+  const int buffer = buffer_of(fills_own_buffer ? tensor : tensor.dense_copy());
+  tape_.buffers[tape_.outputs.emplace_back(buffer)].role = plan::Role::kOutput;
+}
+
+void Capture::enter_checkpoint() {
+  if (checkpoint_depth_++ == 0) tape_.checkpoints.push_back({this_thread.scope});
+}
+
+Tensors Capture::convert(const Op& op, std::span<const Tensor> inputs) {
+  if (!narrow_ || phase_ != Phase::kForward) return {inputs.begin(), inputs.end()};
+  return in_mixed_precision(op, inputs, *narrow_);
+}
+
+std::array<Scalar, 2> Capture::draw(const Generator& generator, bool is_global) {
+  const auto index = static_cast<int32_t>(tape_.draws.size());
+  tape_.draws.push_back({generator, is_global});
+  return {Scalar().in_slot(plan::seed_slot(index)), Scalar().in_slot(plan::offset_slot(index))};
+}
+
+Entry& Capture::append(Kind kind, const char* op, const Tensor& result) {
+  const bool is_checkpointed = checkpoint_depth_ > 0 && phase_ == Phase::kForward;
+  return tape_.entries.emplace_back(
+      Entry{.step = {.kind = kind, .op = op, .site = worker_.site()},
+            .runs_here = result.is_held_here(),
+            .placement = result.placement(),
+            .phase = phase_,
+            .checkpoint = is_checkpointed ? static_cast<int>(tape_.checkpoints.size()) - 1 : -1});
+}
+
+void Capture::name_results(const Entry& entry) {
+  for (const plan::Operand& written : entry.step.writes) {
+    plan::Buffer& buffer = tape_.buffers[written.buffer];
+    if (!buffer.name.empty()) continue;
+    buffer.module = this_thread.scope;
+    buffer.site = entry.step.site;
+    buffer.name = text("{}{}{}-{}", buffer.module, buffer.module.empty() ? "" : "-", entry.step.op,
+                       written.buffer);
+  }
+}
+
+void Capture::kernel(const Decision& decision, std::span<const Tensor> inputs,
+                     std::span<const Tensor> outputs, std::span<const Scalar> scalars) {
+  const Op& op = *decision.op;
+  Entry& entry = append(decision.holds_zeros ? Kind::kZero : Kind::kKernel, op.name, outputs[0]);
+  plan::Step& step = entry.step;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const View& view = inputs[i].view();
+    step.reads.push_back(
+        has(op.rule.meta_only, i)
+            ? plan::Operand{.view = {nullptr, view.dtype, view.shape, view.strides}}
+            : operand(inputs[i]));
+  }
+  for (const Tensor& output : outputs) step.writes.push_back(operand(output));
+  step.axes = decision.attrs.axes;
+  step.ints = decision.attrs.ints;
+  step.dtype = decision.attrs.dtype;
+  step.scalars.assign(scalars.begin(), scalars.end());
+  step.read_windows = decision.input_windows;
+  step.write_windows = decision.output_windows;
+  if (decision.is_global && this_thread.depth == 1) {
+    entry.digest = decision.digest;
+    for (Scalar scalar : scalars) {
+      if (scalar.slot() >= 0) continue;
+      entry.digest = mix(entry.digest, std::bit_cast<uint64_t>(scalar.as_double()));
+    }
+  }
+  name_results(entry);
+}
+
+void Capture::copy(const Tensor& source, const View& part, const Tensor& target) {
+  Entry& entry = append(Kind::kCopy, "copy", target);
+  entry.step.reads = {operand(source, part)};
+  entry.step.writes = {operand(target)};
+  name_results(entry);
+}
+
+void Capture::zero(const Tensor& target) {
+  Entry& entry = append(Kind::kZero, "zeros", target);
+  entry.step.writes = {operand(target)};
+  name_results(entry);
+}
+
+void Capture::transfer(std::span<const Transit> moves, const char* op, Reduction reduction) {
+  const boxing::Plan& first = *moves[0].plan;
+  Entry& entry = append(Kind::kTransfer, op, moves[0].source);
+  entry.runs_here = first.holds_source || first.holds_target;
+  entry.leaves_placement = first.source.placement() != first.target.placement();
+  entry.step.reduction = reduction;
+  for (const Transit& move : moves) {
+    entry.step.moves.push_back({move.plan->source, move.plan->target.layout()});
+    entry.step.reads.push_back(operand(move.source));
+    entry.step.writes.push_back(operand(move.target));
+    entry.digest = mix(entry.digest, move.plan->source.digest(), move.plan->target.digest());
+  }
+  name_results(entry);
+}
+
+}  // namespace plait::graph

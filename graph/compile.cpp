@@ -1,0 +1,184 @@
+#include "graph/compile.h"
+
+#include <sys/resource.h>
+#include <sys/sysinfo.h>
+
+#include <set>
+
+#include "core/error.h"
+#include "graph/report.h"
+#include "plan/validate.h"
+#include "worker/claims.h"
+
+namespace plait::graph {
+namespace {
+
+constexpr const char* kName = "the compiling of a graph";
+
+/// The ranks that hold any of its tensors; no placement if this rank is not among them.
+Placement ranks_of(const Tape& tape, int rank) {
+  std::set<int> ranks;
+  std::set<Digest> seen;
+  for (const plan::Buffer& buffer : tape.buffers) {
+    const Placement& placement = buffer.meta.placement();
+    if (!placement || !seen.insert(placement.digest()).second) continue;
+    ranks.insert(placement.ranks().begin(), placement.ranks().end());
+  }
+  if (!ranks.contains(rank)) return {};
+  return {DeviceType::kCpu, {ranks.begin(), ranks.end()}, {std::ssize(ranks)}};
+}
+
+/// Returns the graph's digest, or finds by bisection the first step on which ranks differ.
+Digest agree_on_steps(Worker& worker, const Tape& tape, const Placement& group) {
+  std::vector<const Entry*> steps;
+  std::vector<Digest> prefixes{0};
+  for (const Entry& entry : tape.entries) {
+    if (entry.digest == 0) continue;
+    steps.push_back(&entry);
+    prefixes.push_back(mix(prefixes.back(), entry.digest));
+  }
+  if (!group) return prefixes.back();
+  const auto agree_up_to = [&](size_t count) {
+    const Digest mine = count < prefixes.size() ? prefixes[count] : ~prefixes.back();
+    return std::ranges::count(gather_claims(worker, kName, group, mine), mine) == group.size();
+  };
+  if (agree_up_to(prefixes.size())) return prefixes.back();
+
+  size_t same = 0,
+         different = std::ranges::max(gather_claims(worker, kName, group, prefixes.size()));
+  while (different - same > 1) {
+    const size_t middle = (same + different) / 2;
+    (agree_up_to(middle) ? same : different) = middle;
+  }
+  std::string mine = "has no more ops";
+  if (same < steps.size()) {
+    const plan::Step& step = steps[same]->step;
+    mine = text("{}  {}  {}", step.site, step.op, tape.buffers[step.writes[0].buffer].meta);
+    for (Scalar scalar : step.scalars) {
+      if (scalar.slot() < 0) mine += text("  {}", scalar.as_double());
+    }
+  }
+  std::vector<std::string> entries;
+  for (const Words& words : gather_claims(worker, kName, group, Words(mine))) {
+    entries.push_back(words.str());
+  }
+  fail<ConsistencyError>("ranks compiled different graphs, which first differ here:{}",
+                         table_by_rank(group.ranks(), entries));
+}
+
+plan::Fragment own_part(Tape& tape, int rank) {
+  plan::Fragment fragment{.rank = rank,
+                          .buffers = std::move(tape.buffers),
+                          .inputs = tape.inputs,
+                          .outputs = tape.outputs};
+  std::set<int> own_checkpoints;
+  for (Entry& entry : tape.entries) {
+    for (const plan::Operand& written : entry.step.writes) {
+      fragment.buffers[written.buffer].is_written = true;
+    }
+    if (!entry.runs_here) continue;
+    const int index = static_cast<int>(fragment.steps.size());
+    entry.for_each_operand([&](const plan::Operand& operand, bool) {
+      plan::Buffer& buffer = fragment.buffers[operand.buffer];
+      if (!buffer.is_used()) buffer.first = index;
+      buffer.end = index + 1;
+    });
+    if (entry.phase != Phase::kUpdate) fragment.update_start = index + 1;
+    if (entry.checkpoint >= 0 && entry.micro_batch == 0) own_checkpoints.insert(entry.checkpoint);
+    fragment.steps.push_back(std::move(entry.step));
+  }
+  for (int index : own_checkpoints) fragment.checkpoints.push_back(tape.checkpoints[index]);
+  return fragment;
+}
+
+std::vector<plan::Message> messages_of(Worker& worker, const plan::Fragment& fragment) {
+  std::vector<plan::Message> messages;
+  int64_t round = 0;
+  for (const plan::Step& step : fragment.steps) {
+    std::vector<plan::Message> swaps;
+    for (const auto& [source, target] : step.moves) {
+      const PlanPtr plan = worker.decisions().plan(source, target);
+      const auto bytes = [&](const Region& block) {
+        return block.numel() * size_of(plan->source.dtype());
+      };
+      for (const auto& [peer, block] : plan->sends)
+        messages.push_back({round, peer, 1, bytes(block)});
+      for (const auto& one : plan->arrivals)
+        messages.push_back({round, one.peer, 0, bytes(one.block)});
+      for (const auto& [peer, share] : plan->shares) {
+        swaps.push_back({round + 1, peer, 1, bytes(plan->wanted)});
+        swaps.push_back({round + 1, peer, 0, bytes(share)});
+      }
+    }
+    messages.insert(messages.end(), swaps.begin(), swaps.end());
+    round += 2;
+  }
+  return messages;
+}
+
+void validate_together(Worker& worker, const plan::Fragment& fragment, const Placement& group) {
+  const std::vector<plan::Message> mine = messages_of(worker, fragment);
+  const std::vector<size_t> counts = gather_claims(worker, kName, group, mine.size());
+  const size_t most = std::ranges::max(counts);
+  std::vector<plan::Message> all(most * group.size());
+  std::ranges::copy(mine, all.data() + most * group.index_of(worker.rank()));
+  gather_bytes(worker, kName, group, std::as_writable_bytes(std::span(all)));
+  std::vector<std::vector<plan::Message>> by_rank;
+  for (size_t i = 0; i < counts.size(); ++i) {
+    by_rank.emplace_back(all.data() + most * i, all.data() + most * i + counts[i]);
+  }
+  plan::validate_messages(group.ranks(), by_rank);
+}
+
+/// The most that this process could hold, were it alone on its machine.
+int64_t memory_limit() {
+  struct sysinfo machine {};
+  sysinfo(&machine);
+  rlimit process{};
+  getrlimit(RLIMIT_AS, &process);
+  return static_cast<int64_t>(std::min<uint64_t>(
+      (machine.totalram + machine.totalswap) * machine.mem_unit, process.rlim_cur));
+}
+
+void check_that_it_fits(Worker& worker, const plan::Fragment& fragment, const Placement& group) {
+  struct Need {
+    int64_t total, limit;
+    Words largest;
+  };
+  const Need mine{report_memory(fragment).total(), memory_limit(),
+                  Words(largest_buffers(fragment))};
+  const std::vector<Need> all =
+      group ? gather_claims(worker, kName, group, mine) : std::vector{mine};
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (all[i].total <= all[i].limit) continue;
+    fail(
+        "out of memory: the graph needs {} on rank {}, which can hold {}. Its largest tensors are "
+        "{}. Use micro-batches, activation checkpointing or ZeRO, or split them over more ranks",
+        spell_bytes(all[i].total), group ? group.ranks()[i] : worker.rank(),
+        spell_bytes(all[i].limit), all[i].largest);
+  }
+}
+
+}  // namespace
+
+plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes) {
+  const Placement group = ranks_of(tape, worker.rank());
+  const Digest digest = agree_on_steps(worker, tape, group);
+  // An accumulator's zeroing was recorded where it was first needed.
+  std::ranges::stable_partition(tape.entries,
+                                [](const Entry& entry) { return entry.phase == Phase::kPrologue; });
+  if (passes.drop_dead_steps) drop_dead_steps(tape);
+  if (passes.recompute) recompute_checkpoints(tape);
+  if (passes.interleave_stages) interleave_stages(tape);
+
+  plan::Fragment fragment = own_part(tape, worker.rank());
+  fragment.digest = digest;
+  if (passes.work_in_place) work_in_place(fragment);
+  place_in_chunk(fragment, passes.reuse_memory);
+  plan::validate_memory(fragment);
+  if (group) validate_together(worker, fragment, group);
+  check_that_it_fits(worker, fragment, group);
+  return fragment;
+}
+
+}  // namespace plait::graph

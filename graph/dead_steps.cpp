@@ -1,0 +1,24 @@
+#include "graph/passes.h"
+
+namespace plait::graph {
+
+void drop_dead_steps(Tape& tape) {
+  std::vector<bool> is_needed;
+  is_needed.reserve(tape.buffers.size());
+  for (const plan::Buffer& buffer : tape.buffers) {
+    is_needed.push_back(buffer.role != plan::Role::kChunk);
+  }
+  std::vector<Entry> kept;
+  for (auto entry = tape.entries.rbegin(); entry != tape.entries.rend(); ++entry) {
+    // Another rank may need a transfer that this one does not, as inside a custom op.
+    bool is_live = entry->step.kind == plan::Step::Kind::kTransfer;
+    for (const plan::Operand& written : entry->step.writes) is_live |= is_needed[written.buffer];
+    if (!is_live) continue;
+    entry->for_each_operand(
+        [&](const plan::Operand& used, bool) { is_needed[used.buffer] = true; });
+    kept.push_back(std::move(*entry));
+  }
+  tape.entries.assign(std::make_move_iterator(kept.rbegin()), std::make_move_iterator(kept.rend()));
+}
+
+}  // namespace plait::graph

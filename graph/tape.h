@@ -1,0 +1,54 @@
+#pragma once
+
+// What a trace records, and what the passes rewrite. Every rank has the steps of all global
+// tensors, also those that it takes no part in, so a pass makes the same choices on all of them.
+
+#include "plan/fragment.h"
+#include "worker/generator.h"
+
+namespace plait::graph {
+
+enum class Phase : uint8_t { kPrologue, kForward, kBackward, kEpilogue, kUpdate };
+
+struct Entry {
+  plan::Step step;
+  bool runs_here = true;
+  /// Null for local tensors. For a transfer, that of its source.
+  Placement placement;
+  bool leaves_placement = false;
+  Phase phase = Phase::kForward;
+  int micro_batch = 0;
+  /// An index into the tape's checkpoints, or -1.
+  int checkpoint = -1;
+  /// Zero unless all ranks must have this very step.
+  Digest digest = 0;
+
+  template <class Visit>
+  void for_each_operand(Visit visit) {
+    for (auto* operands : {&step.reads, &step.writes}) {
+      for (plan::Operand& operand : *operands) {
+        if (operand.buffer != plan::kNoBuffer) visit(operand, operands == &step.writes);
+      }
+    }
+  }
+};
+
+struct Draw {
+  Generator generator;
+  bool is_global;
+};
+
+struct Tape {
+  std::vector<plan::Buffer> buffers;
+  std::vector<Entry> entries;
+  std::vector<int> inputs, outputs;
+  std::vector<plan::Checkpoint> checkpoints;
+  std::vector<Draw> draws;
+
+  int add_buffer_like(int buffer) {
+    buffers.push_back(plan::Buffer(buffers[buffer]));
+    return static_cast<int>(buffers.size()) - 1;
+  }
+};
+
+}  // namespace plait::graph

@@ -1,0 +1,110 @@
+#pragma once
+
+// A rank's part of a compiled graph, as plain data.
+
+#include <string>
+#include <vector>
+
+#include "core/meta.h"
+#include "core/site.h"
+#include "core/view.h"
+
+namespace plait::plan {
+
+inline constexpr int kNoBuffer = -1;
+inline constexpr int64_t kAlignment = 64;
+
+enum class Role : uint8_t {
+  kChunk,        ///< Shares the chunk with others that are live at other steps.
+  kAccumulator,  ///< Sums a gradient over the micro-batches.
+  kInput,
+  kOutput,  ///< New for each run.
+  kVariable
+};
+
+struct Buffer {
+  Role role = Role::kChunk;
+  std::string name;
+  /// The path of the module that made it, and the user's line.
+  std::string module;
+  const Site* site = nullptr;
+  /// Of the whole tensor, and the shape of this rank's region.
+  Meta meta;
+  Dims shape;
+  int64_t nbytes = 0;
+  /// By any rank, since all of them count the writes to a global tensor.
+  bool is_written = false;
+  /// It is used by the steps from `first` up to, but not including, `end`.
+  int first = 0, end = 0;
+  /// The buffer whose memory it takes over as that one dies, or else its place in the chunk.
+  int in_place_of = kNoBuffer;
+  int64_t offset = 0;
+
+  bool is_used() const { return first < end; }
+  int64_t aligned_bytes() const { return (nbytes + kAlignment - 1) / kAlignment * kAlignment; }
+};
+
+/// A view whose address is an offset into a buffer. With no buffer, its data is not used.
+struct Operand {
+  int buffer = kNoBuffer;
+  int64_t offset = 0;
+  View view;
+};
+
+/// Run-time scalars come from one table. The host gives numbers, such as a learning rate, and each
+/// random draw gives a seed and an offset.
+constexpr int32_t number_slot(int32_t index) { return 3 * index; }
+constexpr int32_t seed_slot(int32_t draw) { return 3 * draw + 1; }
+constexpr int32_t offset_slot(int32_t draw) { return 3 * draw + 2; }
+constexpr bool is_drawn(int32_t slot) { return slot >= 0 && slot % 3 != 0; }
+
+struct Step {
+  enum class Kind : uint8_t { kKernel, kCopy, kZero, kTransfer };
+  struct Move {
+    Meta source;
+    Layout target;
+  };
+
+  Kind kind = Kind::kKernel;
+  /// The op's name, or for a transfer that of the call that needed it. It lives for ever.
+  const char* op = "";
+  const Site* site = nullptr;
+  std::vector<Operand> reads, writes;
+
+  // Of a kernel.
+  Dims axes, ints;
+  DType dtype = DType::kFloat32;
+  std::vector<Scalar> scalars;
+  std::vector<Window> read_windows, write_windows;
+
+  // Of a transfer, which has a move for each read and write.
+  std::vector<Move> moves;
+  Reduction reduction = Reduction::kSum;
+};
+
+/// A part of the forward pass that is computed again in the backward pass.
+struct Checkpoint {
+  std::string module;
+  std::vector<int> kept;
+};
+
+struct Fragment {
+  int rank = 0;
+  /// The same on all ranks.
+  Digest digest = 0;
+  std::vector<Buffer> buffers;
+  std::vector<Step> steps;
+  std::vector<int> inputs, outputs;
+  /// The steps from here on update the variables; the host may skip them after an overflow.
+  int update_start = 0;
+  int64_t chunk_bytes = 0;
+  std::vector<Checkpoint> checkpoints;
+
+  /// The buffer that owns the memory of `buffer`.
+  int block_of(int buffer) const {
+    while (buffers[buffer].in_place_of != kNoBuffer) buffer = buffers[buffer].in_place_of;
+    return buffer;
+  }
+};
+
+}  // namespace plait::plan

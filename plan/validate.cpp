@@ -1,0 +1,143 @@
+#include "plan/validate.h"
+
+#include <deque>
+#include <map>
+
+#include "core/error.h"
+
+namespace plait::plan {
+namespace {
+
+void validate_access(const Fragment& fragment, int step, const Operand& operand) {
+  if (operand.buffer == kNoBuffer) return;
+  if (operand.buffer < 0 || operand.buffer >= std::ssize(fragment.buffers)) {
+    fail("invalid plan: step {} uses buffer {}, which does not exist", step, operand.buffer);
+  }
+  const Buffer& buffer = fragment.buffers[operand.buffer];
+  const auto [first, end] = extent_of(operand.view);
+  if (first < end && (operand.offset + first < 0 || operand.offset + end > buffer.nbytes)) {
+    fail("invalid plan: step {} reaches outside {}", step, buffer.name);
+  }
+  if (step < buffer.first || step >= buffer.end) {
+    fail("invalid plan: step {} uses {} outside its lifetime", step, buffer.name);
+  }
+}
+
+/// A buffer takes another's memory only in the step at which that one dies, and only one does.
+void validate_handovers(const Fragment& fragment) {
+  std::vector<bool> is_taken(fragment.buffers.size());
+  for (int index = 0; index < std::ssize(fragment.buffers); ++index) {
+    const Buffer& buffer = fragment.buffers[index];
+    const int earlier = buffer.in_place_of;
+    if (earlier == kNoBuffer) continue;
+    if (earlier < 0 || earlier >= std::ssize(fragment.buffers) || is_taken[earlier] ||
+        fragment.buffers[earlier].first >= buffer.first ||
+        fragment.buffers[earlier].end > buffer.first + 1 ||
+        fragment.buffers[earlier].nbytes < buffer.nbytes) {
+      fail("invalid plan: {} takes over memory that is too small or still in use", buffer.name);
+    }
+    is_taken[earlier] = true;
+  }
+}
+
+void validate_chunk(const Fragment& fragment) {
+  std::map<int, int> end_of_block;
+  for (int index = 0; index < std::ssize(fragment.buffers); ++index) {
+    const Buffer& buffer = fragment.buffers[index];
+    const int block = fragment.block_of(index);
+    if (fragment.buffers[block].role != Role::kChunk || !buffer.is_used()) continue;
+    if (buffer.nbytes > 0) end_of_block[block] = std::max(end_of_block[block], buffer.end);
+  }
+  // Sweeps through time, with the live blocks by address. At each step the ends come first.
+  std::vector<std::tuple<int, bool, int>> events;
+  for (const auto& [block, end] : end_of_block) {
+    events.emplace_back(fragment.buffers[block].first, true, block);
+    events.emplace_back(end, false, block);
+  }
+  std::ranges::sort(events);
+  std::map<int64_t, const Buffer*> live;
+  for (const auto& [step, starts, block] : events) {
+    const Buffer& buffer = fragment.buffers[block];
+    if (!starts) {
+      live.erase(buffer.offset);
+      continue;
+    }
+    const int64_t end = buffer.offset + buffer.nbytes;
+    if (buffer.offset < 0 || buffer.offset % kAlignment != 0 || end > fragment.chunk_bytes) {
+      fail("invalid plan: {} does not lie within the chunk", buffer.name);
+    }
+    if (const auto above = live.lower_bound(end); above != live.begin()) {
+      const Buffer& below = *std::prev(above)->second;
+      if (below.offset + below.nbytes > buffer.offset) {
+        fail("invalid plan: {} and {} overlap at step {}", buffer.name, below.name, step);
+      }
+    }
+    live[buffer.offset] = &buffer;
+  }
+}
+
+/// The rounds of one rank, played against the others'.
+struct Player {
+  std::span<const Message> left;
+  /// The sizes of this round's unmatched messages, by peer and direction.
+  std::map<std::pair<int, bool>, std::deque<int64_t>> open;
+
+  void start_round() {
+    for (const int64_t round = left[0].round; !left.empty() && left[0].round == round;) {
+      open[{left[0].peer, left[0].is_send != 0}].push_back(left[0].nbytes);
+      left = left.subspan(1);
+    }
+  }
+};
+
+}  // namespace
+
+void validate_memory(const Fragment& fragment) {
+  for (int index = 0; index < std::ssize(fragment.steps); ++index) {
+    const Step& step = fragment.steps[index];
+    for (const Operand& operand : step.reads) validate_access(fragment, index, operand);
+    for (const Operand& operand : step.writes) validate_access(fragment, index, operand);
+  }
+  validate_handovers(fragment);
+  validate_chunk(fragment);
+}
+
+void validate_messages(std::span<const int> ranks, std::span<const std::vector<Message>> messages) {
+  std::map<int, Player> players;
+  for (size_t i = 0; i < ranks.size(); ++i) players[ranks[i]].left = messages[i];
+  std::vector<int> ready(ranks.begin(), ranks.end());
+  while (!ready.empty()) {
+    const int rank = ready.back();
+    ready.pop_back();
+    Player& me = players[rank];
+    if (!me.open.empty() || me.left.empty()) continue;
+    me.start_round();
+    for (auto mine = me.open.begin(); mine != me.open.end();) {
+      const auto [peer, is_send] = mine->first;
+      if (!players.contains(peer) || peer == rank) {
+        fail("invalid plan: rank {} has a message for {}, which is not a peer", rank, peer);
+      }
+      auto& theirs = players[peer].open;
+      const auto match = theirs.find({rank, !is_send});
+      while (match != theirs.end() && !match->second.empty() && !mine->second.empty()) {
+        if (match->second.front() != mine->second.front()) {
+          fail("invalid plan: ranks {} and {} disagree on the size of a message", rank, peer);
+        }
+        match->second.pop_front();
+        mine->second.pop_front();
+      }
+      if (match != theirs.end() && match->second.empty()) theirs.erase(match);
+      if (theirs.empty()) ready.push_back(peer);
+      mine = mine->second.empty() ? me.open.erase(mine) : std::next(mine);
+    }
+    ready.push_back(rank);
+  }
+  for (const auto& [rank, player] : players) {
+    if (player.open.empty()) continue;
+    const auto [peer, is_send] = player.open.begin()->first;
+    fail("invalid plan: rank {} would wait for ever to {} rank {}", rank,
+         is_send ? "send to" : "receive from", peer);
+  }
+}
+
+}  // namespace plait::plan

@@ -1,0 +1,37 @@
+"""What eager code needs to know of a graph that is being traced on this thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from plait.nn.graph._tracer import Tracer
+
+
+class _State(threading.local):
+    tracer: Tracer | None = None
+
+
+state = _State()
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Tensors that are made here are real, and a graph keeps them from call to call."""
+    tracer, state.tracer = state.tracer, None
+    if tracer is not None:
+        tracer.capture.pause(True)
+    try:
+        yield
+    finally:
+        state.tracer = tracer
+        if tracer is not None:
+            tracer.capture.pause(False)
+
+
+def first_update() -> Any:
+    """True. In a graph, whose update is traced once, a number that is true in the first one."""
+    return True if state.tracer is None else state.tracer.first_update()

@@ -1,0 +1,7 @@
+"""Graphs: a model or a whole training step, compiled once and run without Python."""
+
+from plait.nn.graph._config import GraphConfig, GraphModule
+from plait.nn.graph._graph import Graph
+from plait.nn.graph._report import MemoryReport, PlannedTensor
+
+__all__ = ["Graph", "GraphConfig", "GraphModule", "MemoryReport", "PlannedTensor"]

@@ -1,0 +1,107 @@
+"""The settings of a graph, and of each module in it."""
+
+from __future__ import annotations
+
+import weakref
+from typing import ClassVar
+
+from plait import _C
+from plait.nn.modules.module import Module
+
+_PASSES = (
+    "bucket_gradients",
+    "drop_dead_steps",
+    "interleave_stages",
+    "recompute",
+    "reuse_memory",
+    "work_in_place",
+)
+
+
+class GraphConfig:
+    """`graph.config`. Set it before the graph's first call."""
+
+    def __init__(self) -> None:
+        self.training = False
+        self.narrow_dtype: _C.dtype | None = None
+        self.micro_batches = 1
+        self.zero_stage = 0
+        self.zero_min_size = 0
+        self.disabled_passes: frozenset[str] = frozenset()
+        self._modules: weakref.WeakKeyDictionary[Module, GraphModule] = weakref.WeakKeyDictionary()
+        self._is_fixed = False
+
+    def _check_open(self, what: str) -> None:
+        if self._is_fixed:
+            raise AssertionError(f"{what} must come before the graph's first call")
+
+    def enable_amp(self, mode: bool = True, *, dtype: _C.dtype = _C.dtype.float16) -> None:
+        """Runs products, convolutions and attention in `dtype`. The weights stay float32."""
+        self._check_open("enable_amp")
+        if dtype not in (_C.dtype.float16, _C.dtype.bfloat16):
+            raise AssertionError(f"enable_amp: dtype must be float16 or bfloat16, not {dtype}")
+        self.narrow_dtype = dtype if mode else None
+
+    def set_gradient_accumulation_steps(self, value: int) -> None:
+        """Cuts each input along its first axis into `value` micro-batches, for one update."""
+        self._check_open("set_gradient_accumulation_steps")
+        if not isinstance(value, int) or value < 1:
+            raise AssertionError(f"the number of micro-batches must be at least 1, not {value!r}")
+        self.micro_batches = value
+
+    def enable_zero(
+        self,
+        mode: bool = True,
+        *,
+        stage: int = 2,
+        shard_min_size: int = 1024,
+        shard_restore_level: int = 1,
+    ) -> None:
+        """Splits broadcast parameters of at least `shard_min_size` elements, and their state.
+
+        Stage 1 gathers each once a call. Stage 2 also splits each gradient as soon as it is made.
+        Stage 3 gathers a parameter only where it is used. `shard_restore_level` changes nothing.
+        """
+        self._check_open("enable_zero")
+        if stage not in (1, 2, 3) or shard_min_size < 1 or shard_restore_level not in (0, 1, 2):
+            raise AssertionError(
+                "enable_zero: stage is 1 to 3, shard_min_size positive and shard_restore_level 0 to "
+                f"2, but they are {stage}, {shard_min_size} and {shard_restore_level}"
+            )
+        self.zero_stage, self.zero_min_size = stage if mode else 0, shard_min_size
+
+    def disable_passes(self, *names: str) -> None:
+        """Switches passes of the compiler off. That costs time or memory, and changes no result."""
+        self._check_open("disable_passes")
+        if unknown := set(names) - set(_PASSES):
+            raise ValueError(f"there is no pass {min(unknown)!r}; there are {', '.join(_PASSES)}")
+        self.disabled_passes |= set(names)
+
+    def _hint(self, mode: bool = True) -> None:
+        """A hint that OneFlow's programs give. It changes nothing."""
+
+    allow_fuse_model_update_ops = allow_fuse_add_to_output = allow_fuse_cast_scale = _hint
+
+
+class GraphModule:
+    """A module's settings in a graph: `self.block.to(GraphModule)`."""
+
+    # A module may be in several graphs. These are the settings of the one it was just reached from.
+    _reached_from: ClassVar[weakref.ref[GraphConfig] | None] = None
+
+    def __init__(self) -> None:
+        self.activation_checkpointing = False
+        """Whether the backward pass computes the module's activations again, to save memory."""
+        self.stage_id: int | None = None
+        self.stage_placement: _C.placement | None = None
+
+    def set_stage(self, stage_id: int | None = None, placement: _C.placement | None = None) -> None:
+        """Notes the module's pipeline stage. The schedule follows the tensors' own placements."""
+        self.stage_id, self.stage_placement = stage_id, placement
+
+    @classmethod
+    def _of(cls, module: Module) -> GraphModule:
+        config = cls._reached_from and cls._reached_from()
+        if config is None:
+            raise AttributeError("to(GraphModule) is for a graph's module: graph.m.to(GraphModule)")
+        return config._modules.setdefault(module, cls())

@@ -1,0 +1,40 @@
+"""Where the memory of a compiled graph goes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from plait import _C
+
+_EVERY_DETAIL = 3
+
+
+class PlannedTensor(NamedTuple):
+    """This rank's region of a tensor in a plan."""
+
+    name: str
+    role: str
+    """One of chunk, accumulator, input, output and variable."""
+    nbytes: int
+    shape: tuple[int, ...]
+    dtype: _C.dtype
+    first: int
+    end: int
+    """It is live at the steps from `first` up to, but not including, `end`."""
+    offset: int
+    """In the chunk."""
+    inplaced: bool
+    line: str
+
+
+class MemoryReport:
+    """The bytes that one call of a graph holds on this rank. It prints as the memory log."""
+
+    def __init__(self, graph: str, executor: _C.Executor) -> None:
+        self.chunk, self.unreused, self.variables, self.lower_bound = executor.memory()
+        self.total = self.chunk + self.unreused + self.variables
+        self.tensors = [PlannedTensor(*fields) for fields in executor.tensors()]
+        self._log = executor.memory_log(graph, _EVERY_DETAIL)
+
+    def __str__(self) -> str:
+        return "\n".join(self._log)

@@ -1,0 +1,77 @@
+"""A graph's state dict: its modules' state dicts, and flat entries for what training adds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from plait import _C
+from plait._ops.creation import full
+from plait._tensor import Tensor
+from plait.amp import GradScaler
+from plait.nn.graph._plan import Parts
+from plait.nn.graph._update import STATE_NAMES
+from plait.optim.optimizer import _restored
+from plait.sbp import broadcast
+
+STEP_KEY = "System-Train-TrainStep"
+_SCALER_PREFIX = "System-Train-DynamicLossScale-"
+_UPDATES_KEY = "System-Train-UpdateStep"
+
+
+def training_state(parts: Parts, calls: int) -> dict[str, Tensor]:
+    is_global = any(parameter.is_global for parameter in parts.trained())
+    layout: Any = {"placement": _C.placement.all("cpu"), "sbp": broadcast} if is_global else {}
+    entries = {STEP_KEY: full((1,), calls, **layout)}
+    names = {id(tensor): name for name, tensor in parts.named_tensors()}
+    updates = 0
+    for optimizer in parts.optimizers:
+        for parameter, state in optimizer.state.items():
+            updates = max(updates, state.get("step", 0))
+            for name, value in state.items():
+                if isinstance(value, Tensor):
+                    key = f"{names[id(parameter)]}-{STATE_NAMES.get(name, name)}"
+                    entries[key] = value.detach()
+    # Skipped and eager steps part the optimizers' count from that of the calls.
+    if updates not in (0, calls):
+        entries[_UPDATES_KEY] = full((1,), updates, **layout)
+    if isinstance(parts.scaler, GradScaler):
+        for name, value in parts.scaler.state_dict().items():
+            entries[_SCALER_PREFIX + name] = full((1,), value, dtype=_C.dtype.float64, **layout)
+    return entries
+
+
+def load(parts: Parts, saved: Mapping[str, Any], strict: bool) -> int:
+    """Returns the count of calls."""
+    flat = {key: value for key, value in saved.items() if key not in parts.modules}
+    calls = int(flat.pop(STEP_KEY).item()) if STEP_KEY in flat else 0
+    updates = int(flat.pop(_UPDATES_KEY).item()) if _UPDATES_KEY in flat else calls
+    scaler = {
+        key.removeprefix(_SCALER_PREFIX): flat.pop(key).item()
+        for key in list(flat)
+        if key.startswith(_SCALER_PREFIX)
+    }
+
+    tensors = dict(parts.named_tensors())
+    owners = {id(p): optimizer for optimizer in parts.optimizers for p in optimizer._parameters()}
+    own_names = {short: name for name, short in STATE_NAMES.items()}
+    states, unknown = [], []
+    for key, value in flat.items():
+        owner, _, short = key.rpartition("-")
+        if owner in tensors and id(tensors[owner]) in owners:
+            name = own_names.get(short, short)
+            states.append((tensors[owner], name, _restored(key, value, tensors[owner])))
+        elif owner not in tensors:
+            unknown.append(key)
+    missing = [name for name in parts.modules if name not in saved]
+    if strict and (missing or unknown):
+        raise RuntimeError(f"load_state_dict: missing modules {missing}, unexpected keys {unknown}")
+
+    for name, module in parts.modules.items():
+        if name in saved:
+            module.load_state_dict(saved[name], strict)
+    for parameter, name, value in states:
+        owners[id(parameter)].state[parameter].update({name: value, "step": updates})
+    if scaler and isinstance(parts.scaler, GradScaler):
+        parts.scaler.load_state_dict(scaler)
+    return calls

@@ -1,0 +1,58 @@
+"""No option of a graph, and no pass, changes the losses of eager training on one rank."""
+
+import functools
+import itertools
+
+from numpy.testing import assert_allclose
+
+from support.graph_training import eager_losses, graph_losses
+from support.on_ranks import as_test, scenario
+
+EXACT = ["dp", "tp", "pp", "accumulate", "checkpoint", "zero1", "zero2", "zero3"]
+PASSES = [
+    "bucket_gradients",
+    "drop_dead_steps",
+    "interleave_stages",
+    "recompute",
+    "reuse_memory",
+    "work_in_place",
+]
+expected_losses = functools.cache(eager_losses)
+
+
+def check(*options, disabled=(), tolerance=1e-4):
+    expected = expected_losses(4 if "accumulate" in options else 1)
+    assert_allclose(graph_losses(options, disabled), expected, tolerance, err_msg=str(options))
+
+
+@scenario(4)
+def each_option_alone_and_every_pair():
+    check()
+    for option in EXACT:
+        check(option)
+    for first, second in itertools.combinations(EXACT, 2):
+        if not first.startswith("zero"):
+            check(first, second)
+
+
+@scenario(4)
+def each_pass_switched_off():
+    for name in PASSES:
+        check("pp", "zero2", "accumulate", "checkpoint", disabled=[name])
+
+
+@scenario(4)
+def mixed_precision_with_each_option():
+    for dtype in ("float16", "bfloat16"):
+        check(dtype, tolerance=0.02)
+    for option in EXACT:
+        check("float16", option, tolerance=0.02)
+
+
+@scenario(8)
+def data_tensor_and_pipeline_parallelism_together():
+    check("dp", "tp", "pp", "accumulate")
+    check("dp", "tp", "pp", "accumulate", "checkpoint", "zero3")
+
+
+test_scenario = as_test(__file__)

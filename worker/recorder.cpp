@@ -1,0 +1,41 @@
+#include "worker/recorder.h"
+
+#include "core/error.h"
+#include "kernels/elementwise.h"
+#include "worker/thread_state.h"
+#include "worker/worker.h"
+
+namespace plait {
+
+void copy_region(const Tensor& source, const View& part, const Tensor& target) {
+  if (this_thread.recorder != nullptr) return this_thread.recorder->copy(source, part, target);
+  if (target.is_held_here() && !same_elements(part, target.view())) {
+    kernels::copy(target.worker().stream(), part, target.view());
+  }
+}
+
+void zero_region(const Tensor& target) {
+  if (this_thread.recorder != nullptr) return this_thread.recorder->zero(target);
+  if (target.is_held_here()) kernels::fill(target.worker().stream(), 0, target.view());
+}
+
+void transfer(std::span<Transit> moves, const char* op, Reduction reduction) {
+  if (this_thread.recorder != nullptr) return this_thread.recorder->transfer(moves, op, reduction);
+  SmallVector<boxing::Move, 1> regions;
+  for (const Transit& move : moves) {
+    regions.push_back({move.plan, move.source.view(), move.target.view(), move.id});
+  }
+  moves[0].source.worker().transfer(regions, op, reduction);
+  for (size_t i = 0; i < moves.size(); ++i) moves[i].id = regions[i].id;
+}
+
+void check_not_tracing(const char* op) {
+  if (this_thread.recorder == nullptr) return;
+  fail(
+      "{} cannot be used in a graph's build, at {}: tensors there have no values yet, so nothing "
+      "may read one, have a shape that depends on one, or make a local one global. Do it outside "
+      "the graph",
+      op, this_thread.recorder->worker().site());
+}
+
+}  // namespace plait

@@ -1,0 +1,52 @@
+#pragma once
+
+// All the work on tensor memory goes through a kernel call or one of the three functions here.
+// While a graph is traced it is recorded and not done; everything above it runs as it always does.
+
+#include "worker/decision.h"
+#include "worker/generator.h"
+
+namespace plait {
+
+/// A tensor on its way to another layout.
+struct Transit {
+  const boxing::Plan* plan;
+  Tensor source, target;
+  /// The source's. A receiver from outside its placement gets the value part filled in.
+  TensorId id;
+};
+
+/// Copies `part`, which lies in the memory of `source`, to this rank's region of `target`.
+void copy_region(const Tensor& source, const View& part, const Tensor& target);
+void zero_region(const Tensor& target);
+/// Moves of one kind within one group, as one transfer.
+void transfer(std::span<Transit> moves, const char* op, Reduction reduction = Reduction::kSum);
+
+/// An Error, with the user's line, if a graph is being traced.
+void check_not_tracing(const char* op);
+
+/// Every rank is told of every piece of work on a global tensor, whether it takes part or not.
+class Recorder {
+ public:
+  virtual ~Recorder() = default;
+
+  virtual Worker& worker() const = 0;
+  /// Tells this trace from all others; never zero.
+  virtual uint32_t trace() const = 0;
+  /// Addresses with no memory behind them.
+  virtual std::shared_ptr<Storage> allocate(const Meta& meta, const View& region) = 0;
+  /// A tensor from before the trace is about to be used.
+  virtual void meet(const Tensor& tensor) = 0;
+  /// The inputs in the dtypes that mixed precision wants for this op.
+  virtual Tensors convert(const Op& op, std::span<const Tensor> inputs) = 0;
+  /// The seed and offset that the generator will give when the graph runs.
+  virtual std::array<Scalar, 2> draw(const Generator& generator, bool is_global) = 0;
+
+  virtual void kernel(const Decision& decision, std::span<const Tensor> inputs,
+                      std::span<const Tensor> outputs, std::span<const Scalar> scalars) = 0;
+  virtual void copy(const Tensor& source, const View& part, const Tensor& target) = 0;
+  virtual void zero(const Tensor& target) = 0;
+  virtual void transfer(std::span<const Transit> moves, const char* op, Reduction reduction) = 0;
+};
+
+}  // namespace plait
