@@ -11,6 +11,7 @@ from math import pi as pi
 from plait import _C, _job
 from plait import amp as amp
 from plait import autograd as autograd
+from plait import checkpoint as checkpoint
 from plait import comm as comm
 from plait import cuda as cuda
 from plait import distributed as distributed
@@ -57,6 +58,8 @@ from plait._ops.reductions import *
 from plait._ops.shape import *
 from plait._ops.subscripts import index_put as index_put
 from plait._printing import set_printoptions as set_printoptions
+from plait._serialization import load as load
+from plait._serialization import save as save
 from plait._shard import shard as shard
 from plait._size import Size as Size
 from plait._tensor import Tensor as Tensor
