@@ -9,6 +9,7 @@ from pathlib import Path
 import layouts
 from common.console import BadInput
 from common.flags import AMOUNT, COUNT, SIZE, Parser, add_number, add_training, as_text
+from common.graph import check_micro_batches
 
 import plait as flow
 
@@ -27,6 +28,15 @@ def add_shared(
         "stored (zero), the batch and the weights (dp+tp), or the layers (pp)",
     )
     add("--tp-size", SIZE, min(2, flow.env.get_world_size()), "ranks that share a model in dp+tp")
+    group.add_argument(
+        "--graph", action="store_true", help="compile the step into a graph, and run that"
+    )
+    group.add_argument(
+        "--micro-batches",
+        type=SIZE,
+        metavar="N",
+        help="parts of a batch that a graph takes in turn (default: 1, or in pp up to two a rank)",
+    )
 
     add_training(parser, steps=steps, batch=batch, sequence=sequence, lr=lr)
 
@@ -56,4 +66,8 @@ def layout_of(args: argparse.Namespace) -> layouts.Layout:
             f"--parallel dp+tp cannot put {ranks} ranks in groups of {args.tp_size}; "
             "change --tp-size or the number of ranks"
         )
+    if args.micro_batches:
+        if not args.graph:
+            raise BadInput("--micro-batches needs --graph")
+        check_micro_batches(args)
     return layouts.choose(args.parallel, args.tp_size)

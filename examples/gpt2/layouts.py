@@ -46,6 +46,10 @@ class Layout:
         flow.shard(model, self.placement, self.rules)
         return model
 
+    def micro_batches(self, batch: int) -> int:
+        """How many parts a graph cuts a batch into, unless the user says."""
+        return 1
+
     def batch_of(self, tokens: ArrayLike) -> Tensor:
         return flow.tensor(tokens, placement=self.placement, sbp=self.batch)
 
@@ -79,6 +83,10 @@ class Pipeline(Layout):
             module.register_forward_pre_hook(partial(_fetch_last_argument, self.stages[stage]))
         model.register_forward_pre_hook(partial(_fetch_last_argument, self.stages[-1]))  # targets
         return model
+
+    def micro_batches(self, batch: int) -> int:
+        """Enough to keep the stages busy, if the batch divides."""
+        return max(count for count in range(1, 2 * len(self.stages) + 1) if batch % count == 0)
 
     def stage_of_modules(self, config: Config) -> dict[str, int]:
         """If the blocks do not divide evenly, the last stage, which has the head, gets fewer."""

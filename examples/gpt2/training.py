@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 
 import resuming
 from common import corpus
+from common.graph import TrainingStep
 from common.progress import progress
 from layouts import Layout
 from model import GPT2
@@ -26,6 +29,17 @@ def take_step(
     return float(loss.item())
 
 
+def _stepper(
+    model: GPT2, optimizer: flow.optim.AdamW, layout: Layout, args: argparse.Namespace
+) -> Callable[[flow.Tensor, flow.Tensor], float]:
+    """`take_step`, or a graph that does the same."""
+    if not args.graph:
+        return partial(take_step, model, optimizer, clip=args.clip)
+    micro_batches = args.micro_batches or layout.micro_batches(args.batch)
+    graph = TrainingStep(model, optimizer, args.clip, micro_batches)
+    return lambda tokens, targets: float(graph(tokens, targets).mean().item())
+
+
 def train(
     model: GPT2,
     layout: Layout,
@@ -39,11 +53,10 @@ def train(
     model.train()
     optimizer = flow.optim.AdamW(model.parameters(), args.lr, weight_decay=args.weight_decay)
     done = resuming.resume(model, optimizer, args)
+    update = _stepper(model, optimizer, layout, args)
     with progress(args.steps, digits=digits, report_every=report_every, done=done) as report:
         for step in range(done + 1, args.steps + 1):
             inputs, targets = corpus.batch_at(tokens, step - 1, args.batch, args.sequence)
-            loss = take_step(
-                model, optimizer, layout.batch_of(inputs), layout.batch_of(targets), args.clip
-            )
+            loss = update(layout.batch_of(inputs), layout.batch_of(targets))
             report(step, loss)
             resuming.save_if_due(model, optimizer, step, args)

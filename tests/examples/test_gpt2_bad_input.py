@@ -102,6 +102,8 @@ def test_a_bad_text(refused, tmp_path, content, phrases):
     [
         (["--stesp", "3"], "--stesp"),
         (["--parallel", "ep"], "--parallel"),
+        (["--micro-batches", "2"], "needs --graph"),
+        (["--graph", "--micro-batches", "3"], "--batch 4 does not divide"),
         (["--lr", "nan"], "--lr"),
         (["--batch", "0"], "--batch"),
         (["--sequence", "25"], "24 positions"),
