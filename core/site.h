@@ -9,6 +9,8 @@ namespace plait {
 struct Site {
   std::string file;
   int line = 0;
+  /// The library's function that the line called, if that is known.
+  std::string call;
 };
 
 /// "train.py:41", without the file's folders.

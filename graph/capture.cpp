@@ -165,6 +165,7 @@ Entry& Capture::append(Kind kind, const char* op, const Tensor& result) {
             .runs_here = result.is_held_here(),
             .placement = result.placement(),
             .phase = phase_,
+            .micro_batch = micro_batch_,
             .checkpoint = is_checkpointed ? static_cast<int>(tape_.checkpoints.size()) - 1 : -1});
 }
 

@@ -40,7 +40,11 @@ class Capture : public Recorder {
   /// False for a tensor of the trace, which is no variable.
   bool name_variable(const Tensor& tensor, const std::string& name);
 
-  void set_phase(Phase phase) { phase_ = phase; }
+  /// In the prologue, `micro_batch` is the first that needs what is made.
+  void set_phase(Phase phase, int micro_batch) {
+    phase_ = phase;
+    micro_batch_ = micro_batch;
+  }
   /// Products in the forward pass run in this dtype.
   void set_narrow_dtype(DType dtype) { narrow_ = dtype; }
   /// Whether mixed precision keeps a float32 value wide that was to be cast to `dtype`.
@@ -102,7 +106,7 @@ class Capture : public Recorder {
   Tape tape_;
   Phase phase_ = Phase::kPrologue;
   std::optional<DType> narrow_;
-  int checkpoint_depth_ = 0, micro_batches_ = 1;
+  int checkpoint_depth_ = 0, micro_batch_ = 0, micro_batches_ = 1;
   uintptr_t next_address_;
   /// Of the storages that are alive: those of the trace, and the variables'.
   std::unordered_map<const Storage*, int> buffers_;

@@ -17,7 +17,7 @@ void interleave_stages(Tape& tape) {
   const Entry* previous = nullptr;
   int64_t slot = 0;
   for (Entry& entry : tape.entries) {
-    int64_t time = 0;
+    int64_t time = 4 * int64_t{entry.micro_batch};
     if (entry.phase == Phase::kForward || entry.phase == Phase::kBackward) {
       if (previous != nullptr && previous->micro_batch != entry.micro_batch) {
         previous = nullptr;
@@ -29,7 +29,7 @@ void interleave_stages(Tape& tape) {
                 (previous->placement != entry.placement || previous->phase != entry.phase);
         previous = &entry;
       }
-      time = 2 * (slot + 2 * int64_t{entry.micro_batch}) + entry.leaves_placement;
+      time += 2 * slot + entry.leaves_placement;
     }
     // A step never moves ahead of one that it depends on.
     entry.for_each_operand([&](const plan::Operand& operand, bool is_written) {

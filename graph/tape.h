@@ -8,7 +8,8 @@
 
 namespace plait::graph {
 
-enum class Phase : uint8_t { kPrologue, kForward, kBackward, kEpilogue, kUpdate };
+/// `kCollect` copies a micro-batch's results into the outputs.
+enum class Phase : uint8_t { kPrologue, kForward, kBackward, kCollect, kEpilogue, kUpdate };
 
 struct Entry {
   plan::Step step;

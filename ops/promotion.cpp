@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "ops/functions.h"
 #include "ops/registry.h"
+#include "worker/thread_state.h"
 
 namespace plait::ops {
 namespace {
@@ -105,6 +106,7 @@ Tensor apply(const Op& op, List<Operand> operands, List<Scalar> parameters, cons
     const DType wanted = inputs.size() < conditions ? DType::kBool : computed;
     if (!tensor) {
       const Meta meta({}, wanted, Layout::broadcast(some->tensor.placement()));
+      const Scoped naming(this_thread.acting_for, op.name);
       inputs.push_back(full(some->tensor.worker(), meta, number));
     } else {
       inputs.push_back(inputs.size() < conditions ? tensor : cast(tensor, wanted));

@@ -103,6 +103,13 @@ Piece assume_whole(Worker& worker, Piece whole, const Layout& layout) {
   return whole;
 }
 
+bool has_replicas(const Layout& layout) {
+  for (int m = 0; m < layout.mesh_axes(); ++m) {
+    if (layout[m].is_broadcast() && layout.placement().mesh()[m] > 1) return true;
+  }
+  return false;
+}
+
 /// Overwrites the replicas with the region of the first rank of each broadcast group.
 void spread_first_replica(const Tensor& global) {
   Worker& worker = global.worker();
@@ -116,7 +123,6 @@ void spread_first_replica(const Tensor& global) {
   std::vector<int> ranks;
   std::ranges::copy_if(placement.ranks(), std::back_inserter(ranks),
                        [&](int rank) { return leader_of(rank) == leader; });
-  if (ranks.size() == 1) return;
   check_may_box(kName, global.meta(), global.layout());
 
   const Placement group(placement.device(), ranks, {std::ssize(ranks)});
@@ -148,9 +154,15 @@ Tensor local_to_global(Worker& worker, const Tensor& piece, const Layout& layout
 
   const TensorId seed = worker.next_assembled_id(layout.placement());
   Tensor global = with_decorators({worker, kName, seed}, [&](TensorId id) -> Tensors {
-    const bool copies = holds && (options.copy || piece->storage->write_ban != nullptr);
+    // Autograd may have saved an intermediate result, so that is never overwritten.
+    const bool overwrites = holds && has_replicas(layout);
+    const bool copies = holds && (options.copy || piece->storage->write_ban != nullptr ||
+                                  (overwrites && piece->edge.node));
     const Tensor made = from_region(worker, copies ? piece.dense_copy() : piece, meta, id);
-    if (holds) spread_first_replica(made);
+    if (overwrites) {
+      spread_first_replica(made);
+      ++made->storage->version;
+    }
     return {made};
   })[0];
   if (whole.requires_grad) track_from_region(global, piece);

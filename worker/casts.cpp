@@ -56,15 +56,19 @@ class FromRegionNode : public Node {
  public:
   FromRegionNode(const Tensor& global, std::span<const Tensor> region)
       : Node(global.worker(), "local_to_global", region, Wants::kAsItArrives),
-        grad_layout_(global.layout().dual()) {}
+        grad_layout_(global.layout().dual()),
+        region_(region.empty() ? Meta() : region[0].meta()) {}
 
   Tensors apply(Tensors grads, std::span<const uint8_t>) override {
     const Tensor grad = to_global(grads[0], grad_layout_);
-    return {grad.is_held_here() ? to_local(grad) : Tensor()};
+    if (grad.is_held_here()) return {to_local(grad)};
+    // The ignored input may come from a global tensor, whose backward pass all ranks must run.
+    return {region_ ? worker.ops().full(worker, region_, 0) : Tensor()};
   }
 
  private:
   Layout grad_layout_;
+  Meta region_;
 };
 
 bool tracks_gradient(const Tensor& tensor) {

@@ -7,6 +7,11 @@
 #include "worker/worker.h"
 
 namespace plait {
+namespace {
+
+bool is_public(const std::string& name) { return !name.empty() && name[0] != '_'; }
+
+}  // namespace
 
 TensorId derive_id(const LogicalOp& op) {
   TensorId id = op.seed;
@@ -36,6 +41,12 @@ void MetaCheck::finish(std::span<const Tensor> results) const {
   Worker& worker = op_.worker;
   if (worker.config().world_size == 1 || this_thread.recorder != nullptr) return;
   OpRecord record{.op = op_.name, .site = worker.site(), .inputs = inputs_};
+  if (this_thread.acting_for != nullptr) {
+    record.op = this_thread.acting_for;
+  } else if (op_.inputs.empty() && record.site != nullptr && is_public(record.site->call)) {
+    // Every constructor starts from `empty`, but the user knows it as ones() or randn().
+    record.op = record.site->call.c_str();
+  }
   record.scalar_count = static_cast<int>(std::min(op_.scalars.size(), record.scalars.size()));
   std::copy_n(op_.scalars.begin(), record.scalar_count, record.scalars.begin());
   for (const Tensor& result : results) {

@@ -83,6 +83,7 @@ bool Tensor::is_exclusive() const {
 }
 
 void Tensor::rebind(const Tensor& source) const {
+  ++state_->rebinds;
   state_->meta = source.meta();
   state_->storage = source->storage;
   state_->view = source.view();

@@ -56,6 +56,8 @@ struct TensorState {
   /// Set when the storage's own history is not this tensor's.
   std::shared_ptr<History> shared_history;
   std::shared_ptr<ViewLink> link;
+  /// How often it has been given other data, which its earlier views are no views of.
+  uint32_t rebinds = 0;
 
   bool requires_grad = false;
   Edge edge;

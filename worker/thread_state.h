@@ -15,6 +15,8 @@ struct ThreadState {
   /// How many global ops are in progress, one inside the other, and the name of the first.
   int depth = 0;
   const char* outermost_op = nullptr;
+  /// The op whose number is being made into a tensor, which is the name that a report should use.
+  const char* acting_for = nullptr;
   /// In a backward pass, the line of the op whose gradient is being computed.
   const Site* forward_site = nullptr;
   /// Set while a graph is traced, with the path of the module that is running.

@@ -17,9 +17,7 @@ bool shares_root_memory(const Tensor& tensor) {
 /// Null if `tensor` is no view, or if its base has since been given other data.
 ViewLink* live_link(const Tensor& tensor) {
   ViewLink* link = tensor->link.get();
-  const bool is_live = link != nullptr && &link->base.history() == &tensor.history() &&
-                       link->base.is_global() == tensor.is_global();
-  return is_live ? link : nullptr;
+  return link != nullptr && link->base->rebinds == link->base_rebinds ? link : nullptr;
 }
 
 bool repeats_elements(const Tensor& tensor) {
@@ -38,7 +36,8 @@ ViewLink::ViewLink(Tensor base, const Op& op, Attrs attrs, bool shares_memory, b
       attrs(std::move(attrs)),
       shares_memory(shares_memory),
       differentiable(differentiable),
-      seen(write_count(this->base)) {}
+      seen(write_count(this->base)),
+      base_rebinds(this->base->rebinds) {}
 
 ViewLink::~ViewLink() {
   // Unlinks a long chain of views in a loop; recursion would overflow the stack.

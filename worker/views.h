@@ -23,6 +23,7 @@ struct ViewLink {
   bool differentiable;
   /// The `write_count` at which the view was last up to date.
   uint64_t seen;
+  uint32_t base_rebinds;
 };
 
 /// Counts the writes to a tensor and its views; for a global tensor, alike on all ranks.

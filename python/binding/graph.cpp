@@ -21,6 +21,8 @@ using TensorList = const std::vector<Tensor>&;
 
 void bind_capture(nb::module_& module) {
   nb::enum_<graph::Phase>(module, "Phase")
+      .value("prologue", graph::Phase::kPrologue)
+      .value("collect", graph::Phase::kCollect)
       .value("forward", graph::Phase::kForward)
       .value("backward", graph::Phase::kBackward)
       .value("epilogue", graph::Phase::kEpilogue)
@@ -41,7 +43,7 @@ void bind_capture(nb::module_& module) {
            [](Capture& self, const Tensor& like) { return self.add_input(like.meta()); })
       .def("add_output", &Capture::add_output)
       .def("name_variable", &Capture::name_variable)
-      .def("set_phase", &Capture::set_phase)
+      .def("set_phase", &Capture::set_phase, "phase"_a, "micro_batch"_a = 0)
       .def("set_narrow_dtype", &Capture::set_narrow_dtype)
       .def("set_scope",
            [](Capture&, const std::string& path) {

@@ -88,6 +88,7 @@ const char* lasting(std::string_view name) {
 const Site* user_site() {
   static auto* const known = new std::unordered_map<PyCodeObject*, CodeSites>();
   nb::object held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  PyObject* called = nullptr;
   while (held) {
     auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
     PyCodeObject* code = PyFrame_GetCode(frame);
@@ -101,10 +102,12 @@ const Site* user_site() {
       const auto [site, is_new] = entry->second.sites.try_emplace(PyFrame_GetLasti(frame));
       if (is_new) {
         const nb::object file = nb::steal(PyUnicode_EncodeFSDefault(code->co_filename));
-        site->second = {PyBytes_AsString(file.ptr()), PyFrame_GetLineNumber(frame)};
+        site->second = {PyBytes_AsString(file.ptr()), PyFrame_GetLineNumber(frame),
+                        called != nullptr ? PyUnicode_AsUTF8(called) : ""};
       }
       return &site->second;
     }
+    called = code->co_name;
     held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
   }
   return nullptr;

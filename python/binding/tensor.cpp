@@ -36,17 +36,20 @@ nb::object size_of_tensor(const Tensor& tensor) {
   return size;
 }
 
+/// The same data, apart from autograd. Only a view that had to be boxed still needs its base.
+Tensor leaf_on(const Tensor& source) {
+  refresh(source);
+  return source->link && !source->link->shares_memory ? ops::detach(source) : source.alias();
+}
+
 void set_data(const Tensor& self, const Tensor& source) {
   if (self.requires_grad() && !is_floating(source.dtype())) {
     fail("data: a tensor that requires grad cannot take {} data", source.dtype());
   }
   if (self.is(source)) return;
-  const Scoped no_grad(this_thread.grad_enabled, false);
-  refresh(source);
-  // Only a view that had to be boxed needs its base; that base must not be this very tensor.
-  const bool is_boxed = source->link && !source->link->shares_memory;
-  const bool is_own = is_boxed && &source.history() == &self.history();
-  self.rebind(is_own ? source.dense_copy() : is_boxed ? ops::detach(source) : source.alias());
+  const Tensor data = leaf_on(source);
+  // A boxed view of this very tensor is about to lose its base.
+  self.rebind(data->link && &data.history() == &self.history() ? data.dense_copy() : data);
 }
 
 /// The arithmetic that is too frequent to go through Python.
@@ -165,8 +168,7 @@ void bind_tensor(nb::module_& module) {
     size_type = size_class.inc_ref();
   });
   tensor.def("__init__", [](nb::pointer_and_handle<TensorBase> self, const Tensor& source) {
-    const Tensor leaf = source.alias();
-    set_data(leaf, source);
+    const Tensor leaf = leaf_on(source);
     new (self.p) TensorBase(leaf);
     leaf->host_object = self.h.ptr();
   });

@@ -18,7 +18,7 @@ class StaticGradScaler:
 
 
 class GradScaler:
-    """Skips a step whose gradients overflow and lowers the scale; raises it after many good ones."""
+    """Skips a step that overflows and lowers the scale; raises it after many good steps."""
 
     def __init__(
         self,

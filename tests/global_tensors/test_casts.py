@@ -122,6 +122,37 @@ def gradients_take_the_dual_sbp_across_local_casts():
 
 
 @scenario(4)
+def a_gradient_passes_through_ranks_that_hold_nothing():
+    x = spread(VALUES, PAIR, split(0), requires_grad=True)
+    (x.to_local() * 2).to_global(PAIR, split(0)).sum().backward()
+    assert_array_equal(x.grad.numpy(), np.full((5, 6), 2))
+
+
+@scenario(4)
+def broadcasting_a_piece_never_spoils_a_gradient():
+    x = flow.full((2,), rank + 1.0, requires_grad=True)
+    y = x.exp()
+    y.to_global(LINE, broadcast)
+    y.sum().backward()
+    assert x.grad.tolist() == y.tolist() == pytest.approx([np.exp(rank + 1)] * 2)
+    squared = x * x
+    x.detach().to_global(LINE, broadcast)
+    with pytest.raises(RuntimeError, match="modified"):
+        squared.sum().backward()
+
+
+@scenario(4)
+def a_boxed_view_follows_its_base_until_that_gets_other_data():
+    x = spread(VALUES, LINE, split(0))
+    rows = flow.nn.Parameter(x[1:3])
+    x += 1
+    assert_array_equal(rows.numpy(), VALUES[1:3] + 1)
+    x.data = x.data.T.clone()
+    x += 1
+    assert_array_equal(rows.numpy(), VALUES[1:3] + 1)
+
+
+@scenario(4)
 def a_write_that_could_not_reach_its_base_is_refused():
     x = spread(VALUES, LINE, split(0))
     with pytest.raises(RuntimeError, match="would not reach the base"):

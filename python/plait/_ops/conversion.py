@@ -146,7 +146,7 @@ def to(
 ) -> Tensor:
     """The tensor on a device or in a dtype. `non_blocking` permits an overlap that CPUs lack."""
     # OneFlow's graphs wrap their tensors, and their programs unwrap them with `to(Tensor)`.
-    if len(args) == 1 and any(args[0] is kind for kind in type(input).__mro__):
+    if len(args) == 1 and id(args[0]) in map(id, type(input).__mro__):
         return input
     flags = [each for each in args[1:] if isinstance(each, bool)]
     if len(flags) == 2:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C
+from plait import _C, _tracing
 from plait._dtypes import check_fits
 from plait._ops import primitives as prim
 from plait._ops.arguments import broadcast_shapes, check_tensor
@@ -109,7 +109,7 @@ def _view_and_picks(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
             spare -= _axes_used(entries[place])
     if spare < 0:
         raise IndexError(f"index: too many indices for a tensor of shape {sizes}")
-    if not is_plain:
+    if not is_plain and _tracing.state.tracer is None:
         _read_lone_numbers(x, entries)
 
     view, axis = x, 0

@@ -65,8 +65,8 @@ class GraphConfig:
         self._check_open("enable_zero")
         if stage not in (1, 2, 3) or shard_min_size < 1 or shard_restore_level not in (0, 1, 2):
             raise AssertionError(
-                "enable_zero: stage is 1 to 3, shard_min_size positive and shard_restore_level 0 to "
-                f"2, but they are {stage}, {shard_min_size} and {shard_restore_level}"
+                "enable_zero: stage is 1 to 3, shard_min_size positive and shard_restore_level 0 "
+                f"to 2, but they are {stage}, {shard_min_size} and {shard_restore_level}"
             )
         self.zero_stage, self.zero_min_size = stage if mode else 0, shard_min_size
 
@@ -101,7 +101,7 @@ class GraphModule:
 
     @classmethod
     def _of(cls, module: Module) -> GraphModule:
-        config = cls._reached_from and cls._reached_from()
+        config = None if cls._reached_from is None else cls._reached_from()
         if config is None:
             raise AttributeError("to(GraphModule) is for a graph's module: graph.m.to(GraphModule)")
         return config._modules.setdefault(module, cls())

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from plait import _C
-from plait._ops.assembly import cat, stack
+from plait._ops.assembly import cat
 from plait._tensor import Tensor
 from plait.amp import GradScaler, StaticGradScaler
 from plait.autograd import no_grad, set_grad_enabled
-from plait.nn.graph import _arguments
+from plait.nn.graph import _arguments, _micro_batches
 from plait.nn.graph._config import GraphConfig
 from plait.nn.graph._tracer import Tracer
 from plait.nn.graph._update import TracedUpdate
@@ -85,36 +85,6 @@ def _gathered(parts: Parts) -> Iterator[None]:
         parameter._set_data(shard)
 
 
-def _micro_batches(inputs: list[Tensor], count: int, line: str) -> list[list[Tensor]]:
-    """The inputs of each micro-batch, each dense and in its input's layout."""
-    if count == 1:
-        return [inputs]
-    columns = []
-    for x in inputs:
-        if x.ndim == 0 or x.shape[0] % count:
-            raise RuntimeError(
-                f"an input of shape {tuple(x.shape)}, at {line}, does not divide into {count} "
-                f"micro-batches along its first axis; make the batch a multiple of {count}"
-            )
-        rows = x.shape[0] // count
-        if x.is_local:
-            columns.append([x.narrow(0, i * rows, rows).clone() for i in range(count)])
-            continue
-        whole = x.to_global(sbp=[broadcast if sbp == split(0) else sbp for sbp in x.sbp])
-        pieces = (whole.narrow(0, i * rows, rows) for i in range(count))
-        columns.append([piece.to_global(sbp=x.sbp, copy=True) for piece in pieces])
-    return [[column[i] for column in columns] for i in range(count)]
-
-
-def _joined(pieces: list[Tensor]) -> Tensor:
-    first = pieces[0]
-    if len(pieces) == 1:
-        return first
-    if first.ndim == 0:
-        return stack(pieces)
-    return cat(pieces) if first.is_local else cat(pieces).to_global(sbp=first.sbp)
-
-
 class Plan:
     """One compiled form of a graph."""
 
@@ -135,7 +105,7 @@ class Plan:
         }
         self._scaler = scaler if config.training and isinstance(scaler, GradScaler) else None
         self._updates: list[TracedUpdate] = []
-        with Tracer(config, paths, scaler and scaler.get_scale) as tracer, no_grad():
+        with Tracer(config, paths, scaler.get_scale if scaler else None) as tracer, no_grad():
             names = {}
             for name, tensor in parts.named_tensors():
                 tracer.capture.name_variable(tensor, name)
@@ -162,7 +132,7 @@ class Plan:
     ) -> None:
         capture, config = tracer.capture, parts.config
         inputs = [capture.add_input(x) for x in _arguments.tensors_in(arguments)]
-        first, *others = _micro_batches(inputs, config.micro_batches, _C.user_line())
+        first, *others = _micro_batches.cut(capture, inputs, config.micro_batches)
         versions = [x._version for x in first]
         for parameter in parts.trained():
             splits = config.zero_stage >= 2 and id(parameter) in parts.unsplit
@@ -185,7 +155,7 @@ class Plan:
 
         self._returned = _arguments.with_leaves(returned, itertools.repeat(_Result()))
         for pieces in zip(*batches, strict=True):
-            capture.add_output(_joined(list(pieces)))
+            capture.add_output(_micro_batches.joined(capture, pieces))
         for index, version in enumerate(versions):
             if others and first[index]._version != version:
                 inputs[index].copy_(cat([batch[index] for batch in (first, *others)]))
@@ -220,7 +190,7 @@ class Plan:
             overflowed = not math.isfinite(outputs[-1].item())
             return not overflowed
 
-        gate = self._scaler and gradients_are_finite
+        gate = gradients_are_finite if self._scaler else None
         outputs = self.executor.run(inputs, self._numbers.values(), gate)
         if self._scaler is not None:
             self._scaler._update(overflowed)

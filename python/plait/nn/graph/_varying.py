@@ -29,8 +29,12 @@ class Numbers:
         return all(formula() == value for formula, value in self._conditions)
 
 
+def _formula_of(number: Any) -> _Formula:
+    return number.formula if type(number) is Varying else lambda: number
+
+
 def _combined(function: Callable[[Any, Any], Any], a: Any, b: Any) -> _Formula:
-    first, second = (x.formula if type(x) is Varying else (lambda x=x: x) for x in (a, b))
+    first, second = _formula_of(a), _formula_of(b)
     return lambda: function(first(), second())
 
 

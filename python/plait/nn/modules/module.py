@@ -6,7 +6,7 @@ import itertools
 import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar, overload
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from plait.autograd._handle import RemovableHandle
 from plait.nn.modules._hooks import Hook, Hooks
 from plait.nn.parameter import Parameter
 
+_Kind = TypeVar("_Kind")
 _TABLES = ("_parameters", "_modules", "_buffers")
 
 
@@ -333,6 +334,16 @@ class Module:
         """Replaces the global parameters, gradients and buffers by this rank's pieces."""
         return self._convert(lambda x: _C.to_local(x, False) if x.is_global else x)
 
+    @overload
+    def to(self, kind: type[_Kind], /) -> _Kind: ...
+    @overload
+    def to(
+        self,
+        *args: DeviceLike | _C.dtype | Tensor | None,
+        device: DeviceLike | None = None,
+        dtype: _C.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> Self: ...
     def to(
         self,
         *args: Any,
