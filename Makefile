@@ -39,6 +39,9 @@ test-peers: peers
 bench: peers
 	cmake --build build --parallel $(JOBS) --target bench_programs
 	$(BIN)/python bench/run.py
+	build/bench/planner
+	$(BIN)/python bench/faults.py
+	$(BIN)/python bench/graphs.py
 
 lint: build
 	scripts/system-packages.sh lint

@@ -47,9 +47,10 @@ WORKLOADS = {
     "distilgpt2:tp": _finetune("tp"),
     "distilgpt2:zero": _finetune("zero"),
     **{
-        f"{size}:{layout}": Workload("gpt", (size, layout))
+        ":".join(parts): Workload("gpt", parts)
         for size in ("gpt-small", "gpt-medium")
         for layout in ("dp", "tp")
+        for parts in ((size, layout), (size, layout, "graph"))
     },
     "eager": Workload("micro", ("eager",), " (us)"),
     "boxing": Workload("micro", ("boxing",), " (us)"),
@@ -82,7 +83,7 @@ def compare(workload: Workload, repeats: int) -> list[tuple[str, float, float]]:
 
 
 def print_row(name: str, figure: str, ours: str, theirs: str, ratio: str) -> None:
-    print(f"| {name:<15} | {figure:<24} | {ours:>9} | {theirs:>9} | {ratio:>15} |", flush=True)
+    print(f"| {name:<19} | {figure:<24} | {ours:>9} | {theirs:>9} | {ratio:>15} |", flush=True)
 
 
 def main() -> None:
@@ -105,7 +106,7 @@ def main() -> None:
 
     print(f"{RANKS} ranks of 1 thread, median of {args.repeats}. Above 1, plait is ahead.\n")
     print_row("workload", "figure", "plait", "PyTorch", "PyTorch / plait")
-    print_row("-" * 15, "-" * 24, "-" * 8 + ":", "-" * 8 + ":", "-" * 14 + ":")
+    print_row("-" * 19, "-" * 24, "-" * 8 + ":", "-" * 8 + ":", "-" * 14 + ":")
     for row in rows:
         for figure, ours, theirs in compare(WORKLOADS[row], args.repeats):
             digits = 2 if ours < 100 else 0

@@ -23,8 +23,10 @@ void interleave_stages(Tape& tape) {
         previous = nullptr;
         slot = 0;
       }
-      // Ranks may differ in their local steps and their copies, so those do not count.
-      if (entry.digest != 0 && !entry.leaves_placement) {
+      // Ranks may differ in their local steps and their copies, so those do not count. Nor does
+      // work on labels and masks, which may be anywhere.
+      if (entry.digest != 0 && !entry.leaves_placement &&
+          is_floating(entry.step.writes[0].view.dtype)) {
         slot += previous != nullptr &&
                 (previous->placement != entry.placement || previous->phase != entry.phase);
         previous = &entry;

@@ -1,4 +1,4 @@
-"""The step time of a GPT of models.py under plait. Arguments: its size, and dp or tp."""
+"""The step time of a GPT of models.py under plait. Arguments: its size, dp or tp, and "graph"."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ from timing import median_us
 import plait as flow
 from plait.sbp import broadcast, split
 
-name, mode = sys.argv[1:]
+name, mode, *as_graph = sys.argv[1:]
 everywhere = flow.placement.all("cpu")
 layers, width, heads, seq, batch, vocab = models.GPT_SIZES[name]
 rules = {pattern: split(axis) for pattern, axis in models.SPLIT_AXES.items() if mode == "tp"}
@@ -26,6 +26,9 @@ def step():
     optimizer.step()
 
 
-time = median_us(step, 20 if name == "gpt-small" else 1, flow.comm.barrier)
+graph = flow.nn.Graph.trace(lambda: model(tokens, tokens).backward())
+graph.add_optimizer(optimizer)
+
+time = median_us(graph if as_graph else step, 20 if name == "gpt-small" else 1, flow.comm.barrier)
 if flow.env.get_rank() == 0:
     print(json.dumps({"step (ms)": time / 1e3}))

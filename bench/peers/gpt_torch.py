@@ -10,7 +10,7 @@ from timing import median_us
 from torch.distributed.tensor import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-name, mode = sys.argv[1:]
+name, mode = sys.argv[1:3]
 dist.init_process_group("gloo")
 n = dist.get_world_size()
 layers, width, heads, seq, batch, vocab = models.GPT_SIZES[name]

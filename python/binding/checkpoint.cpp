@@ -3,7 +3,6 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include <cstdlib>
 
@@ -56,11 +55,6 @@ nb::tuple read_index(nb::handle file) {
   return nb::make_tuple(index.chunk_bytes, index.files, tensors, index.state, index.random);
 }
 
-/// For a background save that fails as Python exits, when Python can no longer set the status.
-void turn_success_into_failure(int status, void*) {
-  if (status == 0) _exit(EXIT_FAILURE);
-}
-
 }  // namespace
 
 void bind_checkpoint(nb::module_& module) {
@@ -71,7 +65,6 @@ void bind_checkpoint(nb::module_& module) {
     const std::string file = checkpoint::seal_index(Borrowed(contents).bytes());
     return nb::bytes(file.data(), file.size());
   });
-  module.def("fail_at_exit", [] { on_exit(turn_success_into_failure, nullptr); });
   module.def("checksum", [](nb::handle data) {
     const Borrowed borrowed(data);
     const nb::gil_scoped_release released;  // Reading a mapped file may wait for the disk.

@@ -67,6 +67,7 @@ std::optional<int> leave(const Parting& parting) {
 }  // namespace
 
 void bind_job(nb::module_& module) {
+  module.def("fail_at_exit", [] { fail_at_exit(EXIT_FAILURE); });
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);

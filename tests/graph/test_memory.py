@@ -89,15 +89,17 @@ def zero_3_keeps_a_quarter_of_the_variables():
 
 @scenario(4)
 def a_pipelines_memory_does_not_grow_with_its_micro_batches():
-    def activations(count, disabled=()):
-        graph, layout = configured(["pp"], disabled)
+    def live_activations(count):
+        graph, layout = configured(["pp"])
         graph.config.set_gradient_accumulation_steps(count)
         tokens = flow.tensor(np.concatenate(batches(count)), **layout)
         graph(tokens)
-        # The inputs grow, as do their pieces.
-        return graph.memory_report().chunk - 2 * tokens.to_local().nbytes
+        report = graph.memory_report()
+        assert report.chunk <= 1.02 * report.lower_bound
+        # The chunk also holds the gathered input, which grows.
+        return report.lower_bound - tokens.to_local().nbytes
 
-    assert activations(16) <= activations(4)
+    assert live_activations(16) <= live_activations(4)
 
 
 @scenario(4)
@@ -105,11 +107,16 @@ def stages_overlap_one_forward_with_one_backward():
     graph, layout = configured(["pp", "accumulate"])
     tokens = flow.tensor(batches()[0], **layout)
     graph(tokens)
-    with flow.comm.trace() as trace:
-        graph(tokens)
-    activation_bytes = 3 * 5 * 16 * 4
-    kinds = "".join(e.kind[0] for e in trace.events if e.nbytes == activation_bytes)
-    assert kinds == ["ssrsrsrr", "rrsrsrss", "", ""][flow.env.get_rank()]
+    # One layer of each stage shows when its passes run.
+    marks = {"up-linear": "F", "up-outer_sum": "B"}
+    passes = sorted(
+        (tensor.first, letter)
+        for tensor in graph.memory_report().tensors
+        for mark, letter in marks.items()
+        if tensor.name.startswith((f"model.blocks.0.{mark}", f"model.blocks.2.{mark}"))
+    )
+    order = "".join(letter for _, letter in passes)
+    assert order == ["FFBFBFBB", "FBFBFBFB", "", ""][flow.env.get_rank()]
 
 
 @scenario(4)

@@ -1,0 +1,57 @@
+"""How long training graphs take to compile, and how much memory checkpointing saves."""
+
+from __future__ import annotations
+
+import time
+from importlib import import_module
+
+from packing_plans import gpt, tokens
+
+import plait as flow
+from plait import nn
+from plait.nn.graph import GraphModule
+
+
+def training_step(model: nn.Module) -> nn.Graph:
+    optimizer = flow.optim.AdamW(model.parameters())
+    graph: nn.Graph = import_module("common.graph").TrainingStep(model, optimizer, 1.0, 1)
+    return graph
+
+
+def compile_seconds(layers: int) -> list[float]:
+    """Of GPT-2 on 4 x 128 tokens: with zeroing the optimizer's state, and when that exists."""
+    source = import_module("model")
+    graph = training_step(source.GPT2(source.Config(50257, 1024, 768, 3072, layers, 12)))
+    batch = (tokens(4, 128), tokens(4, 128))
+    times = []
+    for _ in range(2):
+        start = time.perf_counter()
+        graph._compile(batch, {})
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def chunk_bytes(checkpoints: bool) -> int:
+    model, batch = gpt(12, 512, 4096, 8, 512)
+    graph = training_step(model)
+    for block in graph.model.blocks:
+        block.to(GraphModule).activation_checkpointing = checkpoints
+    return graph._compile(batch, {}).executor.memory()[0]
+
+
+def main() -> None:
+    cases = ("and zeroing AdamW's state", "alone")
+    for case, small, large in zip(cases, compile_seconds(12), compile_seconds(120), strict=True):
+        print(
+            f"compiling GPT-2's step {case}: {small:.2f} s; with ten times the layers "
+            f"{large:.2f} s, {large / small:.1f} times as long"
+        )
+    plain, checkpointed = chunk_bytes(False), chunk_bytes(True)
+    print(
+        f"chunk of a GPT of 12 x 512 on 8 x 512 tokens: {plain / 2**20:.0f} MiB; with every block "
+        f"checkpointed {checkpointed / 2**20:.0f} MiB, {checkpointed / plain:.2f} of it"
+    )
+
+
+if __name__ == "__main__":
+    main()
