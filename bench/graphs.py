@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from importlib import import_module
 
@@ -18,17 +19,16 @@ def training_step(model: nn.Module) -> nn.Graph:
     return graph
 
 
-def compile_seconds(layers: int) -> list[float]:
-    """Of GPT-2 on 4 x 128 tokens: with zeroing the optimizer's state, and when that exists."""
-    source = import_module("model")
-    graph = training_step(source.GPT2(source.Config(50257, 1024, 768, 3072, layers, 12)))
-    batch = (tokens(4, 128), tokens(4, 128))
+def compile_seconds(layers: int) -> float:
+    """The median for GPT-2 on 4 x 128 tokens. No step is run, so no page of a tensor is touched."""
+    source, batch = import_module("model"), (tokens(4, 128), tokens(4, 128))
     times = []
-    for _ in range(2):
+    for _ in range(5):
+        graph = training_step(source.GPT2(source.Config(50257, 1024, 768, 3072, layers, 12)))
         start = time.perf_counter()
         graph._compile(batch, {})
         times.append(time.perf_counter() - start)
-    return times
+    return statistics.median(times)
 
 
 def chunk_bytes(checkpoints: bool) -> int:
@@ -40,12 +40,9 @@ def chunk_bytes(checkpoints: bool) -> int:
 
 
 def main() -> None:
-    cases = ("and zeroing AdamW's state", "alone")
-    for case, small, large in zip(cases, compile_seconds(12), compile_seconds(120), strict=True):
-        print(
-            f"compiling GPT-2's step {case}: {small:.2f} s; with ten times the layers "
-            f"{large:.2f} s, {large / small:.1f} times as long"
-        )
+    small, large = compile_seconds(12), compile_seconds(120)
+    print(f"compiling GPT-2's step: {small:.3f} s")
+    print(f"with ten times the layers: {large:.3f} s, {large / small:.1f} times as long")
     plain, checkpointed = chunk_bytes(False), chunk_bytes(True)
     print(
         f"chunk of a GPT of 12 x 512 on 8 x 512 tokens: {plain / 2**20:.0f} MiB; with every block "

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from plait import _C
+
 if TYPE_CHECKING:
     from plait.nn.graph._tracer import Tracer
 
@@ -35,3 +37,11 @@ def paused() -> Iterator[None]:
 def first_update() -> Any:
     """True. In a graph, whose update is traced once, a number that is true in the first one."""
     return True if state.tracer is None else state.tracer.first_update()
+
+
+def fill_once(tensor: _C.TensorBase, value: float) -> None:
+    """Fills new state now; or before a graph's first run, once its plan is known to fit."""
+    if state.tracer is None:
+        _C.fill_(tensor, value)
+    else:
+        state.tracer.progress.unfilled.append((tensor, value))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from plait import _C, _tracing
 from plait._ops import primitives as prim
-from plait._ops.creation import full_like
+from plait._ops.creation import empty_like
 from plait._tensor import Tensor
 from plait.optim.optimizer import Group, Optimizer, Params, State, check_not_negative
 
 
 def _tensor_in(state: State, name: str, parameter: Tensor, start: float = 0) -> Tensor:
     if name not in state:
-        first = float(start)
         with _tracing.paused():
-            state[name] = full_like(parameter, first)
+            state[name] = empty_like(parameter)
+        _tracing.fill_once(state[name], float(start))
     tensor: Tensor = state[name]
     return tensor
 

@@ -183,6 +183,8 @@ class Plan:
         return self.executor.is_current() and self._numbers.still_hold()
 
     def run(self, inputs: list[Tensor]) -> Any:
+        while self._progress.unfilled:
+            _C.fill_(*self._progress.unfilled.pop())
         overflowed = False
 
         def gradients_are_finite(outputs: list[Tensor]) -> bool:

@@ -17,7 +17,9 @@ from plait.sbp import broadcast, partial_sum
 class Progress:
     """What a plan has done so far."""
 
-    has_updated = False
+    def __init__(self) -> None:
+        self.has_updated = False
+        self.unfilled: list[tuple[_C.TensorBase, float]] = []
 
 
 class Tracer:
