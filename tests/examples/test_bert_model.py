@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from examples.gpt2_jobs import DATA, ROOT, TEXT, losses_of
+from examples.bert_jobs import RECORDED, TINY
+from examples.gpt2_jobs import ROOT, TEXT, losses_of
 
-TINY = DATA / "tiny-bert"
-RECORDED = json.loads((DATA / "recorded-bert.json").read_text())
 TRAIN_EAGERLY = """
     import json, sys
     from pathlib import Path

@@ -1,0 +1,113 @@
+"""Fine-tunes a pretrained BERT as a masked language model on a text, on any number of ranks."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from common import console, corpus, flags, hub
+from common.console import BadInput, say
+from common.folder import prepare_output
+from common.graph import TrainingStep, check_micro_batches
+from common.progress import describe, progress
+
+import plait as flow
+from bert import masking
+from bert.model import BERT
+from bert.pretrained import Pretrained
+from plait.nn.graph import GraphModule
+from plait.utils.global_view import global_mode
+
+NARROW_TYPES = {"bfloat16": flow.bfloat16, "float16": flow.float16}
+
+
+def parse_flags() -> argparse.Namespace:
+    parser = flags.Parser(__doc__)
+    flags.add_files(parser, model="google-bert/bert-base-uncased")
+    flags.add_training(parser, steps=20, batch=8, sequence=64, lr=5e-5)
+    group = parser.add_argument_group("graph")
+    flags.add_number(group, "--micro-batches", flags.SIZE, 2, "parts of a batch, taken in turn")
+    group.add_argument(
+        "--precision",
+        choices=(*NARROW_TYPES, "float32"),
+        default="bfloat16",
+        help="of the activations; the weights stay in float32 (default: %(default)s)",
+    )
+    group.add_argument(
+        "--recompute",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="activation checkpointing: keep only each block's input for the backward pass",
+    )
+    group.add_argument(
+        "--memory-log",
+        type=int,
+        choices=range(4),
+        default=0,
+        help="detail, from the totals (0, the default) to every tensor (3)",
+    )
+    args = flags.parse_with_text(parser)
+    if args.sequence <= masking.FRAME:
+        raise BadInput(f"--sequence {args.sequence} leaves no room between [CLS] and [SEP]")
+    check_micro_batches(args)
+    return args
+
+
+def make_graph(model: BERT, args: argparse.Namespace) -> TrainingStep:
+    optimizer = flow.optim.AdamW(model.parameters(), args.lr, weight_decay=args.weight_decay)
+    graph = TrainingStep(model, optimizer, args.clip, args.micro_batches)
+    if args.precision in NARROW_TYPES:
+        graph.config.enable_amp(dtype=NARROW_TYPES[args.precision])
+    if args.precision == "float16":  # bfloat16 has the range of float32, and needs no scaling.
+        graph.set_grad_scaler(flow.amp.GradScaler())
+    for block in graph.model.blocks:
+        block.to(GraphModule).activation_checkpointing = args.recompute
+    graph.debug(args.memory_log)
+    return graph
+
+
+def train(model: BERT, source: Pretrained, text: corpus.Tokens, args: argparse.Namespace) -> None:
+    graph = make_graph(model, args)
+    batch_at = partial(masking.batch_at, text, source.specials, source.config.vocabulary)
+    by_rows = partial(flow.tensor, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
+
+    def take_step(step: int) -> float:
+        batch = batch_at(step=step, batch=args.batch, sequence=args.sequence, seed=args.seed)
+        return float(graph(*map(by_rows, batch)).mean().item())
+
+    if not args.steps:
+        return
+    first = take_step(0)  # It compiles, and its memory log would tear the progress bar.
+    with progress(args.steps, digits=6) as report:
+        report(1, first)
+        for step in range(1, args.steps):
+            report(step + 1, take_step(step))
+
+
+def main() -> None:
+    args = parse_flags()
+    text = corpus.read_text(args.text, args.encoding)
+    source = Pretrained(hub.locate(args.model), args.dropout)
+    corpus.check_positions(args.model, source.config.positions, args.sequence)
+    tokens = source.tokenizer.encode(text)
+    corpus.check_length(args.text, tokens, args.sequence, extra=-masking.FRAME)
+    if args.output:
+        prepare_output(args.output)
+
+    with global_mode(True, flow.placement.all("cpu"), flow.sbp.broadcast):
+        model = BERT(source.config)
+    source.load(model)
+    flow.manual_seed(args.seed)
+    say(f"{args.model}: {describe(model, 'dp')}; {args.text}: {len(tokens):,} tokens")
+    train(model, source, tokens, args)
+    if args.output:
+        source.save(model, args.output)
+        say(f"saved the model in {args.output}")
+
+
+if __name__ == "__main__":
+    console.run(main)
