@@ -5,5 +5,8 @@ file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
 nanobind_add_module(_C NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_C PRIVATE plait)
 set_target_properties(_C PROPERTIES INSTALL_RPATH $ORIGIN)
+# A RUNPATH would hide the interpreter's own RPATH. Under conda the system's older libstdc++ would
+# then be loaded, and a PyTorch that is imported afterwards would miss its symbols.
+target_link_options(_C PRIVATE LINKER:--disable-new-dtags)
 
 install(TARGETS _C plait LIBRARY DESTINATION plait COMPONENT python)
