@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from common.console import say
+from common.console import BadInput, say
 from plait.distributed import abort
 
 
@@ -78,6 +78,9 @@ def parse_with_text(parser: Parser) -> argparse.Namespace:
     # argparse would report this first, and so hide a misspelt --text.
     if args.text is None:
         parser.error("--text FILE is required")
+    # A batch takes three arrays of int64 before the model has seen it.
+    if 3 * 8 * args.batch * args.sequence > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"):
+        raise BadInput(f"--batch {args.batch} by --sequence {args.sequence} does not fit in memory")
     return args
 
 

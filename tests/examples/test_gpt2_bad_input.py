@@ -106,6 +106,7 @@ def test_a_bad_text(refused, tmp_path, content, phrases):
         (["--graph", "--micro-batches", "3"], "--batch 4 does not divide"),
         (["--lr", "nan"], "--lr"),
         (["--batch", "0"], "--batch"),
+        (["--batch", str(2**62)], "does not fit in memory"),
         (["--sequence", "25"], "24 positions"),
         (["--encoding", "klingon"], "--encoding klingon"),
         (["--parallel", "dp+tp", "--tp-size", "3"], "--tp-size"),
