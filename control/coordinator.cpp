@@ -54,7 +54,7 @@ class Coordinator::State {
   void process_stopped(int rank, bool stopped) {
     Seat& seat = roster_[rank];
     seat.stopped = stopped;
-    if (!seat.joined || !stopped) seat.heard_at = Clock::now();
+    if (!seat.joined || seat.released || !stopped) seat.heard_at = Clock::now();
   }
 
   void process_ended(int rank, ProcessEnd end) {

@@ -21,8 +21,9 @@ bool is_on_its_way(const Roster& roster, int rank, const wire::Awaited& awaited)
 std::optional<Fault> find_lost(const Roster& roster, bool launched, Clock::time_point now) {
   for (int rank = 0; rank < std::ssize(roster); ++rank) {
     const Seat& seat = roster[rank];
-    if (seat.released || seat.end) continue;
-    if (seat.joined && seat.call == 0) {
+    // One that is stopped on its way out would keep the launcher waiting for ever.
+    if (seat.end || (seat.released && !seat.stopped)) continue;
+    if (seat.joined && seat.call == 0 && !seat.released) {
       if (launched && now < seat.disconnected_at + kStatusDelay) continue;
       return Fault{Fault::Kind::kDisconnected, rank};
     }
@@ -63,26 +64,27 @@ std::optional<Fault> find_left_early(const Roster& roster, bool launched, Clock:
   return std::nullopt;
 }
 
-/// Pulses are taken at different times, so a cycle in them proves nothing by itself. These ranks
-/// were all stuck at one instant, each looked again after it, and none can be moved by a rank
-/// outside the set or by a message that is still on its way.
-std::optional<Fault> find_deadlock(const Roster& roster, Clock::time_point now) {
-  const Clock::time_point instant = now - 4 * kSettling;
-  std::vector<bool> stuck(roster.size());
-  for (int rank = 0; rank < std::ssize(roster); ++rank) {
-    const Seat& seat = roster[rank];
-    stuck[rank] =
-        seat.is_waiting() && seat.stuck_since < instant && seat.polled_after > instant + kSettling;
+/// A rank of `stuck` that keeps `rank` from ending its wait, or -1.
+int blocker_of(const Roster& roster, int rank, const std::vector<bool>& stuck, bool frozen) {
+  int blocker = -1;
+  for (const wire::Awaited& awaited : roster[rank].pulse.wait().awaited()) {
+    const bool blocks = stuck[awaited.peer()] && !is_on_its_way(roster, rank, awaited);
+    if (frozen && !blocks) return -1;
+    if (blocks && blocker < 0 && (frozen || !awaited.sending())) blocker = awaited.peer();
   }
+  return blocker;
+}
+
+/// A message that its sender has not begun comes only after the sender's present wait, so a cycle
+/// of such waits is final, whoever else its ranks wait for. A full link may drain as soon as its
+/// reader moves at all, so it counts only among `frozen` ranks, which wait for nobody else.
+std::optional<Fault> find_cycle(const Roster& roster, std::vector<bool> stuck, bool frozen) {
   for (bool changed = true; changed;) {
     changed = false;
     for (int rank = 0; rank < std::ssize(roster); ++rank) {
-      if (!stuck[rank]) continue;
-      for (const wire::Awaited& awaited : roster[rank].pulse.wait().awaited()) {
-        if (stuck[awaited.peer()] && !is_on_its_way(roster, rank, awaited)) continue;
-        stuck[rank] = false;
-        changed = true;
-      }
+      if (!stuck[rank] || blocker_of(roster, rank, stuck, frozen) >= 0) continue;
+      stuck[rank] = false;
+      changed = true;
     }
   }
   const auto first = std::find(stuck.begin(), stuck.end(), true);
@@ -93,11 +95,25 @@ std::optional<Fault> find_deadlock(const Roster& roster, Clock::time_point now) 
   int rank = static_cast<int>(first - stuck.begin());
   while (std::ranges::find(path, rank) == path.end()) {
     path.push_back(rank);
-    rank = roster[rank].pulse.wait().awaited(0).peer();
+    rank = blocker_of(roster, rank, stuck, frozen);
   }
   path.erase(path.begin(), std::ranges::find(path, rank));
   std::ranges::sort(path);
   return Fault{.kind = Fault::Kind::kDeadlock, .rank = path.front(), .ranks = path};
+}
+
+/// Pulses are taken at different times, so a cycle in them proves nothing by itself. These ranks
+/// were all stuck at one instant, and each looked again after it.
+std::optional<Fault> find_deadlock(const Roster& roster, Clock::time_point now) {
+  const Clock::time_point instant = now - 4 * kSettling;
+  std::vector<bool> stuck(roster.size());
+  for (int rank = 0; rank < std::ssize(roster); ++rank) {
+    const Seat& seat = roster[rank];
+    stuck[rank] =
+        seat.is_waiting() && seat.stuck_since < instant && seat.polled_after > instant + kSettling;
+  }
+  if (auto fault = find_cycle(roster, stuck, /*frozen=*/true)) return fault;
+  return find_cycle(roster, stuck, /*frozen=*/false);
 }
 
 std::optional<Fault> find_hopeless_wait(const Roster& roster) {

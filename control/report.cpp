@@ -261,8 +261,37 @@ Draft draft_for(const Fault& fault, const Roster& roster) {
   return draft;
 }
 
+/// A rank's frames are indented. A last line that is not names the exception that it is handling.
+std::pair<Lines, std::string> stack_and_exception(const Seat& seat) {
+  Lines stack = split_lines(seat.evidence.traceback());
+  if (stack.size() < 2 || stack.back().starts_with(' ')) return {stack, ""};
+  const std::string exception = stack.back();
+  stack.pop_back();
+  return {stack, exception};
+}
+
+/// A transfer in a `finally` block fails before the exception that led there is ever shown.
+void add_exceptions_in_hand(Draft& draft, const Roster& roster) {
+  constexpr int kMostExceptions = 3;
+  std::vector<std::pair<std::string, std::vector<int>>> groups;
+  for (int rank = 0; rank < std::ssize(roster); ++rank) {
+    const std::string exception = stack_and_exception(roster[rank]).second;
+    if (exception.empty() || roster[rank].has_left()) continue;
+    auto group = std::ranges::find_if(groups, [&](auto& one) { return one.first == exception; });
+    if (group == groups.end()) group = groups.insert(group, {exception, {}});
+    group->second.push_back(rank);
+  }
+  groups.resize(std::min<size_t>(groups.size(), kMostExceptions));
+  Lines lines;
+  for (const auto& [exception, ranks] : groups) {
+    lines.push_back(text("  {} came here while handling {}", name_ranks(ranks), exception));
+  }
+  draft.notes.insert(draft.notes.begin(), lines.begin(), lines.end());
+}
+
 Lines summary_of(Draft draft, const Roster& roster) {
   add_other_ranks(draft, roster);
+  add_exceptions_in_hand(draft, roster);
   Lines lines = shortened(tabulate(draft.rows, "  "), kMostRows, kMostRows - 1);
   lines.insert(lines.begin(), "plait: " + draft.cause);
   lines.insert(lines.end(), draft.notes.begin(), draft.notes.end());
@@ -280,8 +309,8 @@ Verdict judge(const Fault& fault, const Roster& roster) {
   Lines lines = summary_of(draft, roster);
   if (draft.traced_rank >= 0) {
     const Seat& traced = roster[draft.traced_rank];
-    Lines traceback =
-        split_lines(traced.parting ? traced.parting->traceback() : traced.evidence.traceback());
+    Lines traceback = traced.parting ? split_lines(traced.parting->traceback())
+                                     : stack_and_exception(traced).first;
     if (!traceback.empty()) {
       lines.push_back(text("Traceback of rank {} (most recent call last):", draft.traced_rank));
       constexpr int kOutermostLines = 4;

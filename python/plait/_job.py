@@ -10,9 +10,12 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from plait import _C
+
+if TYPE_CHECKING:
+    from traceback import FrameSummary
 
 _ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
 
@@ -24,12 +27,19 @@ _INTERRUPTED = 130
 
 def install() -> None:
     """Called once, at import. A script that runs alone gets no thread and no hook."""
+    is_rank = _is_in_job() and not _is_starting_launcher() and not _C.is_bystander()
+    if is_rank:
+        # Its exit handler waits for the rank's children, perhaps for ever. Handlers run last to
+        # first, so the job now hears that the rank has left before that.
+        import multiprocessing.util  # noqa: F401
     atexit.register(_finish)
-    if not _is_in_job() or _is_starting_launcher() or _C.is_bystander():
+    if not is_rank:
         return
     # Programs that this rank starts inherit its RANK. This tells them that the place is taken.
     os.environ["PLAIT_RANK_OWNER"] = _C.embed_job(_locate)
     sys.excepthook = partial(_report_exception, sys.excepthook)
+    if "PLAIT_LAUNCHER_PID" not in os.environ and "MASTER_PORT" in os.environ:
+        _hang_up_in_children(os.environ.get("MASTER_ADDR"), int(os.environ["MASTER_PORT"] or 0))
     # The heartbeat starts now, so that a rank is watched before its first transfer. Deeper under a
     # launcher, this may be a helper that the real rank ran first, so it joins only on need.
     if os.environ.get("PLAIT_LAUNCHER_PID") in (None, str(os.getppid())):
@@ -67,9 +77,65 @@ def _is_starting_launcher() -> bool:
     return sys.argv[:1] == ["-m"] and "plait.distributed.launch" in sys.orig_argv
 
 
+def _hang_up_in_children(host: str | None, port: int) -> None:
+    """With no launcher, a rank's death shows as the end of its connection to the coordinator.
+
+    A forked child that outlives the rank would hold that open, and rank 0's port as well.
+    """
+    import socket
+
+    try:
+        found = socket.getaddrinfo(host or "127.0.0.1", port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return  # Joining says what is wrong with the address.
+    coordinator = {(f"{prefix}{each[4][0]}", port) for each in found for prefix in ("", "::ffff:")}
+
+    def is_coordinators(number: int) -> bool:
+        # Without this type, a default timeout would make the parent's sockets non-blocking.
+        link = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=number)
+        try:
+            return link.family in (socket.AF_INET, socket.AF_INET6) and (
+                link.getsockname()[:2] in coordinator or link.getpeername()[:2] in coordinator
+            )
+        finally:
+            link.detach()
+
+    def hang_up() -> None:
+        for number in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                if is_coordinators(number):
+                    os.close(number)
+
+    os.register_at_fork(after_in_child=hang_up)
+
+
+def _uncaught_exception() -> BaseException | None:
+    """The one that ended the script. A test runner or a prompt also sets `sys.last_value`."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    if error is None or error.__traceback__ is None or _is_at_prompt():
+        return None
+    return error if error.__traceback__.tb_frame.f_back is None else None
+
+
+def _is_at_prompt() -> bool:
+    return bool(sys.flags.inspect) or hasattr(sys, "ps1")
+
+
+def _fail(error: BaseException) -> int | None:
+    """Hands the exception to the job, and gives the job's exit status if it took it."""
+    _flush()
+    status = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+    with contextlib.suppress(RuntimeError, KeyboardInterrupt):
+        return _C.fail_job(*_describe(error), status)
+    return None
+
+
 def _finish() -> None:
     if not _is_in_job():
         return
+    # The script may have put an exception hook of its own in the place of ours.
+    if _is_reported() and (error := _uncaught_exception()) is not None:
+        _fail(error)
     _flush()
     # A rank that could never join has raised that error already, or did not need the job.
     with contextlib.suppress(RuntimeError, ValueError, KeyboardInterrupt):
@@ -82,13 +148,8 @@ def _report_exception(
     error: BaseException,
     frames: TracebackType | None,
 ) -> None:
-    """Hands the exception to the job, which shows only the first cause."""
-    verdict = None
-    if not (sys.flags.inspect or hasattr(sys, "ps1")):  # At a prompt, the rank lives on.
-        _flush()
-        status = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
-        with contextlib.suppress(RuntimeError, KeyboardInterrupt):
-            verdict = _C.fail_job(*_describe(error.with_traceback(frames)), status)
+    """The job shows only the first cause. At a prompt, the rank lives on."""
+    verdict = None if _is_at_prompt() else _fail(error.with_traceback(frames))
     if verdict is None or previous is not sys.__excepthook__:
         previous(kind, error, frames)
     if verdict is not None and isinstance(error, KeyboardInterrupt):
@@ -107,19 +168,34 @@ def _describe(error: BaseException) -> tuple[str, str]:
 
 
 def _locate() -> tuple[str, str]:
-    """The main thread's line and stack in the user's code. It is called on another thread."""
+    """The rank's line, and its stack followed by any exception that it is handling.
+
+    It is called on another thread.
+    """
     import traceback
 
-    innermost = sys._current_frames()[threading.main_thread().ident or 0]
-    stack = [
-        frame
-        for frame in traceback.extract_stack(innermost)
-        if not frame.filename.startswith((_PACKAGE, "<frozen "))
-    ]
+    # After the main thread's end, Python waits for the other threads that are not daemons.
+    main = threading.main_thread()
+    others = (each for each in threading.enumerate() if each is not main and not each.daemon)
+    thread = main if main.is_alive() else next(others, main)
+    stack = _users_part(traceback.extract_stack(sys._current_frames()[thread.ident or 0]))
     if not stack:
         return "", ""
-    line = f"{os.path.basename(stack[-1].filename)}:{stack[-1].lineno}"
-    return _encodable(line), _abridged("".join(traceback.format_list(stack)))
+    text = "".join(traceback.format_list(stack))
+    handled: object = sys._current_exceptions().get(thread.ident or 0)
+    error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
+    if isinstance(error, BaseException):
+        origin = _users_part(traceback.extract_tb(error.__traceback__))
+        text += f"{_describe(error)[0]}, from {_line_of(origin[-1])}" if origin else ""
+    return _encodable(_line_of(stack[-1])), _abridged(text)
+
+
+def _users_part(stack: list[FrameSummary]) -> list[FrameSummary]:
+    return [frame for frame in stack if not frame.filename.startswith((_PACKAGE, "<frozen "))]
+
+
+def _line_of(frame: FrameSummary) -> str:
+    return f"{os.path.basename(frame.filename)}:{frame.lineno}"
 
 
 def _abridged(text: str) -> str:

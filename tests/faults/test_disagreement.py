@@ -137,7 +137,16 @@ def test_both_ranks_raise_on_local_tensors_of_different_shapes(on_each_transport
     assert job.out == "caught True True 1.0\n" * 2
 
 
-@pytest.mark.parametrize("alone", ["print(weight)", "saved = weight.numpy()"])
+@pytest.mark.parametrize(
+    "alone",
+    [
+        "print(weight)",
+        "saved = weight.numpy()",
+        "flow.save({'weight': weight}, 'saved', global_dst_rank=0)",
+        "flow.checkpoint.save('saved', {'weight': weight})",
+        "flow.checkpoint.save('saved', {'weight': weight}, background=True)",
+    ],
+)
 def test_reading_a_split_weight_on_rank_0_alone_names_both_calls(jobs, report_of, alone):
     source = f"""
         weight = ones(8, 4)
@@ -179,3 +188,34 @@ def test_debug_mode_compares_the_contents_of_replicas(jobs, report_of):
     report = report_of(jobs, jobs.launch(2, source, env={"PLAIT_DEBUG": "1"}))
     assert "broadcast replicas hold different values" in report
     assert jobs.line("use") in report
+
+
+def test_a_cycle_is_reported_while_one_of_its_ranks_also_waits_for_a_slow_one(jobs, report_of):
+    source = """
+        if rank == 0:
+            flow.comm.barrier()
+        elif rank == 1:
+            flow.comm.recv(2)
+        elif rank == 2:
+            ones(4, sbp=P, on=ranks(2, 3, 4)).to_global(sbp=B)
+        elif rank == 3:
+            flow.comm.recv(1)
+        time.sleep(1000)
+    """
+    assert report_of(jobs, jobs.launch(5, source)).startswith("plait: deadlock: ranks 1-3 wait")
+
+
+@pytest.mark.parametrize("clean_up", ["flow.comm.barrier()", "flow.comm.recv(0)"])
+def test_a_transfer_in_a_finally_block_does_not_hide_the_exception(jobs, report_of, clean_up):
+    source = f"""
+        try:
+            if rank == 1:
+                raise KeyError("label")  # cause
+            flow.comm.recv(1)
+        finally:
+            {clean_up}
+    """
+    report = report_of(jobs, jobs.launch(2, source))
+    note = f"rank 1 came here while handling KeyError: 'label', from {jobs.line('cause')}\n"
+    assert note in report
+    assert report.count("came here") == 1

@@ -167,3 +167,39 @@ def test_an_abort_in_a_job_of_one_rank(jobs):
     plain = jobs.start(sys.executable, "train.py")
     for job in launched, plain:
         assert (job.status, job.out, job.err) == (1, "", "no such file\n")
+
+
+def test_an_early_exit_of_a_rank_whose_child_goes_on(jobs, report_of):
+    source = """
+        import multiprocessing
+        multiprocessing.Process(target=time.sleep, args=(1000,)).start()
+        if rank == 1:
+            sys.exit()
+        flow.comm.barrier()
+    """
+    assert report_of(jobs, jobs.launch(2, source)).startswith("plait: rank 1 has finished, but")
+
+
+def test_a_thread_that_keeps_its_rank_from_exiting_is_named(jobs, report_of):
+    source = """
+        import threading
+        def prefetch():
+            time.sleep(1000)  # thread
+        if rank == 1:
+            threading.Thread(target=prefetch).start()
+            sys.exit()
+        flow.comm.barrier()
+    """
+    report = report_of(jobs, jobs.launch(2, source, env={"PLAIT_TIMEOUT_SECONDS": "3"}))
+    assert re.search(rf"rank 1 +{jobs.line('thread')} +running", report)
+
+
+def test_a_rank_that_is_stopped_after_it_has_left(jobs, report_of):
+    source = """
+        import atexit, os, signal
+        if os.environ["RANK"] == "1":
+            atexit.register(os.kill, os.getpid(), signal.SIGSTOP)
+        import plait
+    """
+    job = jobs.launch(2, source, prelude="", env={"PLAIT_HEARTBEAT_SECONDS": "2"})
+    assert report_of(jobs, job).startswith("plait: rank 1 was lost: it has been stopped")

@@ -144,3 +144,37 @@ def test_ctrl_c_ends_a_wait(on_each_transport):
     waiter.signal(signal.SIGINT)
     assert (waiter.status, other.status) == (130, 1)
     assert other.err.startswith("plait: rank 0 raised KeyboardInterrupt")
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_forked_child_does_not_hide_the_death_of_its_rank(jobs, lost):
+    source = f"""
+        import socket
+        own, _ = socket.socketpair()
+        socket.setdefaulttimeout(5)
+        flow.comm.barrier()
+        reading, writing = os.pipe()
+        if os.fork() == 0:
+            os.write(writing, str(os.get_blocking(own.fileno())).encode())
+            time.sleep(1000)
+        print(os.read(reading, 10).decode())
+        if rank == {lost}:
+            os.kill(os.getpid(), signal.SIGKILL)
+        flow.comm.barrier()
+    """
+    ranks = jobs.by_hand(2, source, {"PLAIT_HEARTBEAT_SECONDS": "1000"})
+    assert ranks[1 - lost].status == 1
+    assert ranks[1 - lost].err.startswith(f"plait: rank {lost} was lost: its process ended")
+    assert ranks[lost].out == "True\n"
+
+
+def test_an_exception_fails_the_job_although_the_script_has_its_own_hook(jobs):
+    source = """
+        sys.excepthook = lambda *_: None
+        flow.comm.barrier()
+        if rank == 1:
+            raise KeyError("label")
+    """
+    for rank in jobs.by_hand(2, source):
+        assert rank.status == 1
+        assert rank.err.startswith("plait: rank 1 raised KeyError: 'label'")
