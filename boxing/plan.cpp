@@ -103,8 +103,8 @@ class Route {
   }
   std::vector<Dims> receivers(const Dims& sender) const {
     if (stays_) return senders(sender);
-    std::vector<Dims> all;
-    for (int i = 0; i < to_.placement().size(); ++i) all.push_back(to_.placement().coordinates(i));
+    std::vector<Dims> all(to_.placement().size());
+    for (int i = 0; i < to_.placement().size(); ++i) all[i] = to_.placement().coordinates(i);
     return all;
   }
 
