@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "graph/precision.h"
+#include "worker/autograd.h"
 #include "worker/views.h"
 #include "worker/worker.h"
 
@@ -60,8 +61,11 @@ void Capture::meet(const Tensor& tensor) {
     assumptions_.push_back({tensor.watch(), tensor->storage.get(), tensor.view(), tensor.meta()});
   }
   // The trace's gradients are its own, and end at what existed before it.
-  tensor->grad_slot.reset();
+  const std::shared_ptr<GradSlot> slot = std::exchange(tensor->grad_slot, {});
   if (std::exchange(tensor->edge, {}).node) tensor->requires_grad = false;
+  if (slot && tensor.requires_grad()) {
+    for (const auto& [key, hook] : slot->hooks.snapshot()) grad_slot(tensor).hooks.add(hook);
+  }
   // A view is made again from its base, as it would be on a later call.
   if (link != nullptr) link->seen = ~uint64_t{0};
 }
@@ -148,7 +152,11 @@ void Capture::enter_checkpoint() {
 }
 
 Tensors Capture::convert(const Op& op, std::span<const Tensor> inputs) {
-  if (!narrow_ || phase_ != Phase::kForward) return {inputs.begin(), inputs.end()};
+  // A user's backward function may multiply a narrow gradient by the wide weight that it saved.
+  const bool converts =
+      narrow_ && (phase_ == Phase::kForward ||
+                  (phase_ == Phase::kBackward && is_mixed_product(op, inputs, *narrow_)));
+  if (!converts) return {inputs.begin(), inputs.end()};
   return in_mixed_precision(op, inputs, *narrow_);
 }
 

@@ -40,6 +40,9 @@ class Capture : public Recorder {
   /// False for a tensor of the trace, which is no variable.
   bool name_variable(const Tensor& tensor, const std::string& name);
 
+  /// Whether the trace has used this tensor from before it.
+  bool has_met(const Tensor& tensor) const { return met_.contains(tensor.operator->()); }
+
   /// In the prologue, `micro_batch` is the first that needs what is made.
   void set_phase(Phase phase, int micro_batch) {
     phase_ = phase;

@@ -21,6 +21,36 @@ std::vector<View> views_of(const std::vector<plan::Operand>& operands) {
   return views;
 }
 
+/// Whether the two certainly have elements in common. For global ones, all ranks answer alike.
+bool share_elements(const Tensor& a, const Tensor& b) {
+  if (a.is_global() != b.is_global() || a.logical_view().numel() == 0 ||
+      b.logical_view().numel() == 0)
+    return false;
+  if (a.is_global()) return &a.history() == &b.history() && a.id() == b.id();
+  const View &x = a.view(), &y = b.view();
+  const auto holds_start = [](const View& whole, const View& part) {
+    return whole.is_contiguous() && std::less_equal()(whole.data, part.data) &&
+           std::less()(part.data, whole.data + whole.nbytes());
+  };
+  return x.data == y.data || holds_start(x, y) || holds_start(y, x);
+}
+
+/// The graph writes to a copy of an input, where no other name for that memory would see it.
+void check_not_shared(size_t index, const std::vector<Tensor>& inputs,
+                      const std::vector<Variable>& variables) {
+  const Tensor& input = inputs[index];
+  const auto is_shared = [&](const Tensor& other) {
+    return &other != &input && share_elements(input, other);
+  };
+  if (std::ranges::none_of(inputs, is_shared) &&
+      std::ranges::none_of(variables, is_shared, &Variable::tensor))
+    return;
+  fail(
+      "the graph called at {} writes to its input {}, which shares memory with another input or "
+      "with its state; pass a clone()",
+      input.worker().site(), index);
+}
+
 }  // namespace
 
 Executor::Executor(Capture& capture, plan::Fragment fragment)
@@ -106,7 +136,10 @@ std::vector<Tensor> Executor::run(
     const int buffer = fragment_.inputs[i];
     PLAIT_ASSERT(inputs[i].meta() == fragment_.buffers[buffer].meta);
     refresh(inputs[i]);
-    if (fragment_.buffers[buffer].is_written) check_writable("the graph", inputs[i], false);
+    if (fragment_.buffers[buffer].is_written) {
+      check_writable("the graph", inputs[i], false);
+      check_not_shared(i, inputs, variables_);
+    }
     const bool is_usable =
         inputs[i].view().is_contiguous() && !fragment_.buffers[buffer].is_written;
     addresses_[buffer] =

@@ -8,10 +8,16 @@ namespace {
 constexpr std::string_view kNarrowOps[] = {"attention", "batched_matmul", "conv2d", "linear",
                                            "matmul"};
 constexpr std::string_view kWideOps[] = {
-    "cumprod", "cumsum", "exp",   "layer_norm", "log",     "log1p",    "log_softmax", "logsumexp",
-    "pow",     "prod",   "rsqrt", "reciprocal", "softmax", "softplus", "sum"};
+    "cosh", "cumprod",    "cumsum", "exp",  "exp2",        "expm1",     "layer_norm",
+    "log",  "log10",      "log1p",  "log2", "log_softmax", "logsumexp", "pow",
+    "prod", "reciprocal", "rsqrt",  "sinh", "softmax",     "softplus",  "sum"};
 
 }  // namespace
+
+bool is_mixed_product(const Op& op, std::span<const Tensor> inputs, DType narrow) {
+  return std::ranges::count(kNarrowOps, op.name) > 0 &&
+         std::ranges::count(inputs, narrow, &Tensor::dtype) > 0;
+}
 
 Tensors in_mixed_precision(const Op& op, std::span<const Tensor> inputs, DType narrow) {
   Tensors converted(inputs.begin(), inputs.end());
@@ -22,7 +28,9 @@ Tensors in_mixed_precision(const Op& op, std::span<const Tensor> inputs, DType n
     return std::ranges::count(inputs, dtype, &Tensor::dtype) > 0;
   };
   const bool narrows = is_in(kNarrowOps);
-  if (!narrows && !is_in(kWideOps) && !has(DType::kFloat32)) return converted;
+  // `pow` turns a square into a product.
+  const bool is_square = std::string_view(op.name) == "mul" && inputs[0].is(inputs[1]);
+  if (!narrows && !is_in(kWideOps) && !is_square && !has(DType::kFloat32)) return converted;
   for (Tensor& input : converted) {
     if (input.dtype() != (narrows ? DType::kFloat32 : narrow)) continue;
     input = ops::cast(input, narrows ? narrow : DType::kFloat32);

@@ -17,7 +17,7 @@ void interleave_stages(Tape& tape) {
   const Entry* previous = nullptr;
   int64_t slot = 0;
   for (Entry& entry : tape.entries) {
-    int64_t time = 4 * int64_t{entry.micro_batch};
+    int64_t time = entry.phase >= Phase::kEpilogue ? INT64_MAX : 4 * int64_t{entry.micro_batch};
     if (entry.phase == Phase::kForward || entry.phase == Phase::kBackward) {
       if (previous != nullptr && previous->micro_batch != entry.micro_batch) {
         previous = nullptr;
@@ -41,7 +41,7 @@ void interleave_stages(Tape& tape) {
       int64_t& last = (is_written ? written_at : read_at)[operand.buffer];
       last = std::max(last, time);
     });
-    times.push_back(entry.phase >= Phase::kEpilogue ? INT64_MAX : time);
+    times.push_back(time);
   }
 
   std::vector<size_t> order(times.size());

@@ -42,6 +42,9 @@ void bind_capture(nb::module_& module) {
       .def("add_input",
            [](Capture& self, const Tensor& like) { return self.add_input(like.meta()); })
       .def("add_output", &Capture::add_output)
+      .def("has_made",
+           [](const Capture& self, const Tensor& x) { return x->trace == self.trace(); })
+      .def("has_met", &Capture::has_met)
       .def("name_variable", &Capture::name_variable)
       .def("set_phase", &Capture::set_phase, "phase"_a, "micro_batch"_a = 0)
       .def("set_narrow_dtype", &Capture::set_narrow_dtype)
