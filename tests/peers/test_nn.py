@@ -8,39 +8,8 @@ import pytest
 import torch
 
 import plait as flow
-from support.op_cases import _split
+from support.op_cases import MODULES, _split
 from support.op_inputs import make_input, output_weights
-
-# A module, and after the colon the inputs that it is called with.
-MODULES = _split("""
-    Identity(3): x; Linear(4, 3): cube; Linear(4, 2, bias=False): v; Embedding(5, 3): grid
-    Embedding(5, 3, padding_idx=-3): grid; Flatten(): image; Flatten(0, 1): image
-    Unflatten(1, (2, 2)): x; ConstantPad2d(1, 2.0): image; ZeroPad2d((1, 0, 2, 1)): image
-    Dropout(0.0): x; Dropout(1.0): x; Dropout1d(1.0): cube; Dropout2d(1.0): image; ReLU(): x
-    ReLU6(): x; LeakyReLU(0.2): x; PReLU(4): image; ELU(0.5): x; CELU(2.0): x; SELU(): x; GELU(): x
-    GELU("tanh"): x; SiLU(): x; Mish(): x; Sigmoid(): x; LogSigmoid(): x; Tanh(): x; Softsign(): x
-    Softplus(2.0, 3.0): x; Hardtanh(-0.5, 2.0): x; GLU(): x; Hardsigmoid(): x; Hardswish(): x
-    Softmax(0): x; LogSoftmax(1): cube; LayerNorm(4): cube; LayerNorm((5, 4), 0.1, bias=False): cube
-    LayerNorm(4, elementwise_affine=False): x; RMSNorm(4): cube; RMSNorm([5, 4], 0.1, False): cube
-    GroupNorm(2, 4): image; GroupNorm(4, 4, affine=False): image; BatchNorm1d(4): x
-    BatchNorm1d(4, momentum=None): cube2; BatchNorm2d(4, 0.1, 0.3): image
-    BatchNorm2d(4, affine=False, track_running_stats=False): image; BatchNorm3d(4): image[..., None]
-    InstanceNorm1d(5): x; InstanceNorm2d(4, affine=True, track_running_stats=True): image
-    MSELoss(): x, y; L1Loss(reduction="sum"): x, y; SmoothL1Loss(beta=0.5): x, y
-    HuberLoss(delta=2.0): x, y; KLDivLoss(reduction="batchmean"): x, unit
-    BCELoss(weights): unit, unit2; NLLLoss(weights): x, labels
-    BCEWithLogitsLoss(pos_weight=weights): x, unit; CrossEntropyLoss(): image, pixels
-    CrossEntropyLoss(weights, ignore_index=3, label_smoothing=0.1): x, labels
-    Sequential(Linear(4, 3), Tanh(), Sequential(BatchNorm1d(3), Linear(3, 2))): x
-    Conv1d(4, 2, 2): cube2; Conv1d(5, 3, 3, padding="same", padding_mode="circular"): cube
-    Conv2d(4, 6, (3, 2), 2, 1, groups=2): image
-    Conv2d(4, 2, 2, padding="same", dilation=(2, 1)): image
-    Conv2d(4, 2, 3, padding=1, bias=False, padding_mode="reflect"): image; Conv2d(3, 2, 1): cube
-    MaxPool1d(2): cube; MaxPool2d(3, 2, 1): image; MaxPool2d(2, ceil_mode=True): image
-    AvgPool1d(3, 1, 1): cube; AvgPool2d(2, 1, 1, count_include_pad=False): image
-    AdaptiveAvgPool1d(3): cube; AdaptiveAvgPool2d((3, None)): image; AdaptiveMaxPool2d(2): image
-    AdaptiveMaxPool1d(3): cube
-    """)
 
 
 def build(fw, expression):
