@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C
+from plait import _C, _tracing
 from plait._ops.conversion import numpy
 
 if TYPE_CHECKING:
@@ -119,4 +119,6 @@ def _with_notes(text: str, notes: Sequence[str]) -> str:
 
 def describe(x: Tensor) -> str:
     """The logical value of a tensor, with whatever else it takes to make the same one."""
+    if _tracing.state.tracer is not None and x.numel():
+        return _with_notes(_PREFIX + "...", [f"size={tuple(x.shape)}", *_notes(x)])
     return _with_notes(_PREFIX + (_body(numpy(x)) if x.numel() else "[]"), _notes(x))

@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from plait import _C, _casts, _device, _pickling, _printing, autograd
+from plait import _C, _casts, _device, _pickling, _printing, _tracing, autograd
 from plait._global_mode import current_global_mode
 from plait._ops import (
     activations,
@@ -99,6 +99,8 @@ class Tensor(_C.TensorBase):
 
     @data.setter
     def data(self, source: Tensor) -> None:
+        if (tracer := _tracing.state.tracer) is not None:
+            tracer.note_new_data(self)
         self._set_data(source)
 
     @property

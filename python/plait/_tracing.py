@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from plait import _C
 
 if TYPE_CHECKING:
+    from plait._tensor import Tensor
     from plait.nn.graph._tracer import Tracer
 
 
@@ -45,3 +46,8 @@ def fill_once(tensor: _C.TensorBase, value: float) -> None:
         _C.fill_(tensor, value)
     else:
         state.tracer.progress.unfilled.append((tensor, value))
+
+
+def dtypes_agree(a: Tensor, b: Tensor) -> bool:
+    """Whether they have one dtype, or would have had without a graph's mixed precision."""
+    return a.dtype is b.dtype or (state.tracer is not None and state.tracer.mixes(a, b))

@@ -5,6 +5,9 @@ import itertools
 
 from numpy.testing import assert_allclose
 
+import plait as flow
+from plait import nn
+from plait.nn.graph import GraphModule
 from support.graph_training import eager_losses, graph_losses
 from support.on_ranks import as_test, scenario
 
@@ -49,10 +52,29 @@ def mixed_precision_with_each_option():
         check("float16", option, tolerance=0.02)
 
 
+@scenario(4)
+def four_stages_that_set_stage_links():
+    model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(4)))
+    stages = [flow.placement("cpu", [rank]) for rank in (3, 1, 2, 0)]
+    graph = nn.Graph.trace(model.forward)
+    graph.model = model
+    graph.config.set_gradient_accumulation_steps(3)
+    expected = x = flow.randn(6, 3, placement=stages[0], sbp=flow.sbp.broadcast)
+    for number, (layer, stage) in enumerate(zip(graph.model, stages, strict=True)):
+        flow.shard(layer, stage).to(GraphModule).set_stage(number, stage)
+        expected = layer(expected.to_global(stage))
+    assert_allclose(graph(x).numpy(), expected.numpy(), atol=1e-6)
+
+
 @scenario(8)
 def data_tensor_and_pipeline_parallelism_together():
     check("dp", "tp", "pp", "accumulate")
     check("dp", "tp", "pp", "accumulate", "checkpoint", "zero3")
+
+
+def test_the_checks_of_debug_mode_change_nothing(launch):
+    script = "from graph.test_options import check; check('pp', 'accumulate', 'checkpoint')"
+    launch(script, 2, env={"PLAIT_DEBUG": "1"})
 
 
 test_scenario = as_test(__file__)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plait import _C
+from plait import _C, _tracing
 from plait._ops import primitives as prim
 from plait._ops.aliases import numpy_aliases, with_out
 from plait._ops.arguments import (
@@ -22,7 +22,7 @@ from plait._ops.arguments import (
     sizes_of,
 )
 from plait._ops.creation import data_beside
-from plait._ops.layouts import constant, deciding_values, positions
+from plait._ops.layouts import constant, deciding_values, positions, refuse_if_any
 from plait._ops.pointwise import masked_fill
 from plait._ops.shape import contiguous, flatten, movedim, unsqueeze
 
@@ -104,6 +104,16 @@ def tile(input: Tensor, *counts: Ints, dims: Ints | None = None) -> Tensor:
     return repeat(input, (1,) * (input.ndim - len(times)) + times)
 
 
+def _repeated_positions(repeats: Tensor, size: int, total: int) -> Tensor:
+    """Each of `size` positions as often as `repeats` says, without reading that."""
+    if repeats.shape not in ((), (1,), (size,)) or repeats.dtype.is_floating_point:
+        raise RuntimeError(f"repeat_interleave: expected 1 or {size} counts >= 0, not {repeats}")
+    counts = _C.expand(repeats, (size,))
+    is_bad = (counts < 0).any() | (counts.sum() != total)
+    refuse_if_any(is_bad, f"repeat_interleave: expected counts >= 0 that give {total}")
+    return (positions(counts, total, trailing=1) >= counts.cumsum(0)).sum(1)
+
+
 def repeat_interleave(
     input: Tensor,
     repeats: int | Tensor | None = None,
@@ -128,6 +138,8 @@ def repeat_interleave(
         if output_size not in (None, shape[axis]):
             raise RuntimeError(f"repeat_interleave: the size is {shape[axis]}, not {output_size}")
         return _C.reshape(prim.clone(spread), shape)
+    if output_size is not None and _tracing.state.tracer is not None:
+        return prim.index_select(_repeated_positions(repeats, size, output_size), x, axes=(axis,))
     counts = deciding_values("repeat_interleave", repeats)
     if counts.shape not in ((), (1,), (size,)) or counts.dtype.kind != "i" or (counts < 0).any():
         raise RuntimeError(f"repeat_interleave: expected 1 or {size} counts >= 0, not {counts}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from plait import _C
+from plait import _C, _tracing
 from plait._ops import reductions
 from plait._ops.aliases import with_out
 from plait._ops.arguments import Ints, Number, axis_of, check_tensor, deliver, ints_of
@@ -66,7 +66,7 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 
 def _add_product(op: str, input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
-    if input.dtype is not product.dtype:
+    if not _tracing.dtypes_agree(input, product):
         raise RuntimeError(f"{op}: cannot add {input.dtype} to a product of {product.dtype}")
     addend = _C.expand(input, product.shape)
     if alpha != 1:

@@ -215,7 +215,13 @@ def getitem(input: Tensor, key: Any) -> Tensor:
     if type(key) is int and (shape := tuple(input.shape)) and 0 <= key < shape[0]:
         return _C.reshape(_C.narrow(input, 0, key, 1), shape[1:])
     view, picks = _view_and_picks(input, key)
-    return _Merged(view, picks).read() if picks else view
+    if not picks:
+        return view
+    result = _Merged(view, picks).read()
+    tracer = _tracing.state.tracer
+    if tracer is not None and not any(pick.ndim or _is_mask(pick) for pick in picks.values()):
+        tracer.note_copy_for_view(result)
+    return result
 
 
 def setitem(input: Tensor, key: Any, value: Any) -> None:
@@ -224,6 +230,8 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
     if isinstance(value, list | tuple | np.ndarray):
         value = data_beside("index assignment", input, value, input.dtype)
     is_tensor = isinstance(value, _C.TensorBase)
+    if is_tensor and picks and (tracer := _tracing.state.tracer) is not None:
+        tracer.note_assigned(value)
     check_fits("index assignment", value, input.dtype)
     if not picks:
         if is_tensor:
@@ -253,7 +261,7 @@ def index_put_(
 ) -> Tensor:
     """`input[indices] = values`; with `accumulate`, adds them as often as an index occurs."""
     check_tensor("index_put_", values)
-    if values.dtype is not input.dtype:
+    if not _tracing.dtypes_agree(values, input):
         raise RuntimeError(f"index_put_: cannot put {values.dtype} values into {input.dtype}")
     view, picks = _view_and_picks(input, tuple(indices))
     if picks:

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterable
 
-from plait import _C
+from plait import _C, _tracing
 from plait._ops import primitives as prim
 from plait._ops.arguments import widened
 from plait._ops.layouts import BROADCAST, without_partial
@@ -16,6 +16,11 @@ __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    if (tracer := _tracing.state.tracer) is not None and tracer.is_in_build:
+        raise RuntimeError(
+            f"gradients cannot be clipped in a graph's build, at {_C.user_line()}, where they are "
+            "not complete; give the optimizer's parameter group a clip_grad_max_norm"
+        )
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     distinct = list({id(each): each for each in listed}.values())
     _C.settle_grads(distinct)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from plait import _C
+from plait import _C, _tracing
 from plait._dtypes import HALF_TYPES, finfo
 from plait._ops import primitives as prim
 from plait._ops.arguments import Ints, check_floating, ints_of, widened
@@ -19,9 +19,13 @@ __all__ = [
 
 def _check_operands(op: str, x: Tensor, shape: tuple[int, ...], **operands: Tensor | None) -> None:
     check_floating(op, x)
-    dtypes = (x.dtype, _C.dtype.float32) if x.dtype in HALF_TYPES else (x.dtype,)
+    wider = _C.dtype.float32 if x.dtype in HALF_TYPES else None
     for name, operand in operands.items():
-        if operand is not None and (operand.shape != shape or operand.dtype not in dtypes):
+        if operand is None:
+            continue
+        if operand.shape != shape or not (
+            _tracing.dtypes_agree(operand, x) or operand.dtype is wider
+        ):
             raise RuntimeError(
                 f"{op}: for an input of shape {tuple(x.shape)}, {name} must be {x.dtype} of shape "
                 f"{shape}, not {operand.dtype} of {tuple(operand.shape)}"

@@ -96,7 +96,7 @@ class GraphModule:
         self.stage_placement: _C.placement | None = None
 
     def set_stage(self, stage_id: int | None = None, placement: _C.placement | None = None) -> None:
-        """Notes the module's pipeline stage. The schedule follows the tensors' own placements."""
+        """Moves the module's inputs to `placement`. The schedule follows placements, not ids."""
         self.stage_id, self.stage_placement = stage_id, placement
 
     @classmethod

@@ -14,7 +14,7 @@ from plait._ops.assembly import cat
 from plait._tensor import Tensor
 from plait.amp import GradScaler, StaticGradScaler
 from plait.autograd import no_grad, set_grad_enabled
-from plait.nn.graph import _arguments, _micro_batches
+from plait.nn.graph import _arguments, _members, _micro_batches
 from plait.nn.graph._config import GraphConfig
 from plait.nn.graph._tracer import Tracer
 from plait.nn.graph._update import TracedUpdate
@@ -80,8 +80,11 @@ def _gathered(parts: Parts) -> Iterator[None]:
     shards = [(p, p.detach()) for p in parts.trained() if gathers and id(p) in parts.unsplit]
     for parameter, shard in shards:
         parameter._set_data(shard.to_global(sbp=parts.unsplit[id(parameter)]))
+    versions = [parameter._version for parameter, _ in shards]
     yield
-    for parameter, shard in shards:
+    for (parameter, shard), version in zip(shards, versions, strict=True):
+        if parameter._version != version:
+            shard.copy_(parameter)
         parameter._set_data(shard)
 
 
@@ -105,6 +108,7 @@ class Plan:
         }
         self._scaler = scaler if config.training and isinstance(scaler, GradScaler) else None
         self._updates: list[TracedUpdate] = []
+        self._members = _members.Members(parts.modules.values())
         with Tracer(config, paths, scaler.get_scale if scaler else None) as tracer, no_grad():
             names = {}
             for name, tensor in parts.named_tensors():
@@ -119,8 +123,25 @@ class Plan:
             setattr(passes, name, False)
         self.executor = _C.Executor(tracer.capture, passes)
         self._numbers, self._progress = tracer.numbers, tracer.progress
+        trained = parts.trained()
+        self._numbers.assume(lambda: [parameter.requires_grad for parameter in trained])
         for update in self._updates:
             update.adopt_state()
+
+    def _trace_build(self, tracer: Tracer, call: Callable[[], Any]) -> Any:
+        tracer.is_in_build = True
+        try:
+            returned = call()
+        finally:
+            tracer.is_in_build = False
+            replaced = self._members.put_back(tracer.capture)
+        tracer.check_no_write_is_lost()
+        with no_grad():
+            results = [x.detach() for x in _arguments.tensors_in(returned)]
+            if replaced := tracer.put_back_data() + replaced:
+                results = [x.clone() for x in results]
+                _members.write_back(replaced)
+        return _arguments.with_leaves(returned, iter(results))
 
     def _trace_batches(
         self,
@@ -145,10 +166,10 @@ class Plan:
             capture.set_phase(_C.Phase.forward)
             args, kwargs = _arguments.with_leaves(arguments, iter(first))
             with set_grad_enabled(config.training):
-                returned = build(*args, **kwargs)
+                returned = self._trace_build(tracer, lambda: build(*args, **kwargs))
             if config.training and not tracer.has_run_backward:
                 raise RuntimeError("the graph has an optimizer, so its build must call backward()")
-            results = [x.detach() for x in _arguments.tensors_in(returned)]
+            results = _arguments.tensors_in(returned)
             results = [x.float() if x.dtype is config.narrow_dtype else x for x in results]
             batches = [results, *(capture.repeat(first, other, results) for other in others)]
             capture.set_phase(_C.Phase.epilogue)
@@ -179,8 +200,12 @@ class Plan:
             self._updates = [TracedUpdate(tracer, each, names) for each in parts.optimizers]
 
     def is_current(self) -> bool:
-        """Whether the variables and the optimizers are still as they were traced."""
-        return self.executor.is_current() and self._numbers.still_hold()
+        """Whether the variables, the modules and the optimizers are still as they were traced."""
+        return (
+            self.executor.is_current()
+            and self._members.are_unchanged()
+            and self._numbers.still_hold()
+        )
 
     def run(self, inputs: list[Tensor]) -> Any:
         while self._progress.unfilled:

@@ -8,6 +8,7 @@ from typing import Any
 
 from plait import _C, _tracing
 from plait._tensor import Tensor
+from plait.nn.graph import _arguments
 from plait.nn.graph._config import GraphConfig
 from plait.nn.graph._varying import Numbers, Varying
 from plait.nn.modules.module import Module
@@ -29,7 +30,9 @@ class Tracer:
         self, config: GraphConfig, paths: dict[int, str], scale: Callable[[], float] | None
     ) -> None:
         self.numbers, self.progress = Numbers(), Progress()
-        self.has_run_backward = False
+        self.has_run_backward = self.is_in_build = False
+        self._old_data: dict[int, tuple[Tensor, Tensor]] = {}
+        self._copies_for_views: dict[int, tuple[Tensor, int, str]] = {}
         self._config, self._paths = config, paths
         self.loss_scale: Any = 1.0 if scale is None else Varying(self.numbers, scale)
         self.capture = _C.Capture()
@@ -46,6 +49,38 @@ class Tracer:
         progress = self.progress
         return Varying(self.numbers, lambda: not progress.has_updated)
 
+    def mixes(self, a: Tensor, b: Tensor) -> bool:
+        """Whether one is narrow and the other wide, under mixed precision."""
+        return {a.dtype, b.dtype} == {self._config.narrow_dtype, _C.dtype.float32}
+
+    def note_new_data(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._old_data and not self.capture.has_made(tensor):
+            self._old_data[id(tensor)] = tensor, tensor.detach()
+
+    def put_back_data(self) -> list[tuple[str, Tensor, Tensor]]:
+        """Undoes the assignments to `data`. Returns the tensors, each with what it was given."""
+        replaced = []
+        for tensor, old in self._old_data.values():
+            replaced.append(("a tensor's data", tensor, tensor.detach()))
+            tensor._set_data(old)
+        return replaced
+
+    def note_copy_for_view(self, copy: Tensor) -> None:
+        """An index tensor with no axes gives a view in eager mode, where its value is known."""
+        self._copies_for_views[id(copy)] = copy, copy._version, _C.user_line()
+
+    def note_assigned(self, value: Tensor) -> None:
+        """`x[i] += 1` writes to the copy, and then assigns it."""
+        self._copies_for_views.pop(id(value), None)
+
+    def check_no_write_is_lost(self) -> None:
+        for copy, version, line in self._copies_for_views.values():
+            if copy._version != version:
+                raise RuntimeError(
+                    f"in a graph's build, indexing with a tensor, at {line}, gives a copy, so a "
+                    "write to it would be lost; assign to x[i], or clone() it first"
+                )
+
     @contextmanager
     def scope(self, path: str) -> Iterator[None]:
         """Names the tensors that are made inside."""
@@ -55,15 +90,20 @@ class Tracer:
         finally:
             self.capture.set_scope(outer)
 
-    def call_module(self, module: Module, call: Callable[[], Any]) -> Any:
+    def call_module(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         settings = self._config._modules.get(module)
+        if settings is not None and settings.stage_placement is not None:
+            moved = [
+                _moved(x, settings.stage_placement) for x in _arguments.tensors_in((args, kwargs))
+            ]
+            args, kwargs = _arguments.with_leaves((args, kwargs), iter(moved))
         is_checkpoint = settings is not None and settings.activation_checkpointing
         with self.scope(self._paths.get(id(module), type(module).__name__)):
             if not (is_checkpoint and self._config.training):
-                return call()
+                return module._call(args, kwargs)
             self.capture.enter_checkpoint()
             try:
-                return call()
+                return module._call(args, kwargs)
             finally:
                 self.capture.leave_checkpoint()
 
@@ -85,6 +125,12 @@ class Tracer:
             _filled_like(root, share / max(root.numel(), 1)) if grad is None else grad * share
             for root, grad in zip(roots, grads, strict=True)
         ]
+
+
+def _moved(x: Tensor, stage: _C.placement) -> Tensor:
+    """On a mesh of other axes its SBP would mean nothing, so there it is left to the module."""
+    can_move = x.is_global and x.placement != stage and len(x.sbp) == stage.ranks.ndim
+    return x.to_global(stage) if can_move else x
 
 
 def _filled_like(root: Tensor, value: Any) -> Tensor:

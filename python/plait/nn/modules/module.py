@@ -63,7 +63,7 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (tracer := _tracing.state.tracer) is not None:
-            return tracer.call_module(self, lambda: self._call(args, kwargs))
+            return tracer.call_module(self, args, kwargs)
         return self._call(args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
