@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Makes .peers/, a Python with CPU PyTorch and transformers that also imports the plait of .venv.
+# Makes .peers/, a Python with PyTorch and transformers that also imports the plait of .venv.
+# With micromamba it gets the small CPU build; pip's is several gigabytes, since it brings CUDA.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -116,16 +116,16 @@ void run_collective(Worker& worker, const Collective& collective) {
   worker.exchange(std::move(exchange));
 }
 
-void send(const Tensor& tensor, int peer, bool with_meta) {
+void send(const Tensor& tensor, int peer, bool with_meta, const char* op) {
   Worker& worker = tensor.worker();
   check_peer(worker, "send", peer);
   check_local("send", tensor, false);
   Envelope envelope{tensor.dtype(), tensor.shape()};
-  if (with_meta) tell(worker, "send or recv", worker.rank(), {&peer, 1}, envelope);
+  if (with_meta) tell(worker, op, worker.rank(), {&peer, 1}, envelope);
   exchange_with(worker, "send", peer, tensor, true);
 }
 
-Tensor receive(Worker& worker, int peer, const Tensor& out, bool with_meta) {
+Tensor receive(Worker& worker, int peer, const Tensor& out, bool with_meta, const char* op) {
   check_not_tracing("recv");
   check_peer(worker, "recv", peer);
   if (out) check_local("recv", out, true);
@@ -133,7 +133,7 @@ Tensor receive(Worker& worker, int peer, const Tensor& out, bool with_meta) {
   if (with_meta) {
     Envelope envelope{};
     const int rank = worker.rank();
-    tell(worker, "send or recv", peer, {&rank, 1}, envelope);
+    tell(worker, op, peer, {&rank, 1}, envelope);
     const Meta meta(envelope.shape, envelope.dtype);
     if (!out || out.meta() != meta) result = Tensor::allocate(worker, meta);
   }

@@ -30,10 +30,10 @@ struct Collective {
 /// A pattern of messages that all ranks take part in.
 void run_collective(Worker& worker, const Collective& collective);
 
-/// `with_meta` sends the shape and dtype ahead.
-void send(const Tensor& tensor, int peer, bool with_meta);
+/// `with_meta` sends the shape and dtype ahead. `op` is the call that both ranks are in.
+void send(const Tensor& tensor, int peer, bool with_meta, const char* op);
 /// `out` may be null if the shape and dtype come with it.
-Tensor receive(Worker& worker, int peer, const Tensor& out, bool with_meta);
+Tensor receive(Worker& worker, int peer, const Tensor& out, bool with_meta, const char* op);
 
 /// Returns when all ranks have finished their work so far.
 void barrier(Worker& worker);

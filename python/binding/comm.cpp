@@ -70,13 +70,19 @@ void bind_comm(nb::module_& module) {
         run_collective(default_worker(), {lasting(name), lasting(kind), nbytes, parcels_of(sends),
                                           parcels_of(receives), summed, root});
       });
-  module.def("send", [](const Tensor& x, int peer, bool with_meta) { send(x, peer, with_meta); });
+  const auto op = "op"_a = "send or recv";
+  module.def(
+      "send",
+      [](const Tensor& x, int peer, bool with_meta, const std::string& name) {
+        send(x, peer, with_meta, lasting(name));
+      },
+      "x"_a, "peer"_a, "with_meta"_a, op);
   module.def(
       "receive",
-      [](int peer, const std::optional<Tensor>& out, bool with_meta) {
-        return receive(default_worker(), peer, out.value_or(Tensor()), with_meta);
+      [](int peer, const std::optional<Tensor>& out, bool with_meta, const std::string& name) {
+        return receive(default_worker(), peer, out.value_or(Tensor()), with_meta, lasting(name));
       },
-      "peer"_a, "out"_a.none(), "with_meta"_a);
+      "peer"_a, "out"_a.none(), "with_meta"_a, op);
   module.def("barrier", [] { barrier(default_worker()); });
 }
 

@@ -7,9 +7,8 @@ import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
 from plait import _C
+from plait.comm._bytes import receive_bytes, send_bytes
 
 _T = TypeVar("_T")
 
@@ -21,11 +20,11 @@ class CheckpointError(ValueError, RuntimeError):
 
 
 def _send(value: Any, peer: int) -> None:
-    _C.send(_C.from_array(np.frombuffer(json.dumps(value).encode(), np.uint8)), peer, True)
+    send_bytes("save or load", json.dumps(value).encode(), peer)
 
 
 def _receive(peer: int) -> Any:
-    return json.loads(_C.to_array(_C.receive(peer, None, True)).tobytes())
+    return json.loads(receive_bytes("save or load", peer))
 
 
 def gather(value: Any) -> list[Any]:

@@ -8,11 +8,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from plait import _C, _casts
 from plait._global_mode import current_global_mode, global_mode
 from plait._tensor import Tensor
+from plait.comm._bytes import receive_bytes, send_bytes
 
 __all__ = ["current_global_mode", "global_mode", "to_global", "to_local"]
 
@@ -44,29 +43,21 @@ def _passed_through(op: str, leaf: Any, warn: bool) -> Any:
     return leaf
 
 
-def _send_bytes(data: bytes, peer: int) -> None:
-    _C.send(_C.from_array(np.frombuffer(data, np.uint8)), peer, True)
-
-
-def _receive_bytes(peer: int) -> bytes:
-    return _C.to_array(_C.receive(peer, None, True)).tobytes()
-
-
 def _shared_structure(
     input: Any, placement: _C.placement, sbp_of: Callable[[Tensor], _casts.Sbps | None]
 ) -> Any:
     """Gives the first rank's structure to the ranks outside the placement that passed None."""
     ranks = placement.ranks.reshape(-1).tolist()
     if _C.rank() not in ranks:
-        _send_bytes(bytes([input is None]), ranks[0])
-        return pickle.loads(_receive_bytes(ranks[0])) if input is None else input
+        send_bytes("to_global", bytes([input is None]), ranks[0])
+        return pickle.loads(receive_bytes("to_global", ranks[0])) if input is None else input
     if _C.rank() == ranks[0]:
         for peer in sorted(set(range(_C.world_size())) - set(ranks)):
-            if _receive_bytes(peer)[0]:
+            if receive_bytes("to_global", peer)[0]:
                 outline = _map_leaves(
                     input, lambda leaf: _Absent(sbp_of(leaf)) if isinstance(leaf, Tensor) else leaf
                 )
-                _send_bytes(pickle.dumps(outline), peer)
+                send_bytes("to_global", pickle.dumps(outline), peer)
     return input
 
 
