@@ -54,8 +54,8 @@ lint: build
 format: build
 	$(BIN)/python scripts/op_table.py
 	clang-format -i $(CXX_FILES)
-	$(BIN)/ruff check --fix --quiet
 	$(BIN)/ruff format
+	$(BIN)/ruff check --fix --quiet
 
 sanitize: .venv/ready
 	scripts/sanitize.sh address,undefined

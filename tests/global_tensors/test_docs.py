@@ -6,7 +6,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/global-tensors.md", "docs/graphs.md", "docs/memory.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/global-tensors.md", "docs/graphs.md", "docs/memory.md"]
+)
 def test_the_programs_in_the_docs_run(launch, page):
     programs = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert programs
