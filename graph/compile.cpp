@@ -165,8 +165,8 @@ plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes) {
   const Placement group = ranks_of(tape, worker.rank());
   const Digest digest = agree_on_steps(worker, tape, group);
   // An accumulator's zeroing was recorded where it was first needed.
-  std::ranges::stable_partition(tape.entries,
-                                [](const Entry& entry) { return entry.phase == Phase::kPrologue; });
+  std::stable_partition(tape.entries.begin(), tape.entries.end(),
+                        [](const Entry& entry) { return entry.phase == Phase::kPrologue; });
   if (passes.drop_dead_steps) drop_dead_steps(tape);
   if (passes.recompute) recompute_checkpoints(tape);
   if (passes.interleave_stages) interleave_stages(tape);

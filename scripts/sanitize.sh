@@ -7,7 +7,5 @@ folder=build-${1%%,*}
 cmake -S . -B "$folder" -G Ninja -DPLAIT_BUILD_TESTS=ON -DPLAIT_SANITIZE="$1" > /dev/null
 cmake --build "$folder" --parallel "$(nproc)" --target test_programs
 
-# libgomp is not instrumented, so ThreadSanitizer cannot see its barriers.
-[[ $1 != thread ]] || export OMP_NUM_THREADS=1
 TSAN_OPTIONS="suppressions=$PWD/tests/support/tsan.supp halt_on_error=1" \
   ctest --test-dir "$folder" --output-on-failure

@@ -9,8 +9,23 @@
 #include "core/error.h"
 #include "kernels/threads.h"
 
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#endif
+
 namespace plait::kernels {
 namespace {
+
+/// Shows ThreadSanitizer a fork or a join, which it cannot see in the system's libgomp.
+struct Handover {
+#ifdef __SANITIZE_THREAD__
+  void give() { __tsan_release(this); }
+  void take() { __tsan_acquire(this); }
+#else
+  void give() {}
+  void take() {}
+#endif
+};
 
 // These describe the process, as OpenMP's pool of threads does.
 std::atomic<int> chosen_count = omp_get_max_threads();
@@ -27,14 +42,19 @@ void set_thread_count(int count) {
   chosen_count = count;
 }
 
-void run_on_threads(int64_t count, int64_t most_threads, const void* body,
-                    void (*call)(const void* body, int64_t first, int64_t last)) {
+[[gnu::no_sanitize_thread]] void run_on_threads(int64_t count, int64_t most_threads,
+                                                const void* body,
+                                                void (*call)(const void* body, int64_t first,
+                                                             int64_t last)) {
   const int threads = static_cast<int>(std::min<int64_t>(thread_count(), most_threads));
   if (threads == 1 || omp_in_parallel() != 0) return call(body, 0, count);
   std::exception_ptr error;
   int failed_part = threads;
+  Handover start, end;
+  start.give();
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
   for (int part = 0; part < threads; ++part) {
+    start.take();
     try {
       call(body, count * part / threads, count * (part + 1) / threads);
     } catch (...) {
@@ -44,7 +64,9 @@ void run_on_threads(int64_t count, int64_t most_threads, const void* body,
         error = std::current_exception();
       }
     }
+    end.give();
   }
+  end.take();
   if (error) std::rethrow_exception(error);
 }
 
