@@ -45,8 +45,9 @@ std::optional<Fault> find_left_early(const Roster& roster, bool launched, Clock:
     for (const wire::Awaited& awaited : seat.pulse.wait().awaited()) {
       const Seat& peer = roster[awaited.peer()];
       if (!is_gone(peer)) continue;
+      // A send that was blocked may have been taken since; the counts below tell.
       if (peer.has_final_counts()
-              ? !is_on_its_way(roster, rank, awaited)
+              ? !awaited.sending() && !is_on_its_way(roster, rank, awaited)
               : seat.polled_after > std::max(peer.left_at, seat.stuck_since) + kSettling) {
         return Fault{Fault::Kind::kLeftEarly, awaited.peer(), rank};
       }

@@ -145,8 +145,13 @@ TEST(Member, OnlyWarnsOfASlowRankAndNamesItsLine) {
     Member member(config);
     member.embed({[] { return Whereabouts{"data.py:9"}; }});
     member.join();
-    if (config.rank == 0) wait_for(member, 1, [&] { return warned.load(); });
+    if (config.rank == 0) {
+      wait_for(member, 1, [&] { return warned.load(); });
+      member.record_receipt(1);
+      return;
+    }
     while (!warned) std::this_thread::sleep_for(10ms);
+    member.record_send(0, kBarrier);
   };
   const auto keep = [&](const std::string& words) {
     if (!warned) warning = words;
@@ -155,6 +160,28 @@ TEST(Member, OnlyWarnsOfASlowRankAndNamesItsLine) {
   EXPECT_FALSE(run_members({.world_size = 2, .warning_seconds = 0.5}, body, {keep}));
   EXPECT_THAT(warning, AllOf(StartsWith("plait: warning: rank 0 has waited"),
                              ContainsRegex("rank 1 +data.py:9 +running")));
+}
+
+TEST(Member, MayLeaveAsSoonAsItHasTakenASendThatWasBlocked) {
+  std::atomic<bool> warned = false;
+  const auto body = [&](const JobConfig& config) {
+    Member member(config);
+    member.join();
+    if (config.rank == 1) {
+      while (!warned) std::this_thread::sleep_for(10ms);
+      member.record_receipt(0);
+      return;
+    }
+    // The sender's last word is still that it waits when the receiver has long gone.
+    member.record_send(1, kBarrier);
+    const Awaited full{.peer = 1, .sending = true};
+    const auto nap = [] { std::this_thread::sleep_for(10ms); };
+    while (!warned) member.wait(kBarrier, {&full, 1}, nap);
+    for (int i = 0; i < 50; ++i) member.wait(kBarrier, {&full, 1}, nap);
+    member.record_progress();
+  };
+  EXPECT_FALSE(run_members({.world_size = 2, .warning_seconds = 0.5}, body,
+                           {[&](const std::string&) { warned = true; }}));
 }
 
 TEST(Member, AReportKeepsToFortyLinesAndToTheEndsOfTheTraceback) {
