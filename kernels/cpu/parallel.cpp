@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <exception>
+#include <mutex>
 
 #include "core/error.h"
 #include "kernels/threads.h"
@@ -48,6 +49,7 @@ void set_thread_count(int count) {
                                                              int64_t last)) {
   const int threads = static_cast<int>(std::min<int64_t>(thread_count(), most_threads));
   if (threads == 1 || omp_in_parallel() != 0) return call(body, 0, count);
+  std::mutex error_mutex;
   std::exception_ptr error;
   int failed_part = threads;
   Handover start, end;
@@ -58,7 +60,7 @@ void set_thread_count(int count) {
     try {
       call(body, count * part / threads, count * (part + 1) / threads);
     } catch (...) {
-#pragma omp critical(plait_kernel_error)
+      const std::lock_guard lock(error_mutex);
       if (part < failed_part) {
         failed_part = part;
         error = std::current_exception();
