@@ -19,12 +19,23 @@ nb::dlpack::dtype dlpack_type(DType dtype) {
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(size_of(dtype) * 8), 1};
 }
 
+std::string name_of(nb::dlpack::dtype type) {
+  constexpr std::array kKinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  return fmt::format("{}{}{}", type.code < kKinds.size() ? kKinds[type.code] : "float", type.bits,
+                     type.lanes == 1 ? "" : fmt::format("x{}", type.lanes));
+}
+
 template <class Array>
-Tensor borrow_array(const Array& array, nb::handle source) {
+Tensor borrow_array(const Array& array) {
+  if (array.device_type() != nb::device::cpu::value &&
+      array.device_type() != nb::device::cuda_host::value) {
+    fail<TypeError>("cannot use memory of DLPack's device type {}; move the array to the CPU",
+                    array.device_type());
+  }
   const auto* dtype = std::ranges::find(kAllDTypes, array.dtype(), dlpack_type);
   if (dtype == kAllDTypes.end()) {
     fail<TypeError>("cannot make a tensor of {} values; convert them to one of plait's dtypes",
-                    nb::str(nb::getattr(source, "dtype", nb::str("such"))).c_str());
+                    name_of(array.dtype()));
   }
   const View view{static_cast<std::byte*>(const_cast<void*>(array.data())), *dtype,
                   Dims(std::span(array.shape_ptr(), array.ndim())),
@@ -36,17 +47,35 @@ Tensor borrow_array(const Array& array, nb::handle source) {
 }
 
 Tensor from_array(nb::handle source) {
-  if (nb::ndarray<nb::device::cpu> array; nb::try_cast(source, array, false)) {
-    return borrow_array(array, source);
-  }
-  nb::ndarray<nb::device::cpu, nb::ro> array;
+  if (nb::ndarray<> array; nb::try_cast(source, array, false)) return borrow_array(array);
+  nb::ndarray<nb::ro> array;
   if (!nb::try_cast(source, array, false)) {
-    fail<TypeError>("expected an array of numbers in CPU memory, but got {}",
+    fail<TypeError>("expected an array of numbers, but got {}",
                     nb::type_name(source.type()).c_str());
   }
-  Tensor tensor = borrow_array(array, source);
+  Tensor tensor = borrow_array(array);
   tensor->storage->write_ban = "it lies on a read-only array; clone() it first";
   return tensor;
+}
+
+Tensor from_capsule(nb::handle capsule) {
+  constexpr const char* kVersioned = "dltensor_versioned";
+  if (PyCapsule_IsValid(capsule.ptr(), kVersioned) != 0) {
+    // Every version starts with its major number, and nanobind reads on without a look at it.
+    const auto major = *static_cast<uint32_t*>(PyCapsule_GetPointer(capsule.ptr(), kVersioned));
+    if (major != 1) {
+      throw nb::buffer_error(
+          fmt::format("from_dlpack: the capsule is of DLPack {}, and plait reads DLPack 1", major)
+              .c_str());
+    }
+  } else if (PyCapsule_IsValid(capsule.ptr(), "dltensor") == 0) {
+    if (!PyCapsule_CheckExact(capsule.ptr())) {
+      fail<TypeError>("from_dlpack: expected a capsule or an object with __dlpack__, but got {}",
+                      nb::type_name(capsule.type()).c_str());
+    }
+    fail("from_dlpack: this capsule holds no tensor; a capsule can be used only once");
+  }
+  return from_array(capsule);
 }
 
 const View& local_view(const char* op, const Tensor& tensor) {
@@ -55,21 +84,39 @@ const View& local_view(const char* op, const Tensor& tensor) {
   return tensor.view();
 }
 
-nb::object to_array(const Tensor& tensor) {
+/// An array of `Framework` that keeps the tensor's memory alive.
+template <class Framework>
+nb::object lend(const Tensor& tensor, const View& view) {
   check_not_tracing("reading a value");
-  const View& view = local_view("numpy", tensor);
-  if (view.dtype == DType::kBFloat16) fail<TypeError>("NumPy has no bfloat16; call float() first");
   tensor.worker().synchronize();
   using Kept = std::shared_ptr<Storage>;
   const nb::capsule owner(new Kept(tensor->storage),
                           [](void* kept) noexcept { delete static_cast<Kept*>(kept); });
   const std::vector<size_t> shape(view.shape.begin(), view.shape.end());
   void* data = view.data != nullptr ? static_cast<void*>(view.data) : owner.data();
-  nb::object array = nb::ndarray<nb::numpy>(data, shape.size(), shape.data(), owner,
-                                            view.strides.begin(), dlpack_type(view.dtype))
-                         .cast(nb::rv_policy::reference);
-  if (tensor->storage->write_ban != nullptr) array.attr("setflags")(false);
-  return array;
+  const auto as = [&]<class... Access>() -> nb::object {
+    return nb::ndarray<Framework, Access...>(data, shape.size(), shape.data(), owner,
+                                             view.strides.begin(), dlpack_type(view.dtype))
+        .cast(nb::rv_policy::reference);
+  };
+  return tensor->storage->write_ban != nullptr ? as.template operator()<nb::ro>() : as();
+}
+
+nb::object to_array(const Tensor& tensor) {
+  const View& view = local_view("numpy", tensor);
+  if (view.dtype == DType::kBFloat16) fail<TypeError>("NumPy has no bfloat16; call float() first");
+  return lend<nb::numpy>(tensor, view);
+}
+
+nb::object to_capsule(const Tensor& tensor, bool is_versioned) {
+  const View& view = local_view("__dlpack__", tensor);
+  if (!is_versioned && tensor->storage->write_ban != nullptr) {
+    throw nb::buffer_error(
+        "__dlpack__: the tensor is read-only, which a capsule from before DLPack 1 cannot say; "
+        "clone() it first");
+  }
+  const nb::object version = is_versioned ? nb::object(nb::make_tuple(1, 0)) : nb::none();
+  return lend<nb::array_api>(tensor, view).attr("__dlpack__")(nb::arg("max_version") = version);
 }
 
 Tensor reinterpret(const Tensor& tensor, DType dtype) {
@@ -106,6 +153,8 @@ Tensor empty_strided(nb::handle sizes, nb::handle steps, DType dtype) {
 void bind_arrays(nb::module_& module) {
   module.def("from_array", from_array);
   module.def("to_array", to_array);
+  module.def("from_capsule", from_capsule, nb::arg("capsule").none());
+  module.def("to_capsule", to_capsule);
   module.def("reinterpret", reinterpret);
   module.def("empty_strided", empty_strided);
 }

@@ -149,6 +149,12 @@ def from_array(array: Any) -> Tensor:
 def to_array(tensor: TensorBase) -> NDArray[Any]:
     """A NumPy array on the memory of a local tensor that is not bfloat16."""
 
+def from_capsule(capsule: object) -> Tensor:
+    """A local tensor on the memory of a DLPack capsule, which it uses up."""
+
+def to_capsule(tensor: TensorBase, is_versioned: bool) -> Any:
+    """A DLPack capsule that keeps the memory of a local tensor alive."""
+
 def reinterpret(tensor: TensorBase, dtype: dtype) -> Tensor:
     """A local tensor's memory as another dtype of the same width."""
 

@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from plait import _C, _casts, _device, _pickling, _printing, _tracing, autograd
+from plait import _C, _casts, _device, _dlpack, _pickling, _printing, _tracing, autograd
 from plait._global_mode import current_global_mode
 from plait._ops import (
     activations,
@@ -227,18 +227,12 @@ class Tensor(_C.TensorBase):
         if copy is False and (self.is_global or self.dtype is _C.dtype.bfloat16):
             raise ValueError("only a local tensor that is not bfloat16 can share NumPy's memory")
         array = conversion.numpy(self)
+        if copy is False and dtype is not None and np.dtype(dtype) != array.dtype:
+            raise ValueError(f"a {self.dtype} tensor cannot be a {np.dtype(dtype)} array uncopied")
         return np.array(array, dtype) if copy else np.asarray(array, dtype)
 
-    def __dlpack__(self, **options: Any) -> Any:
-        if self.is_global or self.requires_grad or self.dtype is _C.dtype.bfloat16:
-            raise BufferError(
-                "DLPack takes a local tensor that is not bfloat16 and needs no gradient; use "
-                "to_local(), float() or detach()"
-            )
-        return _C.to_array(self).__dlpack__(**options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0  # DLPack's code for the CPU, and its index.
+    __dlpack__ = _dlpack.export
+    __dlpack_device__ = _dlpack.device_of
 
     def __copy__(self) -> Self:
         result = _pickling.leaf_of_type(type(self), self, self.requires_grad)

@@ -33,7 +33,7 @@ def test_from_numpy_shares_memory_and_tensor_copies():
     assert array.tolist() == [[1, 5, 0], [0, 0, 7]]
 
 
-def test_read_only_and_misaligned_arrays_are_copied():
+def test_misaligned_arrays_are_copied():
     array = np.frombuffer(b"\0" + np.arange(3, dtype=np.float32).tobytes(), np.float32, offset=1)
     assert flow.from_numpy(array).add_(1).tolist() == [1, 2, 3]
     assert array.tolist() == [0, 1, 2]

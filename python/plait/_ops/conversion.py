@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from plait import _C, _tracing
 from plait._device import CPU, DeviceLike, check_available
+from plait._dlpack import from_dlpack, is_foreign
 from plait._dtypes import NUMPY_TYPES, check_fits
 from plait._ops import primitives as prim
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
 
-__all__ = ["cast", "from_dlpack", "from_numpy", "is_floating_point", "is_tensor", "numel"]
+__all__ = ["cast", "from_numpy", "is_floating_point", "is_tensor", "numel"]
 
 _TENSOR_TYPES = {theirs: ours for ours, theirs in NUMPY_TYPES.items()}
 
@@ -30,7 +31,6 @@ def is_shareable(array: NDArray[Any]) -> bool:
     """Whether a tensor can lie on the memory of this array."""
     return (
         array.flags.aligned
-        and array.flags.writeable
         and array.dtype in _TENSOR_TYPES
         and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
     )
@@ -57,6 +57,8 @@ def _brings_dtype(data: object) -> bool:
 
 def local_copy(op: str, data: object, dtype: _C.dtype | None) -> Tensor:
     """A new local tensor from a tensor, an array, a number or nested sequences of them."""
+    if is_foreign(data):
+        data = from_dlpack(data)
     if isinstance(data, _C.TensorBase):
         whole = _C.whole_value(data.detach())
         return prim.clone(whole if dtype is None else _C.cast(whole, dtype))
@@ -71,7 +73,10 @@ def local_copy(op: str, data: object, dtype: _C.dtype | None) -> Tensor:
 
 
 def from_numpy(array: NDArray[Any]) -> Tensor:
-    """A local tensor on the memory of the array, or a copy if that is read-only or misaligned."""
+    """A local tensor on the memory of the array, or a copy if that is misaligned.
+
+    The tensor of a read-only array refuses writes.
+    """
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: expected an ndarray, not {type(array).__name__}")
     _check_array_dtype("from_numpy", array)
@@ -83,13 +88,6 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
             f"{array.strides}; plait.tensor(array) copies it"
         )
     return copy_of_array("from_numpy", array, None)
-
-
-def from_dlpack(source: Any) -> Tensor:
-    """A local tensor on the memory of an object that has `__dlpack__`."""
-    if isinstance(source, _C.TensorBase) and source.is_local:
-        return source.detach()
-    return _C.from_array(source)
 
 
 def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:

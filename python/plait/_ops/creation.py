@@ -11,6 +11,7 @@ import numpy as np
 from plait import _C
 from plait._casts import Sbps
 from plait._device import DeviceLike, check_available
+from plait._dlpack import from_dlpack, is_foreign
 from plait._dtypes import check_fits, dtype_of_number
 from plait._global_mode import current_global_mode
 from plait._ops import primitives as prim
@@ -259,6 +260,8 @@ def as_tensor(data: Any, dtype: _C.dtype | None = None, device: DeviceLike | Non
     check_available("as_tensor", device)
     if isinstance(data, np.ndarray) and is_shareable(data) and not current_global_mode().is_enabled:
         data = _C.from_array(data)
+    if is_foreign(data) and not current_global_mode().is_enabled:
+        data = from_dlpack(data)
     if isinstance(data, _C.TensorBase):
         return _C.cast(data, data.dtype if dtype is None else dtype)
     return tensor(data, dtype=dtype)

@@ -1,5 +1,5 @@
 """Helpers that stand on the rest of plait."""
 
-from plait.utils import global_view
+from plait.utils import dlpack, global_view
 
-__all__ = ["global_view"]
+__all__ = ["dlpack", "global_view"]
