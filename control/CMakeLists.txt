@@ -1,4 +1,4 @@
-pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++ protobuf)
+pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++ protobuf libcrypto)
 find_program(PROTOC protoc REQUIRED)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
 

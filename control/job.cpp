@@ -50,7 +50,8 @@ TransportKind transport_kind() {
   if (name == "auto") return TransportKind::kAuto;
   if (name == "shm") return TransportKind::kSharedMemory;
   if (name == "tcp") return TransportKind::kTcp;
-  fail<ValueError>("PLAIT_TRANSPORT is \"{}\", but must be auto, shm or tcp", name);
+  if (name == "mpi") return TransportKind::kMpi;
+  fail<ValueError>("PLAIT_TRANSPORT is \"{}\", but must be auto, shm, tcp or mpi", name);
 }
 
 std::string seat_of(const JobConfig& config) {

@@ -3,16 +3,18 @@
 #include <functional>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace plait {
 
-enum class TransportKind { kAuto, kSharedMemory, kTcp };
+enum class TransportKind { kAuto, kSharedMemory, kTcp, kMpi };
 
 /// A rank's place in its job, and the job's settings.
 struct JobConfig {
   int rank = 0;
   int world_size = 1;
   int local_rank = 0;
+  /// Zero if it shows only when the ranks have met; see `Member::machines`.
   int node_count = 1;
   std::string master_address = "127.0.0.1";
   int master_port = 0;
@@ -25,6 +27,16 @@ struct JobConfig {
   bool launched = false;
   /// This process only inherited the environment of the rank that started it.
   bool is_child = false;
+  /// How many ranks each machine has, if the launcher has said so. It numbers them in that order.
+  std::vector<int> node_sizes;
+  /// What sets this rank's machine apart, besides its kernel and its network namespace.
+  std::string node_name;
+  /// The network interface for data between machines. Empty for the one that reaches the master.
+  std::string interface;
+  /// What srun, mpirun or torchrun calls the job. On one machine it does in place of a port.
+  std::string job_name;
+  /// What a process proves in order to join. Empty if it is to be found in the usual place.
+  std::string token;
 
   /// What the launcher and the PLAIT_* variables say. With none set, a job of one rank.
   static JobConfig from_environment();

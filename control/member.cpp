@@ -1,5 +1,7 @@
 #include "control/member.h"
 
+#include <algorithm>
+
 #include "control/coordinator.h"
 #include "control/envoy.h"
 #include "control/log.h"
@@ -27,6 +29,7 @@ struct Member::State {
   std::mutex joining;
   Embedder embedder;
   std::optional<std::string> address;
+  std::vector<int> machines;
   std::unique_ptr<Coordinator> coordinator;
   std::unique_ptr<Envoy> envoy;
 };
@@ -119,6 +122,25 @@ void Member::record(const OpRecord& record) {
   state_->throw_if_failed();
   state_->logbook.record(record);
 }
+
+const std::vector<int>& Member::machines() {
+  const std::lock_guard lock(state_->joining);
+  std::vector<int>& machines = state_->machines;
+  if (!machines.empty()) return machines;
+  for (int node = 0; node < std::ssize(config().node_sizes); ++node) {
+    machines.insert(machines.end(), config().node_sizes[node], node);
+  }
+  machines.resize(config().world_size);
+  return machines;
+}
+
+int Member::machine_count() {
+  return config().node_count > 0 ? config().node_count : std::ranges::max(machines()) + 1;
+}
+
+std::string Member::data_address() { return resolve(config().master_address); }
+
+Secret Member::data_key() { return sign(config().token, {"data"}); }
 
 void Member::require_job() {
   join();

@@ -6,6 +6,7 @@
 
 #include "control/job.h"
 #include "control/journal.h"
+#include "control/secret.h"
 
 namespace plait {
 
@@ -33,7 +34,20 @@ class Member {
   /// It throws in a forked child, which has local ops only.
   void record(const OpRecord& record);
 
+  /// The machine of each rank, numbered in the order of their first ranks. It is the same on all
+  /// ranks. It waits for all to join, unless the config has one node or the `node_sizes`.
+  const std::vector<int>& machines();
+  /// It waits only if the config does not say.
+  int machine_count();
+
   // The rest is for a transport.
+
+  /// The numeric IPv4 or IPv6 address to listen at. On one machine it is loopback and never waits;
+  /// on several it may wait as `machines` does.
+  std::string data_address();
+  /// The same on all ranks, and new for each attempt at a job. It may wait for the coordinator's
+  /// first answer, which has come once `address_of` has given any address.
+  Secret data_key();
 
   /// Joins, and throws unless this rank is in a job that is still going.
   void require_job();

@@ -66,7 +66,7 @@ TEST(JobConfig, NamesTheVariableThatIsWrong) {
       {{{"WORLD_SIZE", "2"}}, "RANK is not set"},
       {{{"WORLD_SIZE", "2"}, {"RANK", "2"}}, "must be an integer from 0 to 1"},
       {{{"WORLD_SIZE", "2"}, {"RANK", "1"}, {"MASTER_PORT", "70000"}}, "MASTER_PORT"},
-      {{{"PLAIT_TRANSPORT", "pigeon"}}, "auto, shm or tcp"},
+      {{{"PLAIT_TRANSPORT", "pigeon"}}, "auto, shm, tcp or mpi"},
       {{{"PLAIT_TIMEOUT_SECONDS", "nan"}}, "PLAIT_TIMEOUT_SECONDS"},
       {{{"PLAIT_HEARTBEAT_SECONDS", "5s"}}, "PLAIT_HEARTBEAT_SECONDS"},
       {{{"PLAIT_DEBUG", "maybe"}}, "must be 1 or 0"}};

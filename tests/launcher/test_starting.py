@@ -83,7 +83,7 @@ def test_a_mistake_gets_one_line(jobs, arguments, words):
 def test_a_bad_setting_is_refused_once_for_the_job(jobs):
     job = jobs.launch(3, "", env={"PLAIT_TRANSPORT": "pigeon"})
     assert job.status == 2
-    assert job.err == 'plait: PLAIT_TRANSPORT is "pigeon", but must be auto, shm or tcp\n'
+    assert job.err == 'plait: PLAIT_TRANSPORT is "pigeon", but must be auto, shm, tcp or mpi\n'
 
 
 def test_two_jobs_at_once_do_not_mix(jobs):
