@@ -120,7 +120,7 @@ bool Capture::name_variable(const Tensor& tensor, const std::string& name) {
 }
 
 plan::Operand Capture::operand(const Tensor& tensor, const View& view) {
-  plan::Operand operand{buffer_of(tensor), 0, view};
+  plan::Operand operand{buffer_of(tensor), 0, view, tensor.meta()};
   if (view.data != nullptr && view.numel() > 0) {
     operand.offset = view.data - tensor->storage->buffer.data();
   }
@@ -197,7 +197,8 @@ void Capture::kernel(const Decision& decision, std::span<const Tensor> inputs,
     const View& view = inputs[i].view();
     step.reads.push_back(
         has(op.rule.meta_only, i)
-            ? plan::Operand{.view = {nullptr, view.dtype, view.shape, view.strides}}
+            ? plan::Operand{.view = {nullptr, view.dtype, view.shape, view.strides},
+                            .meta = inputs[i].meta()}
             : operand(inputs[i]));
   }
   for (const Tensor& output : outputs) step.writes.push_back(operand(output));

@@ -85,6 +85,8 @@ plan::Fragment own_part(Tape& tape, int rank) {
     });
     if (entry.phase != Phase::kUpdate) fragment.update_start = index + 1;
     if (entry.checkpoint >= 0 && entry.micro_batch == 0) own_checkpoints.insert(entry.checkpoint);
+    entry.step.phase = entry.phase;
+    entry.step.micro_batch = entry.micro_batch;
     fragment.steps.push_back(std::move(entry.step));
   }
   for (int index : own_checkpoints) fragment.checkpoints.push_back(tape.checkpoints[index]);

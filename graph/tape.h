@@ -8,8 +8,7 @@
 
 namespace plait::graph {
 
-/// `kCollect` copies a micro-batch's results into the outputs.
-enum class Phase : uint8_t { kPrologue, kForward, kBackward, kCollect, kEpilogue, kUpdate };
+using plan::Phase;
 
 struct Entry {
   plan::Step step;

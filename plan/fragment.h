@@ -49,6 +49,8 @@ struct Operand {
   int buffer = kNoBuffer;
   int64_t offset = 0;
   View view;
+  /// Of the tensor that the view is this rank's region of; in a copy, a part of that.
+  Meta meta;
 };
 
 /// Run-time scalars come from one table. The host gives numbers, such as a learning rate, and each
@@ -57,6 +59,9 @@ constexpr int32_t number_slot(int32_t index) { return 3 * index; }
 constexpr int32_t seed_slot(int32_t draw) { return 3 * draw + 1; }
 constexpr int32_t offset_slot(int32_t draw) { return 3 * draw + 2; }
 constexpr bool is_drawn(int32_t slot) { return slot >= 0 && slot % 3 != 0; }
+
+/// `kCollect` copies a micro-batch's results into the outputs.
+enum class Phase : uint8_t { kPrologue, kForward, kBackward, kCollect, kEpilogue, kUpdate };
 
 struct Step {
   enum class Kind : uint8_t { kKernel, kCopy, kZero, kTransfer };
@@ -80,12 +85,30 @@ struct Step {
   // Of a transfer, which has a move for each read and write.
   std::vector<Move> moves;
   Reduction reduction = Reduction::kSum;
+
+  // For reports.
+  Phase phase = Phase::kForward;
+  int micro_batch = 0;
 };
 
 /// A part of the forward pass that is computed again in the backward pass.
 struct Checkpoint {
   std::string module;
   std::vector<int> kept;
+};
+
+/// One stage's forward or backward pass over one micro-batch, and its slot in the schedule.
+struct Turn {
+  Placement stage;
+  int micro_batch = 0;
+  bool is_backward = false;
+  int slot = 0;
+};
+
+/// The bytes that one rank holds.
+struct Footprint {
+  int rank = 0;
+  int64_t chunk = 0, unreused = 0, variables = 0, lower_bound = 0;
 };
 
 struct Fragment {
@@ -99,6 +122,9 @@ struct Fragment {
   int update_start = 0;
   int64_t chunk_bytes = 0;
   std::vector<Checkpoint> checkpoints;
+  /// Of all ranks, so that one rank's fragment is enough for a report.
+  std::vector<Turn> schedule;
+  std::vector<Footprint> footprints;
 
   /// The buffer that owns the memory of `buffer`.
   int block_of(int buffer) const {

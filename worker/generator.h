@@ -22,6 +22,7 @@ class Generator {
 
   void seed(uint64_t seed) { set_state({seed, 0, seed, 0}); }
   uint64_t initial_seed() const { return streams_->local.seed; }
+  bool is(const Generator& other) const { return streams_ == other.streams_; }
   State state() const;
   void set_state(const State& state);
 

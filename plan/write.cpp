@@ -1,0 +1,228 @@
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <unordered_map>
+
+#include "plan/file.h"
+#include "plan/stored.h"
+
+namespace plait::plan {
+namespace {
+
+template <class Table, class Value>
+uint32_t index_in(const Table& table, Value value) {
+  return std::ranges::find(table, value) - table.begin();
+}
+
+template <class Field, class Values>
+void fill(Field* field, const Values& values) {
+  field->Add(values.begin(), values.end());
+}
+
+struct ByDigest {
+  template <class T>
+  size_t operator()(const T& value) const {
+    return value.digest();
+  }
+};
+
+struct ViewKey {
+  uint32_t meta;
+  Dims shape, strides;
+
+  bool operator==(const ViewKey&) const = default;
+  Digest digest() const { return mix(meta, shape.digest(), strides.digest()); }
+};
+
+class Writer {
+ public:
+  explicit Writer(stored::Plan& out) : out_(out) {}
+
+  void write(const Plan& plan) {
+    const Fragment& fragment = plan.fragment;
+    out_.set_name(plan.name);
+    out_.set_id(plan.id);
+    out_.set_rank(fragment.rank);
+    out_.set_world_size(plan.world_size);
+    out_.set_digest(fragment.digest);
+    for (const Buffer& buffer : fragment.buffers) write(buffer, *out_.add_buffers());
+    for (const Step& step : fragment.steps) write(step, *out_.add_steps());
+    fill(out_.mutable_inputs(), fragment.inputs);
+    fill(out_.mutable_outputs(), fragment.outputs);
+    out_.set_update_start(fragment.update_start);
+    out_.set_chunk_bytes(fragment.chunk_bytes);
+    for (const Checkpoint& checkpoint : fragment.checkpoints) {
+      stored::Checkpoint& out = *out_.add_checkpoints();
+      out.set_module(word(checkpoint.module));
+      fill(out.mutable_kept(), checkpoint.kept);
+    }
+    for (const Variable& variable : plan.variables) write(variable, *out_.add_variables());
+    for (const Draw& draw : plan.draws) {
+      stored::Draw& out = *out_.add_draws();
+      out.set_generator(draw.generator);
+      out.set_is_global(draw.is_global);
+    }
+    out_.set_numbers(plan.numbers);
+    out_.set_host(plan.host);
+    out_.set_machines(plan.machines);
+    for (const Turn& turn : fragment.schedule) write(turn, *out_.add_schedule());
+    for (const Footprint& each : fragment.footprints) write(each, *out_.add_footprints());
+  }
+
+ private:
+  /// `text` outlives the writer.
+  uint32_t word(std::string_view text) {
+    const auto [found, is_new] = words_.try_emplace(text, words_.size());
+    if (is_new) out_.add_words(text.data(), text.size());
+    return found->second;
+  }
+
+  uint32_t placement(const Placement& placement) {
+    const auto [found, is_new] = placements_.try_emplace(placement, placements_.size());
+    if (!is_new) return found->second;
+    stored::Placement& out = *out_.add_placements();
+    out.set_device(std::string(name_of(placement.device())));
+    fill(out.mutable_ranks(), placement.ranks());
+    fill(out.mutable_mesh(), placement.mesh());
+    return found->second;
+  }
+
+  uint32_t meta(const Meta& meta) {
+    const auto [found, is_new] = metas_.try_emplace(meta, metas_.size());
+    if (!is_new) return found->second;
+    stored::Meta& out = *out_.add_metas();
+    fill(out.mutable_shape(), meta.shape());
+    out.set_dtype(std::string(name_of(meta.dtype())));
+    if (meta.is_global()) {
+      out.set_placement(placement(meta.placement()));
+    } else {
+      out.set_device(std::string(name_of(DeviceType::kCpu)));
+    }
+    for (Sbp sbp : meta.layout().sbp()) {
+      const int unsplit = sbp.is_broadcast() ? stored::kBroadcast : stored::kPartialSum;
+      out.add_sbp(sbp.is_split() ? sbp.axis() : unsplit);
+    }
+    return found->second;
+  }
+
+  uint32_t view(const Operand& operand) {
+    const ViewKey key{meta(operand.meta), operand.view.shape, operand.view.strides};
+    const auto [found, is_new] = views_.try_emplace(key, views_.size());
+    if (!is_new) return found->second;
+    stored::View& out = *out_.add_views();
+    out.set_meta(key.meta);
+    fill(out.mutable_shape(), key.shape);
+    fill(out.mutable_strides(), key.strides);
+    return found->second;
+  }
+
+  uint32_t site(const Site& site) {
+    const auto [found, is_new] = sites_.try_emplace(&site, sites_.size());
+    if (!is_new) return found->second;
+    stored::Site& out = *out_.add_sites();
+    out.set_file(word(site.file));
+    out.set_line(site.line);
+    out.set_call(word(site.call));
+    return found->second;
+  }
+
+  void write(const Buffer& buffer, stored::Buffer& out) {
+    out.set_role(index_in(stored::kRoles, buffer.role));
+    out.set_name(buffer.name);
+    out.set_module(word(buffer.module));
+    if (buffer.site != nullptr) out.set_site(site(*buffer.site));
+    out.set_meta(meta(buffer.meta));
+    out.set_nbytes(buffer.nbytes);
+    out.set_is_written(buffer.is_written);
+    out.set_first(buffer.first);
+    out.set_end(buffer.end);
+    if (buffer.in_place_of != kNoBuffer) out.set_in_place_of(buffer.in_place_of);
+    out.set_offset(buffer.offset);
+  }
+
+  void write(const Operand& operand, stored::Operand& out) {
+    if (operand.buffer != kNoBuffer) out.set_buffer(operand.buffer);
+    out.set_offset(operand.offset);
+    out.set_view(view(operand));
+  }
+
+  static void write(Scalar scalar, stored::Scalar& out) {
+    if (scalar.kind() == NumberKind::kBool) out.set_truth(scalar.as_bool());
+    if (scalar.kind() == NumberKind::kInteger) out.set_integer(scalar.as_int());
+    if (scalar.kind() == NumberKind::kFloating) out.set_floating(scalar.as_double());
+    if (scalar.slot() >= 0) out.set_slot(scalar.slot());
+  }
+
+  void write(const Step& step, stored::Step& out) {
+    out.set_kind(index_in(stored::kKinds, step.kind));
+    out.set_op(word(step.op));
+    if (step.site != nullptr) out.set_site(site(*step.site));
+    for (const Operand& operand : step.reads) write(operand, *out.add_reads());
+    for (const Operand& operand : step.writes) write(operand, *out.add_writes());
+    fill(out.mutable_axes(), step.axes);
+    fill(out.mutable_ints(), step.ints);
+    out.set_dtype(word(name_of(step.dtype)));
+    for (Scalar scalar : step.scalars) write(scalar, *out.add_scalars());
+    for (const auto& [source, target] : step.moves) {
+      stored::Move& move = *out.add_moves();
+      move.set_source(meta(source));
+      move.set_target(meta(source.with(target)));
+    }
+    out.set_reduction(index_in(stored::kReductions, step.reduction));
+    out.set_phase(index_in(stored::kPhases, step.phase));
+    out.set_micro_batch(step.micro_batch);
+  }
+
+  void write(const Turn& turn, stored::Turn& out) {
+    if (turn.stage) out.set_placement(placement(turn.stage));
+    out.set_micro_batch(turn.micro_batch);
+    out.set_is_backward(turn.is_backward);
+    out.set_slot(turn.slot);
+  }
+
+  static void write(const Footprint& footprint, stored::Footprint& out) {
+    out.set_rank(footprint.rank);
+    out.set_chunk(footprint.chunk);
+    out.set_unreused(footprint.unreused);
+    out.set_variables(footprint.variables);
+    out.set_lower_bound(footprint.lower_bound);
+  }
+
+  void write(const Variable& variable, stored::Variable& out) {
+    out.set_name(variable.name);
+    out.set_buffer(variable.buffer);
+    out.set_meta(meta(variable.meta));
+    out.set_offset(variable.offset);
+    fill(out.mutable_strides(), variable.strides);
+    if (variable.start) out.set_start(*variable.start);
+  }
+
+  stored::Plan& out_;
+  std::unordered_map<std::string_view, uint32_t> words_;
+  std::unordered_map<Placement, uint32_t, ByDigest> placements_;
+  std::unordered_map<Meta, uint32_t, ByDigest> metas_;
+  std::unordered_map<ViewKey, uint32_t, ByDigest> views_;
+  std::unordered_map<const Site*, uint32_t> sites_;
+};
+
+}  // namespace
+
+std::string header_for(std::string_view message) {
+  std::string header(stored::kMagic);
+  const uint64_t words[] = {kFormatVersion, message.size(),
+                            XXH3_64bits(message.data(), message.size())};
+  for (uint64_t word : words) {
+    for (int shift = 0; shift < 64; shift += 8) header.push_back(static_cast<char>(word >> shift));
+  }
+  return header;
+}
+
+std::string to_bytes(const Plan& plan) {
+  google::protobuf::Arena arena;
+  auto& out = *google::protobuf::Arena::CreateMessage<stored::Plan>(&arena);
+  Writer(out).write(plan);
+  const std::string message = out.SerializeAsString();
+  return header_for(message) + message;
+}
+
+}  // namespace plait::plan
