@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(plait VERSION 0.1.0 LANGUAGES C CXX)
 
 option(PLAIT_BUILD_TESTS "Build the GoogleTest programs and the C++ benchmarks" OFF)
+option(PLAIT_CUDA "Build the CUDA plug-in if nvcc, cuDNN and NCCL are found" ON)
 set(PLAIT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 include(cmake/Settings.cmake)
@@ -17,6 +18,12 @@ add_library(plait SHARED)
 target_link_libraries(plait PRIVATE ${PLAIT_LAYERS})
 target_link_libraries(plait PUBLIC fmt::fmt)
 target_include_directories(plait INTERFACE ${PROJECT_SOURCE_DIR})
+
+# The CUDA back end is a plug-in, so the same build runs where there is no GPU.
+find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(PLAIT_CUDA AND CMAKE_CUDA_COMPILER)
+  add_subdirectory(cuda)
+endif()
 
 add_subdirectory(launcher)
 if(SKBUILD)

@@ -5,7 +5,7 @@ JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 600
 BIN := .venv/bin
 CXX_FILES = $(shell find core kernels control transport boxing plan worker ops graph checkpoint \
-                      launcher python tests bench -name '*.cpp' -o -name '*.h')
+                      cuda launcher python tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: setup build demo test test-peers peers lint format bench sanitize fuzz clean
 

@@ -33,7 +33,7 @@ struct Arrival {
 
 /// Whether the source region's memory may also be the target's.
 inline bool can_run_in_place(const Layout& source, const Layout& target) {
-  return target == source.replacing(Sbp::partial_sum(), Sbp::broadcast());
+  return target == source.summed();
 }
 
 /// One rank's part in moving a tensor from one layout to another.

@@ -1,11 +1,13 @@
 # plait_layer(NAME [USES layer...] [LIBRARIES target...]) makes the object library plait_NAME from
-# every source below the current folder.
+# every source below the current folder, but for those in its cuda/, which are the plug-in's.
 #
 # Its include path holds a link to its own folder and to those it uses, not the project's root, so
 # an include of any other layer does not compile.
 function(plait_layer name)
   cmake_parse_arguments(ARG "" "" "USES;LIBRARIES" ${ARGN})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  file(GLOB_RECURSE for_plugin CONFIGURE_DEPENDS cuda/*.cpp)
+  list(REMOVE_ITEM sources ${for_plugin} "")
   add_library(plait_${name} OBJECT ${sources})
 
   set(include_root ${PROJECT_BINARY_DIR}/layers/${name})

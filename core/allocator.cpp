@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdlib>
 
+#include "core/device.h"
 #include "core/error.h"
 
 namespace plait {
@@ -17,6 +18,9 @@ constexpr int64_t kCachedPerSmallClass = 8 << 20;
 constexpr int64_t kHugePage = 2 << 20;
 constexpr int64_t kSmallestSegment = 16 << 20;
 constexpr int64_t kLargestBuffer = int64_t{1} << 48;
+constexpr int64_t kDeviceAlignment = 512;
+constexpr int64_t kLargestSmallOnDevice = 1 << 20;
+constexpr int kLargePool = 0, kSmallPool = 1;
 
 int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
@@ -27,6 +31,17 @@ int small_class(int64_t nbytes) { return std::bit_width<uint64_t>((nbytes - 1) /
       "out of memory: cannot allocate {} bytes ({:.1f} GiB) on a rank that holds {:.1f} GiB of "
       "tensors; use a smaller tensor, or split it over more ranks",
       nbytes, nbytes / 0x1p30, held / 0x1p30);
+}
+
+[[noreturn]] void refuse_on_device(const Device& device, int64_t nbytes, int64_t held,
+                                   int64_t mapped) {
+  const auto [free, total] = device.memory();
+  fail(
+      "out of memory: cannot allocate {} bytes ({:.2f} GiB) on cuda:{}, where {:.2f} of {:.2f} GiB "
+      "are free; this rank holds {:.2f} GiB of tensors there, in {:.2f} GiB of segments. Use a "
+      "smaller tensor, or split it over more ranks",
+      nbytes, nbytes / 0x1p30, device.index(), free / 0x1p30, total / 0x1p30, held / 0x1p30,
+      mapped / 0x1p30);
 }
 
 }  // namespace
@@ -45,6 +60,15 @@ Buffer::Buffer(Allocator& allocator, std::span<std::byte> memory, std::shared_pt
 
 Buffer::~Buffer() {
   if (!is_allocated_) data_ = nullptr;
+  // Another library may reuse its memory at once, on a stream of its own.
+  if (Stream& stream = allocator_.stream_; owner_ && stream.device() != nullptr) {
+    try {
+      stream.wait(last_use_);
+      last_use_ = stream.record();
+    } catch (const Error&) {
+      last_use_ = {};  // The GPU has failed, and runs nothing more.
+    }
+  }
   if (last_use_.reached()) {
     allocator_.release(data_, nbytes_, std::move(owner_));
   } else {
@@ -58,12 +82,18 @@ Allocator::~Allocator() {
     release(busy.data, busy.nbytes, std::move(busy.owner));
   }
   unmap_free_segments();
+  if (stream_.device() != nullptr) return;
   stream_.run([lists = std::move(small_)] {
     for (const auto& list : lists) std::ranges::for_each(list, std::free);
   });
 }
 
-std::byte* Allocator::allocate(int64_t nbytes) {
+void Allocator::trim() {
+  collect_busy();
+  unmap_free_segments();
+}
+
+void Allocator::collect_busy() {
   // Dropping an owner may free more buffers, which must find the list in order.
   for (Busy& busy : std::exchange(busy_, {})) {
     if (busy.until.reached()) {
@@ -72,8 +102,12 @@ std::byte* Allocator::allocate(int64_t nbytes) {
       busy_.push_back(std::move(busy));
     }
   }
+}
+
+std::byte* Allocator::allocate(int64_t nbytes) {
+  if (!busy_.empty()) collect_busy();
   std::byte* data = nullptr;
-  if (nbytes > kLargestSmall) {
+  if (nbytes > kLargestSmall || stream_.device() != nullptr) {
     data = allocate_large(nbytes);
   } else if (auto& cached = small_[small_class(nbytes)]; !cached.empty()) {
     data = cached.back();
@@ -90,10 +124,11 @@ std::byte* Allocator::allocate(int64_t nbytes) {
 }
 
 void Allocator::release(std::byte* data, int64_t nbytes, std::shared_ptr<void> owner) {
-  if (owner) stream_.run([kept = std::move(owner)] {});
+  const bool is_on_device = stream_.device() != nullptr;
+  if (owner && !is_on_device) stream_.run([kept = std::move(owner)] {});
   if (data == nullptr) return;
   held_ -= nbytes;
-  if (nbytes > kLargestSmall) return release_large(data);
+  if (nbytes > kLargestSmall || is_on_device) return release_large(data);
   auto& cached = small_[small_class(nbytes)];
   if (std::ssize(cached) * nbytes < kCachedPerSmallClass) {
     cached.push_back(data);
@@ -104,18 +139,21 @@ void Allocator::release(std::byte* data, int64_t nbytes, std::shared_ptr<void> o
 
 std::byte* Allocator::allocate_large(int64_t nbytes) {
   if (nbytes > kLargestBuffer) refuse(nbytes, held_);
-  const int64_t size = round_up(nbytes, kAlignment);
-  auto fit = free_by_size_.lower_bound({size, nullptr});
-  if (fit == free_by_size_.end()) {
-    map_segment(size);
-    fit = free_by_size_.lower_bound({size, nullptr});
+  const bool is_on_device = stream_.device() != nullptr;
+  const int64_t size = round_up(nbytes, is_on_device ? kDeviceAlignment : kAlignment);
+  const int pool = is_on_device && size <= kLargestSmallOnDevice ? kSmallPool : kLargePool;
+  auto& free_by_size = free_by_size_[pool];
+  auto fit = free_by_size.lower_bound({size, nullptr});
+  if (fit == free_by_size.end()) {
+    map_segment(size, pool);
+    fit = free_by_size.lower_bound({size, nullptr});
   }
   std::byte* data = fit->second;
-  free_by_size_.erase(fit);
+  free_by_size.erase(fit);
   Block& block = blocks_.at(data);
   if (const int64_t rest = block.size - size; rest > 0) {
-    blocks_.emplace(data + size, Block{rest, block.segment, true});
-    free_by_size_.emplace(rest, data + size);
+    blocks_.emplace(data + size, Block{rest, block.segment, true, pool});
+    free_by_size.emplace(rest, data + size);
   }
   block.size = size;
   block.is_free = false;
@@ -124,26 +162,49 @@ std::byte* Allocator::allocate_large(int64_t nbytes) {
 
 void Allocator::release_large(std::byte* data) {
   auto block = blocks_.find(data);
+  auto& free_by_size = free_by_size_[block->second.pool];
   const auto can_join = [&](auto other) {
     return other->second.is_free && other->second.segment == block->second.segment;
   };
   if (const auto next = std::next(block); next != blocks_.end() && can_join(next)) {
-    free_by_size_.erase({next->second.size, next->first});
+    free_by_size.erase({next->second.size, next->first});
     block->second.size += next->second.size;
     blocks_.erase(next);
   }
   if (block != blocks_.begin() && can_join(std::prev(block))) {
     const auto previous = std::prev(block);
-    free_by_size_.erase({previous->second.size, previous->first});
+    free_by_size.erase({previous->second.size, previous->first});
     previous->second.size += block->second.size;
     blocks_.erase(std::exchange(block, previous));
   }
   block->second.is_free = true;
-  free_by_size_.emplace(block->second.size, block->first);
+  free_by_size.emplace(block->second.size, block->first);
 }
 
-void Allocator::map_segment(int64_t nbytes) {
-  const int64_t size = round_up(std::max(nbytes, kSmallestSegment), kHugePage);
+void Allocator::map_segment(int64_t nbytes, int pool) {
+  const int64_t size =
+      pool == kSmallPool ? kHugePage : round_up(std::max(nbytes, kSmallestSegment), kHugePage);
+  std::byte* segment =
+      stream_.device() != nullptr ? map_on_device(nbytes, size) : map_on_host(nbytes, size);
+  blocks_.emplace(segment, Block{size, segment, true, pool});
+  free_by_size_[pool].emplace(size, segment);
+  mapped_ += size;
+}
+
+/// Freeing waits for the whole GPU, so segments are given back only when there is no other room.
+std::byte* Allocator::map_on_device(int64_t nbytes, int64_t size) {
+  Device& device = *stream_.device();
+  if (std::byte* segment = device.allocate(size)) return segment;
+  for (const Busy& busy : busy_) {
+    while (!busy.until.wait_for(std::chrono::seconds(1))) continue;
+  }
+  trim();
+  if (&stream_.scratch() != this) stream_.scratch().trim();
+  if (std::byte* segment = device.allocate(size)) return segment;
+  refuse_on_device(device, nbytes, held_, mapped_);
+}
+
+std::byte* Allocator::map_on_host(int64_t nbytes, int64_t size) {
   // Some slack lets a repeated step settle on its segments; without a bound, sizes that keep
   // growing would leave all the smaller segments behind.
   const int64_t needed = std::max(most_ever_held_, held_ + nbytes);
@@ -159,22 +220,24 @@ void Allocator::map_segment(int64_t nbytes) {
   }
   if (address == MAP_FAILED) refuse(nbytes, held_);
   madvise(address, size, MADV_HUGEPAGE);
-  auto* segment = static_cast<std::byte*>(address);
-  blocks_.emplace(segment, Block{size, segment, true});
-  free_by_size_.emplace(size, segment);
-  mapped_ += size;
+  return static_cast<std::byte*>(address);
 }
 
 void Allocator::unmap_free_segments() {
   for (auto block = blocks_.begin(); block != blocks_.end();) {
-    const auto [size, segment, is_free] = block->second;
+    const auto [size, segment, is_free, pool] = block->second;
     const auto next = std::next(block);
     const bool is_last = next == blocks_.end() || next->second.segment != segment;
     if (is_free && block->first == segment && is_last) {
-      free_by_size_.erase({size, segment});
+      free_by_size_[pool].erase({size, segment});
       blocks_.erase(block);
       mapped_ -= size;
-      stream_.run([address = segment, length = size] { munmap(address, length); });
+      ++epoch_;
+      if (Device* device = stream_.device()) {
+        device->free(segment);
+      } else {
+        stream_.run([address = segment, length = size] { munmap(address, length); });
+      }
     }
     block = next;
   }

@@ -39,7 +39,8 @@ class Buffer {
 };
 
 /// Caches memory, so that a steady step makes no system call and takes no page fault. A freed block
-/// is given out again at once: its next user is later on the same stream. One thread at a time.
+/// is given out again at once: its next user is later on the same stream. It holds the memory
+/// of its stream's device. One thread at a time.
 class Allocator {
  public:
   explicit Allocator(Stream& stream) : stream_(stream) {}
@@ -53,6 +54,10 @@ class Allocator {
   void reset_peak() { peak_ = held_; }
   /// Bytes mapped for large buffers, live or cached.
   int64_t mapped() const { return mapped_; }
+  /// Gives cached segments back to the system.
+  void trim();
+  /// Grows whenever a segment is given back, which leaves addresses that were kept invalid.
+  uint64_t epoch() const { return epoch_; }
 
  private:
   friend class Buffer;
@@ -60,6 +65,7 @@ class Allocator {
     int64_t size;
     std::byte* segment;
     bool is_free;
+    int pool;
   };
   struct Busy {
     std::byte* data;
@@ -71,9 +77,12 @@ class Allocator {
 
   std::byte* allocate(int64_t nbytes);
   void release(std::byte* data, int64_t nbytes, std::shared_ptr<void> owner);
+  void collect_busy();
   std::byte* allocate_large(int64_t nbytes);
   void release_large(std::byte* data);
-  void map_segment(int64_t nbytes);
+  void map_segment(int64_t nbytes, int pool);
+  std::byte* map_on_host(int64_t nbytes, int64_t size);
+  std::byte* map_on_device(int64_t nbytes, int64_t size);
   void unmap_free_segments();
 
   Stream& stream_;
@@ -81,7 +90,9 @@ class Allocator {
   // Large buffers are cut from segments by best fit and merged when freed, so that the memory of
   // activations can hold gradients of other sizes.
   std::map<std::byte*, Block> blocks_;
-  std::set<std::pair<int64_t, std::byte*>> free_by_size_;
+  // On a GPU small buffers are too, from segments of their own, so that none pins a large segment.
+  std::array<std::set<std::pair<int64_t, std::byte*>>, 2> free_by_size_;
+  uint64_t epoch_ = 0;
   std::vector<Busy> busy_;
   int64_t held_ = 0, peak_ = 0, mapped_ = 0, most_ever_held_ = 0;
 };

@@ -15,11 +15,19 @@ Layout::Layout(Placement placement, std::span<const Sbp> sbp) : placement_(std::
          placement_, mesh_axes(), sbp.size());
   }
   std::ranges::copy(sbp, sbp_.begin());
+  if (placement_) device_ = placement_.device();
 }
 
 Layout Layout::broadcast(Placement placement) {
   Layout layout;
+  if (placement) layout.device_ = placement.device();
   layout.placement_ = std::move(placement);
+  return layout;
+}
+
+Layout Layout::local(DeviceType device) {
+  Layout layout;
+  layout.device_ = device;
   return layout;
 }
 
@@ -44,7 +52,7 @@ Layout Layout::dual() const {
 }
 
 Digest Layout::digest() const {
-  Digest digest = placement_.digest();
+  Digest digest = is_global() ? placement_.digest() : static_cast<Digest>(device_);
   for (Sbp one : sbp()) digest = mix(digest, one.code());
   return digest;
 }
@@ -55,8 +63,14 @@ std::string Layout::sbp_str() const {
   return mesh_axes() == 1 ? items : "(" + items + ")";
 }
 
+std::string Layout::place_str() const {
+  if (!is_global()) return std::string(name_of(device_));
+  return text("{}ranks {}", device_ == DeviceType::kCpu ? "" : "cuda ", placement_);
+}
+
 std::string Layout::str() const {
-  return is_global() ? text("{} on ranks {}", sbp_str(), placement_) : "local";
+  if (is_global()) return text("{} on {}", sbp_str(), place_str());
+  return device_ == DeviceType::kCpu ? "local" : text("local on {}", device_);
 }
 
 }  // namespace plait

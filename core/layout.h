@@ -34,18 +34,24 @@ class Sbp {
   int16_t code_ = kBroadcast;
 };
 
-/// A placement with one SBP for each of its axes. The default is that of a local tensor.
+/// A placement with one SBP for each of its axes. A local tensor's has only a device type.
 class Layout {
  public:
   Layout() = default;
   Layout(Placement placement, std::span<const Sbp> sbp);
   Layout(Placement placement, std::initializer_list<Sbp> sbp)
       : Layout(std::move(placement), std::span(sbp.begin(), sbp.size())) {}
-  /// Every rank holds the whole tensor. With no placement, this is the local layout.
+  /// Every rank holds the whole tensor.
   static Layout broadcast(Placement placement);
+  static Layout local(DeviceType device);
 
   bool is_global() const { return static_cast<bool>(placement_); }
   const Placement& placement() const { return placement_; }
+  DeviceType device() const { return device_; }
+  /// Whether the two differ in their SBPs at most.
+  bool lies_with(const Layout& other) const {
+    return device_ == other.device_ && placement_ == other.placement_;
+  }
   int mesh_axes() const { return is_global() ? placement_.mesh().size() : 0; }
   Sbp operator[](int mesh_axis) const { return sbp_[mesh_axis]; }
   std::span<const Sbp> sbp() const { return {sbp_.data(), static_cast<size_t>(mesh_axes())}; }
@@ -54,6 +60,10 @@ class Layout {
   bool has_partial() const { return has(Sbp::partial_sum()); }
   Layout with(int mesh_axis, Sbp sbp) const;
   Layout replacing(Sbp from, Sbp to) const;
+  /// The layout once the parts are added up: partial_sum becomes broadcast.
+  Layout summed() const { return replacing(Sbp::partial_sum(), Sbp::broadcast()); }
+  /// The whole tensor on each of the same devices.
+  Layout replicated() const { return is_global() ? broadcast(placement_) : *this; }
   /// Broadcast and partial_sum swapped: the layout of a gradient across a local/global cast.
   Layout dual() const;
 
@@ -61,11 +71,14 @@ class Layout {
   bool operator==(const Layout&) const = default;
   /// The SBPs alone: "split(0)" or "(split(0), broadcast)".
   std::string sbp_str() const;
+  /// The devices alone: "ranks [0, 1]", "cuda ranks [0, 1]", or "cpu" for a local tensor.
+  std::string place_str() const;
   std::string str() const;
 
  private:
   Placement placement_;
   std::array<Sbp, kMaxMeshAxes> sbp_{};
+  DeviceType device_ = DeviceType::kCpu;
 };
 
 }  // namespace plait

@@ -19,6 +19,7 @@ class Meta {
   DType dtype() const { return data_->dtype; }
   const Layout& layout() const { return data_->layout; }
   const Placement& placement() const { return layout().placement(); }
+  DeviceType device() const { return layout().device(); }
   bool is_global() const { return layout().is_global(); }
   int ndim() const { return shape().size(); }
   int64_t nbytes() const { return shape().product() * size_of(dtype()); }

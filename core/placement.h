@@ -38,6 +38,11 @@ class Placement {
   Dims coordinates(int index) const;
   int rank_at(const Dims& coordinates) const;
 
+  /// The same ranks, on another type of device.
+  Placement on(DeviceType type) const {
+    return type == device() ? *this : Placement(type, ranks(), mesh());
+  }
+
   bool operator==(const Placement& other) const;
   /// The ranks as nested lists, such as "[[0, 1], [2, 3]]".
   std::string str() const;

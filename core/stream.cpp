@@ -4,6 +4,10 @@
 #include <deque>
 #include <mutex>
 
+#include "core/allocator.h"
+#include "core/device.h"
+#include "core/error.h"
+
 namespace plait {
 
 class WorkQueue {
@@ -44,18 +48,24 @@ class WorkQueue {
 };
 
 bool Event::reached() const {
+  if (on_device_) return on_device_->wait_for({});
   if (!queue_) return true;
   const std::lock_guard lock(queue_->mutex);
   return queue_->finished >= position_;
 }
 
 bool Event::wait_for(std::chrono::milliseconds limit) const {
+  if (on_device_) return on_device_->wait_for(limit);
   if (!queue_) return true;
   std::unique_lock lock(queue_->mutex);
   return queue_->changed.wait_for(lock, limit, [&] { return queue_->finished >= position_; });
 }
 
 void Event::wait() const {
+  if (on_device_) {
+    while (!on_device_->wait_for(std::chrono::seconds(1))) continue;
+    return on_device_->raise_fault();
+  }
   if (!queue_) return;
   std::unique_lock lock(queue_->mutex);
   queue_->changed.wait(lock, [&] { return queue_->finished >= position_; });
@@ -66,8 +76,13 @@ Stream::Stream(std::chrono::microseconds delay)
     : queue_(std::make_shared<WorkQueue>()),
       thread_([queue = queue_, delay] { queue->serve(delay); }) {}
 
+Stream::Stream(Device& device, bool is_urgent)
+    : device_(&device), native_(device.open_stream(is_urgent)) {}
+
 Stream::~Stream() {
-  if (is_immediate()) return;
+  scratch_.reset();
+  if (device_ != nullptr) device_->close_stream(native_);
+  if (!queue_) return;
   {
     const std::lock_guard lock(queue_->mutex);
     queue_->closed = true;
@@ -76,17 +91,31 @@ Stream::~Stream() {
   thread_.join();
 }
 
+void* Stream::native() const {
+  device_->activate();
+  return native_;
+}
+
+Allocator& Stream::scratch() {
+  if (!scratch_) scratch_ = std::make_shared<Allocator>(*this);
+  return *scratch_;
+}
+
 Event Stream::record() const {
   if (is_immediate()) return {};
+  if (device_ != nullptr) return Event(device_->record(native()));
   const std::lock_guard lock(queue_->mutex);
   return {queue_, queue_->given};
 }
 
 void Stream::wait(const Event& event) {
-  if (event.queue_ && event.queue_ != queue_) run([event] { event.wait(); });
+  if (device_ != nullptr)
+    return event.on_device_ ? event.on_device_->hold_back(native()) : event.wait();
+  if (event.on_device_ || (event.queue_ && event.queue_ != queue_)) run([event] { event.wait(); });
 }
 
 void Stream::enqueue(std::function<void()> work) {
+  PLAIT_ASSERT(device_ == nullptr);
   {
     const std::lock_guard lock(queue_->mutex);
     queue_->pending.push_back(std::move(work));

@@ -71,7 +71,7 @@ Tensor full(Worker& worker, const Meta& meta, Scalar value) {
 }
 
 Tensor zeros_like(Worker& worker, const Meta& meta) {
-  return full(worker, meta.with(meta.layout().replacing(Sbp::partial_sum(), Sbp::broadcast())), 0);
+  return full(worker, meta.with(meta.layout().summed()), 0);
 }
 
 Tensor ghost(Worker& worker, const Meta& meta) {
@@ -92,6 +92,7 @@ void assign(const Tensor& target, const Tensor& source) {
   }
   refresh(source);
   Tensor value = cast(source, target.dtype());
+  if (!value.is_global()) value = to_device(value, target.device());
   if (value.placement() != target.placement()) {
     const bool alike = value.shape() == target.shape();
     const Layout layout = alike ? target.layout() : Layout::broadcast(target.placement());

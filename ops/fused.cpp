@@ -191,7 +191,7 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, double scale
 Tensor cross_entropy_rows(const Tensor& logits, const Tensor& target, int64_t ignored) {
   // Both ops read the logits, so a partial sum is reduced once, here.
   refresh(logits);
-  const Layout summed = logits.layout().replacing(Sbp::partial_sum(), Sbp::broadcast());
+  const Layout summed = logits.layout().summed();
   const Tensor scores = in_layout(logits, summed, "cross_entropy");
   return call(kCrossEntropy, {scores, call(kRowLogSum, {scores}), target}, {.ints = {ignored}});
 }

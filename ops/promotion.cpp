@@ -105,7 +105,7 @@ Tensor apply(const Op& op, List<Operand> operands, List<Scalar> parameters, cons
   for (const auto& [tensor, number] : operands) {
     const DType wanted = inputs.size() < conditions ? DType::kBool : computed;
     if (!tensor) {
-      const Meta meta({}, wanted, Layout::broadcast(some->tensor.placement()));
+      const Meta meta({}, wanted, some->tensor.layout().replicated());
       const Scoped naming(this_thread.acting_for, op.name);
       inputs.push_back(full(some->tensor.worker(), meta, number));
     } else {

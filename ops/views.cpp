@@ -139,7 +139,7 @@ const Op& kNarrow = define({
 
 Tensor on_diagonal(const Tensor& values, const Operand& elsewhere) {
   const int64_t size = values.shape().back();
-  const Layout whole = Layout::broadcast(values.placement());
+  const Layout whole = values.layout().replicated();
   const Tensor columns = empty(values.worker(), Meta({size}, DType::kInt64, whole));
   arange(columns, 0, 1);
   Dims spread = values.shape();

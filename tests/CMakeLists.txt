@@ -28,3 +28,6 @@ plait_tests(plan core plan)
 plait_tests(graph core kernels control transport boxing plan worker ops graph)
 
 add_subdirectory(checkpoint)
+if(TARGET plait_cuda)
+  add_subdirectory(cuda)
+endif()

@@ -49,6 +49,8 @@ struct Exchange {
   std::vector<TransferLabel> labels;
 };
 
+class NcclTransport;
+
 /// Moves bytes between the ranks of a job, through a fixed amount of staging memory.
 class Transport {
  public:
@@ -60,6 +62,8 @@ class Transport {
   /// that differs is a ConsistencyError and a lost rank is a PeerError; both end the job. The
   /// caller orders exchanges on different streams.
   Event exchange(Stream& stream, Exchange exchange);
+  /// What carries the exchanges that are given to a stream of that GPU.
+  NcclTransport& nccl(Device& device);
 
  private:
   struct State;

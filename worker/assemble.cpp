@@ -137,7 +137,7 @@ void spread_first_replica(const Tensor& global) {
   }
   worker.note(
       {"broadcast", group, global.meta().nbytes(), leads ? 0 : global.view().nbytes(), site});
-  worker.exchange(std::move(exchange));
+  worker.exchange(std::move(exchange), global.device());
 }
 
 }  // namespace

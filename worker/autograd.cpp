@@ -166,7 +166,7 @@ std::function<void()> add_grad_hook(const Tensor& tensor,
         const Tensor replaced = output == wanted ? hook(grad) : Tensor();
         if (!replaced) return;
         if (replaced.shape() != grad.shape() || replaced.dtype() != grad.dtype() ||
-            replaced.placement() != grad.placement()) {
+            !replaced.layout().lies_with(grad.layout())) {
           fail(
               "a hook was given a gradient that is {} but returned {}; only the values and the "
               "sbp may change",
@@ -219,7 +219,7 @@ Tensor read_grad(const Tensor& tensor) {
 void set_grad(const Tensor& tensor, const Tensor& grad) {
   if (!grad && !tensor->grad_slot) return;
   if (grad && (grad.shape() != tensor.shape() || grad.dtype() != tensor.dtype() ||
-               grad.placement() != tensor.placement())) {
+               !grad.layout().lies_with(tensor.layout()))) {
     fail(
         "cannot assign a gradient that is {} to a tensor that is {}; the shape, dtype and "
         "placement must match",
@@ -240,7 +240,7 @@ void zero_grad(const Tensor& tensor) {
   const BasicOps& ops = tensor.worker().ops();
   slot.pending = {};
   if (slot.grad && !slot.grad.requires_grad()) {
-    const Meta scalar({}, tensor.dtype(), Layout::broadcast(tensor.placement()));
+    const Meta scalar({}, tensor.dtype(), tensor.layout().replicated());
     ops.assign(slot.grad, ops.full(tensor.worker(), scalar, 0));
   } else {
     slot.grad = ops.full(tensor.worker(), tensor.meta(), 0);

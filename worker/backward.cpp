@@ -32,7 +32,7 @@ Layout wanted_layout(const Layout& arrived, const Layout& output, Node::Wants wa
 
 Tensor first_gradient(const Tensor& root, const Tensor& given) {
   const BasicOps& ops = root.worker().ops();
-  const Meta like = root.meta().with(root.layout().replacing(Sbp::partial_sum(), Sbp::broadcast()));
+  const Meta like = root.meta().with(root.layout().summed());
   if (!given) {
     if (root.shape().product() != 1) {
       fail(
@@ -42,7 +42,7 @@ Tensor first_gradient(const Tensor& root, const Tensor& given) {
     }
     return ops.full(root.worker(), like, 1);
   }
-  if (given.shape() != root.shape() || given.placement() != root.placement()) {
+  if (given.shape() != root.shape() || !given.layout().lies_with(root.layout())) {
     fail("backward: the gradient is {} but the output is {}; the shape and placement must match",
          given.meta(), root.meta());
   }

@@ -31,6 +31,19 @@ class ToGlobalNode : public Node {
   std::optional<Layout> grad_layout_;
 };
 
+class ToDeviceNode : public Node {
+ public:
+  explicit ToDeviceNode(const Tensor& input)
+      : Node(input.worker(), "to", {&input, 1}, Wants::kAsItArrives), device_(input.device()) {}
+
+  Tensors apply(Tensors grads, std::span<const uint8_t>) override {
+    return {to_device(grads[0], device_)};
+  }
+
+ private:
+  DeviceType device_;
+};
+
 class ToLocalNode : public Node {
  public:
   explicit ToLocalNode(const Tensor& input)
@@ -61,7 +74,7 @@ class FromRegionNode : public Node {
 
   Tensors apply(Tensors grads, std::span<const uint8_t>) override {
     const Tensor grad = to_global(grads[0], grad_layout_);
-    if (grad.is_held_here()) return {to_local(grad)};
+    if (grad.is_held_here()) return {to_device(to_local(grad), region_.device())};
     // The ignored input may come from a global tensor, whose backward pass all ranks must run.
     return {region_ ? worker.ops().full(worker, region_, 0) : Tensor()};
   }
@@ -99,13 +112,25 @@ Tensor to_global(const Tensor& tensor, const Layout& layout, const ToGlobalOptio
   return result;
 }
 
+Tensor to_device(const Tensor& tensor, DeviceType device) {
+  if (tensor.device() == device) return tensor;
+  if (tensor.is_global()) {
+    return to_global(tensor, Layout(tensor.placement().on(device), tensor.layout().sbp()));
+  }
+  refresh(tensor);
+  Tensor moved = Tensor::allocate(tensor.worker(), tensor.meta().with(Layout::local(device)));
+  copy_region(tensor, tensor.view(), moved);
+  if (tracks_gradient(tensor)) std::make_shared<ToDeviceNode>(tensor)->add_output(moved);
+  return moved;
+}
+
 Tensor to_local(const Tensor& tensor) {
   if (!tensor.is_global()) {
     fail("to_local: expected a global tensor, but this one is local already");
   }
   refresh(tensor);
   Worker& worker = tensor.worker();
-  const Meta meta(tensor.view().shape, tensor.dtype());
+  const Meta meta(tensor.view().shape, tensor.dtype(), Layout::local(tensor.device()));
   Tensor local = tensor.is_held_here()
                      ? Tensor::on_storage(worker, meta, tensor->storage, tensor.view())
                      : worker.ops().full(worker, meta, 0);
@@ -125,7 +150,11 @@ Tensor whole_value(const Tensor& tensor) {
 Tensor from_region(Worker& worker, const Tensor& region, const Meta& meta, TensorId id) {
   Tensor global;
   if (meta.placement().contains(worker.rank())) {
-    const Tensor dense = region.view().is_contiguous() ? region : region.dense_copy();
+    Tensor dense = region;
+    if (!region.view().is_contiguous() || region.device() != meta.device()) {
+      dense = Tensor::allocate(worker, region.meta().with(Layout::local(meta.device())));
+      copy_region(region, region.view(), dense);
+    }
     global = Tensor::on_storage(worker, meta, dense->storage, dense.view());
     global->shared_history = std::make_shared<History>();
   } else {

@@ -16,10 +16,14 @@ struct ToGlobalOptions {
 /// The same logical value in another layout.
 Tensor to_global(const Tensor& tensor, const Layout& layout, const ToGlobalOptions& options = {});
 
+/// The same value on another type of device; `tensor` itself if it is there.
+Tensor to_device(const Tensor& tensor, DeviceType device);
+
 /// This rank's region, on the same memory. Outside the placement every size is zero.
 Tensor to_local(const Tensor& tensor);
 
-/// The logical value, on every rank of the job. It may share the tensor's memory.
+/// The logical value, on every rank of the job. It may share the tensor's memory. That of a tensor
+/// on the GPUs of only some ranks is on the CPU.
 Tensor whole_value(const Tensor& tensor);
 
 /// A global tensor with the given meta and id, on the memory of this rank's dense region. Ranks

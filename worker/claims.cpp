@@ -25,7 +25,7 @@ void finish(Worker& worker, Exchange exchange, const char* op, const Placement& 
   if (exchange.sends.empty() && exchange.receives.empty()) return;
   exchange.labels.push_back({.kind = "handshake", .op = op, .site = worker.site(), .group = group});
   worker.exchange(std::move(exchange));
-  worker.synchronize();
+  worker.synchronize(DeviceType::kCpu);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "worker/claims.h"
+#include "worker/recorder.h"
 #include "worker/thread_state.h"
 
 namespace plait {
@@ -86,8 +87,12 @@ void check_op_result(const char* op, const Tensor& tensor) {
 
 Digest content_digest(const Tensor& tensor) {
   const Scoped untraced(this_thread.recorder, nullptr);
-  const Tensor dense = tensor.view().is_contiguous() ? tensor : tensor.dense_copy();
-  tensor.worker().synchronize();
+  Tensor dense = tensor;
+  if (!tensor.view().is_contiguous() || tensor.device() != DeviceType::kCpu) {
+    dense = Tensor::allocate(tensor.worker(), Meta(tensor.view().shape, tensor.dtype()));
+    copy_region(tensor, tensor.view(), dense);
+  }
+  tensor.worker().synchronize(DeviceType::kCpu);
   return digest_of(std::span<const std::byte>(dense.view().data, dense.view().nbytes()));
 }
 

@@ -61,7 +61,7 @@ void add_output(Decision& decision, const Meta& computed, int rank) {
   Meta meta = computed;
   PlanPtr reduction;
   if (decision.op->rule.reduction != Reduction::kSum && computed.layout().has_partial()) {
-    meta = computed.with(computed.layout().replacing(Sbp::partial_sum(), Sbp::broadcast()));
+    meta = computed.with(computed.layout().summed());
     reduction = std::make_shared<const boxing::Plan>(boxing::plan(computed, meta.layout(), rank));
   }
   const Region held = region(meta, rank);
@@ -112,12 +112,13 @@ void check_one_placement(const char* op, std::span<const Meta> inputs) {
           "to_local()",
           op, first ? 0 : i, first ? i : 0);
     }
-    if (inputs[i].placement() != inputs[0].placement()) {
-      fail(
-          "{}: expected all tensors to be on the same placement, but input 0 is on ranks {} and "
-          "input {} is on ranks {}; move one with to_global(placement=...)",
-          op, inputs[0].placement(), i, inputs[i].placement());
-    }
+    const Layout &first = inputs[0].layout(), &other = inputs[i].layout();
+    if (other.lies_with(first)) continue;
+    fail(
+        "{}: expected all tensors to be on the same {}, but input 0 is on {} and input {} is on "
+        "{}; move one with {}",
+        op, first.is_global() ? "placement" : "device", first.place_str(), i, other.place_str(),
+        first.is_global() ? "to_global(placement=...)" : "to()");
   }
 }
 

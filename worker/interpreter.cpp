@@ -82,9 +82,10 @@ class Invocation {
   }
 
   void check_fit(const Tensor& target, const Meta& result) const {
-    if (target.placement() != result.placement()) {
-      fail("{}: the result is {}, but the tensor to write it to is {}; move one with to_global()",
-           op_.name, result.layout(), target.layout());
+    if (!target.layout().lies_with(result.layout())) {
+      fail("{}: the result is {}, but the tensor to write it to is {}; move one with {}", op_.name,
+           result.layout(), target.layout(),
+           target.is_global() || result.is_global() ? "to_global()" : "to()");
     }
     if (target.shape() != result.shape()) {
       fail(
@@ -161,7 +162,7 @@ class Invocation {
       SmallVector<View> in, out;
       for (const Tensor& input : boxed_) in.push_back(input.view());
       for (const Tensor& result : results) out.push_back(result.view());
-      op_.kernel({op_, worker_.stream(), in, out, decision_->input_windows,
+      op_.kernel({op_, worker_.stream(results[0].device()), in, out, decision_->input_windows,
                   decision_->output_windows, decision_->attrs, scalars_});
     }
     for (size_t i = 0; i < results.size(); ++i) {

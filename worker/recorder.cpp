@@ -10,13 +10,14 @@ namespace plait {
 void copy_region(const Tensor& source, const View& part, const Tensor& target) {
   if (this_thread.recorder != nullptr) return this_thread.recorder->copy(source, part, target);
   if (target.is_held_here() && !same_elements(part, target.view())) {
-    kernels::copy(target.worker().stream(), part, target.view());
+    target.worker().copy(part, source.device(), target.view(), target.device());
   }
 }
 
 void zero_region(const Tensor& target) {
   if (this_thread.recorder != nullptr) return this_thread.recorder->zero(target);
-  if (target.is_held_here()) kernels::fill(target.worker().stream(), 0, target.view());
+  if (target.is_held_here())
+    kernels::fill(target.worker().stream(target.device()), 0, target.view());
 }
 
 void transfer(std::span<Transit> moves, const char* op, Reduction reduction) {

@@ -230,7 +230,7 @@ Factors bind_rule(const char* op, const Rule& rule, std::span<const Meta> inputs
 }
 
 Signature choose_signature(const Rule& rule, const Factors& factors, std::span<const Meta> inputs) {
-  const Layout broadcast = Layout::broadcast(inputs[0].placement());
+  const Layout broadcast = inputs[0].layout().replicated();
   Signature chosen{{inputs.size(), broadcast}, {factors.outputs.size(), broadcast}};
   std::vector<int64_t> parts(factors.factors.size(), 1);
   for (int axis = 0; axis < broadcast.mesh_axes(); ++axis) {

@@ -14,11 +14,15 @@ Tensor Tensor::allocate(Worker& worker, const Meta& meta) {
 
 Tensor Tensor::allocate(Worker& worker, const Meta& meta, const View& region) {
   Recorder* recorder = this_thread.recorder;
-  Tensor tensor = on_storage(worker, meta,
-                             recorder != nullptr
-                                 ? recorder->allocate(meta, region)
-                                 : std::make_shared<Storage>(worker.allocator(), region.nbytes()),
-                             region);
+  // A rank outside the placement needs no GPU.
+  const bool is_on_gpu = meta.device() != DeviceType::kCpu &&
+                         (!meta.is_global() || meta.placement().contains(worker.rank()));
+  const DeviceType device = is_on_gpu ? meta.device() : DeviceType::kCpu;
+  Tensor tensor = on_storage(
+      worker, meta,
+      recorder != nullptr ? recorder->allocate(meta, region)
+                          : std::make_shared<Storage>(worker.allocator(device), region.nbytes()),
+      region);
   tensor->view.data = tensor->storage->buffer.data();
   return tensor;
 }
@@ -35,11 +39,13 @@ Tensor Tensor::on_storage(Worker& worker, Meta meta, std::shared_ptr<Storage> st
   return tensor;
 }
 
-Tensor Tensor::borrow(Worker& worker, const View& view, std::shared_ptr<void> owner) {
+Tensor Tensor::borrow(Worker& worker, const View& view, std::shared_ptr<void> owner,
+                      DeviceType device) {
   const auto [first, end] = extent_of(view);
   const std::span memory(view.data + first, view.data + end);
-  return on_storage(worker, Meta(view.shape, view.dtype),
-                    std::make_shared<Storage>(worker.allocator(), memory, std::move(owner)), view);
+  return on_storage(worker, Meta(view.shape, view.dtype, Layout::local(device)),
+                    std::make_shared<Storage>(worker.allocator(device), memory, std::move(owner)),
+                    view);
 }
 
 Tensor Tensor::from_watch(const std::weak_ptr<TensorState>& watched) {

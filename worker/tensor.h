@@ -80,7 +80,8 @@ class Tensor {
   static Tensor on_storage(Worker& worker, Meta meta, std::shared_ptr<Storage> storage,
                            const View& view);
   /// A local tensor on memory that `owner` keeps alive.
-  static Tensor borrow(Worker& worker, const View& view, std::shared_ptr<void> owner);
+  static Tensor borrow(Worker& worker, const View& view, std::shared_ptr<void> owner,
+                       DeviceType device = DeviceType::kCpu);
 
   explicit operator bool() const { return state_ != nullptr; }
   TensorState* operator->() const { return state_.get(); }
@@ -95,6 +96,7 @@ class Tensor {
   DType dtype() const { return meta().dtype(); }
   const Layout& layout() const { return meta().layout(); }
   const Placement& placement() const { return meta().placement(); }
+  DeviceType device() const { return meta().device(); }
   bool is_global() const { return meta().is_global(); }
   /// Whether this rank is in the placement.
   bool is_held_here() const;

@@ -1,6 +1,7 @@
 #include "worker/worker.h"
 
 #include "core/error.h"
+#include "worker/gpu.h"
 #include "worker/thread_state.h"
 
 namespace plait {
@@ -17,10 +18,13 @@ Worker::Worker(JobConfig config, const BasicOps& ops, Host host)
       allocator_(*stream_),
       decisions_(config_.rank) {}
 
+Worker::~Worker() = default;
+
 void Worker::check_usable(const char* op, const Placement& placement) const {
   if (!placement) return;
-  if (placement.device() != DeviceType::kCpu) {
-    fail("{}: this build of plait has no CUDA back end; use placement(\"cpu\", ...)", op);
+  // A trace touches no device.
+  if (placement.device() != DeviceType::kCpu && !gpu_ && this_thread.recorder == nullptr) {
+    count_gpus();
   }
   if (placement.highest_rank() >= config_.world_size) {
     fail(
@@ -46,22 +50,30 @@ void Worker::transfer(std::span<boxing::Move> moves, const char* op, Reduction r
     follow_side_stream();
     note(moves, line);
   }
+  const boxing::Plan& plan = *moves[0].plan;
+  if (plan.source.device() != DeviceType::kCpu || plan.target.device() != DeviceType::kCpu) {
+    return transfer_with_gpu(moves, {op, line}, reduction);
+  }
   boxing::run(transport_, *stream_, moves, {op, line}, reduction);
 }
 
 Event Worker::start_transfer(std::span<boxing::Move> moves, const char* op) {
-  if (!side_stream_) side_stream_ = std::make_unique<Stream>(std::chrono::microseconds(0));
   const Site* line = site();
   note(moves, line);
+  if (moves[0].plan->source.device() != DeviceType::kCpu) {
+    return start_transfer_on_gpu(moves, {op, line});
+  }
+  if (!side_stream_) side_stream_ = std::make_unique<Stream>(std::chrono::microseconds(0));
   side_stream_->wait(stream_->record());
   side_work_ = boxing::run(transport_, *side_stream_, moves, {op, line});
   return side_work_;
 }
 
-void Worker::exchange(Exchange exchange) {
+void Worker::exchange(Exchange exchange, DeviceType device) {
   if (exchange.sends.empty() && exchange.receives.empty()) return;
   follow_side_stream();
-  transport_.exchange(*stream_, std::move(exchange));
+  Stream& stream = device == DeviceType::kCpu ? *stream_ : gpu_stream_for_transfer(false);
+  transport_.exchange(stream, std::move(exchange));
 }
 
 void Worker::follow_side_stream() {
@@ -75,6 +87,7 @@ void Worker::follow_side_stream() {
 }
 
 void Worker::wait(const Event& event) {
+  if (gpu_) return wait_with_gpu(event);
   while (host_.blocked && !event.reached()) {
     host_.blocked([&] { event.wait_for(std::chrono::milliseconds(100)); });
   }
@@ -82,8 +95,18 @@ void Worker::wait(const Event& event) {
 }
 
 void Worker::synchronize() {
-  follow_side_stream();
-  wait(stream_->record());
+  synchronize(DeviceType::kCpu);
+  synchronize(DeviceType::kCuda);
+}
+
+void Worker::synchronize(DeviceType device) {
+  if (device == DeviceType::kCpu) {
+    follow_side_stream();
+    wait(stream_->record());
+  } else if (gpu_) {
+    gpu_->stream.wait(std::exchange(gpu_->side_work, {}));
+    wait(gpu_->stream.record());
+  }
 }
 
 void Worker::note(const TransferEvent& event) {

@@ -9,6 +9,8 @@
 
 namespace plait {
 
+class Gpu;
+
 /// The few ops that the interpreter and autograd themselves need; the ops layer hands them over.
 struct BasicOps {
   const Op* add;
@@ -40,6 +42,7 @@ using Trace = std::vector<TransferEvent>;
 class Worker {
  public:
   Worker(JobConfig config, const BasicOps& ops, Host host = {});
+  ~Worker();
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
 
@@ -52,8 +55,17 @@ class Worker {
 
   const BasicOps& ops() const { return ops_; }
   Member& member() { return member_; }
-  Stream& stream() { return *stream_; }
-  Allocator& allocator() { return allocator_; }
+  Stream& stream(DeviceType device = DeviceType::kCpu) {
+    return device == DeviceType::kCpu ? *stream_ : gpu_stream();
+  }
+  Allocator& allocator(DeviceType device = DeviceType::kCpu) {
+    return device == DeviceType::kCpu ? allocator_ : gpu_allocator();
+  }
+  /// Opens it on first use; an Error says why there is none.
+  Gpu& gpu();
+  bool has_opened_gpu() const { return gpu_ != nullptr; }
+  /// `kernels::copy` on either device or between them. One from the GPU waits for it.
+  void copy(const View& from, DeviceType from_device, const View& to, DeviceType to_device);
   DecisionCache& decisions() { return decisions_; }
   Generator& generator() { return generator_; }
   /// The user's line; in a backward pass, that of the forward op.
@@ -72,12 +84,17 @@ class Worker {
   /// The same on a second stream, while kernels carry on. Nothing may touch the memory until the
   /// event.
   Event start_transfer(std::span<boxing::Move> moves, const char* op);
-  void exchange(Exchange exchange);
+  /// `device` holds the memory of all its messages.
+  void exchange(Exchange exchange, DeviceType device = DeviceType::kCpu);
 
   /// Blocks in a way that the host can interrupt.
   void wait(const Event& event);
   /// Waits for all kernels and transfers.
   void synchronize();
+  /// The same for those of one device.
+  void synchronize(DeviceType device);
+  /// Ends the rank's work before it leaves its job.
+  void finish();
 
   void start_trace(const std::shared_ptr<Trace>& trace) { traces_.push_back(trace); }
   void stop_trace(const std::shared_ptr<Trace>& trace) { std::erase(traces_, trace); }
@@ -86,6 +103,14 @@ class Worker {
  private:
   void note(std::span<const boxing::Move> moves, const Site* site);
   void follow_side_stream();
+  Stream& gpu_stream();
+  Allocator& gpu_allocator();
+  /// The GPU's stream, or its side stream, in order after all earlier transfers.
+  Stream& gpu_stream_for_transfer(bool is_aside);
+  void transfer_with_gpu(std::span<boxing::Move> moves, const boxing::Cause& cause,
+                         Reduction reduction);
+  Event start_transfer_on_gpu(std::span<boxing::Move> moves, const boxing::Cause& cause);
+  void wait_with_gpu(const Event& event);
 
   JobConfig config_;
   BasicOps ops_;
@@ -95,6 +120,7 @@ class Worker {
   Transport transport_;
   std::unique_ptr<Stream> stream_, side_stream_;
   Allocator allocator_;
+  std::unique_ptr<Gpu> gpu_;
   DecisionCache decisions_;
   Generator generator_;
   Event side_work_;

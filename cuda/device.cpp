@@ -1,0 +1,285 @@
+// A GPU, through the CUDA runtime.
+
+#include "core/device.h"
+
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "core/error.h"
+#include "cuda/nccl_library.h"
+
+namespace plait::kernels::cuda {
+const Table& table();
+}
+
+namespace plait::cuda {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A wait spins for this long before it sleeps, since a sleep may overshoot a whole small step.
+#ifdef PLAIT_CUDA_ON_HOST
+constexpr auto kSpin = 0ms;
+#else
+constexpr auto kSpin = 20ms;
+#endif
+
+/// The runtime keeps a failure for the next `cudaGetLastError`, where a launch would find it.
+bool succeeded(cudaError_t result) {
+  if (result != cudaSuccess) cudaGetLastError();
+  return result == cudaSuccess;
+}
+
+void check(cudaError_t result, const char* call) {
+  if (succeeded(result)) return;
+  fail("cuda: {} failed: {}", call, cudaGetErrorString(result));
+}
+
+cudaStream_t handle(void* stream) { return static_cast<cudaStream_t>(stream); }
+
+/// Events that are not in use. Recording one again does not disturb a stream that waits for it.
+class EventPool {
+ public:
+  cudaEvent_t take() {
+    const std::lock_guard lock(mutex_);
+    if (spare_.empty()) {
+      cudaEvent_t made = nullptr;
+      check(cudaEventCreateWithFlags(&made, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+      return made;
+    }
+    cudaEvent_t event = spare_.back();
+    spare_.pop_back();
+    return event;
+  }
+
+  void give_back(cudaEvent_t event) {
+    const std::lock_guard lock(mutex_);
+    spare_.push_back(event);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<cudaEvent_t> spare_;
+};
+
+class CudaEvent final : public DeviceEvent {
+ public:
+  CudaEvent(EventPool& pool, Fault& fault) : pool_(pool), fault_(fault), event_(pool.take()) {}
+  ~CudaEvent() override { pool_.give_back(event_); }
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+
+  void record(void* stream) { check(cudaEventRecord(event_, handle(stream)), "cudaEventRecord"); }
+
+  // It polls: a blocking wait for a transfer whose peer has died would never return.
+  bool wait_for(std::chrono::milliseconds limit) const override {
+    const auto start = std::chrono::steady_clock::now();
+    while (!has_ended()) {
+      const auto waited = std::chrono::steady_clock::now() - start;
+      if (waited >= limit) return false;
+      waited < kSpin ? std::this_thread::yield() : std::this_thread::sleep_for(50us);
+    }
+    return true;
+  }
+
+  void raise_fault() const override {
+    check(result_, "a kernel or a copy");
+    const char* pattern = std::atomic_ref(fault_.pattern).exchange(nullptr);
+    if (pattern == nullptr) return;
+    throw IndexError(fmt::format(fmt::runtime(pattern), fault_.numbers[0], fault_.numbers[1]));
+  }
+
+  void hold_back(void* stream) const override {
+    check(cudaStreamWaitEvent(handle(stream), event_, 0), "cudaStreamWaitEvent");
+  }
+
+ private:
+  /// An event on a GPU that has failed has ended too.
+  bool has_ended() const {
+    if (result_ != cudaErrorNotReady) return true;
+    const cudaError_t result = cudaEventQuery(event_);
+    succeeded(result);
+    result_ = result;
+    return result != cudaErrorNotReady;
+  }
+
+  EventPool& pool_;
+  Fault& fault_;
+  cudaEvent_t event_;
+  mutable std::atomic<cudaError_t> result_ = cudaErrorNotReady;
+};
+
+class CudaGraph final : public DeviceGraph {
+ public:
+  explicit CudaGraph(cudaGraphExec_t graph) : graph_(graph) {}
+  // A launch that is still running ends first.
+  ~CudaGraph() override { succeeded(cudaGraphExecDestroy(graph_)); }
+  CudaGraph(const CudaGraph&) = delete;
+  CudaGraph& operator=(const CudaGraph&) = delete;
+
+  void launch(void* stream) const override {
+    check(cudaGraphLaunch(graph_, handle(stream)), "cudaGraphLaunch");
+  }
+
+ private:
+  cudaGraphExec_t graph_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(int index) : index_(index) {
+    check(cudaSetDevice(index), "cudaSetDevice");
+    int major = 0;
+    check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index),
+          "cudaDeviceGetAttribute");
+    if (major < 8) {
+      fail("cuda: GPU {} has compute capability {}.x, but plait needs 8.0 or later", index, major);
+    }
+    // Addresses are unified, so kernels use the host's pointer.
+    void* fault = nullptr;
+    check(cudaHostAlloc(&fault, sizeof(Fault), cudaHostAllocMapped | cudaHostAllocPortable),
+          "cudaHostAlloc");
+    fault_ = new (fault) Fault{};
+  }
+
+  int index() const override { return index_; }
+
+  std::string name() const override {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, index_), "cudaGetDeviceProperties");
+    return properties.name;
+  }
+
+  void activate() const override { check(cudaSetDevice(index_), "cudaSetDevice"); }
+  const kernels::Table& kernels() const override { return kernels::cuda::table(); }
+  Fault* fault() const override { return fault_; }
+  const Nccl& nccl() const override { return load_nccl(); }
+
+  std::byte* allocate(int64_t nbytes) override {
+    activate();
+    void* data = nullptr;
+    return allocated(cudaMalloc(&data, nbytes), "cudaMalloc") ? static_cast<std::byte*>(data)
+                                                              : nullptr;
+  }
+
+  std::byte* allocate_pinned(int64_t nbytes) override {
+    activate();
+    void* data = nullptr;
+    return allocated(cudaHostAlloc(&data, nbytes, cudaHostAllocDefault), "cudaHostAlloc")
+               ? static_cast<std::byte*>(data)
+               : nullptr;
+  }
+
+  // Destructors call these three, also when the GPU has failed or the runtime has been unloaded.
+  void free(std::byte* data) override {
+    if (drain()) succeeded(cudaFree(data));
+  }
+  void free_pinned(std::byte* data) override {
+    if (drain()) succeeded(cudaFreeHost(data));
+  }
+  void close_stream(void* stream) override { succeeded(cudaStreamDestroy(handle(stream))); }
+
+  Memory memory() const override {
+    activate();
+    size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+    return {static_cast<int64_t>(free), static_cast<int64_t>(total)};
+  }
+
+  void* open_stream(bool is_urgent) override {
+    activate();
+    int least = 0, greatest = 0;
+    check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "cudaDeviceGetStreamPriorityRange");
+    cudaStream_t stream = nullptr;
+    check(
+        cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, is_urgent ? greatest : least),
+        "cudaStreamCreateWithPriority");
+    return stream;
+  }
+
+  std::shared_ptr<const DeviceEvent> record(void* stream) override {
+    auto event = std::make_shared<CudaEvent>(events_, *fault_);
+    event->record(stream);
+    return event;
+  }
+
+  void copy(void* stream, const std::byte* from, std::byte* to, int64_t nbytes) override {
+    check(cudaMemcpyAsync(to, from, nbytes, cudaMemcpyDefault, handle(stream)), "cudaMemcpyAsync");
+  }
+
+  std::unique_ptr<DeviceGraph> capture(void* stream, const std::function<void()>& launch) override {
+    // Relaxed, so that a launch may grow its scratch memory, and other threads are not restricted.
+    check(cudaStreamBeginCapture(handle(stream), cudaStreamCaptureModeRelaxed),
+          "cudaStreamBeginCapture");
+    bool is_whole = true;
+    cudaGraph_t graph = nullptr;
+    const auto end = [&] { is_whole &= succeeded(cudaStreamEndCapture(handle(stream), &graph)); };
+    try {
+      launch();
+    } catch (const Error&) {
+      // If the capture is not to blame, the caller's own launch fails again.
+      is_whole = false;
+    } catch (...) {
+      end();
+      if (graph != nullptr) succeeded(cudaGraphDestroy(graph));
+      throw;
+    }
+    end();
+    cudaGraphExec_t executable = nullptr;
+    is_whole = is_whole && succeeded(cudaGraphInstantiate(&executable, graph, 0));
+    if (graph != nullptr) succeeded(cudaGraphDestroy(graph));
+    return is_whole ? std::make_unique<CudaGraph>(executable) : nullptr;
+  }
+
+ private:
+  static bool allocated(cudaError_t result, const char* call) {
+    if (result != cudaErrorMemoryAllocation) check(result, call);
+    return succeeded(result);
+  }
+
+  /// The documentation only says that freeing may wait for the work that uses the memory.
+  bool drain() const {
+    return succeeded(cudaSetDevice(index_)) && succeeded(cudaDeviceSynchronize());
+  }
+
+  int index_;
+  Fault* fault_ = nullptr;
+  EventPool events_;
+};
+
+int count_devices() {
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  if (succeeded(result) && count > 0) return count;
+  int driver = 0;
+  succeeded(cudaDriverGetVersion(&driver));
+  if (driver == 0 || result == cudaErrorStubLibrary) {
+    fail("cuda: found no NVIDIA driver (libcuda.so.1); install one, or use \"cpu\"");
+  }
+  if (result == cudaErrorInsufficientDriver) {
+    fail("cuda: the NVIDIA driver is for CUDA {}.{}, but plait needs CUDA {}; update the driver",
+         driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+  }
+  if (result == cudaSuccess || result == cudaErrorNoDevice) {
+    fail("cuda: the NVIDIA driver finds no GPU; check CUDA_VISIBLE_DEVICES, or use \"cpu\"");
+  }
+  fail("cuda: the NVIDIA driver cannot be used in this process: {}", cudaGetErrorString(result));
+}
+
+Device& open_device(int index) {
+  static std::mutex mutex;
+  static auto* const opened = new std::deque<CudaDevice>;
+  const std::lock_guard lock(mutex);
+  return opened->emplace_back(index);
+}
+
+}  // namespace
+}  // namespace plait::cuda
+
+extern "C" const plait::CudaPlugin plait_cuda{plait::cuda::count_devices, plait::cuda::open_device};

@@ -1,0 +1,29 @@
+# The plug-in's own sources, compiled for the host and linked to doubles of NVIDIA's libraries.
+get_target_property(sources plait_cuda SOURCES)
+get_target_property(headers plait_cuda INCLUDE_DIRECTORIES)
+file(GLOB doubles CONFIGURE_DEPENDS doubles/*.cpp)
+add_library(plait_cuda_on_host SHARED EXCLUDE_FROM_ALL ${sources} ${doubles})
+add_dependencies(test_programs plait_cuda_on_host)
+
+list(FILTER sources INCLUDE REGEX "\\.cu$")
+if(sources)
+  set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
+endif()
+target_compile_definitions(plait_cuda_on_host PUBLIC PLAIT_CUDA_ON_HOST)
+target_compile_options(plait_cuda_on_host PRIVATE -O0 -fwrapv -ffp-contract=off -Wno-unknown-pragmas)
+target_include_directories(plait_cuda_on_host SYSTEM PUBLIC ${headers})
+target_include_directories(plait_cuda_on_host PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(plait_cuda_on_host PUBLIC plait PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# The doubles stand in even where the process has also loaded the real libraries.
+target_link_options(plait_cuda_on_host PRIVATE LINKER:-Bsymbolic-functions
+                    INTERFACE LINKER:--no-as-needed)
+
+file(GLOB tests CONFIGURE_DEPENDS *.cpp)
+if(tests)
+  add_executable(cuda_tests EXCLUDE_FROM_ALL ${tests})
+  add_dependencies(test_programs cuda_tests)
+  target_link_libraries(cuda_tests PRIVATE plait_cuda_on_host GTest::gtest_main GTest::gmock)
+  target_compile_options(cuda_tests PRIVATE -O0)
+  add_test(NAME cuda COMMAND cuda_tests --gtest_brief=1)
+  set_tests_properties(cuda PROPERTIES TIMEOUT 900)
+endif()

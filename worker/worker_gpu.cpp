@@ -1,0 +1,84 @@
+// The members of Worker that involve its GPU.
+
+#include <deque>
+
+#include "kernels/elementwise.h"
+#include "worker/gpu.h"
+#include "worker/worker.h"
+
+namespace plait {
+
+Gpu& Worker::gpu() {
+  if (!gpu_) {
+    gpu_ = std::make_unique<Gpu>(open_cuda(config_.local_rank),
+                                 [this](const Event& event) { wait(event); });
+  }
+  return *gpu_;
+}
+
+Stream& Worker::gpu_stream() { return gpu().stream; }
+
+Allocator& Worker::gpu_allocator() { return gpu().allocator; }
+
+void Worker::copy(const View& from, DeviceType from_device, const View& to, DeviceType to_device) {
+  if (from_device == to_device) return kernels::copy(stream(to_device), from, to);
+  wait(stream_->record());
+  to_device == DeviceType::kCpu ? gpu().download(from, to) : gpu().upload(from, to);
+}
+
+Stream& Worker::gpu_stream_for_transfer(bool is_aside) {
+  // The tokens go by the host's transport, at once and on this thread.
+  synchronize(DeviceType::kCpu);
+  Gpu& gpu = this->gpu();
+  if (is_aside) {
+    gpu.side_stream.wait(gpu.stream.record());
+    return gpu.side_stream;
+  }
+  gpu.stream.wait(std::exchange(gpu.side_work, {}));
+  return gpu.stream;
+}
+
+void Worker::transfer_with_gpu(std::span<boxing::Move> moves, const boxing::Cause& cause,
+                               Reduction reduction) {
+  const boxing::Plan& first = *moves[0].plan;
+  if (!first.holds_source && !first.holds_target) return;
+  if (first.source.device() == first.target.device()) {
+    Stream& stream = first.has_messages() ? gpu_stream_for_transfer(false) : gpu_stream();
+    boxing::run(transport_, stream, moves, cause, reduction);
+    return;
+  }
+  // Between the two types of device, the GPU's side is staged on the host, which does the rest.
+  const bool is_upload = first.source.device() == DeviceType::kCpu;
+  const bool is_staged = is_upload ? first.holds_target : first.holds_source;
+  std::vector<boxing::Move> on_host(moves.begin(), moves.end());
+  std::deque<Buffer> staging;
+  for (size_t i = 0; i < moves.size() && is_staged; ++i) {
+    View& region = is_upload ? on_host[i].target : on_host[i].source;
+    region = View::dense(staging.emplace_back(allocator_, region.nbytes()).data(), region.dtype,
+                         region.shape);
+    if (!is_upload) copy(moves[i].source, DeviceType::kCuda, region, DeviceType::kCpu);
+  }
+  boxing::run(transport_, *stream_, on_host, cause, reduction);
+  for (size_t i = 0; i < moves.size(); ++i) {
+    moves[i].id = on_host[i].id;
+    if (is_staged && is_upload) {
+      copy(on_host[i].target, DeviceType::kCpu, moves[i].target, DeviceType::kCuda);
+    }
+  }
+}
+
+Event Worker::start_transfer_on_gpu(std::span<boxing::Move> moves, const boxing::Cause& cause) {
+  Stream& stream = gpu_stream_for_transfer(true);
+  return gpu_->side_work = boxing::run(transport_, stream, moves, cause);
+}
+
+void Worker::finish() { synchronize(); }
+
+void Worker::wait_with_gpu(const Event& event) {
+  while (!event.reached()) {
+    member_.block([&] { event.wait_for(std::chrono::milliseconds(100)); });
+  }
+  event.wait();
+}
+
+}  // namespace plait
