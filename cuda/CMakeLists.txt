@@ -28,7 +28,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp ${PROJECT_SOURCE_DIR}/kernels/
 add_library(plait_cuda MODULE EXCLUDE_FROM_ALL ${sources})
 target_compile_options(
   plait_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${host_options}>"
-                     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda>")
+                     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda;--fmad=false>")
 target_include_directories(plait_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS}
                                                      ${CUDNN_INCLUDE_DIR} ${NCCL_INCLUDE_DIR})
 # The driver and NCCL are looked for when they are first needed.

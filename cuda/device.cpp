@@ -92,7 +92,10 @@ class CudaEvent final : public DeviceEvent {
     check(result_, "a kernel or a copy");
     const char* pattern = std::atomic_ref(fault_.pattern).exchange(nullptr);
     if (pattern == nullptr) return;
-    throw IndexError(fmt::format(fmt::runtime(pattern), fault_.numbers[0], fault_.numbers[1]));
+    const std::string message =
+        fmt::format(fmt::runtime(pattern), fault_.numbers[0], fault_.numbers[1]);
+    if (message.starts_with("ZeroDivisionError")) throw Error(message);
+    throw IndexError(message);
   }
 
   void hold_back(void* stream) const override {

@@ -14,6 +14,7 @@ namespace plait {
 class GradSlot;
 class Node;
 class Worker;
+struct Geometry;
 struct ViewLink;
 
 /// Where a tensor's gradient goes: to an output of the node that made it.
@@ -41,6 +42,8 @@ struct Storage {
   const char* write_ban = nullptr;
   /// Not zero if it was made in that trace of a graph, and has addresses but no memory.
   uint32_t trace = 0;
+  /// In a dry run: its values are unknown, and it may have no memory either.
+  bool is_blank = false;
 };
 
 struct TensorState {
@@ -49,6 +52,8 @@ struct TensorState {
   std::shared_ptr<Storage> storage;
   /// This rank's region.
   View view;
+  /// In a dry run: how the region lies in the storage on any rank. Null if it is dense there.
+  std::shared_ptr<const Geometry> geometry;
   /// The strides that one process would have, for a global tensor that is not dense. They decide
   /// what is a view and what is a copy, so that no layout changes that.
   std::optional<Dims> logical_strides;

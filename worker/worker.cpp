@@ -22,8 +22,9 @@ Worker::~Worker() = default;
 
 void Worker::check_usable(const char* op, const Placement& placement) const {
   if (!placement) return;
-  // A trace touches no device.
-  if (placement.device() != DeviceType::kCpu && !gpu_ && this_thread.recorder == nullptr) {
+  // A trace and a dry run touch no device.
+  if (placement.device() != DeviceType::kCpu && !gpu_ && !dry_run_ &&
+      this_thread.recorder == nullptr) {
     count_gpus();
   }
   if (placement.highest_rank() >= config_.world_size) {

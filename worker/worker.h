@@ -9,6 +9,7 @@
 
 namespace plait {
 
+class DryRun;
 class Gpu;
 
 /// The few ops that the interpreter and autograd themselves need; the ops layer hands them over.
@@ -53,6 +54,11 @@ class Worker {
   /// An Error if the job lacks a rank or the device of `placement`.
   void check_usable(const char* op, const Placement& placement) const;
 
+  /// Null unless this worker only plans a job.
+  DryRun* dry_run() const { return dry_run_.get(); }
+  /// Starts a dry run, or moves it on, as that rank of a job that does not exist.
+  void impersonate(const JobConfig& config);
+
   const BasicOps& ops() const { return ops_; }
   Member& member() { return member_; }
   Stream& stream(DeviceType device = DeviceType::kCpu) {
@@ -95,6 +101,8 @@ class Worker {
   void synchronize(DeviceType device);
   /// Ends the rank's work before it leaves its job.
   void finish();
+  /// The same for a rank that has failed: its GPU stops waiting for other ranks.
+  void abandon();
 
   void start_trace(const std::shared_ptr<Trace>& trace) { traces_.push_back(trace); }
   void stop_trace(const std::shared_ptr<Trace>& trace) { std::erase(traces_, trace); }
@@ -121,6 +129,7 @@ class Worker {
   std::unique_ptr<Stream> stream_, side_stream_;
   Allocator allocator_;
   std::unique_ptr<Gpu> gpu_;
+  std::shared_ptr<DryRun> dry_run_;
   DecisionCache decisions_;
   Generator generator_;
   Event side_work_;

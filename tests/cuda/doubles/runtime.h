@@ -1,0 +1,32 @@
+#pragma once
+
+// A double of the CUDA runtime. Its streams are threads that start late, and the memory of
+// cudaMalloc can be touched only while one of them is at work.
+//
+// PLAIT_DOUBLE_GPUS, PLAIT_DOUBLE_DRIVER and PLAIT_DOUBLE_MEMORY set the number of GPUs, the
+// driver's version and the bytes of memory.
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <functional>
+
+namespace plait::doubles {
+
+/// Launches `work` as a kernel. If the stream is being captured, it runs each time the graph does.
+cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);
+
+bool is_device_memory(const void* address);
+/// Adds one to the count that `plait_double_count` gives for `name`.
+void count(const char* name);
+
+}  // namespace plait::doubles
+
+// Tests in Python call these through ctypes.
+extern "C" {
+/// How often something has happened: "synchronization", "launch", "graph launch", "malloc", or the
+/// name of a function of NCCL.
+int64_t plait_double_count(const char* name);
+/// While it is held, no stream starts any work, so a host that waits for one never goes on.
+void plait_double_hold(int is_held);
+}
