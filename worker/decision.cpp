@@ -43,6 +43,7 @@ std::vector<DType> infer_dtypes(const Op& op, const Attrs& attrs, std::span<cons
   check_accepted(op, common);
   const auto dtype_of = [&](char letter) {
     if (letter == 'I') return DType::kInt64;
+    if (letter == 'W') return DType::kFloat64;
     if (letter == 'B') return DType::kBool;
     if (letter == 'S') return statistics_type(common);
     return letter == 'D' ? attrs.dtype : common;

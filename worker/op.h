@@ -84,7 +84,7 @@ struct Op {
   const char* name;
   Rule rule;
   /// A letter for each operand's dtype, the last input's repeating: T is the common dtype, S its
-  /// statistics type, I is int64, B is bool and D is that of the attributes.
+  /// statistics type, I is int64, W is float64, B is bool and D is that of the attributes.
   std::string_view types = "T -> T";
   Accepts accepts = Accepts::kAny;
   /// How many of each the call must have. -1 axes is any number, all different.

@@ -1,9 +1,11 @@
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "core/error.h"
 #include "graph/capture.h"
+#include "ops/batch_norm.h"
 #include "ops/registry.h"
 #include "python/binding/binding.h"
 #include "worker/thread_state.h"
@@ -138,6 +140,7 @@ void bind_layers(nb::module_& module) {
       },
       "a"_a, "b"_a, "summed_axes"_a, "bias"_a = nb::none());
   module.def("attention", ops::attention);
+  module.def("batch_moments", ops::batch_moments);
   module.def("cross_entropy_rows", ops::cross_entropy_rows);
 }
 

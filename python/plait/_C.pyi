@@ -250,6 +250,9 @@ def attention(
 ) -> Tensor:
     """Over [..., t, d], with equal leading axes."""
 
+def batch_moments(x: TensorBase) -> tuple[Tensor, Tensor]:
+    """The mean and biased variance of each channel, in at least float32 and with no gradient."""
+
 def cross_entropy_rows(logits: TensorBase, target: TensorBase, ignored: int) -> Tensor:
     """The loss of each row of logits[..., classes], in at least float32; 0 where it is ignored."""
 

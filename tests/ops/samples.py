@@ -53,6 +53,7 @@ _PAIRS = call(unit(5, 2), unit(5, 2)), call(unit(2, 1, 5), unit(3, 1)), call(uni
 _TIES = call(few(5, 2), few(5, 2)), call(few(5, 1), few(2))
 _TABLE, _ROWS = real(2, 5, 2), whole(5, 2, 4)
 _QKV = real(2, 5, 3), real(2, 4, 3), real(2, 4, 2)
+_BATCH, _MOMENTS, _EPS = real(5, 2, 4), (real(2), unit(2)), {"scalars": (1e-5,)}
 _WINDOW = (2, 2, 1, 1, 1, 1, 0)
 _CONVOLUTION = (1, 2, 1, 0, 1, 1)
 
@@ -151,6 +152,12 @@ SAMPLES = {
     "conv2d_weight_grad": [
         call(real(2, 5, 4, 2), real(2, 4, 4, 5), real(5, 4, 3, 2), ints=(*_CONVOLUTION, 1))
     ],
+    "channel_sums": [call(_BATCH), call(real(2, 5), real(5))],
+    "channel_moments": [call(unit(2, 5), ints=(4,))],
+    "batch_norm": [call(_BATCH, *_MOMENTS, real(2), real(2), ints=(i,), **_EPS) for i in (0, 1)],
+    "batch_norm_sums": [call(real(5, 2, 4), _BATCH, *_MOMENTS, **_EPS)],
+    "batch_norm_grad": [call(real(5, 2, 4), _BATCH, *_MOMENTS, real(2), real(2, 2), **_EPS)],
+    "blend": [call(real(5), real(5), scalars=(0.75, 0.5))],
     "max_pool2d": [call(few(2, 5, 3, 4), ints=(*_WINDOW, 1, 1))],
     "avg_pool2d": [call(real(2, 5, 3, 4), ints=(*_WINDOW, 0, 0))],
     "avg_pool2d_grad": [call(real(5, 4, 5), real(5, 3, 4), ints=(*_WINDOW, 0, 0))],

@@ -57,6 +57,9 @@ FloatingLoops<T> floating_loops() {
           .probabilities = row_probabilities<T>,
           .layer_norm = row_layer_norm<T>,
           .layer_norm_grad = row_layer_norm_grad<T>,
+          .centred_sums = row_centred_sums<T>,
+          .channel_line = row_channel_line<T>,
+          .channel_slope = row_channel_slope<T>,
           .adam = adam_row<T>,
           .sgd = sgd_row<T>,
           .multiply = multiply<T>};

@@ -70,6 +70,10 @@ layer_norm: Op = op("layer_norm")
 log_softmax: Op = op("log_softmax")
 softmax: Op = op("softmax")
 
+# By channel, the second axis.
+batch_norm: Op = op("batch_norm")
+blend: Op = op("blend")
+
 # By int64 indices.
 embedding: Op = op("embedding")
 gather: Op = op("gather")

@@ -122,48 +122,55 @@ def group_norm(
     return _affine(normal, _per_channel(weight, input), _per_channel(bias, input), input.dtype)
 
 
-def _follow(running: Tensor | None, observed: Tensor, momentum: float | Tensor) -> None:
-    if running is not None:
-        state = running.detach()
-        current = _C.reshape(observed.detach().mean(0), state.shape)
-        _C.copy_(state, widened(state) * (1 - momentum) + current * momentum)
+def _follow(
+    running: Tensor | None, observed: Tensor, momentum: float | Tensor, correction: float = 1
+) -> None:
+    if running is None:
+        return
+    state = running.detach()
+    if isinstance(momentum, Tensor):
+        _C.copy_(state, widened(state) * (1 - momentum) + observed * correction * momentum)
+    else:
+        prim.blend(state, observed, scalars=(1 - momentum, momentum * correction), out=state)
 
 
-def _channel_norm(
-    op: str,
-    input: Tensor,
-    running: tuple[Tensor | None, Tensor | None],
+def _measured_count(op: str, input: Tensor, axes: tuple[int, ...]) -> int:
+    count = count_along(input, axes)
+    if count == 1:
+        raise ValueError(f"{op}: shape {tuple(input.shape)} has one value a channel to train on")
+    return count
+
+
+def _check_channels(op: str, input: Tensor, *vectors: Tensor | None) -> None:
+    names = "running_mean", "running_var", "weight", "bias"
+    _check_operands(op, input, (_channels(op, input),), **dict(zip(names, vectors, strict=True)))
+
+
+def _normalize_channels(
+    x: Tensor,
+    moments: tuple[Tensor, Tensor],
     weight: Tensor | None,
     bias: Tensor | None,
-    measured_axes: tuple[int, ...] | None,
-    momentum: float | Tensor,
     eps: float,
+    are_measured: bool,
 ) -> Tensor:
-    running_mean, running_var = running
-    statistics = {"running_mean": running_mean, "running_var": running_var}
-    _check_operands(op, input, (_channels(op, input),), weight=weight, bias=bias, **statistics)
-    if measured_axes is not None:
-        count = count_along(input, measured_axes)
-        if count == 1:
-            raise ValueError(
-                f"{op}: shape {tuple(input.shape)} has one value a channel to train on"
-            )
-        if not input.numel():
-            return _affine(
-                input.clone(), _per_channel(weight, input), _per_channel(bias, input), input.dtype
-            )
-        centred, mean, variance = _moments(input, measured_axes)
-        _follow(running_mean, mean, momentum)
-        _follow(running_var, variance * (count / (count - 1)), momentum)
-    elif running_mean is not None and running_var is not None:
-        shape = (-1,) + (1,) * (input.ndim - 2)
-        centred = widened(input) - _C.reshape(running_mean, shape)
-        variance = widened(_C.reshape(running_var, shape))
-    else:
+    mean, variance = moments
+    scale = constant(mean, 1, mean.shape) if weight is None else widened(weight)
+    shift = constant(mean, 0, mean.shape) if bias is None else widened(bias)
+    return prim.batch_norm(x, mean, variance, scale, shift, ints=(are_measured,), scalars=(eps,))
+
+
+def _running_moments(op: str, mean: Tensor | None, var: Tensor | None) -> tuple[Tensor, Tensor]:
+    if mean is None or var is None:
         raise RuntimeError(f"{op}: evaluation needs running_mean and running_var")
-    # The weight joins the small factor, which saves a pass over the input.
-    scale = _affine(prim.rsqrt(variance + eps), _per_channel(weight, input), None, variance.dtype)
-    return _affine(centred, scale, _per_channel(bias, input), input.dtype)
+    moments = widened(mean), widened(var)
+    # A step of training may change them before the gradient reads them.
+    return (prim.clone(moments[0]), prim.clone(moments[1])) if _C.is_grad_enabled() else moments
+
+
+def _without_values(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    scale, shift = _per_channel(weight, input), _per_channel(bias, input)
+    return _affine(input.clone(), scale, shift, input.dtype)
 
 
 def batch_norm(
@@ -177,9 +184,18 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalises each channel: in training over the whole batch, updating the running values."""
-    axes = (0, *range(2, input.ndim)) if training else None
-    running = running_mean, running_var
-    return _channel_norm("batch_norm", input, running, weight, bias, axes, momentum, eps)
+    _check_channels("batch_norm", input, running_mean, running_var, weight, bias)
+    if not training:
+        moments = _running_moments("batch_norm", running_mean, running_var)
+        return _normalize_channels(input, moments, weight, bias, eps, False)
+    count = _measured_count("batch_norm", input, (0, *range(2, input.ndim)))
+    if not input.numel():
+        return _without_values(input, weight, bias)
+    x = without_partial(input)
+    moments = _C.batch_moments(x)
+    _follow(running_mean, moments[0], momentum)
+    _follow(running_var, moments[1], momentum, count / (count - 1))
+    return _normalize_channels(x, moments, weight, bias, eps, True)
 
 
 def instance_norm(
@@ -193,9 +209,24 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalises each channel of each sample."""
-    axes = tuple(range(2, input.ndim)) if use_input_stats else None
-    running = running_mean, running_var
-    return _channel_norm("instance_norm", input, running, weight, bias, axes, momentum, eps)
+    _check_channels("instance_norm", input, running_mean, running_var, weight, bias)
+    if not use_input_stats:
+        moments = _running_moments("instance_norm", running_mean, running_var)
+        return _normalize_channels(input, moments, weight, bias, eps, False)
+    axes = tuple(range(2, input.ndim))
+    count = _measured_count("instance_norm", input, axes)
+    if not input.numel():
+        return _without_values(input, weight, bias)
+    centred, mean, variance = _moments(input, axes)
+    for running, each, correction in (
+        (running_mean, mean, 1),
+        (running_var, variance, count / (count - 1)),
+    ):
+        if running is not None:
+            _follow(running, _C.reshape(each.detach().mean(0), running.shape), momentum, correction)
+    # The weight joins the small factor, which saves a pass over the input.
+    scale = _affine(prim.rsqrt(variance + eps), _per_channel(weight, input), None, variance.dtype)
+    return _affine(centred, scale, _per_channel(bias, input), input.dtype)
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: Ints = 1, eps: float = 1e-12) -> Tensor:

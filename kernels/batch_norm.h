@@ -1,0 +1,44 @@
+#pragma once
+
+// Batch norm of a floating x[n, c, ...], in steps, so that ranks can add up their sums between
+// them. A vector has a value for each channel, in `statistics_type`. Sums are a pair of rows, [2,
+// c].
+
+#include <optional>
+
+#include "core/stream.h"
+#include "core/view.h"
+
+namespace plait::kernels {
+
+/// The float64 sums of x - centre and of its square. Without a centre they are precise enough for
+/// the variance of any narrower dtype, however large its mean.
+void channel_sums(Stream& stream, const View& x, const std::optional<View>& centre,
+                  const View& sums);
+/// The mean and the biased variance of the `count` values that gave these sums.
+void channel_moments(Stream& stream, const View& sums, const std::optional<View>& centre,
+                     int64_t count, const View& mean, const View& variance);
+
+/// What makes a unit value of x: (x - mean) / sqrt(variance + epsilon).
+struct ChannelMoments {
+  View mean, variance;
+  double epsilon;
+};
+
+/// y = unit * weight + bias
+void batch_norm(Stream& stream, const View& x, const ChannelMoments& moments, const View& weight,
+                const View& bias, const View& y);
+/// The sums of dy and of dy * unit, which are the gradients of the bias and the weight.
+void batch_norm_sums(Stream& stream, const View& dy, const View& x, const ChannelMoments& moments,
+                     const View& sums);
+/// With `sums`, which are over `count` values, the gradient also flows through the moments.
+void batch_norm_grad(Stream& stream, const View& dy, const View& x, const ChannelMoments& moments,
+                     const View& weight, const std::optional<View>& sums, int64_t count,
+                     const View& dx);
+
+/// out = running * kept + observed * taken, for vectors. `out` has the dtype of `running`, may be
+/// strided, and may be its very elements.
+void blend(Stream& stream, const View& running, const View& observed, double kept, double taken,
+           const View& out);
+
+}  // namespace plait::kernels
