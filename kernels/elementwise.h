@@ -43,4 +43,7 @@ void arange(Stream& stream, Scalar start, Scalar step, int64_t first, const View
 void combine(Reduction reduction, DType dtype, const std::byte* a, const std::byte* b,
              std::byte* out, int64_t count);
 
+/// The same for views on any device, as `map` takes them.
+void combine_on(Stream& stream, Reduction reduction, const View& a, const View& b, const View& out);
+
 }  // namespace plait::kernels

@@ -22,6 +22,7 @@ struct Domain {
   bool integer = false;   ///< int64, which also stands in for bool unless `logical` is set
   bool logical = false;   ///< bool
   bool vector = false;    ///< vectors of float, where the device has them
+  bool divides = false;   ///< An integer zero as the second input is an error.
 };
 
 template <Domain domain>
@@ -31,6 +32,7 @@ inline constexpr Over<Domain{.floating = true}> kFloats;
 inline constexpr Over<Domain{.floating = true, .vector = true}> kFloatVectors;
 inline constexpr Over<Domain{.floating = true, .integer = true}> kNumbers;
 inline constexpr Over<Domain{.floating = true, .integer = true, .vector = true}> kNumberVectors;
+inline constexpr Over<Domain{.floating = true, .integer = true, .divides = true}> kDivisions;
 inline constexpr Over<Domain{.integer = true}> kIntegers;
 inline constexpr Over<Domain{.integer = true, .logical = true}> kBits;
 

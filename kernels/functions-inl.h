@@ -39,7 +39,7 @@ PLAIT_HOST_DEVICE auto evaluate(Function function, const Parameters<T>& paramete
 
 /// Calls `define(name, domain, function)` for each function, always in the same order.
 template <class Define>
-void list_functions(Define define) {
+PLAIT_HOST_DEVICE void list_functions(Define define) {
   // clang-format off
   define("neg", kNumberVectors, []<class T>(T x) { return -x; });
   define("abs", kNumberVectors, []<class T>(T x) { return abs(x); });
@@ -64,10 +64,10 @@ void list_functions(Define define) {
   define("sub", kNumberVectors, []<class T>(T a, T b) { return a - b; });
   define("mul", kNumberVectors, []<class T>(T a, T b) { return a * b; });
   define("div", kFloatVectors, []<class T>(T a, T b) { return a / b; });
-  define("floor_divide", kNumbers, []<class T>(T a, T b) { return floored_quotient(a, b); });
-  define("trunc_divide", kNumbers, []<class T>(T a, T b) { return truncated_quotient(a, b); });
-  define("remainder", kNumbers, []<class T>(T a, T b) { return floored_remainder(a, b); });
-  define("fmod", kNumbers, []<class T>(T a, T b) { return truncated_remainder(a, b); });
+  define("floor_divide", kDivisions, []<class T>(T a, T b) { return floored_quotient(a, b); });
+  define("trunc_divide", kDivisions, []<class T>(T a, T b) { return truncated_quotient(a, b); });
+  define("remainder", kDivisions, []<class T>(T a, T b) { return floored_remainder(a, b); });
+  define("fmod", kDivisions, []<class T>(T a, T b) { return truncated_remainder(a, b); });
   define("pow", kNumbers, []<class T>(T a, T b) { return power(a, b); });
   define("maximum", kNumberVectors, []<class T>(T a, T b) { return maximum(a, b); });
   define("minimum", kNumberVectors, []<class T>(T a, T b) { return minimum(a, b); });

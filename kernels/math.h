@@ -9,12 +9,7 @@
 #include <type_traits>
 
 #include "core/error.h"
-
-#ifdef __CUDACC__
-#define PLAIT_HOST_DEVICE __host__ __device__
-#else
-#define PLAIT_HOST_DEVICE
-#endif
+#include "kernels/host_device.h"
 
 namespace plait::kernels {
 
@@ -22,6 +17,7 @@ namespace plait::kernels {
 using std::abs;
 using std::erf;
 using std::exp;
+using std::fma;
 using std::log;
 using std::sqrt;
 using std::tanh;
@@ -69,12 +65,12 @@ PLAIT_HOST_DEVICE T log_add_exp(T a, T b) {
   return std::isinf(high) ? high : high + std::log1p(std::exp(minimum(a, b) - high));
 }
 
+inline constexpr const char* kZeroDivisor = "ZeroDivisionError: integer division or modulo by zero";
+
 /// The processor traps on both of the cases that this sets apart.
 PLAIT_HOST_DEVICE inline int64_t integer_quotient(int64_t a, int64_t b) {
-#ifdef __CUDA_ARCH__
-  if (b == 0) return 0;
-#else
-  if (b == 0) fail("ZeroDivisionError: integer division or modulo by zero");
+#ifndef __CUDA_ARCH__  // a GPU cannot throw, so its kernel looks at the divisor first
+  if (b == 0) fail("{}", kZeroDivisor);
 #endif
   return b == -1 ? -a : a / b;
 }

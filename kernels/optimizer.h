@@ -1,8 +1,10 @@
 #pragma once
 
-// One-pass updates, in place. All views have one shape and one floating dtype, and any strides.
+// One-pass updates, in place. The views of an update have one shape and one floating dtype, and any
+// strides. A GPU does many updates in one launch, so none may write what another uses.
 
 #include <optional>
+#include <span>
 
 #include "core/stream.h"
 #include "core/view.h"
@@ -14,16 +16,23 @@ struct AdamOptions {
   int64_t step;    ///< From 1.
   bool decoupled;  ///< AdamW decays the parameter; Adam adds the decay to the gradient.
 };
-void adam(Stream& stream, const AdamOptions& options, const View& grad, const View& parameter,
-          const View& average, const View& square_average);
+struct AdamUpdate {
+  AdamOptions options;
+  View grad, parameter, average, square_average;
+};
+void adam(Stream& stream, std::span<const AdamUpdate> updates);
 
 struct SgdOptions {
   double lr, momentum, dampening, weight_decay;
   bool nesterov;
   bool first_step;  ///< The velocity is not read; it starts as the gradient.
 };
-void sgd(Stream& stream, const SgdOptions& options, const View& grad, const View& parameter,
-         const std::optional<View>& velocity);
+struct SgdUpdate {
+  SgdOptions options;
+  View grad, parameter;
+  std::optional<View> velocity;
+};
+void sgd(Stream& stream, std::span<const SgdUpdate> updates);
 
 /// The sum of the squares of `x`, into one element of `statistics_type`.
 void square_sum(Stream& stream, const View& x, const View& out);

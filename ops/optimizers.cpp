@@ -28,18 +28,23 @@ const Op& update(const char* name, std::string_view rule, std::string_view types
 
 void adam(const KernelCall& c) {
   start_from_inputs(c);
-  kernels::adam(c.stream,
-                {c.number(0), c.number(1), c.number(2), c.number(3), c.number(4),
-                 c.scalars[5].as_int(), c.scalars[6].as_bool()},
-                c.in[3], c.out[0], c.out[1], c.out[2]);
+  const kernels::AdamUpdate update{{c.number(0), c.number(1), c.number(2), c.number(3), c.number(4),
+                                    c.scalars[5].as_int(), c.scalars[6].as_bool()},
+                                   c.in[3],
+                                   c.out[0],
+                                   c.out[1],
+                                   c.out[2]};
+  kernels::adam(c.stream, {&update, 1});
 }
 
 void sgd(const KernelCall& c) {
   start_from_inputs(c);
-  kernels::sgd(c.stream,
-               {c.number(0), c.number(1), c.number(2), c.number(3), c.scalars[4].as_bool(),
-                c.scalars[5].as_bool()},
-               c.in.back(), c.out[0], c.out.size() > 1 ? std::optional(c.out[1]) : std::nullopt);
+  const kernels::SgdUpdate update{{c.number(0), c.number(1), c.number(2), c.number(3),
+                                   c.scalars[4].as_bool(), c.scalars[5].as_bool()},
+                                  c.in.back(),
+                                  c.out[0],
+                                  c.out.size() > 1 ? std::optional(c.out[1]) : std::nullopt};
+  kernels::sgd(c.stream, {&update, 1});
 }
 
 // The gradient is the last input, and the scalars are the kernel's options in order.

@@ -5,6 +5,7 @@
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/loop.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
@@ -201,8 +202,8 @@ class Backward {
 
 }  // namespace
 
-void attention(Stream& stream, const View& q, const View& k, const View& v,
-               const AttentionOptions& options, const View& out, const View& log_sum) {
+void cpu::attention(Stream& stream, const View& q, const View& k, const View& v,
+                    const AttentionOptions& options, const View& out, const View& log_sum) {
   stream.run([=] {
     with_floating_type(q.dtype, [&]<class T>() {
       const Heads<T> heads(q, k, options);
@@ -216,9 +217,10 @@ void attention(Stream& stream, const View& q, const View& k, const View& v,
   });
 }
 
-void attention_grad(Stream& stream, const View& dout, const View& q, const View& k, const View& v,
-                    const View& out, const View& log_sum, const AttentionOptions& options,
-                    const View& dq, const View& dk, const View& dv) {
+void cpu::attention_grad(Stream& stream, const View& dout, const View& q, const View& k,
+                         const View& v, const View& out, const View& log_sum,
+                         const AttentionOptions& options, const View& dq, const View& dk,
+                         const View& dv) {
   stream.run([views = BackwardViews{dout, q, k, v, out, dq, dk, dv}, log_sum, options] {
     with_floating_type(views.q.dtype, [&]<class T>() {
       const Heads<T> heads(views.q, views.k, options);

@@ -4,51 +4,9 @@
 #include <cstring>
 
 #include "kernels/cpu/simd.h"
-#include "kernels/half.h"
 
 namespace plait::kernels {
 namespace {
-
-template <class Body>
-void with_stored_type(DType dtype, const Body& body) {
-  switch (dtype) {
-    case DType::kBool:
-      return body.template operator()<bool>();
-    case DType::kUInt8:
-      return body.template operator()<uint8_t>();
-    case DType::kInt8:
-      return body.template operator()<int8_t>();
-    case DType::kInt16:
-      return body.template operator()<int16_t>();
-    case DType::kInt32:
-      return body.template operator()<int32_t>();
-    case DType::kInt64:
-      return body.template operator()<int64_t>();
-    case DType::kFloat16:
-      return body.template operator()<Float16>();
-    case DType::kBFloat16:
-      return body.template operator()<BFloat16>();
-    case DType::kFloat32:
-      return body.template operator()<float>();
-    case DType::kFloat64:
-      return body.template operator()<double>();
-  }
-}
-
-template <class To, class From>
-To cast(From value) {
-  if constexpr (std::is_class_v<To>) {
-    return To(static_cast<float>(value));
-  } else if constexpr (std::is_class_v<From>) {
-    return cast<To>(static_cast<float>(value));
-  } else if constexpr (std::is_same_v<To, bool>) {
-    return value != 0;
-  } else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
-    return static_cast<To>(Scalar(double{value}).as_int());  // a plain cast may be undefined
-  } else {
-    return static_cast<To>(value);  // NOLINT(bugprone-signed-char-misuse): int8 is a number
-  }
-}
 
 template <class To, class From>
 void cast_each(Spaced<const void> from, Spaced<void> to, int64_t count) {

@@ -4,6 +4,7 @@
 #include "kernels/cpu/direct_convolution.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
@@ -153,18 +154,18 @@ void convolve_now(Pass pass, const Convolution& convolution, const View& x, cons
 
 }  // namespace
 
-void convolve(Stream& stream, const Convolution& convolution, const View& x, const View& weight,
-              const std::optional<View>& bias, const View& y) {
+void cpu::convolve(Stream& stream, const Convolution& convolution, const View& x,
+                   const View& weight, const std::optional<View>& bias, const View& y) {
   stream.run([=] { convolve_now(Pass::kOutput, convolution, x, weight, y, bias); });
 }
 
-void convolve_input_grad(Stream& stream, const Convolution& convolution, const View& dy,
-                         const View& weight, const View& dx) {
+void cpu::convolve_input_grad(Stream& stream, const Convolution& convolution, const View& dy,
+                              const View& weight, const View& dx) {
   stream.run([=] { convolve_now(Pass::kInputGrad, convolution, dx, weight, dy); });
 }
 
-void convolve_weight_grad(Stream& stream, const Convolution& convolution, const View& dy,
-                          const View& x, const View& dweight) {
+void cpu::convolve_weight_grad(Stream& stream, const Convolution& convolution, const View& dy,
+                               const View& x, const View& dweight) {
   stream.run([=] { convolve_now(Pass::kWeightGrad, convolution, x, dweight, dy); });
 }
 

@@ -4,6 +4,7 @@
 #include "kernels/cpu/loop.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/elementwise.h"
+#include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
@@ -12,15 +13,6 @@ constexpr int kTo = 0, kFrom = 1;
 
 /// Both sides of a tile stay in the first-level cache, so each line is fetched once.
 constexpr int64_t kTile = 32;
-
-/// An outer axis along which the source is dense while its rows are not, or 0.
-int transposed_axis(const Loop& loop, DType from) {
-  if (std::abs(loop.steps()[kFrom]) <= size_of(from) || loop.axes[0].size < 4) return 0;
-  for (int axis = 1; axis < loop.axis_count; ++axis) {
-    if (loop.axes[axis].steps[kFrom] == size_of(from)) return axis;
-  }
-  return 0;
-}
 
 void copy_in_tiles(const Loop& loop, int axis, DType from, DType to) {
   const Loop::Axis along = loop.axes[0], across = loop.axes[axis];
@@ -84,24 +76,19 @@ void copy_now(const View& from, const View& to) {
 }
 
 void fill_now(Scalar value, const View& out) {
-  const double floating = value.as_double();
-  const int64_t integer = value.as_int();
-  uint64_t element = 0;
-  convert(value.is_floating() ? Spaced<const void>{&floating, DType::kFloat64}
-                              : Spaced<const void>{&integer, DType::kInt64},
-          {&element, out.dtype}, 1);
+  uint64_t element = repeated_bits(value, out.dtype);
   copy_now(View::dense(&element, out.dtype, {}), out);
 }
 
-void copy(Stream& stream, const View& from, const View& to) {
+void cpu::copy(Stream& stream, const View& from, const View& to) {
   stream.run([=] { copy_now(from, to); });
 }
 
-void fill(Stream& stream, Scalar value, const View& out) {
+void cpu::fill(Stream& stream, Scalar value, const View& out) {
   stream.run([=] { fill_now(value, out); });
 }
 
-void arange(Stream& stream, Scalar start, Scalar step, int64_t first, const View& out) {
+void cpu::arange(Stream& stream, Scalar start, Scalar step, int64_t first, const View& out) {
   stream.run([=] {
     if (start.is_floating() || step.is_floating()) {
       write_sequence(start.as_double(), step.as_double(), first, out);

@@ -6,6 +6,7 @@
 #include "core/view.h"
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/scratch.h"
+#include "kernels/walk.h"
 
 namespace plait::kernels {
 
@@ -59,12 +60,5 @@ class Input : private StandIn {
   const T* data() const { return reinterpret_cast<const T*>(bytes()); }
   const T& operator[](int64_t i) const { return data()[i]; }
 };
-
-/// The number of elements in the axes [first, last).
-inline int64_t extent(const Dims& shape, int first, int last) {
-  int64_t count = 1;
-  for (int axis = first; axis < last; ++axis) count *= shape[axis];
-  return count;
-}
 
 }  // namespace plait::kernels

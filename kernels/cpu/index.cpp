@@ -4,8 +4,9 @@
 
 #include "kernels/cpu/dense.h"
 #include "kernels/cpu/loop.h"
-#include "kernels/cpu/positions.h"
 #include "kernels/elementwise.h"
+#include "kernels/positions.h"
+#include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
@@ -18,7 +19,12 @@ class Positions {
         values_(count_),
         view_(View::dense(values_.data(), DType::kInt64, indices.shape)) {
     copy_now(indices, view_);
-    for (int64_t i = 0; i < count_; ++i) values_[i] = local_position(along, size, values_[i]);
+    for (int64_t i = 0; i < count_; ++i) {
+      if (!is_in_bounds(along, values_[i])) {
+        fail<IndexError>(fmt::runtime(bad_index_pattern(along)), values_[i], along.whole);
+      }
+      values_[i] = position_at_hand(along, size, values_[i]);
+    }
   }
 
   int64_t count() const { return count_; }
@@ -124,18 +130,18 @@ void each_indexed(const View& each, const View& indexed, const IndexedAxis& alon
 
 }  // namespace
 
-void take(Stream& stream, const View& x, const IndexedAxis& along, const View& indices,
-          const View& out) {
+void cpu::take(Stream& stream, const View& x, const IndexedAxis& along, const View& indices,
+               const View& out) {
   stream.run([=] { take_now(x, along, indices, out); });
 }
 
-void put(Stream& stream, Write write, const View& values, const IndexedAxis& along,
-         const View& indices, const View& target) {
+void cpu::put(Stream& stream, Write write, const View& values, const IndexedAxis& along,
+              const View& indices, const View& target) {
   stream.run([=] { put_now(write, values, along, indices, target); });
 }
 
-void gather(Stream& stream, const View& x, const IndexedAxis& along, const View& indices,
-            const View& out) {
+void cpu::gather(Stream& stream, const View& x, const IndexedAxis& along, const View& indices,
+                 const View& out) {
   stream.run([=] {
     static constexpr std::byte kZero[8] = {};
     const int64_t size = size_of(x.dtype);
@@ -145,8 +151,8 @@ void gather(Stream& stream, const View& x, const IndexedAxis& along, const View&
   });
 }
 
-void scatter(Stream& stream, Write write, const View& values, const IndexedAxis& along,
-             const View& indices, const View& target) {
+void cpu::scatter(Stream& stream, Write write, const View& values, const IndexedAxis& along,
+                  const View& indices, const View& target) {
   stream.run([=] {
     each_indexed(values, target, along, indices, true, [&](const std::byte* value, std::byte* to) {
       if (to != nullptr) write_run(write, target.dtype, value, to, 1);

@@ -1,31 +1,14 @@
 #pragma once
 
-#include <array>
-#include <span>
-
 #include "core/view.h"
 #include "kernels/cpu/parallel.h"
 
 namespace plait::kernels {
 
-/// A walk over several strided views at once, in as few and as long rows as they allow. The views
-/// are broadcast to the shape of the first, and the axes are ordered as that one lies in memory.
-/// Along any one axis the walk goes upwards.
-struct Loop {
-  static constexpr int kMaxViews = 4;
-  using Pointers = std::array<std::byte*, kMaxViews>;
-  using Steps = std::array<int64_t, kMaxViews>;
+/// A walk that the CPU takes row by row. Along any one axis it goes upwards.
+struct Loop : Walk {
+  using Walk::Walk;
 
-  struct Axis {
-    int64_t size;
-    Steps steps;  ///< In bytes, for each view.
-  };
-
-  explicit Loop(std::span<const View* const> views);
-  Loop(std::initializer_list<const View*> views) : Loop(std::span(views.begin(), views.size())) {}
-
-  /// The bytes between the elements of a row, for each view.
-  const Steps& steps() const { return axes[0].steps; }
   /// The same walk with one axis held at its start.
   Loop without(int axis) const;
 
@@ -59,11 +42,6 @@ struct Loop {
   void run(const Row& row, int64_t cost = 1) const {
     parallel_for(numel, cost, [&](int64_t first, int64_t last) { walk(first, last, row); });
   }
-
-  int64_t numel = 1;
-  int axis_count = 0;   ///< At least 1.
-  Axis axes[kMaxDims];  ///< Innermost first.
-  Pointers start{};
 
  private:
   void advance(Pointers& at, int64_t axis, int64_t count) const {

@@ -3,6 +3,7 @@
 #include "kernels/cpu/map_table.h"
 #include "kernels/elementwise.h"
 #include "kernels/function_traits.h"
+#include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
@@ -11,10 +12,8 @@ namespace {
 struct BoundMap {
   BoundMap(const MapKernel& function, DType dtype, const MapParameters& parameters)
       : input_count(function.input_count), parameters(parameters) {
-    const DType type =
-        dtype == DType::kBool && function.bools != nullptr ? dtype : compute_type(dtype);
-    row = function.row(type);
-    if (row == nullptr) fail<TypeError>("{}: not implemented for {}", function.name, dtype);
+    const DType type = function.computes_in(dtype);
+    row = on_cpu(function).row(type);
     stored.fill(dtype);
     computed.fill(type);
     if (function.is_predicate) computed[0] = DType::kBool;
@@ -89,8 +88,8 @@ int64_t common_dense_size(std::span<const View> inputs, const View& out) {
 
 }  // namespace
 
-void map(Stream& stream, const MapKernel& function, std::span<const View> inputs, const View& out,
-         const MapParameters& parameters) {
+void cpu::map(Stream& stream, const MapKernel& function, std::span<const View> inputs,
+              const View& out, const MapParameters& parameters) {
   PLAIT_ASSERT(inputs.size() == function.input_count);
   BoundMap bound(function, inputs.back().dtype, parameters);
   const View* views[Loop::kMaxViews] = {&out};

@@ -21,11 +21,8 @@ void map_each(void* out, int64_t count, const Parameters<T>& parameters, const I
 
 template <class Function, class T>
 void scalar_row(const void* const* inputs, void* out, int64_t count, const Scalar* scalars) {
-  const auto number = [&](int i) {
-    return std::is_integral_v<T> ? T(scalars[i].as_int()) : T(scalars[i].as_double());
-  };
   const auto input = [&](int i) { return static_cast<const T*>(inputs[i]); };
-  const Parameters<T> parameters{number(0), number(1)};
+  const Parameters<T> parameters{parameter_as<T>(scalars[0]), parameter_as<T>(scalars[1])};
   if constexpr (kInputCount<Function, T> == 1) {
     map_each<Function>(out, count, parameters, input(0));
   } else if constexpr (kInputCount<Function, T> == 2) {
@@ -46,10 +43,11 @@ constexpr bool is_predicate() {
 }
 
 template <Domain domain, class Function>
-constexpr MapKernel compile() {
+constexpr CpuMapKernel compile() {
   using Sample = std::conditional_t<domain.floating, double, int64_t>;
-  MapKernel kernel{.input_count = kInputCount<Function, Sample>,
-                   .is_predicate = is_predicate<Function, Sample>()};
+  CpuMapKernel kernel{{.domain = domain,
+                       .input_count = kInputCount<Function, Sample>,
+                       .is_predicate = is_predicate<Function, Sample>()}};
   if constexpr (domain.floating && !domain.vector) kernel.floats = scalar_row<Function, float>;
   if constexpr (domain.floating) kernel.doubles = scalar_row<Function, double>;
   if constexpr (domain.integer) kernel.integers = scalar_row<Function, int64_t>;
@@ -57,15 +55,16 @@ constexpr MapKernel compile() {
   return kernel;
 }
 
-[[gnu::noinline]] void append(std::vector<MapKernel>& all, const char* name, MapKernel kernel) {
+[[gnu::noinline]] void append(std::vector<CpuMapKernel>& all, const char* name,
+                              CpuMapKernel kernel) {
   kernel.name = name;
   kernel.position = static_cast<int>(all.size());
   PLAIT_ASSERT(kernel.position < kMaxMapFunctions);
   all.push_back(kernel);
 }
 
-std::vector<MapKernel> compile_all() {
-  std::vector<MapKernel> all;
+std::vector<CpuMapKernel> compile_all() {
+  std::vector<CpuMapKernel> all;
   list_functions([&]<Domain domain, class Function>(const char* name, Over<domain>, Function) {
     append(all, name, compile<domain, Function>());
   });
@@ -74,7 +73,7 @@ std::vector<MapKernel> compile_all() {
 
 }  // namespace
 
-MapRow MapKernel::row(DType type) const {
+MapRow CpuMapKernel::row(DType type) const {
   if (type == DType::kFloat32) return floats != nullptr ? floats : simd().map_rows[position];
   if (type == DType::kFloat64) return doubles;
   return type == DType::kBool ? bools : integers;

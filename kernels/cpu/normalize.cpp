@@ -4,9 +4,10 @@
 
 #include "kernels/cpu/dense.h"
 #include "kernels/cpu/loop.h"
-#include "kernels/cpu/positions.h"
 #include "kernels/cpu/reduce.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/positions.h"
+#include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
@@ -63,16 +64,15 @@ void layer_norm_grad_now(const View& dy, const View& x, const View& weight, cons
 }
 
 int64_t target_column(const IndexedAxis& classes, int64_t width, int64_t target) {
-  if (target < 0 || target >= classes.whole) {
-    fail<IndexError>("{}: Target {} is out of bounds for {} classes", classes.op, target,
-                     classes.whole);
+  if (!is_in_bounds(classes, target)) {
+    fail<IndexError>(fmt::runtime(bad_target_pattern(classes)), target, classes.whole);
   }
-  return local_position(classes, width, target);
+  return position_at_hand(classes, width, target);
 }
 
 }  // namespace
 
-void softmax(Stream& stream, bool logarithm, const View& x, const View& out) {
+void cpu::softmax(Stream& stream, bool logarithm, const View& x, const View& out) {
   stream.run([=] {
     with_floating_type(x.dtype, [&]<class T>() {
       const Rows rows(x);
@@ -88,7 +88,8 @@ void softmax(Stream& stream, bool logarithm, const View& x, const View& out) {
   });
 }
 
-void softmax_grad(Stream& stream, bool logarithm, const View& dy, const View& y, const View& dx) {
+void cpu::softmax_grad(Stream& stream, bool logarithm, const View& dy, const View& y,
+                       const View& dx) {
   stream.run([=] {
     with_floating_type(y.dtype, [&]<class T>() {
       const Rows rows(y);
@@ -106,8 +107,8 @@ void softmax_grad(Stream& stream, bool logarithm, const View& dy, const View& y,
   });
 }
 
-void layer_norm(Stream& stream, const View& x, const View& weight, const View& bias, double epsilon,
-                const View& y, const View& mean, const View& rstd) {
+void cpu::layer_norm(Stream& stream, const View& x, const View& weight, const View& bias,
+                     double epsilon, const View& y, const View& mean, const View& rstd) {
   stream.run([=] {
     with_floating_type(x.dtype, [&]<class T>() {
       const Rows rows(x);
@@ -125,9 +126,9 @@ void layer_norm(Stream& stream, const View& x, const View& weight, const View& b
   });
 }
 
-void layer_norm_grad(Stream& stream, const View& dy, const View& x, const View& weight,
-                     const View& mean, const View& rstd, const View& dx, const View& dweight,
-                     const View& dbias) {
+void cpu::layer_norm_grad(Stream& stream, const View& dy, const View& x, const View& weight,
+                          const View& mean, const View& rstd, const View& dx, const View& dweight,
+                          const View& dbias) {
   stream.run([=] {
     with_floating_type(x.dtype, [&]<class T>() {
       layer_norm_grad_now<T>(dy, x, weight, mean, rstd, dx, dweight, dbias);
@@ -135,8 +136,8 @@ void layer_norm_grad(Stream& stream, const View& dy, const View& x, const View& 
   });
 }
 
-void cross_entropy(Stream& stream, const View& logits, const View& log_sum, const View& target,
-                   const IndexedAxis& classes, int64_t ignored, const View& loss) {
+void cpu::cross_entropy(Stream& stream, const View& logits, const View& log_sum, const View& target,
+                        const IndexedAxis& classes, int64_t ignored, const View& loss) {
   stream.run([=] {
     with_floating_type(logits.dtype, [&]<class T>() {
       const Rows rows(logits);
@@ -156,9 +157,9 @@ void cross_entropy(Stream& stream, const View& logits, const View& log_sum, cons
   });
 }
 
-void cross_entropy_grad(Stream& stream, const View& dloss, const View& logits, const View& log_sum,
-                        const View& target, const IndexedAxis& classes, int64_t ignored,
-                        const View& dlogits) {
+void cpu::cross_entropy_grad(Stream& stream, const View& dloss, const View& logits,
+                             const View& log_sum, const View& target, const IndexedAxis& classes,
+                             int64_t ignored, const View& dlogits) {
   stream.run([=] {
     with_floating_type(logits.dtype, [&]<class T>() {
       const Rows rows(logits);

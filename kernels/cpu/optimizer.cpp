@@ -1,10 +1,9 @@
 #include "kernels/optimizer.h"
 
-#include <cmath>
-
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/loop.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
@@ -37,49 +36,38 @@ void update_in_place(std::span<const View* const> views, const Update& update) {
   });
 }
 
-template <class T>
-AdamStep<T> constants(const AdamOptions& o) {
-  const auto step = static_cast<double>(o.step);
-  return {.parameter_decay = T(o.decoupled ? 1 - o.lr * o.weight_decay : 1),
-          .grad_decay = T(o.decoupled ? 0 : o.weight_decay),
-          .average_rate = T(1 - o.beta1),
-          .beta2 = T(o.beta2),
-          .square_rate = T(1 - o.beta2),
-          .root_correction = T(1 / std::sqrt(1 - std::pow(o.beta2, step))),
-          .epsilon = T(o.epsilon),
-          .rate = T(o.lr / (1 - std::pow(o.beta1, step)))};
+void update_now(const AdamUpdate& given) {
+  with_floating_type(given.parameter.dtype, [&]<class T>() {
+    const AdamStep<T> step = step_of<T>(given.options);
+    const auto update = simd().of<T>().adam;
+    const View* views[] = {&given.parameter, &given.average, &given.square_average, &given.grad};
+    update_in_place<T>(views, [&](T* const* rows, int64_t count) {
+      update(step, rows[3], rows[0], rows[1], rows[2], count);
+    });
+  });
+}
+
+void update_now(const SgdUpdate& given) {
+  with_floating_type(given.parameter.dtype, [&]<class T>() {
+    const SgdStep<T> step = step_of<T>(given.options);
+    const auto update = simd().of<T>().sgd;
+    const std::optional<View>& velocity = given.velocity;
+    const View* views[] = {&given.parameter, velocity ? &*velocity : &given.grad, &given.grad};
+    const size_t used = velocity ? 3 : 2;
+    update_in_place<T>(std::span(views, used), [&](T* const* rows, int64_t count) {
+      update(step, rows[used - 1], rows[0], velocity ? rows[1] : nullptr, count);
+    });
+  });
 }
 
 }  // namespace
 
-void adam(Stream& stream, const AdamOptions& options, const View& grad, const View& parameter,
-          const View& average, const View& square_average) {
-  stream.run([=] {
-    with_floating_type(parameter.dtype, [&]<class T>() {
-      const AdamStep<T> step = constants<T>(options);
-      const auto update = simd().of<T>().adam;
-      const View* views[] = {&parameter, &average, &square_average, &grad};
-      update_in_place<T>(views, [&](T* const* rows, int64_t count) {
-        update(step, rows[3], rows[0], rows[1], rows[2], count);
-      });
-    });
-  });
+void cpu::adam(Stream& stream, std::span<const AdamUpdate> updates) {
+  for (const AdamUpdate& update : updates) stream.run([update] { update_now(update); });
 }
 
-void sgd(Stream& stream, const SgdOptions& options, const View& grad, const View& parameter,
-         const std::optional<View>& velocity) {
-  stream.run([=] {
-    with_floating_type(parameter.dtype, [&]<class T>() {
-      const SgdStep<T> step{T(options.lr),           T(options.momentum), T(1 - options.dampening),
-                            T(options.weight_decay), options.nesterov,    options.first_step};
-      const auto update = simd().of<T>().sgd;
-      const View* views[] = {&parameter, velocity ? &*velocity : &grad, &grad};
-      const size_t used = velocity ? 3 : 2;
-      update_in_place<T>(std::span(views, used), [&](T* const* rows, int64_t count) {
-        update(step, rows[used - 1], rows[0], velocity ? rows[1] : nullptr, count);
-      });
-    });
-  });
+void cpu::sgd(Stream& stream, std::span<const SgdUpdate> updates) {
+  for (const SgdUpdate& update : updates) stream.run([update] { update_now(update); });
 }
 
 }  // namespace plait::kernels

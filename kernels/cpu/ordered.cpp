@@ -1,26 +1,15 @@
 // The kernels that depend on the order along one axis: arg_reduce, scan and argsort.
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
 
 #include "kernels/cpu/dense.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/reduce.h"
+#include "kernels/reducing.h"
+#include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
-
-/// Moves `axis` to the end. A view of no dimensions becomes one row of one element.
-View as_rows(const View& view, int axis) {
-  if (view.ndim() == 0) return View::dense(view.data, view.dtype, {1});
-  Dims order;
-  for (int other = 0; other < view.ndim(); ++other) {
-    if (other != axis) order.push_back(other);
-  }
-  order.push_back(axis);
-  return view.permuted(order);
-}
 
 /// Calls `body(values, count, results, result_count)` for each line of `x` along `axis`.
 template <class T, class Result, class Body>
@@ -42,22 +31,9 @@ template <class T>
 int64_t first_extreme(bool largest, const T* x, int64_t count) {
   int64_t best = 0;
   for (int64_t i = 0; i < count; ++i) {
-    if (std::isnan(x[i])) return i;
-    if (largest ? x[i] > x[best] : x[i] < x[best]) best = i;
+    if (outdoes(largest, x[i], x[best])) best = i;
   }
   return best;
-}
-
-/// An integer that orders as `value` does, with NaN last and both zeros equal.
-template <class T>
-int64_t sort_key(T value) {
-  if constexpr (std::is_integral_v<T>) {
-    return value;
-  } else {
-    if (std::isnan(value)) return INT64_MAX;
-    const auto size = std::bit_cast<int64_t>(std::abs(double{value}));
-    return value < 0 ? -size : size;
-  }
 }
 
 /// Ties go by position, which makes any sort stable.
@@ -75,7 +51,8 @@ void sort_first(Ranked* items, int64_t count, int64_t wanted) {
 
 }  // namespace
 
-void arg_reduce(Stream& stream, Reduction reduction, const View& x, int axis, const View& out) {
+void cpu::arg_reduce(Stream& stream, Reduction reduction, const View& x, int axis,
+                     const View& out) {
   stream.run([=] {
     with_compute_type(x.dtype, [&]<class T>() {
       each_line<T, int64_t>(x, axis, out, [&](const T* line, int64_t count, int64_t* at, int64_t) {
@@ -85,7 +62,7 @@ void arg_reduce(Stream& stream, Reduction reduction, const View& x, int axis, co
   });
 }
 
-void scan(Stream& stream, Reduction reduction, const View& x, int axis, const View& out) {
+void cpu::scan(Stream& stream, Reduction reduction, const View& x, int axis, const View& out) {
   stream.run([=] {
     with_compute_type(x.dtype, [&]<class T>() {
       each_line<T, T>(x, axis, out, [&](const T* line, int64_t count, T* totals, int64_t) {
@@ -100,7 +77,7 @@ void scan(Stream& stream, Reduction reduction, const View& x, int axis, const Vi
   });
 }
 
-void argsort(Stream& stream, const View& x, int axis, bool descending, const View& indices) {
+void cpu::argsort(Stream& stream, const View& x, int axis, bool descending, const View& indices) {
   stream.run([=] {
     with_compute_type(x.dtype, [&]<class T>() {
       const auto sort_line = [&](const T* line, int64_t count, int64_t* order, int64_t wanted) {

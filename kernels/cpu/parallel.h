@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/walk.h"
+
 namespace plait::kernels {
 
 /// About the least work, in simple operations on elements, that is worth waking a thread for.
 inline constexpr int64_t kThreadWork = 1 << 15;
-
-constexpr int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 /// The non-template part of `parallel_for`. It rethrows the error of the earliest range.
 void run_on_threads(int64_t count, int64_t most_threads, const void* body,

@@ -3,6 +3,7 @@
 #include "kernels/convolution.h"
 #include "kernels/cpu/dense.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
@@ -92,8 +93,8 @@ int64_t place_of_maximum(const Patch& patch, const T* plane) {
 
 }  // namespace
 
-void max_pool(Stream& stream, const Pooling& pooling, const View& x, const View& y,
-              const View& indices) {
+void cpu::max_pool(Stream& stream, const Pooling& pooling, const View& x, const View& y,
+                   const View& indices) {
   stream.run([=] {
     with_compute_type(x.dtype, [&]<class T>() {
       const Input<T> values(x);
@@ -108,7 +109,7 @@ void max_pool(Stream& stream, const Pooling& pooling, const View& x, const View&
   });
 }
 
-void average_pool(Stream& stream, const Pooling& pooling, const View& x, const View& y) {
+void cpu::average_pool(Stream& stream, const Pooling& pooling, const View& x, const View& y) {
   stream.run([=] {
     with_floating_type(x.dtype, [&]<class T>() {
       const Input<T> values(x);
@@ -123,7 +124,8 @@ void average_pool(Stream& stream, const Pooling& pooling, const View& x, const V
   });
 }
 
-void average_pool_grad(Stream& stream, const Pooling& pooling, const View& dy, const View& dx) {
+void cpu::average_pool_grad(Stream& stream, const Pooling& pooling, const View& dy,
+                            const View& dx) {
   stream.run([=] {
     with_floating_type(dy.dtype, [&]<class T>() {
       const Input<T> grads(dy);

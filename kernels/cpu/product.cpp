@@ -3,6 +3,7 @@
 #include "kernels/cpu/dense.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/loop.h"
+#include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
@@ -95,13 +96,13 @@ void batched_product(const View& a, const View& b, const View& out) {
 
 }  // namespace
 
-void dot(Stream& stream, const View& a, const View& b, int summed_axes,
-         const std::optional<View>& bias, const View& out) {
+void cpu::dot(Stream& stream, const View& a, const View& b, int summed_axes,
+              const std::optional<View>& bias, const View& out) {
   if (!bias && start_plain_product<float>(stream, a, b, summed_axes, out)) return;
   stream.run([=] { dot_now(a, b, summed_axes, bias ? &*bias : nullptr, out); });
 }
 
-void matmul(Stream& stream, const View& a, const View& b, const View& out) {
+void cpu::matmul(Stream& stream, const View& a, const View& b, const View& out) {
   if (b.ndim() == 2 && start_plain_product<float>(stream, a, b, 1, out)) return;
   stream.run([=] { batched_product(a, b, out); });
 }

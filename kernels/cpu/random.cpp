@@ -1,19 +1,14 @@
 #include "kernels/random.h"
 
-#include <cmath>
-#include <numbers>
-
 #include "kernels/cpu/dense.h"
 #include "kernels/cpu/dropout.h"
 #include "kernels/cpu/loop.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/distributions.h"
+#include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
-
-/// Goes into Philox's key, so each distribution has a sequence of its own. These numbers, and how
-/// many words an element takes, define the values that a seed gives.
-enum class Distribution : uint64_t { kUniform = 1, kNormal = 2, kIntegers = 3, kDropout = 4 };
 
 /// The random words of up to kChunk elements.
 class Words {
@@ -22,16 +17,13 @@ class Words {
     const int each_block = 4 / words_each;
     const int64_t skipped = index % each_block * words_each;
     const int64_t blocks = divide_up(skipped + count * words_each, 4);
-    const uint64_t key = mix(static_cast<uint64_t>(distribution), draw.seed);
+    const uint64_t key = philox_key(draw, distribution);
     simd().philox(key, draw.offset, index / each_block, blocks, buffer_);
     first_ = buffer_ + skipped;
   }
   Words(const Words&) = delete;
 
   const uint32_t* data() const { return first_; }
-  uint64_t pair(int64_t i) const { return first_[2 * i] | uint64_t{first_[2 * i + 1]} << 32; }
-  /// In [0, 1), from 53 bits of a pair.
-  double fraction(int64_t i) const { return static_cast<int64_t>(pair(i) >> 11) * 0x1p-53; }
 
  private:
   alignas(64) uint32_t buffer_[4 * kChunk + kPhiloxSlack];
@@ -86,14 +78,12 @@ void round_to(DType dtype, T* values, int64_t count) {
 
 template <class T>
 void uniform_now(Draw draw, double low, double high, const Window& window, const View& out) {
-  constexpr bool kIsFloat = std::is_same_v<T, float>;
   T bounds[] = {static_cast<T>(low), static_cast<T>(high)};
   round_to(out.dtype, bounds, 2);
   generate<T>(window, out, [&](int64_t index, T* values, int64_t count) {
-    const Words words(draw, Distribution::kUniform, kIsFloat ? 1 : 2, index, count);
+    const Words words(draw, Distribution::kUniform, kUniformWords<T>, index, count);
     for (int64_t i = 0; i < count; ++i) {
-      const double fraction = kIsFloat ? (words.data()[i] >> 8) * 0x1p-24 : words.fraction(i);
-      values[i] = static_cast<T>(low + fraction * (high - low));
+      values[i] = uniform_value<T>(words.data() + i * kUniformWords<T>, low, high);
     }
     // Rounding may reach the upper bound, which is excluded.
     round_to(out.dtype, values, count);
@@ -107,16 +97,16 @@ void uniform_now(Draw draw, double low, double high, const Window& window, const
 
 template <class T>
 void drop_run(Draw draw, double p, int64_t index, const T* x, T* out, int64_t count) {
-  const auto threshold = static_cast<int32_t>(std::min<double>(p * 0x1p31, INT32_MAX));
-  const auto scale = static_cast<T>(p < 1 ? 1 / (1 - p) : 0);
+  const Dropping<T> dropping(p);
   for (int64_t first = 0; first < count; first += kChunk) {
     const int64_t size = std::min(kChunk, count - first);
     const Words words(draw, Distribution::kDropout, 1, index + first, size);
     if constexpr (std::is_same_v<T, float>) {
-      simd().dropout(words.data(), threshold, scale, x + first, out + first, size);
+      simd().dropout(words.data(), dropping.threshold, dropping.scale, x + first, out + first,
+                     size);
     } else {
       for (int64_t i = 0; i < size; ++i) {
-        out[first + i] = x[first + i] * (words.data()[i] >> 1 < threshold ? 0 : scale);
+        out[first + i] = x[first + i] * dropping.factor(words.data()[i]);
       }
     }
   }
@@ -125,51 +115,45 @@ void drop_run(Draw draw, double p, int64_t index, const T* x, T* out, int64_t co
 template void drop_run(Draw, double, int64_t, const float*, float*, int64_t);
 template void drop_run(Draw, double, int64_t, const double*, double*, int64_t);
 
-void uniform(Stream& stream, Draw draw, double low, double high, const Window& window,
-             const View& out) {
+void cpu::uniform(Stream& stream, Draw draw, double low, double high, const Window& window,
+                  const View& out) {
   stream.run([=] {
     with_floating_type(out.dtype, [&]<class T>() { uniform_now<T>(draw, low, high, window, out); });
   });
 }
 
-void normal(Stream& stream, Draw draw, double mean, double deviation, const Window& window,
-            const View& out) {
+void cpu::normal(Stream& stream, Draw draw, double mean, double deviation, const Window& window,
+                 const View& out) {
   stream.run([=] {
     if (out.dtype != DType::kFloat64) {
       return generate<float>(window, out, [&](int64_t index, float* values, int64_t count) {
-        const Words words(draw, Distribution::kNormal, 2, index, count);
+        const Words words(draw, Distribution::kNormal, kNormalWords<float>, index, count);
         simd().normal(words.data(), mean, deviation, values, count);
       });
     }
     generate<double>(window, out, [&](int64_t index, double* values, int64_t count) {
-      const Words words(draw, Distribution::kNormal, 4, index, count);
+      const Words words(draw, Distribution::kNormal, kNormalWords<double>, index, count);
       for (int64_t i = 0; i < count; ++i) {
-        const double radius = std::sqrt(-2 * std::log(1 - words.fraction(2 * i)));
-        values[i] =
-            mean + deviation * radius * std::cos(std::numbers::pi * words.fraction(2 * i + 1));
+        values[i] = normal_value(words.data() + i * kNormalWords<double>, mean, deviation);
       }
     });
   });
 }
 
-void integers(Stream& stream, Draw draw, int64_t low, int64_t high, const Window& window,
-              const View& out) {
+void cpu::integers(Stream& stream, Draw draw, int64_t low, int64_t high, const Window& window,
+                   const View& out) {
   stream.run([=] {
-    const __uint128_t range = static_cast<uint64_t>(high) - static_cast<uint64_t>(low);
     generate<int64_t>(window, out, [&](int64_t index, int64_t* values, int64_t count) {
-      // A fraction of 128 bits times the range has no bias to speak of, and needs no retries.
-      const Words words(draw, Distribution::kIntegers, 4, index, count);
+      const Words words(draw, Distribution::kIntegers, kIntegerWords, index, count);
       for (int64_t i = 0; i < count; ++i) {
-        const __uint128_t scaled =
-            range * words.pair(2 * i) + (range * words.pair(2 * i + 1) >> 64);
-        values[i] = low + static_cast<int64_t>(scaled >> 64);
+        values[i] = integer_value(words.data() + i * kIntegerWords, low, high);
       }
     });
   });
 }
 
-void dropout(Stream& stream, Draw draw, double p, const Window& window, const View& x,
-             const View& out) {
+void cpu::dropout(Stream& stream, Draw draw, double p, const Window& window, const View& x,
+                  const View& out) {
   stream.run([=] {
     with_floating_type(x.dtype, [&]<class T>() {
       const Input<T> values(x);

@@ -3,9 +3,10 @@
 #include "kernels/cpu/dense.h"
 #include "kernels/cpu/map_table.h"
 #include "kernels/cpu/parallel.h"
-#include "kernels/math.h"
 #include "kernels/optimizer.h"
 #include "kernels/reduce.h"
+#include "kernels/reducing.h"
+#include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
@@ -16,27 +17,6 @@ using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
 
 /// A long row is cut into pieces of a fixed size, so the threads do not change the result.
 constexpr int64_t kPiece = 64 * kChunk;
-
-Scalar identity(Reduction reduction, DType dtype) {
-  if (reduction == Reduction::kSum) return 0;
-  if (reduction == Reduction::kProduct) return 1;
-  const bool lowest = reduction != Reduction::kMin;
-  if (is_floating(dtype)) return lowest ? -kInfinity<double> : kInfinity<double>;
-  if (dtype == DType::kBool || dtype == DType::kUInt8) return lowest ? 0 : 255;
-  const int64_t highest = INT64_MAX >> (64 - 8 * size_of(dtype));
-  return lowest ? -highest - 1 : highest;
-}
-
-template <class T>
-T join(Reduction reduction, T a, T b) {
-  if (reduction == Reduction::kSum) return a + b;
-  if (reduction == Reduction::kProduct) return a * b;
-  if (reduction == Reduction::kMin) return minimum(a, b);
-  if constexpr (std::is_floating_point_v<T>) {
-    if (reduction == Reduction::kLogSumExp) return log_add_exp(a, b);
-  }
-  return maximum(a, b);
-}
 
 /// Joins `leaf(first, last)` of runs no longer than `run`, as a balanced tree.
 template <class Leaf>
@@ -129,7 +109,7 @@ void reduce_slab(Reduction reduction, const Slab& x, T* out) {
       return reduce_run(reduction, values, count);
     });
   }
-  const MapRow function = joining_function(reduction).row(kDTypeOf<T>);
+  const MapRow function = on_cpu(joining_function(reduction)).row(kDTypeOf<T>);
   const int64_t bands = divide_up(x.inner, kChunk);
   parallel_for(x.outer * bands, x.count * (x.inner / bands), [&](int64_t first, int64_t last) {
     for (int64_t task = first; task < last; ++task) {
@@ -144,30 +124,13 @@ void reduce_slab(Reduction reduction, const Slab& x, T* out) {
 template <class T>
 void reduce_dense(Reduction reduction, const std::byte* x, DType dtype, const Dims& shape,
                   const Dims& kept, T* out) {
-  int last = shape.size();
-  while (shape[last - 1] == kept[last - 1]) --last;
-  Dims rest = shape;
-  int first = last;
-  while (first > 0 && kept[first - 1] == 1) rest[--first] = 1;
-  const Slab slab{x, dtype, extent(shape, 0, first), extent(shape, first, last),
-                  extent(shape, last, shape.size())};
-  if (rest == kept) return reduce_slab(reduction, slab, out);
+  const ReducedRun run(shape, kept);
+  const Slab slab{x, dtype, run.outer, run.count, run.inner};
+  if (run.rest == kept) return reduce_slab(reduction, slab, out);
   const Scratch<T> partial(slab.outer * slab.inner);
   reduce_slab(reduction, slab, partial.data());
-  reduce_dense(reduction, reinterpret_cast<const std::byte*>(partial.data()), kDTypeOf<T>, rest,
+  reduce_dense(reduction, reinterpret_cast<const std::byte*>(partial.data()), kDTypeOf<T>, run.rest,
                kept, out);
-}
-
-/// The axes of `x` from the outermost in memory to the innermost.
-Dims memory_order(const View& x) {
-  Dims order;
-  for (int axis = 0; axis < x.ndim(); ++axis) {
-    order.push_back(axis);
-    for (int i = axis; i > 0 && x.strides[order[i - 1]] < x.strides[axis]; --i) {
-      std::swap(order[i - 1], order[i]);
-    }
-  }
-  return order;
 }
 
 }  // namespace
@@ -187,11 +150,11 @@ void reduce_now(Reduction reduction, const View& x, const View& out) {
   });
 }
 
-void reduce(Stream& stream, Reduction reduction, const View& x, const View& out) {
+void cpu::reduce(Stream& stream, Reduction reduction, const View& x, const View& out) {
   stream.run([=] { reduce_now(reduction, x, out); });
 }
 
-void square_sum(Stream& stream, const View& x, const View& out) {
+void cpu::square_sum(Stream& stream, const View& x, const View& out) {
   stream.run([=] {
     if (x.numel() == 0) return fill_now(0, out);
     const View source = x.permuted(memory_order(x));

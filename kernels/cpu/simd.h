@@ -9,6 +9,7 @@
 
 #include "core/dtype.h"
 #include "kernels/batch_norm_math.h"
+#include "kernels/update_steps.h"
 
 namespace plait::kernels {
 
@@ -29,18 +30,6 @@ struct DirectProduct {
   int64_t c_row;
   const T* start = nullptr;  ///< Zero if null. It may be `c`, or one row with a stride of 0.
   int64_t start_row = 0;
-};
-
-/// The constants of one Adam step, folded so that Adam and AdamW are one formula.
-template <class T>
-struct AdamStep {
-  T parameter_decay, grad_decay, average_rate, beta2, square_rate, root_correction, epsilon, rate;
-};
-
-template <class T>
-struct SgdStep {
-  T lr, momentum, grad_share, weight_decay;
-  bool nesterov, first_step;
 };
 
 /// The mean of a row, and 1 / sqrt(variance + epsilon).

@@ -147,7 +147,9 @@ TEST_P(Optimizer, AdamWithEitherKindOfDecay) {
       const Array parameter = Array::random(dtype, grad.shape, order);
       const Array squares = Array::random(dtype, grad.shape, order, 0.5, 1);
       Values g = read(grad), p = read(parameter), m = read(average), v = read(squares);
-      adam(stream(), {0.1, 0.9, 0.99, 1e-3, 0.2, 3, decoupled}, grad, parameter, average, squares);
+      const AdamUpdate update{
+          {0.1, 0.9, 0.99, 1e-3, 0.2, 3, decoupled}, grad, parameter, average, squares};
+      adam(stream(), {&update, 1});
       for (size_t i = 0; i < g.size(); ++i) {
         (decoupled ? p[i] : g[i]) += (decoupled ? -0.1 : 1) * 0.2 * p[i];
         m[i] = 0.9 * m[i] + (1 - 0.9) * g[i];
@@ -174,8 +176,9 @@ TEST_P(Optimizer, SgdWithAndWithoutMomentum) {
     const Array velocity = options.first_step ? Array(dtype, grad.shape, Values(rows * width, kNan))
                                               : Array::random(dtype, grad.shape, order);
     Values g = read(grad), p = read(parameter), v = read(velocity);
-    sgd(stream(), options, grad, parameter,
-        has_momentum ? std::optional<View>(velocity) : std::nullopt);
+    const SgdUpdate update{options, grad, parameter,
+                           has_momentum ? std::optional<View>(velocity) : std::nullopt};
+    sgd(stream(), {&update, 1});
     for (size_t i = 0; i < g.size(); ++i) {
       g[i] += 0.2 * p[i];
       if (has_momentum) {

@@ -51,7 +51,7 @@ HWY_INLINE hn::Vec<Tag<int32_t>> nonnegative(hn::Vec<Tag<uint32_t>> words) {
 
 // The next two read whole vectors of `words`, which their slack allows.
 
-/// Box and Muller's transform. Using only its cosine keeps the elements independent of each other.
+/// The vector form of `normal_value`.
 inline void normal_row(const uint32_t* words, float mean, float deviation, float* out,
                        int64_t count) {
   const Tag<float> tag;

@@ -1,0 +1,11 @@
+#include "kernels/table.h"
+
+namespace plait::kernels {
+
+const Table& cuda::table() {
+#define PLAIT_CUDA_ENTRY(name) cuda::name,
+  static constexpr Table kTable{PLAIT_OWN_KERNELS(PLAIT_CUDA_ENTRY)};
+  return kTable;
+}
+
+}  // namespace plait::kernels

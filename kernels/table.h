@@ -1,0 +1,63 @@
+#pragma once
+
+// Each public kernel calls its entry in the table of its stream's device. To add a kernel, declare
+// it, name it in a list below, forward it in dispatch.cpp and define it for each device.
+
+#include "kernels/attention.h"
+#include "kernels/convolution.h"
+#include "kernels/elementwise.h"
+#include "kernels/index.h"
+#include "kernels/normalize.h"
+#include "kernels/optimizer.h"
+#include "kernels/product.h"
+#include "kernels/random.h"
+#include "kernels/reduce.h"
+
+// clang-format off
+#define PLAIT_OWN_KERNELS(X)                                                                     \
+  X(map) X(copy) X(fill) X(arange)                                                               \
+  X(take) X(put) X(gather) X(scatter)                                                            \
+  X(reduce) X(arg_reduce) X(scan) X(argsort)                                                     \
+  X(softmax) X(softmax_grad) X(layer_norm) X(layer_norm_grad)                                    \
+  X(cross_entropy) X(cross_entropy_grad)                                                         \
+  X(uniform) X(normal) X(integers) X(dropout)                                                    \
+  X(adam) X(sgd) X(square_sum)
+
+/// Those that a device's libraries do most of.
+#define PLAIT_LIBRARY_KERNELS(X)                                                                 \
+  X(matmul) X(dot)                                                                               \
+  X(convolve) X(convolve_input_grad) X(convolve_weight_grad)                                     \
+  X(max_pool) X(average_pool) X(average_pool_grad)                                               \
+  X(attention) X(attention_grad)
+// clang-format on
+
+#define PLAIT_KERNELS(X) PLAIT_OWN_KERNELS(X) PLAIT_LIBRARY_KERNELS(X)
+
+namespace plait::kernels {
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name that is being declared
+#define PLAIT_KERNEL_ENTRY(name) decltype(&kernels::name) name = nullptr;
+#define PLAIT_DECLARE_KERNEL(name) decltype(kernels::name) name;
+// NOLINTEND(bugprone-macro-parentheses)
+
+struct Table {
+  PLAIT_KERNELS(PLAIT_KERNEL_ENTRY)
+};
+
+// A definition is written with its namespace, as `void cpu::copy(...)`, so that a wrong signature
+// does not compile.
+
+namespace cpu {
+PLAIT_KERNELS(PLAIT_DECLARE_KERNEL)
+}  // namespace cpu
+
+/// Defined in the plug-in.
+namespace cuda {
+PLAIT_KERNELS(PLAIT_DECLARE_KERNEL)
+const Table& table();
+}  // namespace cuda
+
+#undef PLAIT_KERNEL_ENTRY
+#undef PLAIT_DECLARE_KERNEL
+
+}  // namespace plait::kernels
