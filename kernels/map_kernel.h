@@ -28,10 +28,4 @@ struct MapKernel {
 /// The function that joins two values of a reduction.
 const MapKernel& joining_function(Reduction reduction);
 
-/// A parameter of a function that computes in T.
-template <class T>
-constexpr T parameter_as(Scalar value) {
-  return std::is_integral_v<T> ? T(value.as_int()) : T(value.as_double());
-}
-
 }  // namespace plait::kernels

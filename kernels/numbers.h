@@ -89,6 +89,12 @@ PLAIT_HOST_DEVICE To cast(From value) {
   }
 }
 
+/// A scalar in a compute type.
+template <class T>
+constexpr T number_as(Scalar value) {
+  return std::is_integral_v<T> ? T(value.as_int()) : T(value.as_double());
+}
+
 /// Eight bytes of elements of `dtype` that each hold `value`.
 uint64_t repeated_bits(Scalar value, DType dtype);
 

@@ -1,5 +1,6 @@
 #include "kernels/walk.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace plait::kernels {
@@ -45,6 +46,18 @@ Walk::Walk(std::span<const View* const> views) {
       axes[axis_count++] = axes[next];
     }
   }
+}
+
+Walk Walk::without(int axis) const {
+  Walk rest = *this;
+  rest.numel /= axes[axis].size;
+  if (axis_count == 1) {
+    rest.axes[0].size = 1;
+  } else {
+    std::copy(axes + axis + 1, axes + axis_count, rest.axes + axis);
+    --rest.axis_count;
+  }
+  return rest;
 }
 
 int transposed_axis(const Walk& copy, DType from) {

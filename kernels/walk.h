@@ -35,6 +35,8 @@ struct Walk {
 
   /// The bytes between the elements of a row, for each view.
   const Steps& steps() const { return axes[0].steps; }
+  /// The same walk with one axis held at its start.
+  Walk without(int axis) const;
 
   int64_t numel = 1;
   int axis_count = 0;   ///< At least 1.

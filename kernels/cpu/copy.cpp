@@ -27,7 +27,7 @@ void copy_in_tiles(const Loop& loop, int axis, DType from, DType to) {
               {target + row * across.steps[kTo], to, along.steps[kTo]}, columns);
     }
   };
-  const Loop planes = loop.without(axis).without(0);
+  const Loop planes(loop.without(axis).without(0));
   const int64_t bands = divide_up(across.size, kTile);
   parallel_for(planes.numel * bands, kTile * along.size, [&](int64_t first, int64_t last) {
     for (int64_t task = first; task < last; ++task) {

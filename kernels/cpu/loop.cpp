@@ -2,18 +2,6 @@
 
 namespace plait::kernels {
 
-Loop Loop::without(int axis) const {
-  Loop rest = *this;
-  rest.numel /= axes[axis].size;
-  if (axis_count == 1) {
-    rest.axes[0].size = 1;
-  } else {
-    std::copy(axes + axis + 1, axes + axis_count, rest.axes + axis);
-    --rest.axis_count;
-  }
-  return rest;
-}
-
 Dims unravel(int64_t index, const Dims& shape) {
   Dims coordinates = shape;
   for (int axis = shape.size() - 1; axis >= 0; index /= shape[axis--]) {

@@ -8,9 +8,7 @@ namespace plait::kernels {
 /// A walk that the CPU takes row by row. Along any one axis it goes upwards.
 struct Loop : Walk {
   using Walk::Walk;
-
-  /// The same walk with one axis held at its start.
-  Loop without(int axis) const;
+  explicit Loop(const Walk& walk) : Walk(walk) {}
 
   /// Calls `row(pointers, count)` on runs of elements that cover the positions [first, last).
   template <class Row>

@@ -22,7 +22,7 @@ void map_each(void* out, int64_t count, const Parameters<T>& parameters, const I
 template <class Function, class T>
 void scalar_row(const void* const* inputs, void* out, int64_t count, const Scalar* scalars) {
   const auto input = [&](int i) { return static_cast<const T*>(inputs[i]); };
-  const Parameters<T> parameters{parameter_as<T>(scalars[0]), parameter_as<T>(scalars[1])};
+  const Parameters<T> parameters{number_as<T>(scalars[0]), number_as<T>(scalars[1])};
   if constexpr (kInputCount<Function, T> == 1) {
     map_each<Function>(out, count, parameters, input(0));
   } else if constexpr (kInputCount<Function, T> == 2) {

@@ -82,6 +82,14 @@ struct alignas(N * sizeof(T) < kPackBytes ? N * sizeof(T) : kPackBytes) Pack {
   T items[N];
 };
 
+/// `function` of the packs' items, one by one.
+template <class Function, class T, int N, class... Others>
+__device__ Pack<T, N> each(const Function& function, Pack<T, N> pack, const Others&... others) {
+  PLAIT_UNROLL
+  for (int i = 0; i < N; ++i) pack[i] = function(pack[i], others[i]...);
+  return pack;
+}
+
 /// The computed values of one pack of S.
 template <class S>
 using Values = Pack<Computed<S>, kPackSize<S>>;

@@ -12,8 +12,6 @@ namespace plait::kernels::cuda {
 inline constexpr int kWarpSize = 32;
 /// A block of this size fits, however many registers its kernel takes.
 inline constexpr int kBlockSize = 256;
-/// Fills any GPU many times over. A kernel loops over the work that is left.
-inline constexpr int64_t kMaxBlocks = 1 << 16;
 
 struct Grid {
   /// A block for each of `count` tasks, which the kernel takes from `block_range`.

@@ -10,6 +10,9 @@
 
 namespace plait::kernels::cuda {
 
+/// Fills any GPU many times over. A kernel loops over the work that is left.
+inline constexpr int64_t kMaxBlocks = 1 << 16;
+
 template <class... Parameters>
 cudaError_t start_kernel(cudaStream_t stream, dim3 grid, dim3 block, void (*kernel)(Parameters...),
                          const Parameters&... arguments) {

@@ -81,12 +81,17 @@ __device__ T team_sum(T value) {
   return team_join(value, [](T a, T b) { return a + b; });
 }
 
-/// The sum of a pack, as a balanced tree.
-template <class T, int N>
-__device__ T pack_sum(Pack<T, N> pack) {
+/// Joins the items of a pack, in short chains.
+template <class T, int N, class Join>
+__device__ T pack_join(Pack<T, N> pack, const Join& join) {
   PLAIT_UNROLL
-  for (int i = N - 1; i > 0; --i) pack[i & (i - 1)] += pack[i];
+  for (int i = N - 1; i > 0; --i) pack[i & (i - 1)] = join(pack[i & (i - 1)], pack[i]);
   return pack[0];
+}
+
+template <class T, int N>
+__device__ T pack_sum(const Pack<T, N>& pack) {
+  return pack_join(pack, [](T a, T b) { return a + b; });
 }
 
 }  // namespace plait::kernels::cuda

@@ -11,20 +11,10 @@
 namespace plait::kernels {
 namespace {
 
-constexpr int64_t kMargin = 72;  // not a whole vector, so no array is aligned for one
 constexpr std::byte kUnwritten{0x5a};
 
-struct Setting {
-  const char* name;
-  int64_t disabled_targets;
-  bool delayed_on_two_threads;
-};
-
-// Highway gives a better target a lower bit. A CPU that lacks a target runs the next one again.
-constexpr Setting kSettings[kSettingCount] = {{"Best", 0, false},
-                                              {"Avx2", HWY_AVX2 - 1, false},
-                                              {"Fallback", HWY_EMU128 - 1, false},
-                                              {"DelayedOnTwoThreads", 0, true}};
+/// That of the last setting that was entered.
+int64_t margin = Setting().margin;
 
 template <class Body>
 void with_element(DType dtype, std::byte* at, Body body) {
@@ -58,9 +48,11 @@ Array::Array(DType dtype, const Dims& shape, Order order)
     strides[axis] = order == Order::kSpaced ? span + 1 : span;
     span = strides[axis] * shape[axis];
   }
-  memory_ = std::make_shared<std::vector<std::byte>>(span * size_of(dtype) + 2 * kMargin);
-  std::memset(memory_->data(), static_cast<int>(kUnwritten), memory_->size());
-  data = memory_->data() + kMargin;
+  margin_ = margin;
+  size_ = span * size_of(dtype) + 2 * margin_;
+  memory_ = shared_memory(size_);
+  std::memset(memory_.get(), static_cast<int>(kUnwritten), size_);
+  data = memory_.get() + margin_;
   if (order != Order::kReversed) return;
   data += (span - 1) * size_of(dtype);
   for (int64_t& stride : strides) stride = -stride;
@@ -95,8 +87,8 @@ Array Array::random(DType dtype, const Dims& shape, Order order, double low, dou
 
 bool Array::has_clean_margins() const {
   if (!memory_) return true;
-  const std::byte *first = memory_->data(), *last = first + memory_->size() - 1;
-  for (int64_t i = 0; i < kMargin; ++i) {
+  const std::byte *first = memory_.get(), *last = first + size_ - 1;
+  for (int64_t i = 0; i < margin_; ++i) {
     if (first[i] != kUnwritten || last[-i] != kUnwritten) return false;
   }
   return true;
@@ -136,12 +128,11 @@ double epsilon_of(DType dtype) {
 }
 
 void KernelTest::SetUp() {
-  const Setting& setting = kSettings[GetParam()];
-  hwy::DisableTargets(setting.disabled_targets);
+  const Setting& setting = settings()[GetParam()];
   threads_before_ = thread_count();
-  set_thread_count(setting.delayed_on_two_threads ? 2 : 1);
-  stream_ = setting.delayed_on_two_threads ? std::make_unique<Stream>(std::chrono::microseconds(50))
-                                           : std::make_unique<Stream>();
+  set_thread_count(1);
+  margin = setting.margin;
+  stream_ = setting.enter();
 }
 
 void KernelTest::TearDown() {
@@ -180,7 +171,7 @@ testing::AssertionResult KernelTest::near(const Array& actual, const Values& exp
 }
 
 std::string setting_name(const testing::TestParamInfo<int>& setting) {
-  return kSettings[setting.param].name;
+  return settings()[setting.param].name;
 }
 
 }  // namespace plait::kernels

@@ -37,7 +37,8 @@ class Array : public View {
   bool has_clean_margins() const;
 
  private:
-  std::shared_ptr<std::vector<std::byte>> memory_;
+  std::shared_ptr<std::byte[]> memory_;
+  int64_t size_ = 0, margin_ = 0;
 };
 
 /// Calls `visit` for each index of `shape`, in row-major order.
@@ -48,7 +49,19 @@ Values values_of(const View& view);
 /// The gap between 1 and the next value of `dtype`; zero for whole numbers.
 double epsilon_of(DType dtype);
 
-/// Runs each test on each instruction set, and with two threads on a stream that delays its work.
+/// Where kernels run. Each test program has its own settings: those of the CPU, or of a GPU.
+struct Setting {
+  const char* name;
+  /// Makes the setting hold, and gives the stream for a test.
+  std::unique_ptr<Stream> (*enter)();
+  /// The bytes before and after an array. By default, no array is aligned for a vector.
+  int64_t margin = 72;
+};
+std::span<const Setting> settings();
+/// Memory that both the tests and the kernels can reach.
+std::shared_ptr<std::byte[]> shared_memory(int64_t size);
+
+/// Runs each test in each setting.
 class KernelTest : public testing::TestWithParam<int> {
  protected:
   void SetUp() override;
@@ -67,11 +80,10 @@ class KernelTest : public testing::TestWithParam<int> {
   int threads_before_ = 1;
 };
 
-inline constexpr int kSettingCount = 4;
 std::string setting_name(const testing::TestParamInfo<int>& setting);
 
 /// Runs the tests of a KernelTest in every setting.
 #define PLAIT_IN_EVERY_SETTING(Suite) \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Range(0, kSettingCount), setting_name)
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Range<int>(0, settings().size()), setting_name)
 
 }  // namespace plait::kernels

@@ -1,0 +1,145 @@
+// Updates that share a dtype and their options are done in one launch.
+
+#include <deque>
+#include <vector>
+
+#include "kernels/cuda/elements.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/scratch.h"
+#include "kernels/math.h"
+#include "kernels/table.h"
+#include "kernels/update_steps.h"
+
+namespace plait::kernels {
+namespace {
+#include "kernels/updates-inl.h"
+}  // namespace
+
+namespace cuda {
+namespace {
+
+/// An update's views: the gradient, the parameter and up to two of state, or null.
+constexpr int kViews = 4;
+using Views = std::array<const View*, kViews>;
+
+Views views_of(const AdamUpdate& update) {
+  return {&update.grad, &update.parameter, &update.average, &update.square_average};
+}
+
+Views views_of(const SgdUpdate& update) {
+  return {&update.grad, &update.parameter, update.velocity ? &*update.velocity : nullptr, nullptr};
+}
+
+/// Dense tensors, cut into chunks that a block takes. It fills most of a kernel's arguments.
+struct Batch {
+  static constexpr int kCapacity = 80;
+  static constexpr int64_t kChunkSize = 4096;
+
+  struct Tensor {
+    std::byte* data[kViews];
+    int64_t count, first_chunk;
+  };
+
+  __device__ const Tensor& owner_of(int64_t chunk) const {
+    int low = 0, high = size;
+    while (high - low > 1) {
+      const int middle = (low + high) / 2;
+      if (tensors[middle].first_chunk <= chunk) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    return tensors[low];
+  }
+
+  int size = 0;
+  int64_t chunks = 0;
+  Tensor tensors[kCapacity];
+};
+
+template <class S, class Step>
+__global__ void update_chunks(const __grid_constant__ Batch batch, Step step) {
+  constexpr bool kIsAdam = std::is_same_v<Step, AdamStep<Computed<S>>>;
+  for (int64_t chunk : block_range(batch.chunks)) {
+    const Batch::Tensor& tensor = batch.owner_of(chunk);
+    const int64_t first = (chunk - tensor.first_chunk) * Batch::kChunkSize;
+    const int64_t last = std::min(first + Batch::kChunkSize, tensor.count);
+    const auto data = [&](int view) { return reinterpret_cast<S*>(tensor.data[view]); };
+    const int views = kIsAdam ? 4 : data(2) != nullptr ? 3 : 2;
+    for (int64_t at : Range{first + threadIdx.x * kPackSize<S>, last, kBlockSize * kPackSize<S>}) {
+      Values<S> packs[kViews] = {};
+      PLAIT_UNROLL
+      for (int view = 0; view < kViews; ++view) {
+        if (view < views) packs[view] = load_pack(data(view), at, last);
+      }
+      PLAIT_UNROLL
+      for (int i = 0; i < kPackSize<S>; ++i) {
+        if constexpr (kIsAdam) {
+          adam_update(step, packs[0][i], packs[1][i], packs[2][i], packs[3][i]);
+        } else {
+          sgd_update(step, views == 3, packs[0][i], packs[1][i], packs[2][i]);
+        }
+      }
+      PLAIT_UNROLL
+      for (int view = 1; view < kViews; ++view) {
+        if (view < views) store_pack(data(view), at, last, packs[view]);
+      }
+    }
+  }
+}
+
+/// Does the first of the `updates` and those that can share its launch, and leaves the others.
+template <class S, class Update>
+void update_alike(Stream& stream, std::vector<const Update*>& updates) {
+  auto step = step_of<Computed<S>>(updates.front()->options);
+  Batch batch;
+  std::deque<Input> copies;
+  std::vector<const Input*> written;
+  std::vector<const Update*> others;
+  for (const Update* update : updates) {
+    // The first is always taken, since a step that holds a NaN does not equal itself.
+    if (batch.size > 0 &&
+        (batch.size == Batch::kCapacity || update->parameter.dtype != kDTypeOf<S> ||
+         step_of<Computed<S>>(update->options) != step)) {
+      others.push_back(update);
+      continue;
+    }
+    Batch::Tensor& tensor = batch.tensors[batch.size++];
+    tensor = {.count = update->parameter.numel(), .first_chunk = batch.chunks};
+    batch.chunks += divide_up(tensor.count, Batch::kChunkSize);
+    const Views views = views_of(*update);
+    for (int view = 0; view < kViews && views[view] != nullptr; ++view) {
+      tensor.data[view] = views[view]->data;
+      if (views[view]->is_contiguous()) continue;
+      tensor.data[view] = copies.emplace_back(stream, *views[view]).view().data;
+      if (view > 0) written.push_back(&copies.back());
+    }
+  }
+  launch(stream, Grid::of_blocks(batch.chunks), update_chunks<S, decltype(step)>, batch, step);
+  for (const Input* dense : written) dense->write();
+  updates = std::move(others);
+}
+
+template <class Update>
+void update_all(Stream& stream, std::span<const Update> updates) {
+  std::vector<const Update*> left;
+  for (const Update& update : updates) {
+    if (update.parameter.numel() > 0) left.push_back(&update);
+  }
+  while (!left.empty()) {
+    with_stored_floating_type(left.front()->parameter.dtype,
+                              [&]<class S>() { update_alike<S>(stream, left); });
+  }
+}
+
+}  // namespace
+}  // namespace cuda
+
+void cuda::adam(Stream& stream, std::span<const AdamUpdate> updates) {
+  update_all(stream, updates);
+}
+
+void cuda::sgd(Stream& stream, std::span<const SgdUpdate> updates) { update_all(stream, updates); }
+
+}  // namespace plait::kernels

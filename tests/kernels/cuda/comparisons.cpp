@@ -1,0 +1,197 @@
+// The sizes are chosen to reach each path of the GPU's kernels: whole and partial packs, teams of a
+// few lanes and of many warps, and reductions in several pieces.
+
+#include "comparison.h"
+#include "kernels/map_kernel.h"
+#include "kernels/table.h"
+
+namespace plait::kernels {
+namespace {
+
+#include "kernels/functions-inl.h"
+
+using enum Order;
+using enum Reduction;
+using enum Comparison::Takes;
+
+void map_function(Trial& t, const MapKernel& function) {
+  const DType result = function.is_predicate ? kBool : t.dtype;
+  const auto call = [&](const Dims& shape, const Dims& last_shape, Order order) {
+    std::vector<View> inputs;
+    if (function.input_count == 3) inputs.push_back(t.random(kBool, shape));
+    if (function.input_count > 1) inputs.push_back(t.random(shape, order));
+    inputs.push_back(t.random(last_shape, kDense, function.domain.divides ? 1 : -2, 3));
+    map(t.stream, function, inputs, t.result(result, shape, order), {0.5, 1.5});
+  };
+  call({43}, {43}, kDense);
+  call({3, 16}, {3, 1}, kDense);
+  call({2, 8}, {8}, kTransposed);
+}
+
+void copies(Trial& t) {
+  for (DType to : kAllDTypes) {
+    copy(t.stream, t.random({83}, kDense, -100, 300), t.result(to, {83}));
+    copy(t.stream, t.random({3, 24}).sliced(1, 8, 11), t.result(to, {3, 16}).sliced(1, 0, 11));
+  }
+  for (int64_t width : {1, 2, 4, 8, 16, 40}) {
+    copy(t.stream, t.random({3, 5, 48}).block({1, 1, 0}, {2, 3, width}), t.result({2, 3, width}));
+    fill(t.stream, -1.5, t.result({3, 48}).sliced(1, 0, width));
+  }
+  copy(t.stream, t.random({35, 3, 50}, kTransposed), t.result({35, 3, 50}));
+  arange(t.stream, 3, 7, 5, t.result({1500}));
+  arange(t.stream, 0.5, 0.1, 5, t.result({70}));
+}
+
+void exact_reductions(Trial& t) {
+  const Dims shapes[][2] = {
+      {{300, 3}, {300, 1}}, {{2, 600, 19}, {2, 1, 19}}, {{5, 7, 6, 9}, {1, 7, 1, 9}}};
+  for (const auto& [shape, kept] : shapes) {
+    const View x = t.whole(shape);
+    for (Reduction reduction : {kSum, kMax, kMin}) reduce(t.stream, reduction, x, t.result(kept));
+  }
+  reduce(t.stream, kSum, t.whole({33001}), t.result({1}));
+  reduce(t.stream, kProduct, t.whole({4, 9}, kReversed, 1, 3), t.result({4, 1}));
+  for (Reduction reduction : {kSum, kProduct, kMax, kMin}) {
+    combine_on(t.stream, reduction, t.whole({41}), t.whole({41}), t.result({41}));
+  }
+}
+
+void statistics(Trial& t) {
+  const DType type = statistics_type(t.dtype);
+  const View x = t.random({33003});
+  reduce(t.stream, kLogSumExp, x.sliced(0, 1, 33001), t.result(type, {1}));
+  reduce(t.stream, kLogSumExp, t.random({3, 40, 5}), t.result({3, 1, 5}));
+  square_sum(t.stream, x, t.result(type, {}));
+}
+
+void ordered(Trial& t) {
+  const Dims shapes[] = {{2, 4500}, {40, 3}, {2, 5, 33}};
+  for (const Dims& shape : shapes) {
+    const int axis = shape[0] == 40 ? 0 : 1;
+    const View x = t.random(shape, axis == 0 ? kSpaced : kDense, -120, 120);
+    const bool up = axis == 0;
+    arg_reduce(t.stream, up ? kMin : kMax, x, axis, t.result(kInt64, shape.with(axis, 1)));
+    argsort(t.stream, x, axis, !up, t.result(kInt64, shape.with(axis, shape[axis] - 1)));
+    scan(t.stream, kSum, t.whole(shape), axis, t.result(shape));
+  }
+  scan(t.stream, kProduct, t.whole({40}, kDense, 1, 3), 0, t.result({40}));
+}
+
+void indexing(Trial& t) {
+  const IndexedAxis along{"take", 1, 3, 300, true};  // positions 3 to 262
+  for (int64_t inner : {1, 16}) {
+    const View indices = t.random(kInt64, {7, 9}, kTransposed, -300, 300);
+    take(t.stream, t.random({2, 260, inner}), along, indices, t.result({2, 7, 9, inner}));
+  }
+  const View few = t.random(kInt64, {50}, kDense, 0, 12),
+             each = t.random(kInt64, {2, 30, 3}, kSpaced, 0, 12);
+  gather(t.stream, t.random({2, 8, 3}, kReversed), along, each, t.result(each.shape));
+  for (Write write : {Write::kAssign, Write::kAdd}) {
+    put(t.stream, write, t.whole({2, 50, 3}, kTransposed), along, few, t.whole({2, 260, 3}));
+    scatter(t.stream, write, t.whole(each.shape), along, each, t.whole({2, 70, 3}));
+  }
+}
+
+const Dims kRowShapes[] = {{37, 5}, {9, 96}, {2, 4099}, {2, 0}};
+
+void softmaxes(Trial& t) {
+  for (const Dims& shape : kRowShapes) {
+    const View x = t.random(shape), y = t.random(shape, kDense, -9, -8);
+    for (bool logarithm : {false, true}) {
+      softmax(t.stream, logarithm, x, t.result(shape));
+      softmax_grad(t.stream, logarithm, t.random(shape, kDense, -0.01, 0.01), y, t.result(shape));
+    }
+  }
+}
+
+void layer_norms(Trial& t) {
+  const DType type = statistics_type(t.dtype);
+  for (const Dims& shape : {Dims{300, 20}, Dims{2, 4099}, Dims{0, 8}}) {
+    const Dims rows{shape[0]}, width{shape[1]};
+    const View x = t.random(shape), weight = t.random(width);
+    layer_norm(t.stream, x, weight, t.random(width), 1e-5, t.result(shape), t.result(type, rows),
+               t.result(type, rows));
+    layer_norm_grad(t.stream, t.random(shape, kDense, -0.2, 0.2), x, weight, t.random(type, rows),
+                    t.random(type, rows, kDense, 0.5, 1), t.result(shape), t.result(width),
+                    t.result(width));
+  }
+}
+
+void cross_entropies(Trial& t) {
+  const DType type = statistics_type(t.dtype);
+  for (const Dims& shape : {Dims{40, 5}, Dims{3, 4099}}) {
+    const Dims rows{shape[0]};
+    const IndexedAxis classes{"cross_entropy", 1, 1, shape[1] + 2};
+    const View logits = t.random(shape), log_sum = t.random(type, rows, kDense, 2, 4);
+    const View target = t.random(kInt64, rows, kDense, 0, classes.whole);
+    cross_entropy(t.stream, logits, log_sum, target, classes, 2, t.result(type, rows));
+    cross_entropy_grad(t.stream, t.random(type, rows), logits, log_sum, target, classes, 2,
+                       t.result(shape));
+  }
+}
+
+constexpr Draw kDraw{0xfedcba9876543210, 77};
+const Window kWindows[] = {
+    {{0, 0}, {5, 24}}, {{1 << 30, 8}, {int64_t{1} << 31, 64}}, {{2, 3}, {9, 31}}};
+
+void exact_draws(Trial& t) {
+  for (const Window& window : kWindows) {
+    integers(t.stream, kDraw, 0, t.dtype == kBool ? 2 : 100, window,
+             t.result({5, 24}, kTransposed));
+    if (!is_floating(t.dtype)) continue;
+    uniform(t.stream, kDraw, 100.1, 101.7, window, t.result({5, 24}));
+    dropout(t.stream, kDraw, 0.3, window, t.random({5, 24}), t.result({5, 24}));
+  }
+}
+
+void normals(Trial& t) {
+  for (const Window& window : kWindows) normal(t.stream, kDraw, 1, 2, window, t.result({5, 24}));
+}
+
+/// More tensors than one launch takes, of two dtypes and with two sets of options.
+void updates(Trial& t) {
+  std::vector<AdamUpdate> adams;
+  std::vector<SgdUpdate> sgds;
+  for (int i = 0; i < 100; ++i) {
+    const Dims shape{2, i == 50 ? 2100 : i % 7};
+    const auto array = [&](Order order, double low = -2) {
+      return t.random(i % 20 == 3 ? kFloat32 : t.dtype, shape, i % 9 == 0 ? order : kDense, low);
+    };
+    const bool is_odd = i % 20 == 5;
+    adams.push_back({{0.1, 0.9, 0.99, 1e-3, 0.2, is_odd ? 1 : 3, is_odd},
+                     array(kReversed),
+                     array(kTransposed),
+                     array(kDense),
+                     array(kSpaced, 0.5)});
+    sgds.push_back({{0.1, 0.9, 0.25, 0.2, is_odd, false},
+                    array(kDense),
+                    array(kSpaced),
+                    i % 2 == 1 ? std::optional(array(kTransposed)) : std::nullopt});
+  }
+  adam(t.stream, adams);
+  sgd(t.stream, sgds);
+}
+
+}  // namespace
+
+std::vector<Comparison> comparisons() {
+  std::vector<Comparison> all{
+      {"copies", "copy fill arange ", kAny, copies},
+      {"exact reductions", "reduce ", kAny, exact_reductions},
+      {"statistics", "square_sum ", kFloating, statistics, 4},
+      {"ordered", "arg_reduce argsort scan ", kAny, ordered},
+      {"indexing", "take put gather scatter ", kAny, indexing},
+      {"softmaxes", "softmax softmax_grad ", kFloating, softmaxes, 16, 1},
+      {"layer norms", "layer_norm layer_norm_grad ", kFloating, layer_norms, 8, 4},
+      {"cross entropies", "cross_entropy cross_entropy_grad ", kFloating, cross_entropies, 8},
+      {"exact draws", "uniform integers dropout ", kAny, exact_draws},
+      {"normals", "normal ", kFloating, normals, 8, 4},
+      {"updates", "adam sgd ", kFloating, updates, 2, 2}};
+  list_functions([&](const char* name, auto, auto) {
+    all.push_back(
+        {name, "map ", kAny, [name](Trial& t) { map_function(t, *find_map(name)); }, 8, 1});
+  });
+  return all;
+}
+
+}  // namespace plait::kernels
