@@ -13,6 +13,7 @@ target_compile_definitions(plait_cuda_on_host PUBLIC PLAIT_CUDA_ON_HOST)
 target_compile_options(plait_cuda_on_host PRIVATE -O0 -fwrapv -ffp-contract=off -Wno-unknown-pragmas)
 target_include_directories(plait_cuda_on_host SYSTEM PUBLIC ${headers})
 target_include_directories(plait_cuda_on_host PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_include_directories(plait_cuda_on_host PRIVATE doubles) # for <cub/...>
 target_link_libraries(plait_cuda_on_host PUBLIC plait PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # The doubles stand in even where the process has also loaded the real libraries.
 target_link_options(plait_cuda_on_host PRIVATE LINKER:-Bsymbolic-functions

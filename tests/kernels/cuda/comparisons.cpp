@@ -21,6 +21,7 @@ void map_function(Trial& t, const MapKernel& function) {
     if (function.input_count == 3) inputs.push_back(t.random(kBool, shape));
     if (function.input_count > 1) inputs.push_back(t.random(shape, order));
     inputs.push_back(t.random(last_shape, kDense, function.domain.divides ? 1 : -2, 3));
+    if (function.domain.divides && t.dtype == kBool) fill(t.stream, 1, inputs.back());
     map(t.stream, function, inputs, t.result(result, shape, order), {0.5, 1.5});
   };
   call({43}, {43}, kDense);
