@@ -56,6 +56,10 @@ void bind_casts(nb::module_& module) {
     const Region held = region(x.meta(), x.worker().rank());
     return nb::make_tuple(to_tuple(held.offset), to_tuple(held.size));
   });
+  module.def("region_in", [](nb::handle shape, const Placement& where, nb::handle sbp, int rank) {
+    const Region held = region(Meta(read_dims(shape), DType::kBool, read_layout(where, sbp)), rank);
+    return nb::make_tuple(to_tuple(held.offset), to_tuple(held.size));
+  });
   module.def("load_region_", load_region);
 
   nb::class_<CustomOp>(module, "CustomOp")

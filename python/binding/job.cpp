@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -76,6 +77,9 @@ void bind_job(nb::module_& module) {
     }
   });
 
+  // Some builds of Python, such as conda's, have no os.memfd_create.
+  module.def("memory_file",
+             [] { return checked(memfd_create("plait", MFD_CLOEXEC), "make a file"); });
   module.def("embed_job", &embed);
   module.def("join_job", [] { default_worker().member().join(); });
   module.def("is_bystander", [] { return default_worker().member().is_bystander(); });

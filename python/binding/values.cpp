@@ -108,6 +108,7 @@ void bind_generator(nb::module_& module) {
           "seed"_a)
       .def("initial_seed", &Generator::initial_seed)
       .def("_state", [](const Generator& self) { return nb::tuple(nb::cast(self.state())); })
+      .def("_swap", [](Generator& self, Generator& other) { std::swap(self, other); })
       .def("_set_state", &Generator::set_state);
   module.def(
       "default_generator", [] { return &default_worker().generator(); }, nb::rv_policy::reference);

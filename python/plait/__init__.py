@@ -45,6 +45,7 @@ from plait._dtypes import can_cast as can_cast
 from plait._dtypes import finfo as finfo
 from plait._dtypes import get_default_dtype as get_default_dtype
 from plait._dtypes import iinfo as iinfo
+from plait._layout import Layout as Layout
 from plait._ops.activations import *
 from plait._ops.arguments import broadcast_shapes as broadcast_shapes
 from plait._ops.assembly import *

@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from plait import _C, _casts, _device, _dlpack, _pickling, _printing, _tracing, autograd
+from plait import _C, _casts, _device, _dlpack, _layout, _pickling, _printing, _tracing, autograd
 from plait._global_mode import current_global_mode
 from plait._ops import (
     activations,
@@ -294,6 +294,7 @@ class Tensor(_C.TensorBase):
     local_to_global = _casts.tensor_local_to_global
     global_to_global = _casts.global_to_global
     to_local = _casts.tensor_to_local
+    layout = _layout.layout
 
     # New tensors, and fills
 

@@ -11,6 +11,7 @@ from plait import _C
 from plait.comm._bytes import receive_bytes, send_bytes
 
 _T = TypeVar("_T")
+_SAVING = "save or load"
 
 
 class CheckpointError(ValueError, RuntimeError):
@@ -19,35 +20,36 @@ class CheckpointError(ValueError, RuntimeError):
     __module__ = "plait.checkpoint"
 
 
-def _send(value: Any, peer: int) -> None:
-    send_bytes("save or load", json.dumps(value).encode(), peer)
+def _send(op: str, value: Any, peer: int) -> None:
+    send_bytes(op, json.dumps(value).encode(), peer)
 
 
-def _receive(peer: int) -> Any:
-    return json.loads(receive_bytes("save or load", peer))
+def _receive(op: str, peer: int) -> Any:
+    return json.loads(receive_bytes(op, peer))
 
 
-def gather(value: Any) -> list[Any]:
+def gather(value: Any, op: str = _SAVING) -> list[Any]:
     """Every rank's JSON value on rank 0, and nothing on the others."""
     if _C.rank() != 0:
-        _send(value, 0)
+        _send(op, value, 0)
         return []
-    return [json.loads(json.dumps(value)), *map(_receive, range(1, _C.world_size()))]
+    others = [_receive(op, peer) for peer in range(1, _C.world_size())]
+    return [json.loads(json.dumps(value)), *others]
 
 
-def scatter(values: list[Any], root: int = 0) -> Any:
+def scatter(values: list[Any], root: int = 0, op: str = _SAVING) -> Any:
     """This rank's entry of the root's list of JSON values."""
     if _C.rank() != root:
-        return _receive(root)
+        return _receive(op, root)
     for peer, value in enumerate(values):
         if peer != root:
-            _send(value, peer)
+            _send(op, value, peer)
     return values[root]
 
 
-def share(value: Any, root: int = 0) -> Any:
+def share(value: Any, root: int = 0, op: str = _SAVING) -> Any:
     """The root's JSON value."""
-    return scatter([value] * _C.world_size(), root)
+    return scatter([value] * _C.world_size(), root, op)
 
 
 def _describe(error: Exception) -> list[Any]:

@@ -7,7 +7,16 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/global-tensors.md", "docs/graphs.md", "docs/memory.md"]
+    "page",
+    [
+        "README.md",
+        "docs/global-tensors.md",
+        "docs/graphs.md",
+        "docs/memory.md",
+        "docs/arrays.md",
+        "docs/data.md",
+        "docs/seeing-a-layout.md",
+    ],
 )
 def test_the_programs_in_the_docs_run(launch, page):
     programs = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

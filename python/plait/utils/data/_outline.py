@@ -1,0 +1,134 @@
+"""A batch without its tensors' data, as JSON. Ranks compare outlines, and rebuild the batch."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from plait import _nests
+from plait._dlpack import is_foreign
+from plait._tensor import Tensor
+from plait.utils.data._collate import default_convert, is_named_tuple
+from plait.utils.data._failure import name_of_type, type_named
+
+Outline: TypeAlias = dict[str, Any]
+
+_READ_WHOLE = "with sbp=broadcast, each rank reads and collates the whole batch"
+
+
+def _encoded(value: Any, path: str) -> _nests.Node:
+    try:
+        return _nests.encode(value, lambda *_: None)
+    except TypeError:
+        raise TypeError(
+            f"DataLoader: {path} is or holds a {type(value).__name__} that cannot be part of a "
+            "global batch; use tensors, numbers and strings in dicts, lists, tuples and dataclasses"
+        ) from None
+
+
+def _is_plain_value(value: Any) -> bool:
+    return value is None or isinstance(value, str | bytes | int | float | np.generic)
+
+
+def _members(value: Any) -> tuple[str, dict[Any, Any]] | None:
+    if isinstance(value, Mapping):
+        return "dict", dict(value)
+    if is_named_tuple(value):
+        return "namedtuple", value._asdict()
+    if isinstance(value, list | tuple):
+        return "list" if isinstance(value, list) else "tuple", dict(enumerate(value))
+    if dataclasses.is_dataclass(value):
+        fields = dataclasses.fields(value)
+        return "dataclass", {each.name: getattr(value, each.name) for each in fields if each.init}
+    return None
+
+
+def outline_of(value: Any, rows: int | None, tensors: list[Tensor], path: str = "batch") -> Outline:
+    """Appends the tensors to `tensors`. `rows` is None if `value` is a whole batch."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SU":
+        value = value.tolist()
+    if isinstance(value, np.ndarray) or is_foreign(value):
+        value = default_convert(value)
+    if isinstance(value, Tensor):
+        if value.is_global:
+            raise TypeError(f"DataLoader: {path} is global already; a dataset gives local tensors")
+        shape = list(value.shape)
+        if rows is not None and shape[:1] != [rows]:
+            raise RuntimeError(
+                f"DataLoader: {path} has shape {tuple(shape)}, but to be split it needs a row for "
+                f"each of this rank's {rows} samples; {_READ_WHOLE}"
+            )
+        tensors.append(value)
+        return {"kind": "tensor", "dtype": value.dtype.name, "shape": shape[rows is not None :]}
+    if type(value) in (list, tuple) and len(value) == rows and all(map(_is_plain_value, value)):
+        return {"kind": "rows", "value": _encoded(value, path)}
+    if (found := _members(value)) is None:
+        return {"kind": "constant", "value": _encoded(value, path)}
+    kind, members = found
+    return {
+        "kind": kind,
+        "type": name_of_type(type(value)),
+        "keys": [_encoded(key, path) for key in members],
+        "items": [outline_of(v, rows, tensors, f"{path}[{k!r}]") for k, v in members.items()],
+    }
+
+
+def _describe(outline: Outline) -> str:
+    match outline["kind"]:
+        case "tensor":
+            return f"a tensor of {outline['dtype']} and sizes {tuple(outline['shape'])}"
+        case "rows":
+            return "a value for each row"
+        case "constant":
+            return f"{_nests.decode(outline['value'])!r:.100}"
+    return f"a {outline['kind']} with the keys {outline['keys']!r:.200}"
+
+
+def joined(outlines: dict[int, Outline], path: str = "batch") -> Outline:
+    """That of the whole batch, from those of its parts by rank, in the order of their rows."""
+    (first_rank, first), *_ = outlines.items()
+    varying = "value" if first["kind"] == "rows" else "items"
+    for rank, outline in outlines.items():
+        if _nests.to_text(outline | {varying: None}) != _nests.to_text(first | {varying: None}):
+            raise RuntimeError(
+                f"DataLoader: {path} is {_describe(first)} on rank {first_rank}, but "
+                f"{_describe(outline)} on rank {rank}. Ranks collate their rows apart, so pad to "
+                f"a fixed size; or, {_READ_WHOLE}"
+            )
+    if first["kind"] == "rows":
+        items = [item for each in outlines.values() for item in each["value"]["items"]]
+        return first | {"value": first["value"] | {"items": items}}
+    items = [
+        joined({rank: each["items"][place] for rank, each in outlines.items()}, f"{path}[{key!r}]")
+        for place, key in enumerate(first.get("keys", ()))
+    ]
+    return first | {"items": items}
+
+
+def filled(outline: Outline, next_tensor: Callable[[Outline], Tensor]) -> Any:
+    """The batch. A class that cannot be found by its name is replaced by a plain one like it."""
+    if outline["kind"] == "tensor":
+        return next_tensor(outline)
+    if "value" in outline:
+        return _nests.decode(outline["value"])
+    items = [filled(each, next_tensor) for each in outline["items"]]
+    members = dict(zip(map(_nests.decode, outline["keys"]), items, strict=True))
+    kind = type_named(outline["type"])
+    match outline["kind"]:
+        case "dict":
+            with contextlib.suppress(TypeError):
+                return kind(members) if kind and issubclass(kind, Mapping) else members
+            return members
+        case "namedtuple":
+            if not (kind and issubclass(kind, tuple)):
+                kind = collections.namedtuple("Batch", list(members), rename=True)  # type: ignore[misc]
+            return kind(*items)
+        case "dataclass":
+            return (kind if dataclasses.is_dataclass(kind) else types.SimpleNamespace)(**members)  # type: ignore[operator]
+    return items if outline["kind"] == "list" else tuple(items)

@@ -1,0 +1,63 @@
+"""Random numbers for data: an order or an augmentation is a function of a seed and a position."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait import _C
+from plait._global_mode import global_mode
+from plait._ops.layouts import BROADCAST
+from plait._ops.random import randint, randperm
+
+
+@global_mode(False)
+def draw_seed(generator: _C.Generator | None, *, is_shared: bool) -> int:
+    """A shared seed is a global draw: all ranks make it, and get the same on any rank count."""
+    everywhere: Any = {"placement": _C.placement.all("cpu"), "sbp": BROADCAST} if is_shared else {}
+    return int(randint(2**62, (), generator=generator, **everywhere).item())
+
+
+@global_mode(False)
+def permutation(count: int, generator: _C.Generator | None) -> NDArray[np.int64]:
+    return randperm(count, generator=generator).numpy()
+
+
+class Generators(NamedTuple):
+    """plait's default generator, some others, and perhaps the global ones of Python and NumPy."""
+
+    others: Sequence[_C.Generator] = ()
+    includes_foreign: bool = True
+
+    def seed(self, *position: int | str) -> None:
+        """Each library gets a seed of its own, since Python and NumPy share an algorithm."""
+        digest = hashlib.shake_128(repr(position).encode()).digest(3 * 8)
+        for_python, for_numpy, for_plait = np.frombuffer(digest, "<u8").tolist()
+        for generator in self._ours():
+            generator.manual_seed(for_plait)
+        if self.includes_foreign:
+            random.seed(for_python)
+            np.random.seed(divmod(for_numpy, 2**32))
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Puts their states back afterwards, so that the program's own draws go on as before."""
+        with contextlib.ExitStack() as undo:
+            for generator in self._ours():
+                # Setting a state would make this rank alone ask for rank 0's seed again.
+                kept = _C.Generator()
+                generator._swap(kept)
+                undo.callback(generator._swap, kept)
+            if self.includes_foreign:
+                undo.callback(random.setstate, random.getstate())
+                undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+            yield
+
+    def _ours(self) -> list[_C.Generator]:
+        return [_C.default_generator(), *self.others]
