@@ -9,7 +9,7 @@ from collections.abc import Callable
 import plait as flow
 from plait.distributed import abort
 
-_EXTRAS = ("huggingface_hub", "tokenizers", "tqdm")
+_EXTRAS = ("huggingface_hub", "PIL", "tokenizers", "tqdm")
 
 
 class BadInput(Exception):

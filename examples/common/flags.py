@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+import plait as flow
 from common.console import BadInput, say
 from plait.distributed import abort
 
@@ -63,11 +64,31 @@ def add_number(
     group.add_argument(flag, type=kind, default=default, metavar=letter, help=text)
 
 
+def add_model(parser: Parser, default: str) -> None:
+    parser.add_argument(
+        "--model",
+        default=default,
+        help="a name on Hugging Face, or a folder (default: %(default)s)",
+    )
+
+
+def add_device(parser: Parser) -> None:
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), default="cpu", help="of all ranks (default: cpu)"
+    )
+
+
+def all_ranks(args: argparse.Namespace) -> flow.placement:
+    """Every rank, on the kind of device that --device names."""
+    try:
+        return flow.placement.all(args.device)
+    except RuntimeError as error:
+        raise BadInput(f"--device {args.device}: {error}") from None
+
+
 def add_files(parser: Parser, *, model: str) -> None:
     """Adds the flags for what a fine-tuning reads and writes. Parse them with `parse_with_text`."""
-    parser.add_argument(
-        "--model", default=model, help="a name on Hugging Face, or a folder (default: %(default)s)"
-    )
+    add_model(parser, model)
     parser.add_argument("--text", type=Path, metavar="FILE", help="the text to train on (required)")
     parser.add_argument("--encoding", help="that of the text, if it is not UTF-8, -16 or -32")
     parser.add_argument("--output", type=Path, metavar="DIR", help="where to save the model")

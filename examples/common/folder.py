@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from common.console import BadInput, is_speaker
-from common.hub import TOKENIZER_FILES
+from common.hub import COMPANION_FILES
 from plait import Tensor, safetensors
 
 Shapes = dict[str, tuple[int, ...]]
@@ -47,12 +47,15 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 
 class Settings:
-    """A config.json. The keys of `fixed` must have those values, or be left out."""
+    """A config.json or its like. The keys of `fixed` must have those values, or be left out."""
 
-    def __init__(self, folder: Path, fixed: Mapping[str, object]) -> None:
-        self.path = folder / "config.json"
+    def __init__(
+        self, folder: Path, fixed: Mapping[str, object], name: str = "config.json"
+    ) -> None:
+        self.path = folder / name
         self.values = _read_settings(self.path)
-        self.values.setdefault("model_type", fixed["model_type"])
+        if "model_type" in fixed:
+            self.values.setdefault("model_type", fixed["model_type"])
         for key, value in fixed.items():
             if self.values.get(key, value) != value:
                 raise self.refusal(key, f"{json.dumps(value)} for this example")
@@ -131,7 +134,7 @@ def save(output: Path, settings: Settings, tensors: Mapping[str, Tensor], shapes
             return
         text = json.dumps(settings.values | dtypes, indent=2)
         _replace(output / "config.json", text.encode() + b"\n")
-        for name in ("generation_config.json", *TOKENIZER_FILES):
+        for name in COMPANION_FILES:
             if (source := settings.path.with_name(name)).exists():
                 _replace(output / name, source.read_bytes())
 

@@ -9,7 +9,10 @@ from pathlib import Path
 import plait as flow
 from common.console import BadInput, is_speaker
 
-TOKENIZER_FILES = (
+# What a model's folder may hold beside its configuration and its weights.
+COMPANION_FILES = (
+    "generation_config.json",
+    "preprocessor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "vocab.json",
@@ -18,7 +21,7 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
 )
-_WANTED = ["config.json", "generation_config.json", "model*.safetensors*", *TOKENIZER_FILES]
+_WANTED = ["config.json", "model*.safetensors*", *COMPANION_FILES]
 
 
 def _download(name: str, only_cached: bool) -> Path:

@@ -1,0 +1,1 @@
+"""Data-parallel fine-tuning of ResNet on a folder of images."""
