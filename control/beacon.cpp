@@ -1,10 +1,15 @@
 #include "control/beacon.h"
 
+#include <poll.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <fstream>
 #include <sstream>
 
+#include "control/network.h"
+#include "core/digest.h"
 #include "core/error.h"
 
 namespace plait {
@@ -12,14 +17,56 @@ namespace {
 
 std::string name_prefix() { return text("plait job of user {} at ", getuid()); }
 
+bool is_own_user(const Descriptor& connection) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == geteuid();
+}
+
 }  // namespace
 
-Descriptor advertise(const JobAddress& job) {
-  Descriptor beacon(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const AbstractName name(text("{}{} {}", name_prefix(), job.host, job.port));
-  // A job that cannot be listed runs just as well.
-  if (bind(beacon.get(), name.address(), name.size) < 0) return {};
-  return beacon;
+std::string beacon_name(const JobAddress& job) {
+  return text("{}{} {}", name_prefix(), job.host, job.port);
+}
+
+std::string beacon_name(const std::string& job_name) {
+  return text("plait job of user {} named {:x}", getuid(), digest_of(job_name));
+}
+
+Descriptor light_beacon(const std::string& name) {
+  Descriptor beacon = open_socket(AF_UNIX);
+  const AbstractName place(name);
+  const bool is_lit =
+      bind(beacon.get(), place.address(), place.size) == 0 && listen(beacon.get(), SOMAXCONN) == 0;
+  return is_lit ? std::move(beacon) : Descriptor();
+}
+
+void answer_caller(const Descriptor& beacon, const Invitation& invitation) {
+  const Descriptor caller(accept4(beacon.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  if (!caller || !is_own_user(caller)) return;
+  const std::string words =
+      text("{} {:d} {}", invitation.port, invitation.is_for_ranks, invitation.token);
+  send(caller.get(), words.data(), words.size(), MSG_NOSIGNAL);
+}
+
+std::optional<Invitation> ask_beacon(const std::string& name) {
+  constexpr int kPatienceMs = 1000;
+  const Descriptor line = open_socket(AF_UNIX);
+  const AbstractName place(name);
+  if (connect(line.get(), place.address(), place.size) < 0) {
+    return errno == EAGAIN ? std::optional(Invitation{}) : std::nullopt;
+  }
+  if (!is_own_user(line)) return std::nullopt;
+  pollfd answer{line.get(), POLLIN, 0};
+  poll(&answer, 1, kPatienceMs);
+  std::array<char, 8192> buffer;
+  const ssize_t size = std::max<ssize_t>(recv(line.get(), buffer.data(), buffer.size(), 0), 0);
+  std::istringstream words(std::string(buffer.data(), size));
+  Invitation invitation;
+  std::getline(words >> invitation.port >> invitation.is_for_ranks >> std::ws, invitation.token,
+               '\0');
+  return invitation;
 }
 
 std::vector<JobAddress> running_jobs() {
@@ -30,9 +77,13 @@ std::vector<JobAddress> running_jobs() {
     const size_t at = line.find(prefix);
     if (at == std::string::npos) continue;
     JobAddress job;
-    if (std::istringstream(line.substr(at + prefix.size())) >> job.host >> job.port) {
-      jobs.push_back(job);
-    }
+    if (!(std::istringstream(line.substr(at + prefix.size())) >> job.host >> job.port)) continue;
+    // A job may have an address of each family, and a caller's socket shows the name again.
+    const auto is_same_job = [&](const JobAddress& other) {
+      return other.port == job.port &&
+             (other.host == job.host || is_ipv6(other.host) != is_ipv6(job.host));
+    };
+    if (std::ranges::none_of(jobs, is_same_job)) jobs.push_back(job);
   }
   return jobs;
 }

@@ -2,13 +2,15 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <unordered_map>
 
-#include "control/beacon.h"
 #include "control/diagnosis.h"
 #include "control/log.h"
+#include "control/muster.h"
 #include "control/report.h"
+#include "control/secret.h"
 #include "control/timing.h"
 #include "core/error.h"
 
@@ -22,9 +24,11 @@ class Coordinator::State {
       : config_(config),
         callbacks_(std::move(callbacks)),
         roster_(config.world_size),
-        server_(resolve(config.master_address), config.master_port,
-                [this](CallId call, wire::Request* request) { handle(call, request); }),
-        beacon_(advertise({resolve(config.master_address), port()})) {
+        server_(
+            config, [this](CallId call, wire::Request* request) { handle(call, request); },
+            [this](const std::string& address) { notice_wrong_token(address); }),
+        muster_(config_, server_, [this](const std::string& refusal) { warn(refusal); }) {
+    for (int rank = 0; rank < config.world_size; ++rank) absent_.insert(absent_.end(), rank);
     for (Seat& seat : roster_) {
       seat.hello.set_host(host_name());
       seat.hello.set_heartbeat_seconds(config.heartbeat_seconds);
@@ -77,17 +81,36 @@ class Coordinator::State {
  private:
   void serve() {
     const auto period = std::min(pulse_period(config_.heartbeat_seconds), kBlockingSlice);
-    Clock::time_point last_turn = Clock::now();
-    while (!stopping_) {
-      server_.poll(period);
+    Clock::time_point last_turn = Clock::now(), next_review = last_turn;
+    for (bool is_reviewed = true; !stopping_;) {
+      server_.poll(is_reviewed ? period : 1ms);
       for (const auto& task : take_tasks()) task();
       const Clock::time_point now = Clock::now();
       if (now - last_turn > kSuspension) {
         for (Seat& seat : roster_) seat.heard_at = now;
+        muster_.excuse_silence(now);
       }
       last_turn = now;
+      // A review reads every seat, so one for each message would cost the square of their number.
+      is_reviewed = now >= next_review;
+      if (!is_reviewed) continue;
       review(now);
+      next_review = now + std::min<Clock::duration>(config_.world_size * 5us, period);
     }
+  }
+
+  void warn(const std::string& words) const {
+    if (callbacks_.on_warning) callbacks_.on_warning("plait: warning: " + words);
+  }
+
+  /// On the gate's thread. It may be the machine that everyone waits for, or else a stranger.
+  void notice_wrong_token(const std::string& address) {
+    constexpr size_t kMostWarnings = 8;
+    if (config_.node_count == 1 || refused_.size() == kMostWarnings) return;
+    if (!refused_.insert(address).second) return;
+    const std::lock_guard lock(mutex_);
+    tasks_.emplace_back(
+        [this, address] { warn(text("{} was refused, as it has another job token", address)); });
   }
 
   std::vector<std::function<void()>> take_tasks() {
@@ -103,26 +126,51 @@ class Coordinator::State {
       roster_[rank].call = 0;
       roster_[rank].disconnected_at = Clock::now();
       log_event(text("rank {} has disconnected", rank));
+    } else if (muster_.hear(call, request)) {
+      if (request != nullptr && request->has_process()) take_news(call, request->process());
     } else if (request != nullptr && request->has_hello()) {
       admit(call, request->hello());
+    } else if (request != nullptr && request->has_node()) {
+      muster_.apply(call, request->node());
     } else if (request != nullptr && request->has_ask_status()) {
       asking_for_status_.push_back(call);
       if (!inquiring_since_) inquire();
     }
   }
 
+  void take_news(CallId call, const wire::Process& process) {
+    const int rank = process.rank();
+    if (!muster_.speaks_for(call, rank)) return;
+    if (process.has_started_as()) return process_started(rank, process.started_as());
+    if (process.has_stopped()) return process_stopped(rank, process.stopped());
+    process_ended(rank, {process.exited_with(), process.killed_by()});
+  }
+
+  /// Empty if the rank may join.
+  std::string objection_to(const wire::Hello& hello) const {
+    if (hello.version() != version()) {
+      return text("it has plait {}, but the job has {}", hello.version(), version());
+    }
+    if (hello.job_name() != config_.job_name) {
+      return "it belongs to an earlier attempt or to another job";
+    }
+    if (hello.world_size() != config_.world_size || !is_rank(hello.rank())) {
+      return text("it has WORLD_SIZE {}, but the job has {} ranks", hello.world_size(),
+                  config_.world_size);
+    }
+    const Seat& seat = roster_[hello.rank()];
+    if (!seat.joined) return "";
+    return text("process {} on {} has already joined as that rank", seat.hello.pid(),
+                seat.hello.host());
+  }
+
   void admit(CallId call, const wire::Hello& hello) {
     const int rank = hello.rank();
-    std::string refusal;
-    if (hello.world_size() != config_.world_size || !is_rank(rank)) {
-      refusal = text("it has WORLD_SIZE {}, but the job has {} ranks", hello.world_size(),
-                     config_.world_size);
-    } else if (roster_[rank].joined) {
-      refusal = text("process {} on {} has already joined as that rank", roster_[rank].hello.pid(),
-                     roster_[rank].hello.host());
-    }
     wire::Notice notice;
-    if (!refusal.empty()) {
+    if (const std::string refusal = objection_to(hello); !refusal.empty()) {
+      if (config_.node_count != 1) {
+        warn(text("rank {} on {} cannot join the job: {}", rank, hello.host(), refusal));
+      }
       wire::Verdict& verdict = *notice.mutable_verdict();
       verdict.set_kind(wire::Verdict::PEER_FAILURE);
       verdict.set_report(
@@ -134,13 +182,33 @@ class Coordinator::State {
     Seat& seat = roster_[rank];
     seat.joined = true;
     seat.hello = hello;
+    *seat.hello.mutable_host() += muster_.suffix_for(rank);
     seat.call = call;
     seat.heard_at = Clock::now();
     rank_of_[call] = rank;
+    absent_.erase(rank);
     log_event(text("rank {} has joined: process {} on {}", rank, hello.pid(), hello.host()));
-    notice.set_alive(true);
+    notice.set_welcome(std::string(bytes_of(salt_)));
     server_.send(call, ending_.value_or(notice));
+    if (!config_.node_sizes.empty()) {
+      notice.mutable_machines()->set_outer_address(muster_.outer_address());
+      server_.send(call, notice);
+    } else if (config_.node_count != 1 && absent_.empty()) {
+      tell_machines();
+    }
     if (inquiring_since_) ask(rank);
+  }
+
+  void tell_machines() {
+    wire::Notice notice;
+    wire::Machines& machines = *notice.mutable_machines();
+    std::unordered_map<std::string, int> numbers;
+    for (const Seat& seat : roster_) {
+      const wire::Hello& hello = seat.hello;
+      machines.add_of_ranks(numbers.try_emplace(hello.machine(), numbers.size()).first->second);
+      if (!is_loopback(hello.own_address())) machines.set_outer_address(hello.master_address());
+    }
+    for (const Seat& seat : roster_) server_.send(seat.call, notice);
   }
 
   void hear(int rank, wire::Request& request) {
@@ -188,6 +256,19 @@ class Coordinator::State {
     }
     seat.heard_at = now;
     seat.pulse = pulse;
+    if (wait.call().kind() == kRendezvous) name_absent_ranks(seat.pulse);
+  }
+
+  /// The rank cannot know whom it waits for.
+  void name_absent_ranks(wire::Pulse& pulse) const {
+    constexpr int kMostNamed = 32;
+    if (absent_.empty()) return pulse.clear_wait();
+    wire::Wait& wait = *pulse.mutable_wait();
+    wait.clear_awaited();
+    for (const int rank : absent_) {
+      if (wait.awaited_size() == kMostNamed) break;
+      wait.add_awaited()->set_peer(rank);
+    }
   }
 
   void send_address(int rank, int asker) {
@@ -236,7 +317,9 @@ class Coordinator::State {
   bool is_reachable(int rank) const {
     const Seat& seat = roster_[rank];
     const bool silent = fault_ && fault_->kind == Fault::Kind::kSilent && fault_->rank == rank;
-    return seat.call != 0 && !seat.end && !seat.stopped && !silent;
+    const bool cut_off = fault_ && fault_->kind == Fault::Kind::kNodeLost &&
+                         std::ranges::binary_search(fault_->ranks, rank);
+    return seat.call != 0 && !seat.end && !seat.stopped && !silent && !cut_off;
   }
 
   bool is_inquiry_complete(Clock::time_point now) const {
@@ -254,14 +337,22 @@ class Coordinator::State {
   }
 
   void review(Clock::time_point now) {
+    muster_.review(roster_, now);
     if (!fault_) {
-      if (auto fault = find_fault(roster_, config_.launched, now)) accuse(std::move(*fault));
+      std::optional<Fault> fault = find_fault(roster_, config_.launched, now);
+      if (auto lost = muster_.find_lost(roster_, fault, now)) fault = std::move(lost);
+      if (fault) accuse(std::move(*fault));
     }
     if (!fault_) {
       release_finished(now);
       notice_slow_rank(now);
     }
     if (inquiring_since_ && is_inquiry_complete(now)) close_inquiry(now);
+    if (!inquiring_since_ && muster_.has_started() && (ending_ || have_all_ended())) {
+      wire::Notice released;
+      released.set_released(true);
+      muster_.dismiss(ending_.value_or(released), now);
+    }
     if (!inquiring_since_ && is_over(now)) {
       const std::lock_guard lock(mutex_);
       over_ = true;
@@ -343,10 +434,13 @@ class Coordinator::State {
     for (const Seat& seat : roster_) server_.send(seat.call, *ending_);
   }
 
+  bool have_all_ended() const {
+    return std::ranges::all_of(roster_, [](const Seat& seat) { return seat.end.has_value(); });
+  }
+
   bool is_over(Clock::time_point now) const {
-    if (config_.launched) {
-      return std::ranges::all_of(roster_, [](const Seat& seat) { return seat.end.has_value(); });
-    }
+    if (muster_.has_started()) return muster_.is_over(now);
+    if (config_.launched) return have_all_ended();
     if (!ending_ && !roster_[0].released) return false;
     // A rank hangs up once it has the last word, which closing the server could take from it.
     for (int rank = 0; rank < config_.world_size; ++rank) {
@@ -361,8 +455,8 @@ class Coordinator::State {
   const Callbacks callbacks_;
   Roster roster_;
   std::unordered_map<CallId, int> rank_of_;
-  RpcServer server_;
-  Descriptor beacon_;
+  std::set<int> absent_;  // The ranks that have yet to join.
+  const Secret salt_ = random_secret();
 
   std::optional<Fault> fault_;
   std::optional<wire::Notice> ending_;
@@ -380,6 +474,11 @@ class Coordinator::State {
   std::vector<std::function<void()>> tasks_;
   std::optional<Verdict> verdict_;
   bool over_ = false;
+
+  // The server's gate has a thread that uses this and the tasks, so it comes after them.
+  std::set<std::string> refused_;
+  RpcServer server_;
+  Muster muster_;
   std::thread thread_;
 };
 
@@ -409,15 +508,18 @@ std::optional<Verdict> Coordinator::verdict() const { return state_->verdict(); 
 std::string job_status(const JobAddress& job) {
   std::optional<std::string> table;
   bool ended = false;
-  RpcClient client(resolve(job.host), job.port, /*patient=*/false, [&](const wire::Notice* notice) {
+  const auto hear = [&](const wire::Notice* notice) {
     if (notice != nullptr && notice->has_status()) table = notice->status();
     ended = true;
-  });
+  };
+  RpcClient client({.host = job.host, .port = job.port, .is_observer = true}, hear,
+                   [](const Connection&) {});
   wire::Request request;
   request.set_ask_status(true);
   client.send(request);
   const Clock::time_point deadline = Clock::now() + kLinger;
   while (!ended && Clock::now() < deadline) client.poll(kBlockingSlice);
+  if (client.was_refused()) fail("{}", client.failure());
   if (!table) fail("no job answers at port {} on {}", job.port, job.host);
   return *table;
 }

@@ -17,32 +17,45 @@ struct ProcessEnd {
   int code() const { return signal != 0 ? 128 + signal : status; }
 };
 
-/// The one place that knows every rank of a job. It passes on their addresses, listens to their
-/// heartbeats, and decides whether and why the job has failed. It runs on a thread of its own, in
-/// the launcher or else in rank 0.
-class Coordinator {
+/// Whom a launcher tells of its processes, and from whom it learns how the job has ended.
+class Overseer {
  public:
-  /// Both are optional, and are called on the coordinator's thread.
+  /// They are called on the overseer's own thread.
   struct Callbacks {
     std::function<void(const std::string&)> on_warning;
     std::function<void(const Verdict&)> on_verdict;
   };
 
-  /// Listens at the config's master address; port 0 picks a free one. Throws if it cannot.
-  explicit Coordinator(const JobConfig& config, Callbacks callbacks = {});
-  ~Coordinator();
-
-  int port() const;
+  virtual ~Overseer() = default;
 
   // What only a launcher can see.
-  void process_started(int rank, int pid);
-  void process_stopped(int rank, bool stopped);
-  void process_ended(int rank, ProcessEnd end);
+  virtual void process_started(int rank, int pid) = 0;
+  virtual void process_stopped(int rank, bool stopped) = 0;
+  virtual void process_ended(int rank, ProcessEnd end) = 0;
 
   /// Waits a moment for every rank to be gone or to have been told the verdict, and says whether
   /// that is so.
-  bool await_end();
-  std::optional<Verdict> verdict() const;
+  virtual bool await_end() = 0;
+  virtual std::optional<Verdict> verdict() const = 0;
+};
+
+/// The one place that knows every rank of a job. It passes on their addresses, listens to their
+/// heartbeats, and decides whether and why the job has failed. It runs on a thread of its own, in
+/// the launcher of node 0 or else in rank 0.
+class Coordinator : public Overseer {
+ public:
+  /// Listens at the config's master address; port 0 picks a free one. Throws if it cannot. Both
+  /// callbacks are optional.
+  explicit Coordinator(const JobConfig& config, Callbacks callbacks = {});
+  ~Coordinator() override;
+
+  int port() const;
+
+  void process_started(int rank, int pid) override;
+  void process_stopped(int rank, bool stopped) override;
+  void process_ended(int rank, ProcessEnd end) override;
+  bool await_end() override;
+  std::optional<Verdict> verdict() const override;
 
  private:
   class State;

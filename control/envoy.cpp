@@ -7,6 +7,8 @@
 #include <thread>
 #include <unordered_map>
 
+#include "control/network.h"
+#include "control/prose.h"
 #include "control/report.h"
 #include "control/timing.h"
 #include "core/error.h"
@@ -21,19 +23,11 @@ class Envoy::State {
         logbook_(logbook),
         embedder_(std::move(embedder)),
         dismissed_(dismissed),
-        client_(std::make_unique<RpcClient>(resolve(config.master_address), config.master_port,
-                                            /*patient=*/!config.launched,
-                                            [this](const wire::Notice* notice) { hear(notice); })) {
-    wire::Request request;
-    wire::Hello& hello = *request.mutable_hello();
-    hello.set_rank(config.rank);
-    hello.set_world_size(config.world_size);
-    hello.set_host(host_name());
-    hello.set_pid(getpid());
-    hello.set_heartbeat_seconds(config.heartbeat_seconds);
-    hello.set_timeout_seconds(config.timeout_seconds);
-    hello.set_warning_seconds(config.warning_seconds);
-    client_->send(std::move(request));
+        destination_(Destination::of(config, config.launched ? Destination::Patience::kNone
+                                                             : Destination::Patience::kForServer)),
+        client_(std::make_unique<RpcClient>(
+            destination_, [this](const wire::Notice* notice) { hear(notice); },
+            [this](const Connection& connection) { introduce(connection); })) {
     thread_ = std::thread([this] { serve(); });
   }
 
@@ -53,6 +47,11 @@ class Envoy::State {
     request.set_ask_address_of(peer);
     send(std::move(request));
     return std::nullopt;
+  }
+
+  std::optional<Secret> data_key(Clock::duration limit) { return awaited(data_key_, limit); }
+  std::optional<Surroundings> surroundings(Clock::duration limit) {
+    return awaited(surroundings_, limit);
   }
 
   void report(const Mismatch& mismatch) {
@@ -118,6 +117,40 @@ class Envoy::State {
   }
 
  private:
+  template <class News>
+  std::optional<News> awaited(const std::optional<News>& news, Clock::duration limit) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, limit, [&] { return news || dismissed_; });
+    return news;
+  }
+
+  template <class News>
+  void learn(std::optional<News>& news, News value) {
+    const std::lock_guard lock(mutex_);
+    news = std::move(value);
+    changed_.notify_all();
+  }
+
+  void introduce(const Connection& connection) {
+    token_ = connection.token;
+    own_address_ = connection.near_address;
+    wire::Request request;
+    wire::Hello& hello = *request.mutable_hello();
+    hello.set_rank(config_.rank);
+    hello.set_world_size(config_.world_size);
+    hello.set_host(host_name());
+    hello.set_pid(getpid());
+    hello.set_heartbeat_seconds(config_.heartbeat_seconds);
+    hello.set_timeout_seconds(config_.timeout_seconds);
+    hello.set_warning_seconds(config_.warning_seconds);
+    hello.set_version(version());
+    hello.set_job_name(config_.job_name);
+    if (config_.node_count != 1) hello.set_machine(machine_identity() + " " + config_.node_name);
+    hello.set_own_address(connection.near_address);
+    hello.set_master_address(connection.far_address);
+    client_->send(std::move(request));
+  }
+
   void serve() {
     const auto period = pulse_period(config_.heartbeat_seconds);
     Clock::time_point last_turn = Clock::now(), next_pulse = last_turn + period;
@@ -150,15 +183,13 @@ class Envoy::State {
   void watch_coordinator(const wire::Pulse& pulse, Clock::time_point now) {
     if (heard_at_) {
       if (!config_.launched && seconds_between(*heard_at_, now) > config_.heartbeat_seconds) {
-        give_up(text("rank 0 was lost: it has been silent for {:g} s (PLAIT_HEARTBEAT_SECONDS)",
-                     config_.heartbeat_seconds));
+        lose_rank_0(silence_for(config_.heartbeat_seconds));
       }
       return;
     }
     const double waited = pulse.wait().seconds();
-    const std::string absence =
-        text("rank {} has waited {:.0f} s for rank 0 to open port {} on {}", config_.rank, waited,
-             config_.master_port, config_.master_address);
+    const std::string absence = text("rank {} has waited {:.0f} s for rank 0 to open {}",
+                                     config_.rank, waited, destination_);
     if (waited > config_.timeout_seconds) {
       return give_up(absence + ", which is the limit (PLAIT_TIMEOUT_SECONDS)");
     }
@@ -186,27 +217,50 @@ class Envoy::State {
 
   void hear(const wire::Notice* notice) {
     if (dismissed_) return;
-    if (notice == nullptr) {
-      if (config_.launched) return give_up("the launcher has gone");
-      return give_up(heard_at_ ? "rank 0 was lost: its process ended without leaving the job"
-                               : text("what listens at port {} on {} is not a plait job",
-                                      config_.master_port, config_.master_address));
-    }
+    if (notice == nullptr) return explain_hang_up();
     heard_at_ = Clock::now();
     if (notice->has_address()) {
       const std::lock_guard lock(mutex_);
       addresses_[notice->address().rank()] = notice->address().address();
+    } else if (notice->has_welcome()) {
+      learn(data_key_, sign(token_, {"data", notice->welcome()}));
+    } else if (notice->has_machines()) {
+      const wire::Machines& machines = notice->machines();
+      // The coordinator's own machine may know its name as a loopback address.
+      const bool is_inner = is_loopback(own_address_) && !machines.outer_address().empty();
+      learn(surroundings_, {{machines.of_ranks().begin(), machines.of_ranks().end()},
+                            is_inner ? machines.outer_address() : own_address_});
     } else if (notice->has_inquiry()) {
       answer(notice->inquiry());
     } else if (notice->has_released()) {
       dismiss(std::nullopt);
     } else if (notice->has_verdict()) {
-      const wire::Verdict& words = notice->verdict();
-      const Verdict verdict{static_cast<Verdict::Kind>(words.kind()), words.report(),
-                            words.status(), words.exception()};
-      teller_ = words.teller();
+      const Verdict verdict = verdict_in(notice->verdict());
+      teller_ = notice->verdict().teller();
       teller_ == config_.rank ? tell(verdict) : dismiss(verdict);
     }
+  }
+
+  void explain_hang_up() {
+    const std::string& failure = client_->failure();
+    if (!failure.empty() &&
+        (client_->was_refused() || !config_.launched || config_.node_count > 1)) {
+      tell({Verdict::Kind::kPeerFailure,
+            text("plait: rank {} cannot join: {}", config_.rank, failure)});
+    } else if (!config_.launched) {
+      lose_rank_0("its process ended without leaving the job");
+    } else if (config_.node_count == 1) {
+      give_up("the launcher has gone");
+    } else {
+      // This rank's own launcher says so, once for all its ranks.
+      dismiss(Verdict{Verdict::Kind::kPeerFailure, "plait: node 0 was lost"});
+    }
+  }
+
+  void lose_rank_0(const std::string& how) {
+    const std::string where =
+        config_.node_count == 1 ? "" : "; it ran on " + config_.master_address;
+    give_up(text("rank 0 was lost: {}{}", how, where));
   }
 
   void answer(const wire::Inquiry& inquiry) {
@@ -259,10 +313,12 @@ class Envoy::State {
   const Logbook& logbook_;
   const Embedder embedder_;
   std::atomic<bool>& dismissed_;
+  const Destination destination_;
 
   // The envoy's thread alone uses these until it has ended.
   std::optional<Clock::time_point> heard_at_;
   std::future<Whereabouts> location_;
+  std::string token_, own_address_;
   int warnings_ = 0;
   int teller_ = -1;
 
@@ -271,6 +327,8 @@ class Envoy::State {
   std::unique_ptr<RpcClient> client_;
   std::vector<wire::Request> outbox_;
   std::unordered_map<int, std::optional<std::string>> addresses_;
+  std::optional<Secret> data_key_;
+  std::optional<Surroundings> surroundings_;
   Parting parting_;
   std::optional<Clock::time_point> parted_at_;
   std::optional<Verdict> verdict_;
@@ -290,6 +348,10 @@ void Envoy::publish(const std::string& address) {
 }
 
 std::optional<std::string> Envoy::address_of(int peer) { return state_->address_of(peer); }
+std::optional<Secret> Envoy::data_key(Clock::duration limit) { return state_->data_key(limit); }
+std::optional<Surroundings> Envoy::surroundings(Clock::duration limit) {
+  return state_->surroundings(limit);
+}
 void Envoy::report(const Mismatch& mismatch) { state_->report(mismatch); }
 void Envoy::part(const Parting& parting) { state_->part(parting); }
 void Envoy::await_dismissal() { state_->await_dismissal(); }

@@ -6,8 +6,15 @@
 
 #include "control/job.h"
 #include "control/logbook.h"
+#include "control/secret.h"
 
 namespace plait {
+
+/// What a rank of a job on several machines learns when all have joined.
+struct Surroundings {
+  std::vector<int> machines;  ///< Empty if the config has the `node_sizes`.
+  std::string own_address;    ///< At which the other machines can reach this one.
+};
 
 /// The thread that speaks for a rank to the coordinator. It needs nothing from the rank's own
 /// threads, so a rank that computes for an hour, even under Python's GIL, is still alive.
@@ -18,6 +25,9 @@ class Envoy {
 
   void publish(const std::string& address);
   std::optional<std::string> address_of(int peer);
+  /// Each waits up to `limit` for the coordinator to tell it.
+  std::optional<Secret> data_key(Clock::duration limit);
+  std::optional<Surroundings> surroundings(Clock::duration limit);
   void report(const Mismatch& mismatch);
   void part(const Parting& parting);
 

@@ -3,39 +3,20 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
-#include <cstdlib>
-#include <optional>
+#include <numeric>
 
-#include "core/error.h"
+#include "control/network.h"
+#include "control/prose.h"
+#include "control/starters.h"
+#include "control/token.h"
+#include "control/variables.h"
 
 namespace plait {
 namespace {
 
-constexpr int kMaxWorldSize = 1 << 20;
+double seconds(const char* name, double fallback) { return number_in(name, fallback, 0.1, 1e9); }
 
-/// An empty variable counts as unset.
-std::optional<std::string> variable(const char* name) {
-  const char* value = std::getenv(name);
-  if (value == nullptr || *value == '\0') return std::nullopt;
-  return value;
-}
-
-template <class Number>
-Number number(const char* name, Number fallback, Number lowest, Number highest) {
-  const std::optional<std::string> value = variable(name);
-  if (!value) return fallback;
-  Number parsed{};
-  const char* last = value->data() + value->size();
-  const auto [end, error] = std::from_chars(value->data(), last, parsed);
-  if (error != std::errc() || end != last || !(parsed >= lowest && parsed <= highest)) {
-    fail<ValueError>("{} is \"{}\", but must be {} from {} to {}", name, *value,
-                     std::is_integral_v<Number> ? "an integer" : "a number", lowest, highest);
-  }
-  return parsed;
-}
-
-double seconds(const char* name, double fallback) { return number(name, fallback, 0.1, 1e9); }
+int port_in(const char* name) { return number_in(name, 0, 1, 65535); }
 
 bool is_on(const char* name) {
   std::string value = variable(name).value_or("0");
@@ -58,24 +39,78 @@ std::string seat_of(const JobConfig& config) {
   return text("rank {} at port {} is process ", config.rank, config.master_port);
 }
 
-}  // namespace
-
-JobConfig JobConfig::from_environment() {
-  JobConfig config;
-  config.world_size = number("WORLD_SIZE", 1, 1, kMaxWorldSize);
+void read_rank(JobConfig& config) {
+  config.world_size = number_in("WORLD_SIZE", 1, 1, kMaxWorldSize);
   if (config.world_size > 1) {
     if (!variable("RANK")) {
       fail<ValueError>("WORLD_SIZE is {} but RANK is not set; start the job with `plait launch`",
                        config.world_size);
     }
-    config.rank = number("RANK", 0, 0, config.world_size - 1);
-    config.local_rank = number("LOCAL_RANK", config.rank, 0, config.world_size - 1);
+    config.rank = number_in("RANK", 0, 0, config.world_size - 1);
+    config.local_rank = number_in("LOCAL_RANK", config.rank, 0, config.world_size - 1);
+  } else if (!config.launched) {
+    return;
   }
+  config.master_address = variable("MASTER_ADDR").value_or(config.master_address);
+  config.master_port = port_in("MASTER_PORT");
+}
+
+void read_launched(JobConfig& config) {
+  read_rank(config);
+  config.job_name = variable(kAttemptVariable).value_or("");
+  for (const std::string& size : split(variable(kNodeSizesVariable).value_or(""), ',')) {
+    config.node_sizes.push_back(parse_number(kNodeSizesVariable, size, 1, config.world_size));
+  }
+  if (config.node_sizes.empty()) return;
+  if (std::accumulate(config.node_sizes.begin(), config.node_sizes.end(), int64_t{0}) !=
+      config.world_size) {
+    fail<ValueError>("WORLD_SIZE is {}, which is not what the launcher set", config.world_size);
+  }
+  config.node_count = static_cast<int>(config.node_sizes.size());
+  config.node_name = std::to_string(config.rank - config.local_rank);
+}
+
+void read_started_by_hand(JobConfig& config) {
+  read_rank(config);
+  const bool are_all_here = variable("LOCAL_WORLD_SIZE") == variable("WORLD_SIZE");
+  if (!are_all_here && !names_loopback(config.master_address)) config.node_count = 0;
+}
+
+void take_posting(const Posting& posting, JobConfig& config) {
+  if (posting.world_size == 1) return;
+  config.rank = posting.rank;
+  config.world_size = posting.world_size;
+  config.local_rank = posting.local_rank;
+  config.node_count = posting.node_count;
+  config.node_name = posting.node_name;
+  config.job_name = posting.job_name;
+  config.master_address = variable("MASTER_ADDR").value_or(posting.master_address);
+  config.master_port = port_in("PLAIT_MASTER_PORT");
+  if (config.master_port == 0 && !posting.holds_master_port) {
+    config.master_port = port_in("MASTER_PORT");
+  }
+  if (config.master_port == 0 && config.node_count != 1 && !config.job_name.empty()) {
+    config.master_port = port_for(config.job_name);
+  }
+}
+
+}  // namespace
+
+JobConfig JobConfig::from_environment() {
+  JobConfig config;
   config.launched = variable(kLauncherVariable) && variable("WORLD_SIZE");
-  if (config.world_size > 1 || config.launched) {
-    config.master_address = variable("MASTER_ADDR").value_or(config.master_address);
-    config.master_port = number("MASTER_PORT", 0, 1, 65535);
+  if (config.launched) {
+    read_launched(config);
+  } else if (const std::optional<Posting> posting = find_posting()) {
+    take_posting(*posting, config);
+  } else {
+    read_started_by_hand(config);
   }
+  if (config.node_count == 1 && !names_loopback(config.master_address)) {
+    config.master_address = JobConfig{}.master_address;
+  }
+  config.interface = variable("PLAIT_INTERFACE").value_or("");
+  config.token = token_in_environment();
   config.transport = transport_kind();
   config.timeout_seconds = seconds("PLAIT_TIMEOUT_SECONDS", config.timeout_seconds);
   config.heartbeat_seconds = seconds("PLAIT_HEARTBEAT_SECONDS", config.heartbeat_seconds);

@@ -5,15 +5,34 @@
 #include "control/coordinator.h"
 #include "control/envoy.h"
 #include "control/log.h"
+#include "control/network.h"
+#include "control/rpc.h"
+#include "control/timing.h"
 #include "core/error.h"
 
 namespace plait {
+namespace {
+
+/// Waits until `ask` gives what the coordinator has to tell.
+template <class News>
+News await_news(Member& member, const std::function<std::optional<News>()>& ask) {
+  static const TransferLabel kMeeting{kRendezvous, "join"};
+  const Awaited coordinator{.peer = 0};
+  std::optional<News> news;
+  while (!news) member.wait(kMeeting, {&coordinator, 1}, [&] { news = ask(); });
+  member.record_progress();
+  return std::move(*news);
+}
+
+}  // namespace
 
 struct Member::State {
   State(JobConfig config, BlockingHook blocked)
       : config(std::move(config)), blocked(std::move(blocked)) {}
 
   bool is_alone() const { return config.world_size == 1 && !config.launched; }
+
+  bool has_meeting_place() const { return config.master_port != 0 || !config.job_name.empty(); }
 
   void throw_if_failed() const {
     if (!joined.load(std::memory_order_acquire) || !envoy->is_dismissed()) return;
@@ -73,7 +92,10 @@ void Member::join() {
   if (state.joined.load(std::memory_order_acquire) || state.is_alone() || state.left) return;
   const std::lock_guard lock(state.joining);
   if (state.joined) return;
-  if (state.config.master_port == 0) {
+  if (state.config.master_address.empty()) {
+    fail("the ranks are on several machines, so set MASTER_ADDR to the one that has rank 0");
+  }
+  if (!state.has_meeting_place()) {
     fail("WORLD_SIZE is {} but MASTER_PORT is not set; start the job with `plait launch`",
          state.config.world_size);
   }
@@ -93,7 +115,7 @@ std::optional<Verdict> Member::leave(const Parting& parting) {
   if (is_bystander()) return std::nullopt;
   // A launcher sees a rank finish for itself; without one, the others have to be told.
   const bool has_news = parting.kind != Parting::Kind::kFinished || !state.config.launched;
-  if (has_news && state.config.master_port != 0) join();
+  if (has_news && state.has_meeting_place()) join();
   const bool had_left = state.left.exchange(true);
   if (!state.joined) return std::nullopt;
   if (had_left) return state.envoy->verdict();
@@ -124,23 +146,44 @@ void Member::record(const OpRecord& record) {
 }
 
 const std::vector<int>& Member::machines() {
-  const std::lock_guard lock(state_->joining);
-  std::vector<int>& machines = state_->machines;
-  if (!machines.empty()) return machines;
+  State& state = *state_;
+  if (const std::lock_guard lock(state.joining); !state.machines.empty()) return state.machines;
+  std::vector<int> machines;
   for (int node = 0; node < std::ssize(config().node_sizes); ++node) {
     machines.insert(machines.end(), config().node_sizes[node], node);
   }
+  if (machines.empty() && config().node_count != 1 && config().world_size > 1) {
+    machines = await_news<Surroundings>(*this, [&] {
+                 return state.envoy->surroundings(kBlockingSlice);
+               }).machines;
+  }
   machines.resize(config().world_size);
-  return machines;
+  const std::lock_guard lock(state.joining);
+  if (state.machines.empty()) state.machines = std::move(machines);
+  return state.machines;
 }
 
 int Member::machine_count() {
   return config().node_count > 0 ? config().node_count : std::ranges::max(machines()) + 1;
 }
 
-std::string Member::data_address() { return resolve(config().master_address); }
+std::string Member::data_address() {
+  const std::string& master = config().master_address;
+  if (machine_count() == 1) return is_ipv6(master) && names_loopback(master) ? "::1" : "127.0.0.1";
+  const std::string own = await_news<Surroundings>(*this, [&] {
+                            return state_->envoy->surroundings(kBlockingSlice);
+                          }).own_address;
+  return config().interface.empty() ? own : interface_address(config().interface, own);
+}
 
-Secret Member::data_key() { return sign(config().token, {"data"}); }
+Secret Member::data_key() {
+  State& state = *state_;
+  join();
+  if (!state.joined) fail("rank {} is in no job that has data ports", config().rank);
+  // It is asked for in the middle of a transfer, whose own wait must stay on record if it can.
+  if (const std::optional<Secret> key = state.envoy->data_key({})) return *key;
+  return await_news<Secret>(*this, [&] { return state.envoy->data_key(kBlockingSlice); });
+}
 
 void Member::require_job() {
   join();

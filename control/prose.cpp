@@ -5,22 +5,33 @@
 #include "core/error.h"
 
 namespace plait {
+namespace {
 
-std::string name_ranks(std::vector<int> ranks) {
+std::string name_numbered(const std::string& noun, std::vector<int> numbers) {
   constexpr int kMostRuns = 8;
-  std::ranges::sort(ranks);
-  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
-  std::string names = ranks.size() == 1 ? "rank " : "ranks ";
-  for (int first = 0, runs = 0; first < std::ssize(ranks); ++runs) {
-    if (runs == kMostRuns) return names + text(" and {} more", ranks.size() - first);
+  std::ranges::sort(numbers);
+  numbers.erase(std::unique(numbers.begin(), numbers.end()), numbers.end());
+  std::string names = noun + (numbers.size() == 1 ? " " : "s ");
+  for (int first = 0, runs = 0; first < std::ssize(numbers); ++runs) {
+    if (runs == kMostRuns) return names + text(" and {} more", numbers.size() - first);
     int last = first;
-    while (last + 1 < std::ssize(ranks) && ranks[last + 1] == ranks[last] + 1) ++last;
+    while (last + 1 < std::ssize(numbers) && numbers[last + 1] == numbers[last] + 1) ++last;
     if (last == first + 1) last = first;
-    names += text("{}{}", first > 0 ? ", " : "", ranks[first]);
-    if (last > first) names += text("-{}", ranks[last]);
+    names += text("{}{}", first > 0 ? ", " : "", numbers[first]);
+    if (last > first) names += text("-{}", numbers[last]);
     first = last + 1;
   }
   return names;
+}
+
+}  // namespace
+
+std::string name_ranks(std::vector<int> ranks) { return name_numbered("rank", std::move(ranks)); }
+
+std::string name_nodes(std::vector<int> nodes) { return name_numbered("node", std::move(nodes)); }
+
+std::string silence_for(double heartbeat_seconds) {
+  return text("it has been silent for {:g} s (PLAIT_HEARTBEAT_SECONDS)", heartbeat_seconds);
 }
 
 std::string with_article(const std::string& noun) {
@@ -45,21 +56,31 @@ Lines tabulate(const std::vector<Row>& rows, const std::string& indent) {
   return lines;
 }
 
-Lines split_lines(const std::string& text) {
-  Lines lines;
-  for (size_t first = 0; first < text.size();) {
-    const size_t end = std::min(text.find('\n', first), text.size());
-    lines.push_back(text.substr(first, end - first));
-    first = end + 1;
-  }
-  return lines;
+std::string trimmed(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return std::string(text.substr(0, text.find_last_not_of(kSpace) + 1));
 }
 
-std::string join_lines(const Lines& lines) {
+Lines split(const std::string& text, char separator) {
+  Lines parts;
+  for (size_t first = 0; first < text.size();) {
+    const size_t end = std::min(text.find(separator, first), text.size());
+    parts.push_back(text.substr(first, end - first));
+    first = end + 1;
+  }
+  return parts;
+}
+
+std::string join(const Lines& parts, std::string_view separator) {
   std::string joined;
-  for (size_t i = 0; i < lines.size(); ++i) joined += (i > 0 ? "\n" : "") + lines[i];
+  for (size_t i = 0; i < parts.size(); ++i) joined.append(i > 0 ? separator : "").append(parts[i]);
   return joined;
 }
+
+Lines split_lines(const std::string& text) { return split(text, '\n'); }
+
+std::string join_lines(const Lines& lines) { return join(lines, "\n"); }
 
 Lines shortened(Lines lines, int limit, int head) {
   if (std::ssize(lines) <= limit) return lines;

@@ -197,6 +197,23 @@ Draft draft_loss(int rank, const std::string& cause, const Roster& roster) {
   return draft;
 }
 
+Draft draft_lost_node(const Fault& fault, const Roster& roster) {
+  Draft draft{.cause = fault.cause, .covered = fault.ranks};
+  const std::string& line = roster[fault.ranks.front()].pulse.last_line();
+  draft.rows = {{row_title(fault.ranks), line.empty() ? "lost" : "lost, last seen at " + line}};
+  return draft;
+}
+
+Draft draft_broken_link(const Fault& fault, const Roster& roster) {
+  const wire::Hello &near = roster[fault.rank].hello, &far = roster[fault.other].hello;
+  const auto title = [&](const wire::Hello& hello) {
+    return text("rank {}{}", hello.rank(),
+                near.machine() == far.machine() ? "" : " on " + hello.host());
+  };
+  return {.cause = text("{} has lost its connection to {}", title(near), title(far)),
+          .traced_rank = fault.rank};
+}
+
 Draft draft_left_early(const Fault& fault, const Roster& roster) {
   const Seat& other = roster[fault.other];
   const std::vector<int> awaited = other.is_waiting() ? awaited_by(other) : std::vector<int>{};
@@ -251,8 +268,9 @@ Draft draft_for(const Fault& fault, const Roster& roster) {
       return {.cause = text("deadlock: {} wait for each other", name_ranks(fault.ranks)),
               .traced_rank = fault.rank};
     case Fault::Kind::kBrokenLink:
-      return {.cause = text("rank {} has lost its connection to rank {}", fault.rank, fault.other),
-              .traced_rank = fault.rank};
+      return draft_broken_link(fault, roster);
+    case Fault::Kind::kNodeLost:
+      return draft_lost_node(fault, roster);
     case Fault::Kind::kTimeout:
       break;
   }

@@ -58,6 +58,7 @@ struct Fault {
     kLeftEarly,     ///< `other` waits for it, or sent it a message that it never took.
     kDeadlock,      ///< The `ranks` wait for each other.
     kBrokenLink,    ///< It cannot reach `other`, which is alive.
+    kNodeLost,      ///< The launcher of the `ranks` has gone or is silent; see the `cause`.
     kTimeout,       ///< It has waited too long.
   };
   Kind kind;
@@ -65,6 +66,7 @@ struct Fault {
   int other = 0;
   std::vector<int> ranks;
   wire::Mismatch mismatch;
+  std::string cause;
 };
 
 }  // namespace plait

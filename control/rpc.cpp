@@ -1,17 +1,17 @@
 #include "control/rpc.h"
 
-#include <arpa/inet.h>
 #include <grpcpp/alarm.h>
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
-#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/create_channel_posix.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <grpcpp/server_posix.h>
 
 #include <deque>
 #include <map>
 #include <mutex>
 
+#include "control/gate.h"
+#include "control/timing.h"
 #include "control/wire.grpc.pb.h"
 #include "core/error.h"
 
@@ -111,33 +111,14 @@ class Duplex {
   };
 };
 
-bool is_ipv6(const std::string& address) { return address.find(':') != std::string::npos; }
-
-std::string with_port(const std::string& address, int port) {
-  return is_ipv6(address) ? text("[{}]:{}", address, port) : text("{}:{}", address, port);
-}
-
-/// gRPC would only log why it cannot listen, and at length.
-void require_free(const std::string& address, int port) {
-  sockaddr_in four{.sin_family = AF_INET, .sin_port = htons(port)};
-  sockaddr_in6 six{.sin6_family = AF_INET6, .sin6_port = htons(port)};
-  inet_pton(AF_INET, address.c_str(), &four.sin_addr);
-  inet_pton(AF_INET6, address.c_str(), &six.sin6_addr);
-  const std::string action = "listen on " + with_port(address, port);
-  const Descriptor probe(checked(
-      socket(is_ipv6(address) ? AF_INET6 : AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), action));
-  const int on = 1;
-  setsockopt(probe.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-  const int result = is_ipv6(address)
-                         ? bind(probe.get(), reinterpret_cast<sockaddr*>(&six), sizeof six)
-                         : bind(probe.get(), reinterpret_cast<sockaddr*>(&four), sizeof four);
-  if (result < 0 && errno == EADDRINUSE) {
-    fail("port {} on {} is already in use; choose another master port", port, address);
-  }
-  checked(result, action);
-}
-
 }  // namespace
+
+const char* version() { return PLAIT_VERSION; }
+
+Verdict verdict_in(const wire::Verdict& words) {
+  return {static_cast<Verdict::Kind>(words.kind()), words.report(), words.status(),
+          words.exception()};
+}
 
 struct RpcServer::State {
   struct Call {
@@ -165,7 +146,7 @@ struct RpcServer::State {
   std::map<CallId, std::unique_ptr<Call>> calls;
   std::vector<CallId> ended;
   CallId newest = 0;
-  int port = 0;
+  std::optional<Gate> gate;
   Completion accepted = [this](bool ok) {
     if (!ok) return;
     calls[newest]->duplex.open(calls[newest]->stream);
@@ -173,28 +154,31 @@ struct RpcServer::State {
   };
 };
 
-RpcServer::RpcServer(const std::string& numeric_address, int port, Handler handler)
+RpcServer::RpcServer(const JobConfig& config, Handler handler,
+                     std::function<void(const std::string&)> on_wrong_token)
     : state_(std::make_unique<State>()) {
-  require_free(numeric_address, port);
+  state_->gate.emplace(config);
   state_->handler = std::move(handler);
   grpc::ServerBuilder builder;
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Or two jobs could share a port.
-  builder.AddListeningPort(with_port(numeric_address, port), grpc::InsecureServerCredentials(),
-                           &state_->port);
   builder.RegisterService(&state_->service);
   state_->queue = builder.AddCompletionQueue();
   state_->server = builder.BuildAndStart();
-  if (!state_->server) fail("cannot listen on {}", with_port(numeric_address, port));
+  if (!state_->server) fail("cannot start gRPC");
   state_->loop = std::make_unique<EventLoop>(*state_->queue);
   state_->accept_next();
+  const auto admit = [server = state_->server.get()](Descriptor socket) {
+    grpc::AddInsecureChannelFromFd(server, socket.release());
+  };
+  state_->gate->open({admit, std::move(on_wrong_token)});
 }
 
 RpcServer::~RpcServer() {
+  state_->gate.reset();
   state_->server->Shutdown(gpr_inf_past(GPR_CLOCK_MONOTONIC));
   state_->loop->drain();
 }
 
-int RpcServer::port() const { return state_->port; }
+int RpcServer::port() const { return state_->gate->port(); }
 
 void RpcServer::poll(std::chrono::milliseconds limit) {
   state_->loop->poll(limit);
@@ -211,9 +195,31 @@ void RpcServer::send(CallId call, const wire::Notice& notice) {
 }
 
 struct RpcClient::State {
-  explicit State(Handler handler) : handler(std::move(handler)) {}
+  void dial(std::chrono::milliseconds limit) {
+    Connection connection;
+    try {
+      connection = dialer->advance(limit);
+    } catch (const Error& error) {
+      dialer.reset();
+      failure = error.what();
+      was_refused = dynamic_cast<const Unreachable*>(&error) == nullptr;
+      return handler(nullptr);
+    }
+    if (!connection.socket) return;
+    dialer.reset();
+    introduce(connection);
+    for (wire::Request& request : std::exchange(early, {})) duplex.send(std::move(request));
+    stub =
+        wire::Job::NewStub(grpc::CreateInsecureChannelFromFd("job", connection.socket.release()));
+    stream = stub->AsyncAttend(&context, &queue, &started);
+  }
 
+  std::optional<Dialer> dialer;
   Handler handler;
+  std::function<void(const Connection&)> introduce;
+  std::vector<wire::Request> early;
+  std::string failure;
+  bool was_refused = false;
   grpc::CompletionQueue queue;
   EventLoop loop{queue};
   std::unique_ptr<wire::Job::Stub> stub;
@@ -229,22 +235,13 @@ struct RpcClient::State {
   };
 };
 
-RpcClient::RpcClient(const std::string& numeric_address, int port, bool patient, Handler handler)
-    : state_(std::make_unique<State>(std::move(handler))) {
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  // Ranks that are threads of one process still get a connection each.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // Rank 0 may start a moment after the others, and the default is to try again after a second.
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 250);
-  const std::string target =
-      (is_ipv6(numeric_address) ? "ipv6:" : "ipv4:") + with_port(numeric_address, port);
-  state_->stub = wire::Job::NewStub(
-      grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments));
-  state_->context.set_wait_for_ready(patient);
-  state_->stream = state_->stub->AsyncAttend(&state_->context, &state_->queue, &state_->started);
+RpcClient::RpcClient(Destination destination, Handler handler,
+                     std::function<void(const Connection&)> introduce) {
+  Dialer dialer(std::move(destination));
+  state_ = std::make_unique<State>();
+  state_->dialer = std::move(dialer);
+  state_->handler = std::move(handler);
+  state_->introduce = std::move(introduce);
 }
 
 RpcClient::~RpcClient() {
@@ -252,12 +249,22 @@ RpcClient::~RpcClient() {
   state_->loop.drain();
 }
 
-void RpcClient::poll(std::chrono::milliseconds limit) { state_->loop.poll(limit); }
+void RpcClient::poll(std::chrono::milliseconds limit) {
+  // `wake` does not reach the dialer, which therefore works in short turns.
+  state_->dialer ? state_->dial(std::min(limit, kBlockingSlice)) : state_->loop.poll(limit);
+}
 
 void RpcClient::wake() { state_->loop.wake(); }
 
-void RpcClient::send(wire::Request request) { state_->duplex.send(std::move(request)); }
+void RpcClient::send(wire::Request request) {
+  if (state_->dialer) return state_->early.push_back(std::move(request));
+  state_->duplex.send(std::move(request));
+}
 
-bool RpcClient::is_backed_up() const { return state_->duplex.is_backed_up(); }
+bool RpcClient::is_backed_up() const { return state_->dialer || state_->duplex.is_backed_up(); }
+
+const std::string& RpcClient::failure() const { return state_->failure; }
+
+bool RpcClient::was_refused() const { return state_->was_refused; }
 
 }  // namespace plait

@@ -7,14 +7,23 @@
 #include <memory>
 #include <string>
 
-#include "control/system.h"
+#include "control/dialer.h"
 
 namespace plait {
 
 namespace wire {
 class Notice;
 class Request;
+class Verdict;
 }  // namespace wire
+
+/// That of plait. All processes of a job must have the same.
+const char* version();
+
+Verdict verdict_in(const wire::Verdict& words);
+
+/// The kind of wait in which a rank needs all others to have joined.
+inline constexpr const char* kRendezvous = "rendezvous";
 
 /// Names one open call. Zero is none.
 using CallId = uint64_t;
@@ -24,8 +33,9 @@ class RpcServer {
   /// Gets each request, and then null when the call has ended.
   using Handler = std::function<void(CallId, wire::Request*)>;
 
-  /// Port 0 picks a free one. Throws if the port is taken.
-  RpcServer(const std::string& numeric_address, int port, Handler handler);
+  /// It listens as a `Gate` does, on whose thread it calls `on_wrong_token`.
+  RpcServer(const JobConfig& config, Handler handler,
+            std::function<void(const std::string& address)> on_wrong_token);
   ~RpcServer();
 
   int port() const;
@@ -45,8 +55,9 @@ class RpcClient {
   /// Gets each notice, and then null when the call has ended.
   using Handler = std::function<void(const wire::Notice*)>;
 
-  /// A `patient` client keeps trying until the server is there.
-  RpcClient(const std::string& numeric_address, int port, bool patient, Handler handler);
+  /// `poll` connects, and then calls `introduce`. What that sends goes before earlier requests.
+  RpcClient(Destination destination, Handler handler,
+            std::function<void(const Connection&)> introduce);
   ~RpcClient();
 
   void poll(std::chrono::milliseconds limit);
@@ -54,6 +65,10 @@ class RpcClient {
   void send(wire::Request request);
   /// Whether earlier requests are still waiting to go out.
   bool is_backed_up() const;
+  /// Why the call ended before it began, if it did.
+  const std::string& failure() const;
+  /// Whether that was not for want of an answer.
+  bool was_refused() const;
 
  private:
   struct State;

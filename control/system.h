@@ -32,6 +32,8 @@ class Descriptor {
 
   explicit operator bool() const { return number_ >= 0; }
   int get() const { return number_; }
+  /// Leaves it to the caller to close.
+  int release() { return std::exchange(number_, -1); }
 
  private:
   int number_ = -1;

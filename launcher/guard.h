@@ -2,8 +2,11 @@
 
 #include <sys/types.h>
 
+#include <chrono>
 #include <csignal>
 #include <functional>
+#include <optional>
+#include <string>
 
 namespace plait::launcher {
 
@@ -11,10 +14,17 @@ namespace plait::launcher {
 /// started stays as a guard, which passes signals on; `work` runs in its child, in a session of its
 /// own, and is told the guard's id. Whichever outlives the other kills all that is left of the job.
 ///
-/// It returns in both, with the status to exit with. `work` finds `handled_signals` blocked, and
+/// It returns in both, with the status to exit with. `work` finds the signals blocked, and
 /// gets SIGCONT when the guard dies. There must be no other thread yet.
-int run_guarded(const std::function<int(pid_t guard)>& work);
+int run_guarded(const std::function<int(pid_t guard)>& work,
+                std::optional<int> status_if_killed = {});
 
-sigset_t handled_signals();
+/// For `work`: the next signal within `limit`, if there is one. If the guard has died, it kills
+/// what is left of the job and does not return.
+int await_signal(pid_t guard, std::chrono::nanoseconds limit);
+
+bool is_request_to_stop(int signal);
+/// What the launcher says to such a request.
+std::string stopping_words(int signal);
 
 }  // namespace plait::launcher

@@ -9,7 +9,11 @@
 
 #include "control/coordinator.h"
 #include "core/error.h"
+#include "launcher/briefing.h"
+#include "launcher/fleet.h"
 #include "launcher/guard.h"
+#include "launcher/nodes.h"
+#include "launcher/process.h"
 #include "launcher/supervisor.h"
 
 namespace plait::launcher {
@@ -65,27 +69,48 @@ Arguments take_script(const CLI::App& app, Arguments& arguments) {
 
 /// The interpreter of the environment that this command was installed in.
 std::string default_python() {
-  std::error_code ignored;
-  const fs::path beside = fs::read_symlink("/proc/self/exe", ignored).parent_path() / "python";
+  const fs::path beside = fs::path(own_program()).parent_path() / "python";
   return access(beside.c_str(), X_OK) == 0 ? beside.string() : "python3";
 }
 
-int launch(Arguments arguments) {
+void add_node_flags(CLI::App& app, NodeFlags& flags, LaunchOptions& options) {
+  const auto range = [](int lowest, int highest) {
+    return CLI::Range(lowest, highest).description("");
+  };
+  app.add_option("-n,--nproc_per_node", flags.ranks, "Ranks to start on each machine (1)")
+      ->check(range(1, kMostRanksOnNode));
+  app.add_option("--nnodes", flags.node_count, "Machines in the job (1)")
+      ->check(range(1, kMostNodes));
+  app.add_option("--node_rank", flags.node_rank, "This machine's number (0)");
+  app.add_option("--node_sizes", flags.node_sizes,
+                 "Ranks on each machine if they differ, such as 8,4");
+  app.add_option("--hosts", flags.hosts, "Machines to start through ssh, such as a,b");
+  app.add_option("--hostfile", flags.hostfile, "The same, one to a line, each with slots=N or not");
+  app.add_option("--ssh", flags.ssh, "The command that reaches them (ssh)");
+  app.add_option("--env", flags.variables,
+                 "NAME=VALUE for the ranks, or a NAME to pass through ssh")
+      ->allow_extra_args(false);
+  app.add_option("--master_addr", options.master_address, "Where node 0 is (127.0.0.1)");
+  app.add_option("--master_port", options.master_port, "Its port (a free one; 29500 with --nnodes)")
+      ->check(range(0, 65535));
+  app.add_option("--interface", flags.interface, "The network interface for data, such as ib0");
+  app.add_option("--max_restarts", options.max_restarts, "Times to start again after a failure (0)")
+      ->check(range(0, 1'000'000));
+}
+
+/// With a briefing, this is one of the launchers that another has started through ssh.
+int launch(const Arguments& given, const Briefing* briefing = nullptr) {
+  Descriptor orders = briefing != nullptr ? obey(*briefing) : Descriptor();
+  Arguments arguments = given;
   LaunchOptions options;
-  int node_count = 1, node_rank = 0;
+  NodeFlags nodes;
   bool as_module = false, no_python = false, redirect = false, tee = false;
   std::string python = default_python();
 
   CLI::App app("Runs SCRIPT once for each rank, and ends them all if one fails.", "plait launch");
   app.footer("SCRIPT [ARGS] come after the options. Dashes do for underscores.");
   app.get_formatter()->column_width(42);
-  app.add_option("-n,--nproc_per_node", options.ranks, "Ranks to start (1)")
-      ->check(CLI::Range(1, 4096).description(""));
-  app.add_option("--nnodes", node_count, "Machines in the job; only 1 is supported");
-  app.add_option("--node_rank", node_rank, "This machine's number (0)");
-  app.add_option("--master_addr", options.master_address, "Where the ranks meet (127.0.0.1)");
-  app.add_option("--master_port", options.master_port, "Its port (a free one)")
-      ->check(CLI::Range(0, 65535).description(""));
+  add_node_flags(app, nodes, options);
   app.add_flag("-m,--module", as_module, "Run SCRIPT as `python -m` does");
   app.add_flag("--no_python", no_python, "Run SCRIPT as a program of its own");
   app.add_option("--python", python, "The interpreter (the one beside this command)");
@@ -104,12 +129,12 @@ int launch(Arguments arguments) {
   if (as_module && no_python) {
     fail<ValueError>("ValueError: --module runs a Python module, so it excludes --no_python");
   }
-  if (node_count != 1 || node_rank != 0) {
-    fail<ValueError>("a job runs on one machine, so --nnodes must be 1 and --node_rank 0");
-  }
+  FleetOptions fleet = briefing != nullptr ? FleetOptions() : arrange_nodes(nodes, options);
+  if (briefing != nullptr) take_place(*briefing, options);
   for (int rank : options.output.shown_ranks) {
-    if (rank < 0 || rank >= options.ranks) {
-      fail<ValueError>("--show_ranks names rank {}, but the job has {}", rank, options.ranks);
+    if (rank < 0 || rank >= options.world_size()) {
+      fail<ValueError>("--show_ranks names rank {}, but the job has {}", rank,
+                       options.world_size());
     }
   }
   // Or every rank's interpreter would say so.
@@ -121,7 +146,29 @@ int launch(Arguments arguments) {
   if (!no_python) options.command = {python, "-u"};
   if (as_module) options.command.emplace_back("-m");
   options.command.insert(options.command.end(), script.begin(), script.end());
-  return run_guarded([&](pid_t guard) { return supervise(options, guard); });
+  if (!fleet.hosts.empty()) {
+    fleet.arguments = given;
+    return run_guarded([&](pid_t guard) { return run_fleet(fleet, options, guard); });
+  }
+  if (briefing == nullptr)
+    return run_guarded([&](pid_t guard) { return supervise(options, guard); });
+  const auto supervise_for_other = [&](pid_t guard) {
+    follow_orders(std::move(orders), settings_of_ranks().heartbeat_seconds);
+    return supervise(options, guard);
+  };
+  return run_guarded(supervise_for_other, kNodeLostStatus);
+}
+
+/// The output of all machines ends up in one place, so an error says where it is from.
+int launch_as_briefed() {
+  std::string title = host_name();
+  try {
+    const Briefing briefing = Briefing::read_from(STDIN_FILENO);
+    title = text("node {} ({})", briefing.node_rank, title);
+    return launch(briefing.arguments, &briefing);
+  } catch (const Error& error) {
+    fail("{}: {}", title, error.what());
+  }
 }
 
 int status(const Arguments& arguments) {
@@ -160,6 +207,7 @@ int status(const Arguments& arguments) {
 
 int run(const std::string& command, const Arguments& arguments) {
   if (command == "launch") return launch(arguments);
+  if (command == kBriefedCommand) return launch_as_briefed();
   if (command == "status") return status(arguments);
   if (command == "export") export_checkpoint(arguments);
   if (command == "--version") {

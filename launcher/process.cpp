@@ -76,14 +76,11 @@ bool reap() {
 }  // namespace
 
 pid_t spawn(const std::vector<std::string>& command,
-            const std::map<std::string, std::string>& variables, int out, int err) {
+            const std::map<std::string, std::string>& variables, int out, int err, int in) {
   // Other threads are running, so the child may not allocate.
   std::vector<std::string> words = command, entries = environment_with(variables);
   const std::vector<char*> arguments = pointers_to(words), environment = pointers_to(entries);
-  int ends[2];
-  checked(pipe2(ends, O_CLOEXEC), "open a pipe");
-  const Descriptor failure(ends[0]);
-  Descriptor failure_input(ends[1]);
+  auto [failure, failure_input] = open_pipe();
 
   const pid_t parent = getpid();
   const pid_t child = checked(fork(), "start a process");
@@ -92,6 +89,7 @@ pid_t spawn(const std::vector<std::string>& command,
     setsid();
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent) _exit(1);
+    dup2(in, STDIN_FILENO);
     dup2(out, STDOUT_FILENO);
     dup2(err, STDERR_FILENO);
     for (int signal : {SIGINT, SIGTERM, SIGPIPE}) std::signal(signal, SIG_DFL);
@@ -108,6 +106,20 @@ pid_t spawn(const std::vector<std::string>& command,
     fail("cannot run {}: {}", command.front(), std::generic_category().message(error));
   }
   return child;
+}
+
+std::pair<Descriptor, Descriptor> open_pipe() {
+  int ends[2];
+  checked(pipe2(ends, O_CLOEXEC), "open a pipe");
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+std::string own_program() {
+  // The kernel adds this once the file has been replaced, as by an upgrade.
+  constexpr std::string_view kGone = " (deleted)";
+  std::error_code ignored;
+  const std::string path = std::filesystem::read_symlink("/proc/self/exe", ignored);
+  return path.substr(0, path.size() - (path.ends_with(kGone) ? kGone.size() : 0));
 }
 
 void kill_descendants() {

@@ -42,14 +42,15 @@ std::pair<Descriptor, Descriptor> open_ends(bool terminal) {
   return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
-Descriptor open_log(const std::filesystem::path& root, int rank, int stream) {
-  const std::filesystem::path folder = root / text("local_rank_{}", rank);
+Descriptor open_log(const OutputOptions& options, int rank, int stream) {
+  const std::filesystem::path folder =
+      std::filesystem::path(options.log_folder) / text("local_rank_{}", rank);
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (error) fail("cannot make the log folder {}: {}", folder.string(), error.message());
   const std::filesystem::path file = folder / (stream == STDOUT_FILENO ? "stdout" : "stderr");
-  return Descriptor(checked(open(file.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666),
-                            "write " + file.string()));
+  const int mode = O_WRONLY | O_CREAT | O_CLOEXEC | (options.appends ? O_APPEND : O_TRUNC);
+  return Descriptor(checked(open(file.c_str(), mode, 0666), "write " + file.string()));
 }
 
 }  // namespace
@@ -57,7 +58,8 @@ Descriptor open_log(const std::filesystem::path& root, int rank, int stream) {
 Relay::Relay(const OutputOptions& options, int ranks)
     : shares_file_(is_same_file(STDOUT_FILENO, STDERR_FILENO)),
       bell_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "open an eventfd")) {
-  for (int rank = 0; rank < ranks; ++rank) {
+  for (int local_rank = 0; local_rank < ranks; ++local_rank) {
+    const int rank = options.first_rank + local_rank;
     for (int stream : {STDOUT_FILENO, STDERR_FILENO}) {
       Channel& channel = channels_.emplace_back();
       channel.stream = stream;
@@ -65,7 +67,7 @@ Relay::Relay(const OutputOptions& options, int ranks)
                                               std::ranges::count(options.shown_ranks, rank) > 0);
       channel.terminal = channel.shown && isatty(stream) != 0;
       std::tie(channel.output, channel.input) = open_ends(channel.terminal);
-      if (options.to_files) channel.log = open_log(options.log_folder, rank, stream);
+      if (options.to_files) channel.log = open_log(options, local_rank, stream);
       if (options.prefix) channel.source.prefix = text("[rank {}] ", rank);
     }
   }
@@ -78,8 +80,8 @@ Relay::~Relay() {
   thread_.join();
 }
 
-Descriptor Relay::take_input(int rank, int stream) {
-  return std::move(channels_[2 * rank + (stream == STDERR_FILENO ? 1 : 0)].input);
+Descriptor Relay::take_input(int local_rank, int stream) {
+  return std::move(channels_[2 * local_rank + (stream == STDERR_FILENO ? 1 : 0)].input);
 }
 
 void Relay::announce(const std::string& message, int stream) {

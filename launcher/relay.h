@@ -21,7 +21,7 @@ class Relay {
 
   /// Where a rank is to write `stream`, which is STDOUT_FILENO or STDERR_FILENO. It is a terminal
   /// if the launcher's own is, so that progress bars and colours work. Call it once for each.
-  Descriptor take_input(int rank, int stream);
+  Descriptor take_input(int local_rank, int stream);
 
   /// Writes a line of the launcher's own, after all that the ranks have written so far.
   void announce(const std::string& message, int stream);

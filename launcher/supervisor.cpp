@@ -4,11 +4,15 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <cstring>
 
-#include "control/coordinator.h"
 #include "control/log.h"
-#include "core/error.h"
+#include "control/network.h"
+#include "control/node_link.h"
+#include "control/prose.h"
+#include "control/timing.h"
+#include "control/token.h"
+#include "control/variables.h"
+#include "launcher/briefing.h"
 #include "launcher/guard.h"
 #include "launcher/process.h"
 #include "launcher/relay.h"
@@ -22,66 +26,143 @@ using namespace std::chrono_literals;
 /// SIGKILL, in time for the launcher to exit within two seconds.
 constexpr std::chrono::milliseconds kUnwinding{1000}, kTerminating{500};
 
-/// Sets what all ranks share, and reads it back as they will, so that a bad PLAIT_* variable is
-/// refused once for the job.
+void set_number(const char* name, int value, bool replace = true) {
+  setenv(name, std::to_string(value).c_str(), replace ? 1 : 0);
+}
+
+std::string master_of(const LaunchOptions& options) {
+  const std::string& named = options.master_address;
+  if (named.empty()) return JobConfig{}.master_address;
+  if (options.node_count() > 1 || names_loopback(named)) return named;
+  if (std::ranges::none_of(addresses_of(named), is_of_this_machine)) {
+    fail<ValueError>("--master_addr {} is not an address of this machine", named);
+  }
+  return JobConfig{}.master_address;
+}
+
+/// Sets what the ranks of all attempts share, and reads it back as they will.
 JobConfig prepare_environment(const LaunchOptions& options) {
-  const auto set = [](const char* name, int value, bool replace = true) {
-    setenv(name, std::to_string(value).c_str(), replace ? 1 : 0);
-  };
-  for (const char* name : {"MASTER_PORT", kOwnerVariable}) unsetenv(name);
-  setenv("MASTER_ADDR", options.master_address.c_str(), 1);
-  set("WORLD_SIZE", options.ranks);
-  set("LOCAL_WORLD_SIZE", options.ranks);
-  set("RANK", 0);
-  set("LOCAL_RANK", 0);
-  set(kLauncherVariable, getpid());
-  set("OMP_NUM_THREADS", std::max(1, usable_cores() / options.ranks), /*replace=*/false);
+  settings_of_ranks();
+  setenv("MASTER_ADDR", master_of(options).c_str(), 1);
+  set_number("WORLD_SIZE", options.world_size());
+  set_number("LOCAL_WORLD_SIZE", options.ranks());
+  set_number("OMP_NUM_THREADS", std::max(1, usable_cores() / options.ranks()), /*replace=*/false);
+  if (options.node_count() > 1) {
+    Lines sizes;
+    for (const int size : options.node_sizes) sizes.push_back(std::to_string(size));
+    setenv(kNodeSizesVariable, join(sizes, ",").c_str(), 1);
+  } else {
+    setenv(kTokenVariable, fresh_token().c_str(), 1);
+  }
   JobConfig config = JobConfig::from_environment();
+  if (!config.interface.empty()) interface_address(config.interface, "");
   config.master_port = options.master_port;
   return config;
 }
 
+/// How an attempt ended on this machine.
+struct Outcome {
+  int status = 0;
+  bool was_stopped = false;
+  std::optional<Attempt> next;
+};
+
+/// Runs one attempt.
 class Supervisor {
  public:
-  Supervisor(const LaunchOptions& options, const JobConfig& config, pid_t guard)
+  Supervisor(const LaunchOptions& options, JobConfig config, const Attempt& attempt, pid_t guard)
       : options_(options),
         guard_(guard),
-        relay_(options.output, options.ranks),
-        coordinator_(config, {[this](const std::string& warning) { announce(warning); },
-                              [this](const Verdict& verdict) { report(verdict); }}) {}
+        attempt_(attempt),
+        relay_(output_of(options, attempt), options.ranks()) {
+    const Overseer::Callbacks callbacks{[this](const std::string& warning) { announce(warning); },
+                                        [this](const Verdict& verdict) { report(verdict); }};
+    config.job_name = attempt.name;
+    if (options.node_count() == 1) {
+      overseer_ = &coordinator_.emplace(config, callbacks);
+    } else {
+      if (options.node_rank == 0)
+        coordinator_.emplace(config, Overseer::Callbacks{callbacks.on_warning});
+      overseer_ = &link_.emplace(config, options.node_rank, attempt, callbacks, !shows_news());
+    }
+    port_ = coordinator_ ? coordinator_->port() : config.master_port;
+  }
 
   ~Supervisor() { kill_descendants(); }
 
-  int run() {
-    for (int rank = 0; rank < options_.ranks; ++rank) start(rank);
+  Outcome run() {
+    const bool has_begun = await_other_nodes();
+    if (has_begun) run_ranks();
+    const std::optional<Verdict> verdict = overseer_->verdict();
+    Outcome outcome{verdict ? verdict->status : 0};
+    // An abort is the script's own choice, which it would make again.
+    if (has_begun && verdict && verdict->kind != Verdict::Kind::kAbort &&
+        attempt_.restarts < attempt_.max_restarts) {
+      outcome.next = {.restarts = attempt_.restarts + 1, .max_restarts = attempt_.max_restarts};
+      if (shows_news()) {
+        announce(text("plait: restart {} of {}", outcome.next->restarts, attempt_.max_restarts));
+      }
+    }
+    while (!relay_.finish()) {
+      take_signal({});
+      // Whoever sent the signal is not to be kept waiting by a reader that has stalled.
+      if (is_out_of_time()) _exit(128 + stopped_by_);
+    }
+    return stopped_by_ != 0 ? Outcome{128 + stopped_by_, true} : outcome;
+  }
+
+ private:
+  static OutputOptions output_of(const LaunchOptions& options, const Attempt& attempt) {
+    OutputOptions output = options.output;
+    output.appends = attempt.restarts > 0;
+    output.first_rank = options.ranks_before(options.node_rank);
+    return output;
+  }
+
+  bool shows_news() const { return !options_.is_briefed || options_.node_rank == 0; }
+
+  bool is_out_of_time() const {
+    return stopped_by_ != 0 && Clock::now() > *kill_at_ + kTerminating;
+  }
+
+  /// Says whether the attempt begins.
+  bool await_other_nodes() {
+    take_signal({});
+    while (link_ && !link_->attempt() && !link_->verdict() && stopped_by_ == 0) take_signal(10ms);
+    const std::optional<Attempt> agreed = link_ ? link_->attempt() : attempt_;
+    if (agreed) attempt_ = *agreed;
+    return agreed && stopped_by_ == 0;
+  }
+
+  void run_ranks() {
+    for (int local_rank = 0; local_rank < options_.ranks(); ++local_rank) start(local_rank);
     while (!running_.empty()) {
       take_signal(50ms);
       reap();
       if (relay_.is_unread()) stop(SIGPIPE);
       enforce_end();
     }
-    while (!coordinator_.await_end()) take_signal({});
+    while (!overseer_->await_end() && !(link_ && is_out_of_time())) take_signal({});
     kill_descendants();
-    while (!relay_.finish()) {
+    if (!link_ || !coordinator_) return;
+    // The other nodes have yet to hear how it ended.
+    const Clock::time_point deadline = Clock::now() + kLinger;
+    while (!coordinator_->await_end() && !is_out_of_time() && Clock::now() < deadline)
       take_signal({});
-      // Whoever sent the signal is not to be kept waiting by a reader that has stalled.
-      if (stopped_by_ != 0 && Clock::now() > *kill_at_ + kTerminating) _exit(128 + stopped_by_);
-    }
-    if (stopped_by_ != 0) return 128 + stopped_by_;
-    const std::optional<Verdict> verdict = coordinator_.verdict();
-    return verdict ? verdict->status : 0;
   }
 
- private:
-  void start(int rank) {
+  void start(int local_rank) {
+    const int rank = options_.ranks_before(options_.node_rank) + local_rank;
     const pid_t pid = spawn(options_.command,
                             {{"RANK", std::to_string(rank)},
-                             {"LOCAL_RANK", std::to_string(rank)},
-                             {"MASTER_PORT", std::to_string(coordinator_.port())}},
-                            relay_.take_input(rank, STDOUT_FILENO).get(),
-                            relay_.take_input(rank, STDERR_FILENO).get());
+                             {"LOCAL_RANK", std::to_string(local_rank)},
+                             {"MASTER_PORT", std::to_string(port_)},
+                             {"PLAIT_RESTART_COUNT", std::to_string(attempt_.restarts)},
+                             {kAttemptVariable, attempt_.name}},
+                            relay_.take_input(local_rank, STDOUT_FILENO).get(),
+                            relay_.take_input(local_rank, STDERR_FILENO).get());
     running_[pid] = rank;
-    coordinator_.process_started(rank, pid);
+    overseer_->process_started(rank, pid);
     log_event(text("rank {} is process {}", rank, pid));
   }
 
@@ -97,13 +178,8 @@ class Supervisor {
   }
 
   void take_signal(std::chrono::nanoseconds limit) {
-    const timespec time{0, limit.count()};
-    const int signal = sigtimedwait(&signals_, nullptr, &time);
-    if (getppid() != guard_) {
-      kill_descendants();
-      _exit(128 + SIGKILL);
-    }
-    if (signal == SIGINT || signal == SIGTERM || signal == SIGHUP || signal == SIGQUIT) {
+    const int signal = await_signal(guard_, limit);
+    if (is_request_to_stop(signal)) {
       stop(signal);
     } else if (signal == SIGUSR1 || signal == SIGUSR2) {
       for (const auto& [pid, rank] : running_) kill(pid, signal);
@@ -121,12 +197,9 @@ class Supervisor {
       if (signal == SIGINT) kill_at_ = Clock::now();
       return;
     }
-    if (signal == SIGINT) {
-      relay_.mute_errors();  // Each rank would add a KeyboardInterrupt and its traceback.
-      announce("plait: interrupted");
-    } else if (signal != SIGPIPE) {
-      announce(text("plait: ending the job on SIG{}", sigabbrev_np(signal)));
-    }
+    // Each rank would add a KeyboardInterrupt and its traceback.
+    if (signal == SIGINT) relay_.mute_errors();
+    if (signal != SIGPIPE && !options_.is_briefed) announce(stopping_words(signal));
     stopped_by_ = signal;
     signal_ranks(signal == SIGINT ? SIGINT : SIGTERM);
     signal_ranks(SIGCONT);
@@ -137,7 +210,7 @@ class Supervisor {
 
   void enforce_end() {
     const Clock::time_point now = Clock::now();
-    if (!kill_at_ && coordinator_.verdict()) {
+    if (!kill_at_ && overseer_->verdict()) {
       terminate_at_ = now + kUnwinding;
       kill_at_ = *terminate_at_ + kTerminating;
     }
@@ -160,30 +233,51 @@ class Supervisor {
       const auto found = running_.find(pid);
       if (found == running_.end()) continue;  // An orphan that was left to us.
       if (WIFSTOPPED(status) || WIFCONTINUED(status)) {
-        coordinator_.process_stopped(found->second, WIFSTOPPED(status));
+        overseer_->process_stopped(found->second, WIFSTOPPED(status));
         continue;
       }
-      coordinator_.process_ended(found->second, WIFEXITED(status)
-                                                    ? ProcessEnd{.status = WEXITSTATUS(status)}
-                                                    : ProcessEnd{.signal = WTERMSIG(status)});
+      overseer_->process_ended(found->second, WIFEXITED(status)
+                                                  ? ProcessEnd{.status = WEXITSTATUS(status)}
+                                                  : ProcessEnd{.signal = WTERMSIG(status)});
       running_.erase(found);
     }
   }
 
   const LaunchOptions& options_;
   const pid_t guard_;
-  const sigset_t signals_ = handled_signals();
+  Attempt attempt_;
+  int port_ = 0;
   std::map<pid_t, int> running_;
   std::atomic<int> stopped_by_ = 0;
   std::optional<Clock::time_point> terminate_at_, kill_at_;
   Relay relay_;
-  Coordinator coordinator_;
+  std::optional<Coordinator> coordinator_;  // On node 0.
+  std::optional<NodeLink> link_;            // In a job of several nodes.
+  Overseer* overseer_ = nullptr;
 };
 
 }  // namespace
 
+JobConfig settings_of_ranks() {
+  for (const char* name : {"MASTER_PORT", kOwnerVariable, kNodeSizesVariable, kAttemptVariable}) {
+    unsetenv(name);
+  }
+  set_number("WORLD_SIZE", 1);
+  set_number("RANK", 0);
+  set_number("LOCAL_RANK", 0);
+  set_number(kLauncherVariable, getpid());
+  return JobConfig::from_environment();
+}
+
 int supervise(const LaunchOptions& options, pid_t guard) {
-  return Supervisor(options, prepare_environment(options), guard).run();
+  const JobConfig config = prepare_environment(options);
+  Outcome outcome{.next = Attempt{.max_restarts = options.max_restarts}};
+  while (outcome.next) {
+    outcome.next->name = fresh_token().substr(0, 16);
+    outcome = Supervisor(options, config, *outcome.next, guard).run();
+  }
+  if (!options.is_briefed) return outcome.status;
+  return outcome.was_stopped ? kNodeLostStatus : std::min(outcome.status, kNodeLostStatus - 1);
 }
 
 }  // namespace plait::launcher

@@ -4,12 +4,14 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
 
+#include "control/starters.h"
 #include "control/system.h"
 #include "python/binding/binding.h"
 
@@ -80,6 +82,9 @@ void bind_job(nb::module_& module) {
   // Some builds of Python, such as conda's, have no os.memfd_create.
   module.def("memory_file",
              [] { return checked(memfd_create("plait", MFD_CLOEXEC), "make a file"); });
+  module.def("has_posting", [] { return find_posting().value_or(Posting{}).world_size > 1; });
+  module.def("node_count", [] { return default_worker().member().machine_count(); });
+  module.def("machines", [] { return default_worker().member().machines(); });
   module.def("embed_job", &embed);
   module.def("join_job", [] { default_worker().member().join(); });
   module.def("is_bystander", [] { return default_worker().member().is_bystander(); });

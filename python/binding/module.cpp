@@ -58,7 +58,6 @@ void bind_process(nb::module_& module) {
   module.def("rank", [] { return default_worker().rank(); });
   module.def("world_size", [] { return default_worker().config().world_size; });
   module.def("local_rank", [] { return default_worker().config().local_rank; });
-  module.def("node_count", [] { return default_worker().config().node_count; });
   module.def("get_num_threads", kernels::thread_count);
   module.def("set_num_threads", [](int count) {
     if (count < 1) fail("set_num_threads: expected a positive integer, but got {}", count);

@@ -27,6 +27,10 @@ _INTERRUPTED = 130
 
 def install() -> None:
     """Called once, at import. A script that runs alone gets no thread and no hook."""
+    if not _is_starting_launcher() and _C.has_posting():
+        # mpirun and srun have variables of their own, but scripts and libraries read these.
+        place = {"RANK": _C.rank(), "LOCAL_RANK": _C.local_rank(), "WORLD_SIZE": _C.world_size()}
+        os.environ.update({name: str(value) for name, value in place.items()})
     is_rank = _is_in_job() and not _is_starting_launcher() and not _C.is_bystander()
     if is_rank:
         # Its exit handler waits for the rank's children, perhaps for ever. Handlers run last to
@@ -38,8 +42,6 @@ def install() -> None:
     # Programs that this rank starts inherit its RANK. This tells them that the place is taken.
     os.environ["PLAIT_RANK_OWNER"] = _C.embed_job(_locate)
     sys.excepthook = partial(_report_exception, sys.excepthook)
-    if "PLAIT_LAUNCHER_PID" not in os.environ and "MASTER_PORT" in os.environ:
-        _hang_up_in_children(os.environ.get("MASTER_ADDR"), int(os.environ["MASTER_PORT"] or 0))
     # The heartbeat starts now, so that a rank is watched before its first transfer. Deeper under a
     # launcher, this may be a helper that the real rank ran first, so it joins only on need.
     if os.environ.get("PLAIT_LAUNCHER_PID") in (None, str(os.getppid())):
@@ -75,38 +77,6 @@ def _is_reported() -> bool:
 
 def _is_starting_launcher() -> bool:
     return sys.argv[:1] == ["-m"] and "plait.distributed.launch" in sys.orig_argv
-
-
-def _hang_up_in_children(host: str | None, port: int) -> None:
-    """With no launcher, a rank's death shows as the end of its connection to the coordinator.
-
-    A forked child that outlives the rank would hold that open, and rank 0's port as well.
-    """
-    import socket
-
-    try:
-        found = socket.getaddrinfo(host or "127.0.0.1", port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        return  # Joining says what is wrong with the address.
-    coordinator = {(f"{prefix}{each[4][0]}", port) for each in found for prefix in ("", "::ffff:")}
-
-    def is_coordinators(number: int) -> bool:
-        # Without this type, a default timeout would make the parent's sockets non-blocking.
-        link = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=number)
-        try:
-            return link.family in (socket.AF_INET, socket.AF_INET6) and (
-                link.getsockname()[:2] in coordinator or link.getpeername()[:2] in coordinator
-            )
-        finally:
-            link.detach()
-
-    def hang_up() -> None:
-        for number in map(int, os.listdir("/proc/self/fd")):
-            with contextlib.suppress(OSError):
-                if is_coordinators(number):
-                    os.close(number)
-
-    os.register_at_fork(after_in_child=hang_up)
 
 
 def _uncaught_exception() -> BaseException | None:

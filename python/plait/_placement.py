@@ -32,6 +32,13 @@ def _from_ranks(type: object, ranks: Any) -> _Parsed:
     return device_type, mesh.reshape(-1).tolist(), mesh.shape
 
 
+def _rank_at(node: int, device: int) -> int:
+    ranks = [rank for rank, machine in enumerate(_C.machines()) if machine == node]
+    if 0 <= device < len(ranks):
+        return ranks[device]
+    return node * (_C.world_size() // _C.node_count()) + device
+
+
 def _from_device_ids(
     device_type: object,
     device_ids: Mapping[int, int | Iterable[int]],
@@ -41,10 +48,9 @@ def _from_device_ids(
         "placement(device_type, device_ids, hierarchy) is the old form; use placement(type, ranks)",
         stacklevel=3,
     )
-    per_node = _C.world_size() // _C.node_count()
     try:
         ranks = [
-            operator.index(node) * per_node + operator.index(device)
+            _rank_at(operator.index(node), operator.index(device))
             for node, devices in device_ids.items()
             for device in (devices if isinstance(devices, Iterable) else [devices])
         ]

@@ -21,6 +21,7 @@ inline std::optional<Verdict> run_members(JobConfig job,
                                           const std::function<void(const JobConfig&)>& body,
                                           Coordinator::Callbacks callbacks = {}) {
   job.launched = true;
+  job.token = "the token of a test";
   Coordinator coordinator(job, std::move(callbacks));
   job.master_port = coordinator.port();
 

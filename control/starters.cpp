@@ -1,0 +1,158 @@
+#include "control/starters.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <sstream>
+
+#include "control/prose.h"
+#include "control/variables.h"
+#include "core/digest.h"
+
+namespace plait {
+namespace {
+
+std::string words_in(const char* name) { return variable(name).value_or(""); }
+
+std::optional<Posting> read_posting(const char* rank, const char* world, const char* local_rank) {
+  if (!variable(rank) || !variable(world) || !variable(local_rank)) return std::nullopt;
+  Posting posting{.world_size = number_in(world, 1, 1, kMaxWorldSize)};
+  posting.rank = number_in(rank, 0, 0, posting.world_size - 1);
+  posting.local_rank = number_in(local_rank, 0, 0, posting.world_size - 1);
+  return posting;
+}
+
+/// One if all ranks are on this machine, and otherwise unknown.
+int node_count_from(const char* local_size, const Posting& posting) {
+  return number_in(local_size, 0, 0, kMaxWorldSize) == posting.world_size ? 1 : 0;
+}
+
+std::string contents_of(pid_t process, const char* file) {
+  std::ostringstream contents;
+  contents << std::ifstream(text("/proc/{}/{}", process, file)).rdbuf();
+  return contents.str();
+}
+
+/// The word after `flag` in the command of the nearest ancestor that has it.
+std::string argument_of_ancestor(const std::string& flag) {
+  for (pid_t process = getppid(); process > 0;) {
+    const Lines words = split(contents_of(process, "cmdline"), '\0');
+    const auto found = std::ranges::find(words, flag);
+    if (words.end() - found > 1) return found[1];
+    const std::string facts = contents_of(process, "stat");
+    char state = 0;
+    process = 0;
+    std::istringstream(facts.substr(facts.rfind(')') + 1)) >> state >> process;
+  }
+  return "";
+}
+
+/// In a Slurm allocation mpirun starts with its first node, wherever mpirun itself is.
+std::string first_allocated_node_or(const std::string& other) {
+  const std::optional<std::string> nodes = variable("SLURM_JOB_NODELIST");
+  return nodes ? first_node_in(*nodes) : other;
+}
+
+std::optional<Posting> from_torchrun() {
+  if (!variable("TORCHELASTIC_RUN_ID")) return std::nullopt;
+  std::optional<Posting> posting = read_posting("RANK", "WORLD_SIZE", "LOCAL_RANK");
+  if (!posting) return std::nullopt;
+  posting->node_count = number_in("GROUP_WORLD_SIZE", node_count_from("LOCAL_WORLD_SIZE", *posting),
+                                  1, posting->world_size);
+  posting->node_name = words_in("GROUP_RANK");
+  posting->job_name =
+      text("torchrun {} {}", words_in("TORCHELASTIC_RUN_ID"), words_in("MASTER_PORT"));
+  // Each machine's agent counts restarts for itself, and they need not agree.
+  if (posting->node_count == 1) posting->job_name += " " + words_in("TORCHELASTIC_RESTART_COUNT");
+  posting->holds_master_port = true;
+  return posting;
+}
+
+std::optional<Posting> from_open_mpi() {
+  std::optional<Posting> posting =
+      read_posting("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK");
+  if (!posting) return std::nullopt;
+  posting->node_count = node_count_from("OMPI_COMM_WORLD_LOCAL_SIZE", *posting);
+  // Before version 5, it is "1234.0;tcp://10.0.0.1,10.0.1.1:5678", the addresses of mpirun.
+  const std::string uri = words_in("OMPI_MCA_orte_hnp_uri");
+  posting->job_name = trimmed(text("mpirun {} {}", words_in("PMIX_NAMESPACE"), uri));
+  constexpr std::string_view kScheme = "tcp://";
+  std::string addresses;
+  for (const std::string& part : split(uri, ';')) {
+    if (!part.starts_with(kScheme)) continue;
+    addresses = part.substr(kScheme.size(), part.rfind(':') - kScheme.size());
+  }
+  posting->master_address = first_allocated_node_or(addresses);
+  return posting;
+}
+
+std::optional<Posting> from_mpich() {
+  std::optional<Posting> posting = read_posting("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID");
+  if (!posting) return std::nullopt;
+  posting->node_count = node_count_from("MPI_LOCALNRANKS", *posting);
+  // No variable names the job or mpirun's machine, but the command of its proxy does.
+  const std::string mpirun = argument_of_ancestor("--control-port");
+  if (!mpirun.empty()) posting->job_name = "mpirun " + mpirun;
+  posting->node_name = argument_of_ancestor("--proxy-id");
+  posting->master_address = first_allocated_node_or(mpirun.substr(0, mpirun.rfind(':')));
+  return posting;
+}
+
+std::optional<Posting> from_srun() {
+  // A batch script has no step, and the shell of `srun --pty` is the only task that runs ours.
+  if (variable("SLURM_PTY_PORT")) return std::nullopt;
+  std::optional<Posting> posting =
+      read_posting("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID");
+  if (!posting) return std::nullopt;
+  posting->node_count = number_in("SLURM_STEP_NUM_NODES", 0, 1, kMaxWorldSize);
+  posting->node_name = words_in("SLURM_NODEID");
+  posting->job_name = trimmed(text("srun {}.{} {}", words_in("SLURM_JOB_ID"),
+                                   words_in("SLURM_STEP_ID"), words_in("SLURM_RESTART_COUNT")));
+  posting->master_address = first_node_in(words_in("SLURM_STEP_NODELIST"));
+  return posting;
+}
+
+}  // namespace
+
+std::optional<Posting> find_posting() {
+  const auto allows = [](const char* name, int value) {
+    return variable(name).value_or(std::to_string(value)) == std::to_string(value);
+  };
+  // They nest in this order: srun starts mpirun's daemons, and either may start torchrun.
+  for (const auto find : {from_torchrun, from_open_mpi, from_mpich, from_srun}) {
+    std::optional<Posting> posting = find();
+    if (!posting) continue;
+    if (!allows("RANK", posting->rank) || !allows("WORLD_SIZE", posting->world_size)) break;
+    return posting;
+  }
+  return std::nullopt;
+}
+
+std::string first_node_in(const std::string& node_list) {
+  std::string name;
+  bool in_brackets = false, has_number = false;
+  for (const char letter : node_list) {
+    if (letter == '[' || letter == ']') {
+      in_brackets = letter == '[';
+      has_number = false;
+    } else if (!in_brackets && letter == ',') {
+      break;
+    } else if (in_brackets && (letter == ',' || letter == '-')) {
+      has_number = true;
+    } else if (!has_number) {
+      name += letter;
+    }
+  }
+  return name;
+}
+
+int port_for(const std::string& job_name) {
+  // Below the ports that Linux hands out, and those that torchrun takes by default.
+  constexpr int kFirstPort = 20000, kPorts = 9000;
+  return kFirstPort + static_cast<int>(digest_of(job_name) % kPorts);
+}
+
+bool is_on_kubernetes() { return variable("KUBERNETES_SERVICE_HOST").has_value(); }
+
+}  // namespace plait
