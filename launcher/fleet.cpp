@@ -27,7 +27,7 @@ namespace {
 using namespace std::chrono_literals;
 using Words = std::vector<std::string>;
 
-constexpr auto kPulse = 500ms, kRetryPause = 2s;
+constexpr auto kPulse = 500ms, kRetryPause = 2000ms;
 /// When one node has failed, the others get this long to say why and to end by themselves.
 constexpr auto kLastWords = 3s;
 

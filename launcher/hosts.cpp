@@ -22,7 +22,8 @@ int parse_ranks(const std::string& place, const std::string& words) {
 /// ssh would take a leading dash for an option, and may hand the name to a shell in a ProxyCommand.
 bool is_plain(const std::string& word) {
   return !word.empty() && word.front() != '-' && std::ranges::all_of(word, [](unsigned char c) {
-    return (c < 128 && std::isalnum(c) != 0) || std::string_view("._-:%@").find(c) != word.npos;
+    return (c < 128 && std::isalnum(c) != 0) ||
+           std::string_view("._-:%@").find(c) != std::string::npos;
   });
 }
 

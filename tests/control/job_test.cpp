@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "control/starters.h"
 #include "core/error.h"
 
 namespace plait {
@@ -15,17 +16,10 @@ using ::testing::ThrowsMessage;
 using Variables = std::map<std::string, std::string>;
 
 JobConfig config_with(const Variables& variables) {
-  const auto clear = [] {
-    for (const char* name : {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
-                             "PLAIT_TRANSPORT", "PLAIT_DEBUG", "PLAIT_TIMEOUT_SECONDS",
-                             "PLAIT_HEARTBEAT_SECONDS", kOwnerVariable, kLauncherVariable}) {
-      unsetenv(name);
-    }
-  };
-  clear();
+  clearenv();
   for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
   JobConfig config = JobConfig::from_environment();
-  clear();
+  clearenv();
   return config;
 }
 
@@ -84,6 +78,51 @@ TEST(JobConfig, KnowsAChildOfARankFromARankOfAnotherJob) {
   EXPECT_TRUE(config_with(variables).is_child);
   variables["MASTER_PORT"] = "1235";
   EXPECT_FALSE(config_with(variables).is_child);
+}
+
+const Variables kSrun{{"SLURM_PROCID", "5"},         {"SLURM_STEP_NUM_TASKS", "8"},
+                      {"SLURM_LOCALID", "1"},        {"SLURM_STEP_NUM_NODES", "2"},
+                      {"SLURM_JOB_ID", "77"},        {"SLURM_STEP_NODELIST", "n[007-008]"}};
+
+JobConfig under_srun(Variables variables) {
+  variables.insert(kSrun.begin(), kSrun.end());
+  return config_with(variables);
+}
+
+TEST(JobConfig, TakesItsPlaceFromSrun) {
+  const JobConfig config = under_srun({{"WORLD_SIZE", "8"}});
+  EXPECT_EQ(std::tie(config.rank, config.world_size, config.local_rank, config.node_count),
+            std::tuple(5, 8, 1, 2));
+  EXPECT_EQ(config.master_address, "n007");
+  EXPECT_NE(config.master_port, under_srun({{"SLURM_STEP_ID", "1"}}).master_port);
+  EXPECT_EQ(under_srun({{"MASTER_PORT", "1234"}}).master_port, 1234);
+  EXPECT_EQ(under_srun({{"WORLD_SIZE", "1"}}).world_size, 1);
+  EXPECT_EQ(under_srun({{"SLURM_PTY_PORT", "4321"}}).world_size, 1);
+}
+
+TEST(JobConfig, FollowsTheInnermostStarter) {
+  const JobConfig mpirun = under_srun({{"OMPI_COMM_WORLD_RANK", "2"},
+                                       {"OMPI_COMM_WORLD_SIZE", "3"},
+                                       {"OMPI_COMM_WORLD_LOCAL_RANK", "2"},
+                                       {"OMPI_COMM_WORLD_LOCAL_SIZE", "3"},
+                                       {"MASTER_ADDR", "n007"}});
+  EXPECT_EQ(std::tie(mpirun.rank, mpirun.node_count, mpirun.master_address),
+            std::tuple(2, 1, "127.0.0.1"));
+  const JobConfig torchrun = under_srun({{"TORCHELASTIC_RUN_ID", "none"},
+                                         {"RANK", "9"},
+                                         {"WORLD_SIZE", "16"},
+                                         {"LOCAL_RANK", "1"},
+                                         {"GROUP_WORLD_SIZE", "8"},
+                                         {"MASTER_ADDR", "n007"},
+                                         {"MASTER_PORT", "29500"}});
+  EXPECT_EQ(std::tie(torchrun.rank, torchrun.node_count), std::tuple(9, 8));
+  EXPECT_THAT(torchrun.master_port, testing::AllOf(testing::Ge(20000), testing::Lt(29000)));
+}
+
+TEST(Slurm, TheFirstNodeKeepsItsZeros) {
+  EXPECT_EQ(first_node_in("n[001,007-015],m2"), "n001");
+  EXPECT_EQ(first_node_in("gpu-a,gpu-b[1-2]"), "gpu-a");
+  EXPECT_EQ(first_node_in("rack[2-3]-n[09-10].example"), "rack2-n09.example");
 }
 
 }  // namespace

@@ -210,6 +210,32 @@ TEST(Member, AnAbortReachesTheOthersAsItsStatus) {
   EXPECT_EQ(verdict.value_or(Verdict{}).report, "no file");
 }
 
+TEST(Member, AllLearnTheSameMachinesAndKey) {
+  std::array<Secret, 8> keys;
+  for (const int attempt : {0, 1}) {
+    run_members({.world_size = 4, .node_count = 0}, [&](JobConfig config) {
+      config.node_name = std::array{"b", "a", "b", "c"}[config.rank];
+      Member member(config);
+      EXPECT_EQ(member.machines(), (std::vector{0, 1, 0, 2}));
+      EXPECT_EQ(member.machine_count(), 3);
+      keys[4 * attempt + config.rank] = member.data_key();
+    });
+  }
+  EXPECT_EQ(std::ranges::count(keys, keys.front()), 4);
+  EXPECT_EQ(std::ranges::count(keys, keys.back()), 4);
+}
+
+TEST(Member, AWaitForTheMachinesNamesTheRankThatIsMissing) {
+  const JobConfig job{.world_size = 3, .node_count = 0, .timeout_seconds = 1};
+  std::promise<void> gave_up;
+  const auto body = [&](const JobConfig& config) {
+    if (config.rank == 2) return gave_up.get_future().wait();
+    EXPECT_THAT([&] { Member(config).machines(); },
+                ThrowsMessage<PeerError>(ContainsRegex("has waited [0-9]+ s for rank 2")));
+  };
+  EXPECT_TRUE(run_members(job, body, {.on_verdict = [&](const Verdict&) { gave_up.set_value(); }}));
+}
+
 TEST(Coordinator, RefusesATakenPortByNumber) {
   const Coordinator first({.world_size = 2});
   EXPECT_THAT([&] { Coordinator({.world_size = 2, .master_port = first.port()}); },
