@@ -7,7 +7,7 @@ BIN := .venv/bin
 CXX_FILES = $(shell find core kernels control transport boxing plan worker ops graph checkpoint \
                       cuda launcher python tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: setup build demo test test-peers peers lint format bench sanitize fuzz clean
+.PHONY: setup build demo test test-clusters test-peers peers lint format bench sanitize fuzz clean
 
 setup: build
 
@@ -27,7 +27,13 @@ demo: build
 test: build
 	cmake --build build --parallel $(JOBS) --target test_programs
 	ctest --test-dir build --output-on-failure
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup --ignore tests/peers
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup --ignore tests/peers \
+	  --ignore tests/cluster/real
+
+# With the real sshd, mpirun and Slurm, which need root.
+test-clusters: build
+	scripts/system-packages.sh clusters
+	$(BIN)/pytest --quiet tests/cluster/real
 
 # PyTorch and transformers get an environment of their own, so that .venv never depends on them.
 peers: build
@@ -40,6 +46,7 @@ bench: peers
 	cmake --build build --parallel $(JOBS) --target bench_programs
 	$(BIN)/python bench/run.py
 	build/bench/planner
+	build/bench/rendezvous
 	$(BIN)/python bench/faults.py
 	$(BIN)/python bench/graphs.py
 

@@ -56,7 +56,8 @@ int main(int count, char** words) {
   setrlimit(RLIMIT_NOFILE, &files);
 
   const int most = count > 1 ? std::stoi(words[1]) : 1024;
-  fmt::print("Meeting at the coordinator, median of {}. A ratio of 1 is linear growth.\n", kRepeats);
+  fmt::print("Meeting at the coordinator, median of {}. A ratio of 1 is linear growth.\n",
+             kRepeats);
   fmt::print("{:>6} {:>9} {:>12} {:>6}\n", "ranks", "ms", "ms per rank", "ratio");
   double first = 0;
   for (int ranks = std::max(most / 8, kRanksPerMachine); ranks <= most; ranks *= 2) {

@@ -46,7 +46,17 @@ def test_a_hostfile_as_windows_saves_it(jobs, launch_on):
 
 
 def test_arguments_and_variables_stay_text_and_the_token_is_on_no_command_line(jobs, launch_on):
-    odd = ["$(touch made)", "`touch made`", "a'b\"c", "; exit 9", "two\nlines", "", "*", "é", "--hosts"]
+    odd = [
+        "$(touch made)",
+        "`touch made`",
+        "a'b\"c",
+        "; exit 9",
+        "two\nlines",
+        "",
+        "*",
+        "é",
+        "--hosts",
+    ]
     jobs.write(SHOW + "import time\nwhile not os.path.exists('stop'): time.sleep(0.01)", prelude="")
     env = {"PLAIT_NOTE": odd[0], "MINE": odd[4], "PRIVATE": "1", "PLAIT_JOB_TOKEN": "my own"}
     flags = ["--hosts", "me@a:2, [fd00::1],me@a", "--env", "MINE", "--env", f"SET={odd[2]}"]

@@ -77,7 +77,10 @@ def test_ranks_started_by_hand_need_no_token_but_a_wrong_one_is_refused(jobs):
 
 
 def test_the_token_never_crosses_the_network_and_a_recording_admits_nobody(jobs):
-    jobs.write("import os, time\nprint('ready')\nwhile not os.path.exists('stop'): time.sleep(0.01)", prelude="")
+    jobs.write(
+        "import os, time\nprint('ready')\nwhile not os.path.exists('stop'): time.sleep(0.01)",
+        prelude="",
+    )
     port = free_port()
     first = jobs.start(*node(0, port, "train.py"))
     said = [bytearray(), bytearray()]
@@ -107,7 +110,9 @@ def test_the_token_never_crosses_the_network_and_a_recording_admits_nobody(jobs)
     assert os.listdir(file.parent) == ["token"] and stat.S_IMODE(file.stat().st_mode) == 0o600
     token = file.read_text().strip()
     assert len(token) == 64
-    assert not any(form in words for words in said for form in (token.encode(), bytes.fromhex(token)))
+    assert not any(
+        form in words for words in said for form in (token.encode(), bytes.fromhex(token))
+    )
 
     file.chmod(0o644)
     careless = jobs.start(*node(0, port, "train.py"))

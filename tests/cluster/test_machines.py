@@ -82,7 +82,9 @@ def test_ranks_started_by_hand_find_out_which_machines_they_are_on(jobs, machine
     """)
     job = {"WORLD_SIZE": "3", "MASTER_ADDR": "alpha", "MASTER_PORT": str(PORT)}
     ranks = [
-        jobs.start(*machines.on(rank % 2), sys.executable, "train.py", env=job | {"RANK": str(rank)})
+        jobs.start(
+            *machines.on(rank % 2), sys.executable, "train.py", env=job | {"RANK": str(rank)}
+        )
         for rank in range(3)
     ]
     assert lines_of(*ranks) == ["2 [2] 6.0"] * 3
@@ -95,7 +97,9 @@ def test_every_usable_family_is_tried_and_an_unusable_address_fails_fast(jobs, m
 
     def launch_at(number, master):
         flags = ["-n", 2, "--master_addr", master, "train.py"]
-        return jobs.start(*machines.on(number), PLAIT, "launch", *flags, env={"PLAIT_TRANSPORT": "tcp"})
+        return jobs.start(
+            *machines.on(number), PLAIT, "launch", *flags, env={"PLAIT_TRANSPORT": "tcp"}
+        )
 
     for number, master in (0, "::1"), (0, "localhost"), (1, "localhost"), (1, "127.0.0.1"):
         assert lines_of(launch_at(number, master)) == census_of(2)

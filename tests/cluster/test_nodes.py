@@ -81,7 +81,11 @@ def test_the_death_of_a_launcher_is_reported_on_the_other_node(jobs, lost):
 
 
 def test_every_node_shows_the_report_and_restarts_run_out(jobs):
-    source = 'import os, sys; print(os.environ["PLAIT_RESTART_COUNT"]); sys.exit(7 * int(os.environ["RANK"]))'
+    source = """
+        import os, sys
+        print(os.environ["PLAIT_RESTART_COUNT"])
+        sys.exit(7 * int(os.environ["RANK"]))
+    """
     jobs.write(source, prelude="")
     port = free_port()
     for job in [jobs.start(*node(i, port, "--max-restarts", 2, "train.py")) for i in (0, 1)]:
@@ -122,12 +126,20 @@ def test_a_process_of_an_earlier_attempt_cannot_join(jobs):
 def test_srun_is_recognised_but_not_the_batch_script_around_it(jobs):
     jobs.write(CENSUS)
     batch = {"SLURM_JOB_ID": str(free_port()), "SLURM_NTASKS": "2", "SLURM_PROCID": "0"}
-    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_NODELIST": "n[07]"}
+    step = {
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_STEP_NUM_NODES": "1",
+        "SLURM_STEP_NODELIST": "n[07]",
+    }
     tasks = [
-        jobs.start(sys.executable, "train.py", env=batch | step | {"SLURM_PROCID": i, "SLURM_LOCALID": i})
+        jobs.start(
+            sys.executable, "train.py", env=batch | step | {"SLURM_PROCID": i, "SLURM_LOCALID": i}
+        )
         for i in "10"
     ]
     assert lines_of(*tasks) == census_of(2)
     assert not (jobs.folder / "config").exists()
     jobs.write("print(world_size)")
-    assert lines_of(jobs.start(sys.executable, "train.py", env=batch | {"SLURM_LOCALID": "0"})) == ["1"]
+    assert lines_of(jobs.start(sys.executable, "train.py", env=batch | {"SLURM_LOCALID": "0"})) == [
+        "1"
+    ]

@@ -80,9 +80,9 @@ TEST(JobConfig, KnowsAChildOfARankFromARankOfAnotherJob) {
   EXPECT_FALSE(config_with(variables).is_child);
 }
 
-const Variables kSrun{{"SLURM_PROCID", "5"},         {"SLURM_STEP_NUM_TASKS", "8"},
-                      {"SLURM_LOCALID", "1"},        {"SLURM_STEP_NUM_NODES", "2"},
-                      {"SLURM_JOB_ID", "77"},        {"SLURM_STEP_NODELIST", "n[007-008]"}};
+const Variables kSrun{{"SLURM_PROCID", "5"},  {"SLURM_STEP_NUM_TASKS", "8"},
+                      {"SLURM_LOCALID", "1"}, {"SLURM_STEP_NUM_NODES", "2"},
+                      {"SLURM_JOB_ID", "77"}, {"SLURM_STEP_NODELIST", "n[007-008]"}};
 
 JobConfig under_srun(Variables variables) {
   variables.insert(kSrun.begin(), kSrun.end());

@@ -47,7 +47,12 @@ def test_two_machines_as_a_kubernetes_training_job_starts_them(jobs, machines):
         "PLAIT_JOB_TOKEN": "from a secret\n",
     }
     pods = [
-        jobs.start(*machines.on(pod), *TORCHRUN, "train.py", env=job | {"PET_NODE_RANK": str(pod), "RANK": str(pod)})
+        jobs.start(
+            *machines.on(pod),
+            *TORCHRUN,
+            "train.py",
+            env=job | {"PET_NODE_RANK": str(pod), "RANK": str(pod)},
+        )
         for pod in (1, 0)
     ]
     assert lines_of(*pods) == census_of(2, 2)

@@ -47,7 +47,9 @@ class Machines:
         peer = f"peer name {interface} netns {self._holders[1].pid}"
         self.run(0, f"ip link add {interface} type veth {peer}")
         for number, address in enumerate(addresses):
-            self.run(number, f"ip addr add {address}/24 dev {interface}; ip link set {interface} up")
+            self.run(
+                number, f"ip addr add {address}/24 dev {interface}; ip link set {interface} up"
+            )
 
     def cut(self):
         """Packets vanish, and neither side is told."""

@@ -32,7 +32,9 @@ def ssh(jobs, machines, start_daemon):
     """A program that logs in to either machine, also by the aliases "first" and "second"."""
     folder = jobs.folder
     for key in "host_key", "user_key":
-        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
+        subprocess.run(
+            ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True
+        )
     passed = " ".join(f"{name}={jobs.env[name]}" for name in ("TEST_JOB_MARK", "XDG_CONFIG_HOME"))
     (folder / "sshd_config").write_text(f"""
         HostKey {folder}/host_key
@@ -68,7 +70,9 @@ def slurm(jobs, machines, start_daemon):
     folder = jobs.folder
     subprocess.run(["/usr/sbin/mungekey", "--create", f"--keyfile={folder}/munge.key"], check=True)
     files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
-    start_daemon(0, "/usr/sbin/munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
+    start_daemon(
+        0, "/usr/sbin/munged", "--foreground", "--force", f"--socket={folder}/munge", *files
+    )
     eventually((folder / "munge").exists)
     settings = folder / "slurm.conf"
     settings.write_text(f"""
