@@ -49,6 +49,7 @@ bench: peers
 	build/bench/rendezvous
 	$(BIN)/python bench/faults.py
 	$(BIN)/python bench/graphs.py
+	$(BIN)/python bench/plans.py
 
 lint: build
 	scripts/system-packages.sh lint

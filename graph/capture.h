@@ -20,7 +20,15 @@ struct Assumption {
   const Storage* storage;
   View view;
   Meta meta;
+
+  bool holds() const {
+    const Tensor now = Tensor::from_watch(tensor);
+    return !now ||
+           (now->storage.get() == storage && now.meta() == meta && same_elements(now.view(), view));
+  }
 };
+
+struct RecordedUpdate;
 
 /// Records the work of this thread, from its construction until `stop`.
 class Capture : public Recorder {
@@ -67,7 +75,14 @@ class Capture : public Recorder {
   std::vector<Tensor> repeat(std::span<const Tensor> inputs, std::span<const Tensor> replacements,
                              std::span<const Tensor> results);
 
+  /// Around the tracing of an update. The second is false if no other trace can use the record.
+  std::shared_ptr<RecordedUpdate> begin_update(std::span<const Tensor> gradients);
+  bool end_update(RecordedUpdate& update);
+  /// Records that update again, unless the gradients or the variables lie otherwise now.
+  bool repeat_update(const RecordedUpdate& update, std::span<const Tensor> gradients);
+
   Tape& tape() { return tape_; }
+  const Tape& tape() const { return tape_; }
   const std::vector<Variable>& variables() const { return variables_; }
   const std::vector<Assumption>& assumptions() const { return assumptions_; }
 

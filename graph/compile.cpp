@@ -15,19 +15,6 @@ namespace {
 
 constexpr const char* kName = "the compiling of a graph";
 
-/// The ranks that hold any of its tensors; no placement if this rank is not among them.
-Placement ranks_of(const Tape& tape, int rank) {
-  std::set<int> ranks;
-  std::set<Digest> seen;
-  for (const plan::Buffer& buffer : tape.buffers) {
-    const Placement& placement = buffer.meta.placement();
-    if (!placement || !seen.insert(placement.digest()).second) continue;
-    ranks.insert(placement.ranks().begin(), placement.ranks().end());
-  }
-  if (!ranks.contains(rank)) return {};
-  return {DeviceType::kCpu, {ranks.begin(), ranks.end()}, {std::ssize(ranks)}};
-}
-
 /// Returns the graph's digest, or finds by bisection the first step on which ranks differ.
 Digest agree_on_steps(Worker& worker, const Tape& tape, const Placement& group) {
   std::vector<const Entry*> steps;
@@ -163,8 +150,25 @@ void check_that_it_fits(Worker& worker, const plan::Fragment& fragment, const Pl
 
 }  // namespace
 
+Placement ranks_of(std::span<const plan::Buffer> buffers, int rank) {
+  std::set<int> ranks;
+  std::set<Digest> seen;
+  for (const plan::Buffer& buffer : buffers) {
+    const Placement& placement = buffer.meta.placement();
+    if (!placement || !seen.insert(placement.digest()).second) continue;
+    ranks.insert(placement.ranks().begin(), placement.ranks().end());
+  }
+  if (!ranks.contains(rank)) return {};
+  return {DeviceType::kCpu, {ranks.begin(), ranks.end()}, {std::ssize(ranks)}};
+}
+
+void check_together(Worker& worker, const plan::Fragment& fragment, const Placement& group) {
+  if (group) validate_together(worker, fragment, group);
+  check_that_it_fits(worker, fragment, group);
+}
+
 plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes) {
-  const Placement group = ranks_of(tape, worker.rank());
+  const Placement group = ranks_of(tape.buffers, worker.rank());
   const Digest digest = agree_on_steps(worker, tape, group);
   // An accumulator's zeroing was recorded where it was first needed.
   std::stable_partition(tape.entries.begin(), tape.entries.end(),
@@ -178,8 +182,7 @@ plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes) {
   if (passes.work_in_place) work_in_place(fragment);
   place_in_chunk(fragment, passes.reuse_memory);
   plan::validate_memory(fragment);
-  if (group) validate_together(worker, fragment, group);
-  check_that_it_fits(worker, fragment, group);
+  check_together(worker, fragment, group);
   return fragment;
 }
 

@@ -51,58 +51,97 @@ void check_not_shared(size_t index, const std::vector<Tensor>& inputs,
       input.worker().site(), index);
 }
 
+constexpr int64_t kElsewhere = -1;
+
+size_t device_of(const plan::Buffer& buffer) { return static_cast<size_t>(buffer.meta.device()); }
+
+/// Returns the chunk's size. The accumulators, which also start afresh in each run, come last.
+ByDevice<int64_t> lay_out_chunk(const plan::Fragment& fragment, std::vector<int64_t>& offsets) {
+  offsets.assign(fragment.buffers.size(), kElsewhere);
+  ByDevice<int64_t> sizes{};
+  for (const plan::Role role : {plan::Role::kChunk, plan::Role::kAccumulator}) {
+    for (size_t index = 0; index < offsets.size(); ++index) {
+      const plan::Buffer& buffer = fragment.buffers[index];
+      if (buffer.role != role || buffer.in_place_of != plan::kNoBuffer || buffer.nbytes == 0 ||
+          !buffer.is_used()) {
+        continue;
+      }
+      int64_t& size = sizes[device_of(buffer)];
+      offsets[index] = role == plan::Role::kChunk ? buffer.offset : size;
+      size = std::max(size, offsets[index] + buffer.aligned_bytes());
+    }
+  }
+  return sizes;
+}
+
 }  // namespace
 
-Executor::Executor(Capture& capture, plan::Fragment fragment)
-    : worker_(capture.worker()),
-      fragment_(std::move(fragment)),
-      variables_(capture.variables()),
-      assumptions_(capture.assumptions()),
-      draws_(capture.tape().draws),
+Executor::Executor(Worker& worker, BoundPlan bound, std::shared_ptr<Chunk> chunk)
+    : worker_(worker),
+      bound_(std::move(bound)),
+      fragment_(bound_.plan->fragment),
+      chunk_(worker, std::move(chunk), lay_out_chunk(fragment_, offsets_)),
       addresses_(fragment_.buffers.size()) {
-  const auto allocate = [&](int64_t nbytes) {
-    return own_memory_.emplace_back(Tensor::allocate(worker_, Meta({nbytes}, DType::kUInt8)))
-        .view()
-        .data;
-  };
-  std::byte* chunk = allocate(fragment_.chunk_bytes);
-  for (size_t index = 0; index < addresses_.size(); ++index) {
-    const plan::Buffer& buffer = fragment_.buffers[index];
-    if (buffer.role == plan::Role::kAccumulator) addresses_[index] = allocate(buffer.nbytes);
-    if (buffer.role == plan::Role::kChunk) addresses_[index] = chunk + buffer.offset;
+  std::vector<bool> is_listed(fragment_.buffers.size());
+  for (size_t i = 0; i < bound_.variables.size(); ++i) {
+    const Tensor& tensor = bound_.variables[i];
+    if (!tensor) continue;
+    const plan::Variable& variable = plan().variables[i];
+    if (!is_listed[variable.buffer]) variables_.push_back({variable.buffer, tensor});
+    if (tensor.is_held_here() && tensor.view().numel() > 0) {
+      addresses_[variable.buffer] = tensor.view().data - variable.offset;
+    } else if (!is_listed[variable.buffer]) {
+      addresses_[variable.buffer] = tensor->storage->buffer.data();
+    }
+    is_listed[variable.buffer] = true;
   }
-  for (int index = 0; index < std::ssize(addresses_); ++index) {
-    addresses_[index] = addresses_[fragment_.block_of(index)];
-  }
-  for (const auto& [buffer, tensor] : variables_)
-    addresses_[buffer] = tensor->storage->buffer.data();
+}
 
+void Executor::prepare_steps() {
+  std::vector<Prepared> all;
+  all.reserve(fragment_.steps.size());
   for (const plan::Step& step : fragment_.steps) {
-    Prepared& prepared =
-        prepared_.emplace_back(Prepared{.attrs = {step.axes, step.ints, step.dtype},
-                                        .reads = views_of(step.reads),
-                                        .writes = views_of(step.writes),
-                                        .scalars = step.scalars});
+    Prepared& prepared = all.emplace_back(Prepared{.attrs = {step.axes, step.ints, step.dtype},
+                                                   .reads = views_of(step.reads),
+                                                   .writes = views_of(step.writes),
+                                                   .scalars = step.scalars});
     if (step.kind == Kind::kKernel) prepared.op = &ops::find(step.op);
     for (const auto& [source, target] : step.moves) {
       prepared.plans.push_back(worker_.decisions().plan(source, target));
     }
   }
+  prepared_ = std::move(all);
+}
+
+void Executor::locate_chunk() {
+  const ByDevice<std::byte*> chunk = chunk_.data();
+  if (std::exchange(chunk_data_, chunk) == chunk) return;
+  for (size_t index = 0; index < addresses_.size(); ++index) {
+    if (offsets_[index] == kElsewhere) continue;
+    addresses_[index] = chunk[device_of(fragment_.buffers[index])] + offsets_[index];
+  }
+  for (int index = 0; index < std::ssize(addresses_); ++index) {
+    addresses_[index] = addresses_[fragment_.block_of(index)];
+  }
 }
 
 bool Executor::is_current() const {
-  return std::ranges::all_of(assumptions_, [](const Assumption& assumed) {
-    const Tensor tensor = Tensor::from_watch(assumed.tensor);
-    return !tensor || (tensor->storage.get() == assumed.storage && tensor.meta() == assumed.meta &&
-                       same_elements(tensor.view(), assumed.view));
+  return std::ranges::all_of(bound_.assumptions, &Assumption::holds);
+}
+
+bool Executor::accepts(std::span<const Tensor> inputs) const {
+  return std::ranges::equal(inputs, fragment_.inputs, [&](const Tensor& input, int buffer) {
+    return input.meta() == fragment_.buffers[buffer].meta;
   });
 }
 
 void Executor::fill_slots(std::span<const Scalar> numbers) {
-  slots_.resize(plan::number_slot(static_cast<int32_t>(std::max(numbers.size(), draws_.size()))));
+  const std::vector<plan::Draw>& draws = plan().draws;
+  slots_.resize(plan::number_slot(static_cast<int32_t>(std::max(numbers.size(), draws.size()))));
   for (int32_t i = 0; i < std::ssize(numbers); ++i) slots_[plan::number_slot(i)] = numbers[i];
-  for (int32_t i = 0; i < std::ssize(draws_); ++i) {
-    const kernels::Draw draw = draws_[i].generator.next(worker_, draws_[i].is_global);
+  for (int32_t i = 0; i < std::ssize(draws); ++i) {
+    const kernels::Draw draw =
+        bound_.generators[draws[i].generator].next(worker_, draws[i].is_global);
     slots_[plan::seed_slot(i)] = static_cast<int64_t>(draw.seed);
     slots_[plan::offset_slot(i)] = static_cast<int64_t>(draw.offset);
   }
@@ -119,8 +158,8 @@ TensorId Executor::identify_run(const std::vector<Tensor>& inputs,
     if (variable.tensor.is_global()) digest = mix(digest, global_id(variable.tensor));
   }
   for (Scalar number : numbers) digest = mix(digest, std::bit_cast<uint64_t>(number.as_double()));
-  for (int32_t i = 0; i < std::ssize(draws_); ++i) {
-    if (draws_[i].is_global) digest = mix(digest, slots_[plan::offset_slot(i)].as_int());
+  for (int32_t i = 0; i < std::ssize(plan().draws); ++i) {
+    if (plan().draws[i].is_global) digest = mix(digest, slots_[plan::offset_slot(i)].as_int());
   }
   return {digest, 0};
 }
@@ -128,13 +167,19 @@ TensorId Executor::identify_run(const std::vector<Tensor>& inputs,
 std::vector<Tensor> Executor::run(
     const std::vector<Tensor>& inputs, std::span<const Scalar> numbers,
     const std::function<bool(const std::vector<Tensor>&)>& may_update) {
-  PLAIT_ASSERT(inputs.size() == fragment_.inputs.size() && !is_running_);
-  const Scoped running(is_running_, true);
+  if (!accepts(inputs) || std::ssize(numbers) != plan().numbers) {
+    std::string wanted;
+    for (int buffer : fragment_.inputs) wanted += text("{}; ", fragment_.buffers[buffer].meta);
+    fail("the plan {} takes: {}{} numbers", plan().name, wanted, plan().numbers);
+  }
+  if (chunk_.is_in_use()) fail("a graph was called during a call of one that shares its chunk");
+  if (prepared_.empty()) prepare_steps();
+  locate_chunk();
+  const Scoped running(chunk_.is_in_use(), true);
   const Scoped no_grad(this_thread.grad_enabled, false);
   std::vector<Tensor> packed;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const int buffer = fragment_.inputs[i];
-    PLAIT_ASSERT(inputs[i].meta() == fragment_.buffers[buffer].meta);
     refresh(inputs[i]);
     if (fragment_.buffers[buffer].is_written) {
       check_writable("the graph", inputs[i], false);
@@ -175,8 +220,9 @@ void Executor::run_steps(size_t first, size_t end, TensorId run) {
     Prepared& prepared = prepared_[index];
     const auto locate = [&](const std::vector<plan::Operand>& operands, std::vector<View>& views) {
       for (size_t i = 0; i < operands.size(); ++i) {
-        if (operands[i].buffer == plan::kNoBuffer) continue;
-        views[i].data = addresses_[operands[i].buffer] + operands[i].offset;
+        const int buffer = operands[i].buffer;
+        if (buffer == plan::kNoBuffer || addresses_[buffer] == nullptr) continue;
+        views[i].data = addresses_[buffer] + operands[i].offset;
       }
     };
     locate(step.reads, prepared.reads);
@@ -186,19 +232,20 @@ void Executor::run_steps(size_t first, size_t end, TensorId run) {
 }
 
 void Executor::run_step(const plan::Step& step, Prepared& prepared, TensorId run) {
-  Stream& stream = worker_.stream();
+  const DeviceType device = step.writes[0].meta.device();
   const auto &reads = prepared.reads, &writes = prepared.writes;
   if (step.kind == Kind::kKernel) {
     for (size_t i = 0; i < step.scalars.size(); ++i) {
       if (const int32_t slot = step.scalars[i].slot(); slot >= 0)
         prepared.scalars[i] = slots_.at(slot);
     }
-    prepared.op->kernel({*prepared.op, stream, reads, writes, step.read_windows, step.write_windows,
-                         prepared.attrs, prepared.scalars});
+    prepared.op->kernel({*prepared.op, worker_.stream(device), reads, writes, step.read_windows,
+                         step.write_windows, prepared.attrs, prepared.scalars});
   } else if (step.kind == Kind::kZero) {
-    kernels::fill(stream, 0, writes[0]);
+    kernels::fill(worker_.stream(device), 0, writes[0]);
   } else if (step.kind == Kind::kCopy) {
-    if (!same_elements(reads[0], writes[0])) kernels::copy(stream, reads[0], writes[0]);
+    if (same_elements(reads[0], writes[0])) return;
+    worker_.copy(reads[0], step.reads[0].meta.device(), writes[0], device);
   } else {
     SmallVector<boxing::Move, 1> moves;
     for (size_t i = 0; i < reads.size(); ++i) {

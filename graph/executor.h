@@ -2,25 +2,30 @@
 
 #include <functional>
 
-#include "graph/capture.h"
-#include "plan/fragment.h"
+#include "graph/bound_plan.h"
+#include "graph/chunk.h"
 #include "worker/worker.h"
 
 namespace plait::graph {
 
-/// Runs a fragment. It allocates its chunk once, and after that only the outputs of each run.
+/// Runs a plan. Its first run allocates its chunk, and the later ones only their outputs.
 class Executor {
  public:
-  Executor(Capture& capture, plan::Fragment fragment);
+  /// Executors that are given one `chunk` take turns in it.
+  Executor(Worker& worker, BoundPlan bound, std::shared_ptr<Chunk> chunk = nullptr);
 
+  const BoundPlan& bound() const { return bound_; }
+  const plan::Plan& plan() const { return *bound_.plan; }
   const plan::Fragment& fragment() const { return fragment_; }
+  /// Whether these have the metas that it was compiled for.
+  bool accepts(std::span<const Tensor> inputs) const;
   /// False once a tensor that the graph uses has been given other memory or another layout.
   bool is_current() const;
 
   /// `numbers` fill the run-time slots. `may_update` sees the outputs, and says whether the steps
   /// that update the variables are to run.
-  std::vector<Tensor> run(const std::vector<Tensor>& inputs, std::span<const Scalar> numbers,
-                          const std::function<bool(const std::vector<Tensor>&)>& may_update);
+  std::vector<Tensor> run(const std::vector<Tensor>& inputs, std::span<const Scalar> numbers = {},
+                          const std::function<bool(const std::vector<Tensor>&)>& may_update = {});
 
  private:
   /// A step with all that can be looked up ahead of a run.
@@ -32,21 +37,26 @@ class Executor {
     std::vector<Scalar> scalars;
   };
 
+  void prepare_steps();
+  void locate_chunk();
   TensorId identify_run(const std::vector<Tensor>& inputs, std::span<const Scalar> numbers);
   void fill_slots(std::span<const Scalar> numbers);
   void run_steps(size_t first, size_t end, TensorId run);
   void run_step(const plan::Step& step, Prepared& prepared, TensorId run);
 
   Worker& worker_;
-  plan::Fragment fragment_;
+  BoundPlan bound_;
+  const plan::Fragment& fragment_;
+  /// One for each of their buffers.
   std::vector<Variable> variables_;
-  std::vector<Assumption> assumptions_;
-  std::vector<Draw> draws_;
-  std::vector<Tensor> own_memory_;
+  /// Of the buffers that lie in the chunk, in the part that their device has of it.
+  std::vector<int64_t> offsets_;
+  Chunk::Share chunk_;
+  /// Where the chunk was when the addresses were worked out.
+  std::optional<ByDevice<std::byte*>> chunk_data_;
   std::vector<std::byte*> addresses_;
   std::vector<Prepared> prepared_;
   std::vector<Scalar> slots_;
-  bool is_running_ = false;
 };
 
 }  // namespace plait::graph

@@ -17,6 +17,9 @@ std::string to_bytes(const Plan& plan);
 /// which also gives them their windows.
 Plan from_bytes(std::string_view bytes);
 
+/// The same plan with every tensor on `device`.
+std::string retargeted(std::string_view bytes, DeviceType device);
+
 /// The header that `message` needs before it. A fuzzer uses this to get past the checksum.
 std::string header_for(std::string_view message);
 

@@ -14,6 +14,10 @@ namespace plait::plan {
 inline constexpr int kNoBuffer = -1;
 inline constexpr int64_t kAlignment = 64;
 
+constexpr int64_t aligned(int64_t nbytes) {
+  return (nbytes + kAlignment - 1) / kAlignment * kAlignment;
+}
+
 enum class Role : uint8_t {
   kChunk,        ///< Shares the chunk with others that are live at other steps.
   kAccumulator,  ///< Sums a gradient over the micro-batches.
@@ -41,7 +45,7 @@ struct Buffer {
   int64_t offset = 0;
 
   bool is_used() const { return first < end; }
-  int64_t aligned_bytes() const { return (nbytes + kAlignment - 1) / kAlignment * kAlignment; }
+  int64_t aligned_bytes() const { return aligned(nbytes); }
 };
 
 /// A view whose address is an offset into a buffer. With no buffer, its data is not used.

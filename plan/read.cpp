@@ -133,10 +133,7 @@ class Reader {
   }
 
   Layout layout(const stored::Meta& in) const {
-    if (!in.has_placement()) {
-      if (device_named(in.device()) != DeviceType::kCpu) fail("it is for another device, cuda");
-      return {};
-    }
+    if (!in.has_placement()) return Layout::local(device_named(in.device()));
     std::vector<Sbp> sbps;
     for (int code : in.sbp()) {
       within("an SBP", code, stored::kPartialSum, kMaxDims - 1);
@@ -281,6 +278,19 @@ std::string_view message_in(std::string_view bytes) {
 }
 
 }  // namespace
+
+std::string retargeted(std::string_view bytes, DeviceType device) {
+  from_bytes(bytes);
+  stored::Plan plan;
+  plan.ParseFromString(std::string(message_in(bytes)));
+  const std::string name(name_of(device));
+  for (stored::Placement& placement : *plan.mutable_placements()) placement.set_device(name);
+  for (stored::Meta& meta : *plan.mutable_metas()) {
+    if (!meta.has_placement()) meta.set_device(name);
+  }
+  const std::string message = plan.SerializeAsString();
+  return header_for(message) + message;
+}
 
 Plan from_bytes(std::string_view bytes) {
   try {

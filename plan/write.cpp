@@ -96,7 +96,7 @@ class Writer {
     if (meta.is_global()) {
       out.set_placement(placement(meta.placement()));
     } else {
-      out.set_device(std::string(name_of(DeviceType::kCpu)));
+      out.set_device(std::string(name_of(meta.device())));
     }
     for (Sbp sbp : meta.layout().sbp()) {
       const int unsplit = sbp.is_broadcast() ? stored::kBroadcast : stored::kPartialSum;

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import plait as flow
 from plait import Tensor, nn
 from plait.nn import functional as F
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Mixes queries, keys and values of [batch, head, time, head size], as a cache may."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,13 @@ class Attention(nn.Module):
         self.c_attn = Projection((config.width,), (3, *heads))
         self.c_proj = Projection(heads, (config.width,))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, attend: Attend | None = None) -> Tensor:
         q, k, v = (each.transpose(1, 2) for each in self.c_attn(x).unbind(2))
         dropout = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        if attend is None:
+            mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        else:
+            mixed = attend(q, k, v)
         return F.dropout(self.c_proj(mixed.transpose(1, 2)), dropout)
 
 
@@ -71,8 +78,8 @@ class Block(nn.Module):
         self.ln_2 = nn.LayerNorm(config.width, config.epsilon)
         self.mlp = MLP(config)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.attn(self.ln_1(x))
+    def forward(self, x: Tensor, attend: Attend | None = None) -> Tensor:
+        x = x + self.attn(self.ln_1(x), attend)
         output: Tensor = x + self.mlp(self.ln_2(x))
         return output
 

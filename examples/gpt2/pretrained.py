@@ -61,6 +61,10 @@ def _specify_tokenizer(vocab_file: Path, merges_file: Path) -> dict[str, Any]:
     }
 
 
+def open_tokenizer(folder: Path, vocabulary: int) -> Tokenizer:
+    return Tokenizer(folder, vocabulary, ("vocab.json", "merges.txt"), _specify_tokenizer)
+
+
 def _stored_shapes(config: Config) -> Shapes:
     """Every tensor of a file. There the heads are no axis, and matrices are [inputs, outputs]."""
     width = config.width
@@ -103,9 +107,7 @@ class Pretrained:
         self.settings = Settings(folder, _FIXED)
         self.config = _config_of(self.settings, dropout)
         self._weights = _match_weights(open_weights(folder), self.config)
-        self._tokenizer = Tokenizer(
-            folder, self.config.vocabulary, ("vocab.json", "merges.txt"), _specify_tokenizer
-        )
+        self._tokenizer = open_tokenizer(folder, self.config.vocabulary)
 
     def encode(self, text: str) -> Tokens:
         return self._tokenizer.encode(text)

@@ -11,7 +11,7 @@ from model import GPT2
 import plait as flow
 
 
-def _next_token(logits: flow.Tensor, top_k: int, temperature: float) -> int:
+def next_token(logits: flow.Tensor, top_k: int, temperature: float) -> int:
     if not logits.isfinite().all().item():
         raise BadInput("cannot sample, since the model's output is not finite; try a smaller --lr")
     if top_k == 1 or temperature == 0:
@@ -37,7 +37,7 @@ def generate(
     with flow.no_grad():
         for _ in range(length):
             features = model.features(layout.copies_of([tokens[-model.config.positions :]]))
-            token = _next_token(model.logits(features[0, -1]), top_k, temperature)
+            token = next_token(model.logits(features[0, -1]), top_k, temperature)
             if token == end:
                 break
             tokens.append(token)

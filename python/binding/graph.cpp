@@ -1,14 +1,19 @@
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/vector.h>
 
 #include "control/log.h"
 #include "graph/compile.h"
 #include "graph/executor.h"
+#include "graph/load.h"
 #include "graph/packing.h"
 #include "graph/report.h"
+#include "plan/file.h"
 #include "python/binding/binding.h"
+#include "worker/claims.h"
 #include "worker/thread_state.h"
 
 namespace plait::python {
@@ -19,7 +24,13 @@ using graph::Capture;
 using graph::Executor;
 using TensorList = const std::vector<Tensor>&;
 
+/// Python may hold what C++ only declares.
+struct Update {
+  std::shared_ptr<graph::RecordedUpdate> record;
+};
+
 void bind_capture(nb::module_& module) {
+  const nb::class_<Update> update(module, "RecordedUpdate");
   nb::enum_<graph::Phase>(module, "Phase")
       .value("prologue", graph::Phase::kPrologue)
       .value("collect", graph::Phase::kCollect)
@@ -64,6 +75,13 @@ void bind_capture(nb::module_& module) {
           },
           "parameter"_a, "name"_a, "sbp"_a.none(), "accumulates"_a)
       .def("return_gradients", &Capture::return_gradients)
+      .def("begin_update",
+           [](Capture& self, TensorList gradients) { return Update{self.begin_update(gradients)}; })
+      .def("end_update", [](Capture& self, Update& kept) { return self.end_update(*kept.record); })
+      .def("repeat_update",
+           [](Capture& self, const Update& kept, TensorList gradients) {
+             return self.repeat_update(*kept.record, gradients);
+           })
       .def("repeat", [](Capture& self, TensorList inputs, TensorList replacements,
                         TensorList results) { return self.repeat(inputs, replacements, results); });
 }
@@ -82,12 +100,141 @@ nb::list tensors_of(const plan::Fragment& fragment) {
   return tensors;
 }
 
-void bind_executor(nb::module_& module) {
-  nb::class_<Executor>(module, "Executor")
+/// Its shape, dtype, device, and if it is global its placement and SBPs.
+nb::tuple to_python(const Meta& meta) {
+  nb::list sbps;
+  for (Sbp sbp : meta.layout().sbp()) sbps.append(sbp);
+  const std::string device(name_of(meta.device()));
+  return nb::make_tuple(to_tuple(meta.shape()), meta.dtype(), device,
+                        meta.is_global() ? nb::cast(meta.placement()) : nb::none(),
+                        nb::tuple(sbps));
+}
+
+nb::list metas_of(const plan::Fragment& fragment, const std::vector<int>& buffers) {
+  nb::list metas;
+  for (int buffer : buffers) metas.append(to_python(fragment.buffers[buffer].meta));
+  return metas;
+}
+
+std::vector<int> ranks_of(const plan::Plan& plan) {
+  const Placement group = graph::ranks_of(plan.fragment.buffers, plan.fragment.rank);
+  return group ? group.ranks() : std::vector<int>();
+}
+
+Placement line_of(const std::vector<int>& ranks) {
+  return {DeviceType::kCpu, ranks, {std::ssize(ranks)}};
+}
+
+/// Whether a run leaves no trace: it writes no variable, draws nothing and sends nothing.
+bool is_pure(const plan::Plan& plan) {
+  const auto is_written = [&](const plan::Variable& variable) {
+    return plan.fragment.buffers[variable.buffer].is_written;
+  };
+  return plan.draws.empty() && std::ranges::none_of(plan.variables, is_written) &&
+         std::ranges::count(plan.fragment.steps, plan::Step::Kind::kTransfer, &plan::Step::kind) ==
+             0;
+}
+
+void bind_plan(nb::module_& module) {
+  using plan::Plan;
+  nb::class_<Plan>(module, "Plan")
       .def("__init__",
-           [](Executor* self, Capture& capture, const graph::Passes& passes) {
-             new (self) Executor(capture, graph::compile(default_worker(), capture.tape(), passes));
+           [](Plan* self, nb::handle data) {
+             const auto bytes = nb::steal<nb::bytes>(PyBytes_FromObject(data.ptr()));
+             if (!bytes.is_valid()) throw nb::python_error();
+             new (self) Plan(plan::from_bytes({bytes.c_str(), bytes.size()}));
            })
+      .def("to_bytes",
+           [](const Plan& self) {
+             const std::string bytes = plan::to_bytes(self);
+             return nb::bytes(bytes.data(), bytes.size());
+           })
+      .def("check_world_size", [](const Plan& x) { graph::check_world_size(default_worker(), x); })
+      .def_rw("name", &Plan::name)
+      .def_rw("host", &Plan::host)
+      .def_rw("id", &Plan::id)
+      .def_ro("world_size", &Plan::world_size)
+      .def_prop_ro("rank", [](const Plan& self) { return self.fragment.rank; })
+      .def_prop_ro("ranks", ranks_of)
+      .def_prop_ro("is_pure", is_pure)
+      .def_prop_ro("inputs", [](const Plan& x) { return metas_of(x.fragment, x.fragment.inputs); })
+      .def_prop_ro("outputs",
+                   [](const Plan& x) { return metas_of(x.fragment, x.fragment.outputs); })
+      .def_prop_ro("variables", [](const Plan& self) {
+        nb::dict buffers;
+        for (const plan::Variable& each : self.variables)
+          buffers[nb::cast(each.name)] = each.buffer;
+        return buffers;
+      });
+  module.def("retarget_plan", [](const nb::bytes& data, bool to_cuda) {
+    const std::string bytes = plan::retargeted({data.c_str(), data.size()},
+                                               to_cuda ? DeviceType::kCuda : DeviceType::kCpu);
+    return nb::bytes(bytes.data(), bytes.size());
+  });
+  module.def("refuse_plan", [](const std::vector<int>& ranks, const std::string& reason) {
+    graph::refuse_load(default_worker(), line_of(ranks), reason);
+  });
+  module.def("tell_turn", [](const std::vector<int>& ranks, uint64_t key) {
+    tell(default_worker(), "a call of a shared graph", ranks.at(0), ranks, key);
+    return key;
+  });
+}
+
+using Names = std::vector<std::tuple<std::string, Tensor, std::optional<double>>>;
+using ChunkPtr = std::shared_ptr<graph::Chunk>;
+
+void compile(Executor* self, Capture& capture, const graph::Passes& passes, Names names,
+             int numbers, ChunkPtr chunk) {
+  std::vector<graph::Named> named;
+  named.reserve(names.size());
+  for (auto& [name, tensor, start] : names) named.push_back({std::move(name), tensor, start});
+  graph::BoundPlan bound =
+      graph::bind_trace(capture, graph::compile(capture.worker(), capture.tape(), passes), named);
+  bound.plan->numbers = numbers;
+  new (self) Executor(capture.worker(), std::move(bound), std::move(chunk));
+}
+
+/// It leaves `stored` empty.
+void load(Executor* self, plan::Plan& stored, graph::TensorsByName held,
+          graph::TensorsByName values, std::vector<Generator> generators, std::string stamp,
+          ChunkPtr chunk) {
+  const graph::Sources sources{std::move(held), std::move(values), std::move(generators),
+                               std::move(stamp)};
+  Worker& worker = default_worker();
+  new (self)
+      Executor(worker, graph::load(worker, std::exchange(stored, {}), sources), std::move(chunk));
+}
+
+/// A local tensor on the memory of this rank's region.
+Tensor region_of(const Tensor& tensor) {
+  if (!tensor.is_global()) return tensor.alias();
+  if (!tensor.is_held_here()) return Tensor::allocate(tensor.worker(), Meta({0}, tensor.dtype()));
+  return Tensor::on_storage(
+      tensor.worker(), Meta(tensor.view().shape, tensor.dtype(), Layout::local(tensor.device())),
+      tensor->storage, tensor.view());
+}
+
+nb::dict variables_of(const Executor& self, const std::vector<std::string>& names, bool regions) {
+  const std::unordered_set<std::string_view> wanted(names.begin(), names.end());
+  nb::dict tensors;
+  for (size_t i = 0; i < self.bound().variables.size(); ++i) {
+    const std::string& name = self.plan().variables[i].name;
+    const Tensor& tensor = self.bound().variables[i];
+    if (!tensor || !wanted.contains(name)) continue;
+    tensors[nb::cast(name)] = regions ? region_of(tensor) : tensor.alias();
+  }
+  return tensors;
+}
+
+void bind_executor(nb::module_& module) {
+  nb::class_<graph::Chunk>(module, "Chunk").def(nb::init<>());
+  nb::class_<Executor>(module, "Executor")
+      .def("__init__", compile)
+      .def("__init__", load)
+      .def_prop_ro("plan", [](const Executor& self) { return self.bound().plan; })
+      .def("variables", variables_of, "names"_a, "regions"_a = false)
+      .def("generators", [](const Executor& self) { return self.bound().generators; })
+      .def("accepts", [](const Executor& self, TensorList inputs) { return self.accepts(inputs); })
       .def("is_current", &Executor::is_current)
       .def(
           "run",
@@ -112,6 +259,7 @@ void bind_executor(nb::module_& module) {
 
 void bind_graph(nb::module_& module) {
   bind_capture(module);
+  bind_plan(module);
   bind_executor(module);
   module.def("user_line", [] { return name_of(user_site()); });
   module.def("log_verbosity", log_verbosity);

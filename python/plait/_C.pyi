@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from mmap import mmap
-from typing import Any, Self, SupportsIndex, TypeAlias
+from typing import Any, Self, SupportsIndex, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -371,14 +371,66 @@ class Capture:
         self, parameter: TensorBase, name: str, sbp: _Sbps | None, accumulates: bool
     ) -> None: ...
     def return_gradients(self) -> None: ...
+    def begin_update(self, gradients: Sequence[Tensor]) -> RecordedUpdate: ...
+    def end_update(self, update: RecordedUpdate) -> bool: ...
+    def repeat_update(self, update: RecordedUpdate, gradients: Sequence[Tensor]) -> bool: ...
     def repeat(
         self, inputs: Sequence[Tensor], replacements: Sequence[Tensor], results: Sequence[Tensor]
     ) -> list[Tensor]: ...
 
+class RecordedUpdate: ...
+class Chunk: ...
+
+_Meta: TypeAlias = tuple[tuple[int, ...], dtype, str, placement | None, tuple[sbp, ...]]
+
+class Plan:
+    """One rank's compiled graph as plain data."""
+
+    name: str
+    host: str
+    id: int
+    world_size: int
+    rank: int
+    ranks: list[int]
+    is_pure: bool
+    inputs: list[_Meta]
+    outputs: list[_Meta]
+    variables: dict[str, int]
+    """The number of each one's buffer."""
+    def __init__(self, data: Any) -> None: ...
+    def to_bytes(self) -> bytes: ...
+    def check_world_size(self) -> None: ...
+
 class Executor:
-    def __init__(self, capture: Capture, passes: Passes) -> None:
+    plan: Plan
+    @overload
+    def __init__(
+        self,
+        capture: Capture,
+        passes: Passes,
+        names: Sequence[tuple[str, Tensor, float | None]],
+        numbers: int,
+        chunk: Chunk,
+        /,
+    ) -> None:
         """Compiles, with all the ranks of the graph."""
 
+    @overload
+    def __init__(
+        self,
+        stored: Plan,
+        held: dict[str, Tensor],
+        values: dict[str, Tensor],
+        generators: Sequence[Generator],
+        stamp: str,
+        chunk: Chunk,
+        /,
+    ) -> None:
+        """Loads, with all the ranks of the graph, and leaves `stored` empty."""
+
+    def variables(self, names: Sequence[str], regions: bool = False) -> dict[str, Tensor]: ...
+    def generators(self) -> list[Generator]: ...
+    def accepts(self, inputs: Sequence[Tensor]) -> bool: ...
     def is_current(self) -> bool: ...
     def run(
         self,
@@ -390,6 +442,9 @@ class Executor:
     def tensors(self) -> list[tuple[Any, ...]]: ...
     def memory_log(self, graph: str, level: int) -> list[str]: ...
 
+def retarget_plan(data: bytes, to_cuda: bool) -> bytes: ...
+def refuse_plan(ranks: Sequence[int], reason: str) -> None: ...
+def tell_turn(ranks: Sequence[int], key: int) -> int: ...
 def pack(buffers: Sequence[tuple[int, int, int]], seconds: float | None) -> list[int]: ...
 def user_line() -> str: ...
 def log_verbosity() -> int: ...

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from plait import _C, _nests, _together
 from plait._device import DeviceLike, check_available
@@ -20,6 +23,9 @@ File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 VERSION = 1
 _VERSION_KEY, _STRUCTURE_KEY = "plait.version", "plait.structure"
+_CHECKSUM_KEY = "plait.checksum"
+# A file with a graph's plan goes into service unseen, so all of it is checksummed.
+_PLAN_MARK = '"exe_plan"'
 # transformers refuses a file whose metadata does not name a framework's conventions.
 METADATA = {"format": "pt", _VERSION_KEY: str(VERSION)}
 
@@ -48,6 +54,11 @@ def _flatten(obj: Any, is_global: bool) -> tuple[dict[str, Tensor], str]:
     return tensors, _nests.to_text(_nests.encode(obj, take_tensor))
 
 
+def _checksum(structure: str, tensors: Iterable[tuple[str, NDArray[Any]]]) -> str:
+    sums = sorted((name, _C.checksum(data.reshape(-1).view(np.uint8))) for name, data in tensors)
+    return _C.checksum(np.frombuffer(_nests.to_text([structure, sums]).encode(), np.uint8))
+
+
 def _write(file: File, chunks: Iterator[bytes | memoryview]) -> None:
     if isinstance(file, str | os.PathLike):
         return write_atomically(Path(file), chunks)
@@ -72,7 +83,11 @@ def save(obj: Any, path_or_buffer: File, global_dst_rank: int | None = None) -> 
     def prepare() -> tuple[bytes, list[Tensor]]:
         tensors, structure = _flatten(obj, global_dst_rank is not None)
         entries = arrange(tensors, {})
-        header = format_header(entries, METADATA | {_STRUCTURE_KEY: structure})
+        metadata = METADATA | {_STRUCTURE_KEY: structure}
+        if global_dst_rank is None and _PLAN_MARK in structure:
+            contents = ((name, bytes_of(tensor, 0)) for name, tensor in tensors.items())
+            metadata[_CHECKSUM_KEY] = _checksum(structure, contents)
+        header = format_header(entries, metadata)
         return header, [tensors[name] for name in entries]
 
     def contents(header: bytes, tensors: list[Tensor]) -> Iterator[bytes | memoryview]:
@@ -112,6 +127,12 @@ def _open(file: File) -> TensorFile:
     return open_bytes(file.read(), str(getattr(file, "name", "the buffer")))
 
 
+def _arrays_in(stored: TensorFile) -> Iterator[tuple[str, NDArray[Any]]]:
+    for name, each in stored.items():
+        yield name, each.array()
+        each.release()
+
+
 def _read(file: File) -> tuple[_nests.Node, dict[str, Tensor]]:
     stored = _open(file)
     version = stored.metadata.get(_VERSION_KEY, str(VERSION))
@@ -120,6 +141,9 @@ def _read(file: File) -> tuple[_nests.Node, dict[str, Tensor]]:
             f"{stored.path}: it has format version {version:.20}, and this plait reads up to "
             f"{VERSION}; upgrade plait"
         )
+    checksum, text = stored.metadata.get(_CHECKSUM_KEY), stored.metadata.get(_STRUCTURE_KEY, "")
+    if checksum is not None and checksum != _checksum(text, _arrays_in(stored)):
+        raise ValueError(f"{stored.path}: it is damaged: its checksum does not match")
     if _STRUCTURE_KEY in stored.metadata:
         try:
             structure = _nests.from_text(stored.metadata[_STRUCTURE_KEY], stored)

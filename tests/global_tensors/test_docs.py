@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
         "docs/global-tensors.md",
         "docs/graphs.md",
         "docs/memory.md",
+        "docs/plans.md",
         "docs/arrays.md",
         "docs/data.md",
         "docs/seeing-a-layout.md",

@@ -3,5 +3,6 @@
 from plait.nn.graph._config import GraphConfig, GraphModule
 from plait.nn.graph._graph import Graph
 from plait.nn.graph._report import MemoryReport, PlannedTensor
+from plait.nn.graph._saving import PlanError
 
-__all__ = ["Graph", "GraphConfig", "GraphModule", "MemoryReport", "PlannedTensor"]
+__all__ = ["Graph", "GraphConfig", "GraphModule", "MemoryReport", "PlanError", "PlannedTensor"]

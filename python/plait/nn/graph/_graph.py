@@ -3,24 +3,44 @@
 from __future__ import annotations
 
 import collections
-import threading
+import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar, cast
 
 from plait import _C, _tracing
+from plait._device import DeviceLike
+from plait._device import device as Device
 from plait._tensor import Tensor
 from plait.amp import GradScaler, StaticGradScaler
-from plait.nn.graph import _arguments, _state
+from plait.nn.graph import _arguments, _loader, _saving, _state, _turns
+from plait.nn.graph._compiler import Compiler
 from plait.nn.graph._config import GraphConfig, GraphModule
-from plait.nn.graph._plan import Parts, Plan
+from plait.nn.graph._family import Family
+from plait.nn.graph._parts import Parts
+from plait.nn.graph._plan import Plan
 from plait.nn.graph._report import MemoryReport
 from plait.nn.modules.module import Module
 from plait.optim.lr_scheduler import LRScheduler
 from plait.optim.optimizer import Optimizer
 
 _instances: collections.Counter[str] = collections.Counter()
+_Init = TypeVar("_Init", bound=Callable[..., None])
+
+
+def _set_modes(modes: list[tuple[Module, bool]]) -> None:
+    for module, mode in modes:
+        if module.training != mode:
+            module.training = mode
+
+
+def _spelled(metas: Iterable[Any]) -> str:
+    words = [
+        f"{dtype} {tuple(shape)}" + (f" {sbps} on {placement}" if placement else "")
+        for shape, dtype, placement, sbps in metas
+    ]
+    return f"[{', '.join(words)}]"
 
 
 class Graph:
@@ -31,18 +51,26 @@ class Graph:
     """
 
     def __init__(
-        self, *, debug_v_level: int = -1, debug_ranks: int | Sequence[int] | None = None
+        self,
+        *,
+        enable_get_runtime_state_dict: bool = False,
+        debug_v_level: int = -1,
+        debug_ranks: int | Sequence[int] | None = None,
     ) -> None:
         kind = type(self).__name__
         self._name = f"{kind}_{_instances[kind]}"
         _instances[kind] += 1
         self._parts = Parts()
-        self._schedulers: list[LRScheduler] = []
+        self._family = Family(self._parts)
+        # The least recently used first. A loaded plan is its own key until a call has matched it.
         self._plans: dict[Hashable, Plan] = {}
+        self._first: Plan | None = None
         self._latest: Plan | None = None
+        self._most_plans: int | None = None
+        self._plan_count = 0
         self._modes: list[tuple[Module, bool]] = []
-        self._calls = 0
-        self._lock = threading.Lock()
+        self._is_saveable, self._is_shareable = enable_get_runtime_state_dict, False
+        self._shares_chunk = True
         self.debug(debug_v_level, ranks=debug_ranks)
 
     def build(self, *args: Any, **kwargs: Any) -> Any:
@@ -55,6 +83,29 @@ class Graph:
         name = getattr(function, "__name__", type(function).__name__)
         graph: Graph = type(f"{name}_graph", (Graph,), {"build": staticmethod(function)})()
         return graph
+
+    @staticmethod
+    def with_dynamic_input_shape(
+        size: int = 10, enable_shared: bool = True
+    ) -> Callable[[_Init], _Init]:
+        """Decorates `__init__`: the graph keeps `size` plans, the first and the latest.
+
+        Its runtime state dict has a dict for each, by name. Without `enable_shared` each plan has a
+        chunk of its own.
+        """
+        if not isinstance(size, int) or size < 2:
+            raise AssertionError(f"with_dynamic_input_shape: size must be at least 2, not {size!r}")
+
+        def decorate(init: _Init) -> _Init:
+            @functools.wraps(init)
+            def decorated(self: Graph, *args: Any, **kwargs: Any) -> None:
+                init(self, *args, **kwargs)
+                self._most_plans, self._shares_chunk = size, enable_shared
+                self._is_shareable = self._is_shareable or enable_shared
+
+            return cast(_Init, decorated)
+
+        return decorate
 
     @property
     def name(self) -> str:
@@ -114,7 +165,7 @@ class Graph:
         if lr_sch is not None:
             if not isinstance(lr_sch, LRScheduler) or lr_sch.optimizer is not optim:
                 raise AssertionError("add_optimizer: lr_sch must be a scheduler of that optimizer")
-            self._schedulers.append(lr_sch)
+            self._parts.schedulers.append(lr_sch)
         self._parts.optimizers.append(optim)
         self.config.training = True
 
@@ -149,43 +200,199 @@ class Graph:
             raise RuntimeError(
                 f"{self.name} was called in a graph's build, at {_C.user_line()}; call its modules"
             )
-        kwargs = dict(sorted(kwargs.items()))
-        signature = _arguments.signature_of((args, kwargs))
-        with self._lock:
-            plan = self._plans.get(signature)
-            if plan is None or not plan.is_current():
-                # Its memory goes before the next plan's comes.
-                self._plans.pop(signature, None)
-                plan = self._latest = None
-                plan = self._plans[signature] = self._compile(args, kwargs)
-            self._latest = plan
-            result = plan.run(_arguments.tensors_in((args, kwargs)))
-            self._calls += 1
-            for scheduler in self._schedulers:
+        arguments = args, dict(sorted(kwargs.items()))
+        signature, inputs = _arguments.signature_of(arguments), _arguments.tensors_in(arguments)
+        with self._turn(arguments, inputs):
+            plan = self._latest = self._plan_for(signature, arguments, inputs)
+            result = plan.run(inputs)
+            self._parts.calls.count += 1
+            for scheduler in self._parts.schedulers:
                 scheduler.step()
             return result
+
+    def _compile_ahead(self, *args: Any) -> None:
+        """All of a call but the run."""
+        arguments: Any = args, {}
+        signature, inputs = _arguments.signature_of(arguments), _arguments.tensors_in(arguments)
+        with self._turn(arguments, inputs):
+            self._latest = self._plan_for(signature, arguments, inputs)
+
+    def _turn(self, arguments: Any, inputs: list[Tensor]) -> AbstractContextManager[Any]:
+        family = self._family
+        if not self._is_shareable and family.base is self._parts:
+            return _turns.lock
+        if family.ranks is None:
+            with _turns.lock:
+                weights = family.base.named_tensors().values()
+                if family.ranks is None:
+                    family.ranks = _turns.ranks_holding([*inputs, *weights])
+        if len(family.ranks) < 2 or _C.rank() not in family.ranks:
+            return _turns.lock
+        key = _turns.key_of(self.name, _arguments.outline_of(arguments), inputs)
+        return _turns.in_turn(family.ranks, key)
+
+    def _plan_for(self, signature: Hashable, arguments: Any, inputs: list[Tensor]) -> Plan:
+        plans = self._plans
+        plan = plans.pop(signature, None) or self._take_loaded(arguments, inputs)
+        if plan is not None and plan.is_current():
+            plans[signature] = plan
+            return plan
+        if type(self).build is Graph.build and "build" not in vars(self) and self._plan_count:
+            if plan is not None:
+                plans[signature] = plan
+            raise RuntimeError(self._why_no_plan(plan is not None, inputs))
+        if plan is self._first:
+            self._first = None
+        # A stale plan's memory goes before the next one's comes.
+        if plan is not None:
+            plan = self._latest = None
+        plan = self._compile(*arguments)
+        self._keep(signature, plan)
+        return plan
+
+    def _take_loaded(self, arguments: Any, inputs: list[Tensor]) -> Plan | None:
+        outline = _arguments.outline_of(arguments)
+        for key, plan in self._plans.items():
+            if key is plan and plan.outline == outline and plan.executor.accepts(inputs):
+                return self._plans.pop(key)
+        return None
+
+    def _why_no_plan(self, is_stale: bool, inputs: list[Tensor]) -> str:
+        if is_stale:
+            return (
+                f"{self.name} was loaded and has no build, but its variables or its optimizer's "
+                "settings have been replaced since; load it again"
+            )
+        given = _spelled(
+            (x.shape, x.dtype, *((x.placement, x.sbp) if x.is_global else (None, ())))
+            for x in inputs
+        )
+        metas = (plan.executor.plan.inputs for plan in self._plans.values())
+        known = [
+            _spelled((shape, dtype, *layout) for shape, dtype, _, *layout in each) for each in metas
+        ]
+        return (
+            f"{self.name} has no build, and no plan for the call at {_C.user_line()} with "
+            f"{given}. The tensors, their nesting and the other arguments must be as in "
+            f"a call that was saved: {' or '.join(known[:8])}"
+        )
+
+    def _keep(self, key: Hashable, plan: Plan) -> None:
+        self._plans[key] = plan
+        self._first = self._first or plan
+        if self._most_plans is not None and len(self._plans) > self._most_plans:
+            del self._plans[next(k for k, each in self._plans.items() if each is not self._first)]
 
     @contextmanager
     def _modes_of_first_compile(self) -> Iterator[None]:
         """A graph keeps the `training` flags that its modules had when it was first called."""
-        now = [(m, m.training) for top in self._parts.modules.values() for m in top.modules()]
-        for module, mode in self._modes:
-            module.training = mode
+        now = [(module, module.training) for module in self._parts.members().modules]
+        _set_modes(self._modes)
         try:
             yield
         finally:
-            for module, mode in now:
-                module.training = mode
+            _set_modes(now)
         self._modes = self._modes or now
 
     def _compile(self, args: Any, kwargs: Any) -> Plan:
+        parts, family = self._parts, self._family
+        compiler = Compiler(parts, family)
+        chunk = family.chunk if self._shares_chunk else _C.Chunk()
+        is_first = self._first is None and parts is family.base
         with self._modes_of_first_compile():
-            plan = Plan(self._parts, self.build, args, kwargs)
+            plan = compiler.compile(self.build, (args, kwargs), chunk, is_first)
+        self._count_plan(plan, f"{self.name}.{self._plan_count}" if self._plan_count else self.name)
+        return plan
+
+    def _count_plan(self, plan: Plan, name: str) -> None:
+        plan.executor.plan.name = name
+        self._plan_count += 1
         self.config._is_fixed = True
         if level := max(self._log_level, _C.log_verbosity()):
             for line in plan.executor.memory_log(self.name, level):
                 _C.log(line)
-        return plan
+
+    def enable_shared(self, mode: bool = True) -> None:
+        """Lets other graphs `share_from` this one, once it has a plan."""
+        if mode:
+            self.config._check_open("enable_shared")
+        self._is_shareable = mode
+
+    def share_from(self, shared_graph: Graph) -> None:
+        """Makes this graph's plans use the variables and the chunk of `shared_graph`.
+
+        Variables go by name, so a module of this graph's own only lends its code. Either graph may
+        be called at any time, from any thread, and may outlive the other.
+        """
+        if not isinstance(shared_graph, Graph):
+            raise AssertionError(f"share_from: expected a graph, not {shared_graph!r}")
+        self.config._check_open("share_from")
+        if not shared_graph._is_shareable:
+            raise AssertionError(f"share_from: {shared_graph.name} needs enable_shared() first")
+        if not shared_graph.is_compiled:
+            raise AssertionError(f"share_from: call or load {shared_graph.name} first")
+        self._family = shared_graph._family
+        self._parts.unsplit = self._family.base.unsplit
+
+    def enable_save_runtime_state_dict(self, mode: bool = True) -> None:
+        """Allows `runtime_state_dict`."""
+        if mode:
+            self.config._check_open("enable_save_runtime_state_dict")
+        self._is_saveable = mode
+
+    def runtime_state_dict(
+        self, destination: dict[str, Any] | None = None, with_eager: bool = True
+    ) -> dict[str, Any]:
+        """This rank's plans and its regions of their variables, for `plait.save`.
+
+        As in a state dict, the tensors are no copies. Without `with_eager` the modules' weights are
+        left out, as are always those that the graph shares from another.
+        """
+        if not self._is_saveable:
+            raise AssertionError(
+                "runtime_state_dict needs enable_save_runtime_state_dict() before the first call"
+            )
+        with _turns.lock:
+            plans = [plan for plan in self._plans.values() if plan.is_current()]
+            if not plans:
+                raise AssertionError("runtime_state_dict: the graph has no plan; call it first")
+            plans.sort(key=lambda plan: plan is not self._first)
+            first, *others = _saving.entries_of(self, plans, with_eager)
+        state = collections.OrderedDict() if destination is None else destination
+        if self._most_plans is not None:
+            state.update((entry["graph_name"], entry) for entry in (first, *others))
+        else:
+            state.update(first | {_saving.OTHER_SHAPES: others} if others else first)
+        return state
+
+    def load_runtime_state_dict(
+        self, state_dict: Mapping[str, Any], *, warmup_with_run: bool = True
+    ) -> None:
+        """Takes saved plans in place of a first compile. All the ranks of the graph load together.
+
+        Modules of the graph keep their memory, and take the weights if the dict has them. With
+        `warmup_with_run`, a plan that changes nothing and sends nothing runs once on zeros.
+        """
+        self.config._check_open("load_runtime_state_dict")
+        with _turns.lock:
+            for plan in _loader.load(self._parts, self._family, state_dict, self._shares_chunk):
+                name = plan.executor.plan.name
+                if self._first is None:
+                    self._name = name
+                self._count_plan(plan, name)
+                # Later plans need names that no loaded one has.
+                if (number := name.rpartition(".")[2]).isdecimal():
+                    self._plan_count = max(self._plan_count, int(number) + 1)
+                self._keep(plan, plan)
+                self._latest = plan
+            self._modes = [(module, module.training) for module in self._parts.members().modules]
+            for plan in self._plans.values() if warmup_with_run else []:
+                _loader.warm_up(plan)
+
+    @staticmethod
+    def runtime_state_dict_to(state_dict: Mapping[str, Any], device: DeviceLike) -> dict[str, Any]:
+        """A runtime state dict whose plans run on `device`. Its tensors move when it is loaded."""
+        return _saving.retargeted(state_dict, Device(device).type)
 
     def memory_report(self) -> MemoryReport:
         """This rank's memory in the plan of the latest call."""
@@ -197,16 +404,19 @@ class Graph:
         """Each module's state dict by its name; once it trains, the optimizers' state too."""
         state = collections.OrderedDict() if destination is None else destination
         state.update((name, module.state_dict()) for name, module in self._parts.modules.items())
-        if self.training and self._calls:
-            state.update(_state.training_state(self._parts, self._calls))
+        for path, tensor in self._parts.loose.items():
+            top, _, name = path.partition(".")
+            state.setdefault(top, collections.OrderedDict())[name] = tensor.detach()
+        if self.training and self._parts.calls.count:
+            state.update(_state.training_state(self._parts, self._parts.calls.count))
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Carries on from a `state_dict`, in the layouts that the parameters have now."""
         self.config._check_open("load_state_dict")
-        self._calls = _state.load(self._parts, state_dict, strict)
-        for scheduler in self._schedulers:
-            for _ in range(scheduler.last_epoch, self._calls):
+        calls = self._parts.calls.count = _state.load(self._parts, state_dict, strict)
+        for scheduler in self._parts.schedulers:
+            for _ in range(scheduler.last_epoch, calls):
                 scheduler.step()
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ from plait import _C
 from plait._ops.creation import full
 from plait._tensor import Tensor
 from plait.amp import GradScaler
-from plait.nn.graph._plan import Parts
+from plait.nn.graph._parts import Parts
 from plait.nn.graph._update import STATE_NAMES
 from plait.optim.optimizer import _restored
 from plait.sbp import broadcast
@@ -23,7 +23,7 @@ def training_state(parts: Parts, calls: int) -> dict[str, Tensor]:
     is_global = any(parameter.is_global for parameter in parts.trained())
     layout: Any = {"placement": _C.placement.all("cpu"), "sbp": broadcast} if is_global else {}
     entries = {STEP_KEY: full((1,), calls, **layout)}
-    names = {id(tensor): name for name, tensor in parts.named_tensors()}
+    names = {id(tensor): name for name, tensor in parts.named_tensors().items()}
     updates = 0
     for optimizer in parts.optimizers:
         for parameter, state in optimizer.state.items():
@@ -52,7 +52,7 @@ def load(parts: Parts, saved: Mapping[str, Any], strict: bool) -> int:
         if key.startswith(_SCALER_PREFIX)
     }
 
-    tensors = dict(parts.named_tensors())
+    tensors = parts.named_tensors()
     owners = {id(p): optimizer for optimizer in parts.optimizers for p in optimizer._parameters()}
     own_names = {short: name for name, short in STATE_NAMES.items()}
     states, unknown = [], []

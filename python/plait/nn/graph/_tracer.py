@@ -2,39 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from plait import _C, _tracing
 from plait._tensor import Tensor
 from plait.nn.graph import _arguments
-from plait.nn.graph._config import GraphConfig
-from plait.nn.graph._varying import Numbers, Varying
+from plait.nn.graph._formulas import Numbers, Progress
+from plait.nn.graph._parts import Parts
+from plait.nn.graph._varying import Varying
 from plait.nn.modules.module import Module
 from plait.sbp import broadcast, partial_sum
-
-
-class Progress:
-    """What a plan has done so far."""
-
-    def __init__(self) -> None:
-        self.has_updated = False
-        self.unfilled: list[tuple[_C.TensorBase, float]] = []
 
 
 class Tracer:
     """Between `__enter__` and `__exit__`, this thread's ops are recorded and not run."""
 
-    def __init__(
-        self, config: GraphConfig, paths: dict[int, str], scale: Callable[[], float] | None
-    ) -> None:
-        self.numbers, self.progress = Numbers(), Progress()
+    def __init__(self, parts: Parts, paths: dict[int, str]) -> None:
+        self.progress = Progress()
+        self.numbers = Numbers(parts, self.progress)
         self.has_run_backward = self.is_in_build = False
         self._old_data: dict[int, tuple[Tensor, Tensor]] = {}
         self._copies_for_views: dict[int, tuple[Tensor, int, str]] = {}
-        self._config, self._paths = config, paths
-        self.loss_scale: Any = 1.0 if scale is None else Varying(self.numbers, scale)
+        self._config, self._paths = parts.config, paths
+        self.loss_scale: Any = Varying(self.numbers, ("loss scale",)) if parts.scaler else 1.0
         self.capture = _C.Capture()
 
     def __enter__(self) -> Tracer:
@@ -46,8 +38,7 @@ class Tracer:
         self.capture.stop()
 
     def first_update(self) -> Varying:
-        progress = self.progress
-        return Varying(self.numbers, lambda: not progress.has_updated)
+        return Varying(self.numbers, ("first update",))
 
     def mixes(self, a: Tensor, b: Tensor) -> bool:
         """Whether one is narrow and the other wide, under mixed precision."""
@@ -98,14 +89,16 @@ class Tracer:
             ]
             args, kwargs = _arguments.with_leaves((args, kwargs), iter(moved))
         is_checkpoint = settings is not None and settings.activation_checkpointing
-        with self.scope(self._paths.get(id(module), type(module).__name__)):
-            if not (is_checkpoint and self._config.training):
-                return module._call(args, kwargs)
+        is_checkpoint = is_checkpoint and self._config.training
+        outer = self.capture.set_scope(self._paths.get(id(module), type(module).__name__))
+        if is_checkpoint:
             self.capture.enter_checkpoint()
-            try:
-                return module._call(args, kwargs)
-            finally:
+        try:
+            return module._call(args, kwargs)
+        finally:
+            if is_checkpoint:
                 self.capture.leave_checkpoint()
+            self.capture.set_scope(outer)
 
     @contextmanager
     def backward_pass(self) -> Iterator[None]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 from plait._tensor import Tensor
+from plait.nn.graph._formulas import Formula, Numbers, Reader
 from plait.nn.graph._tracer import Tracer
-from plait.nn.graph._varying import Numbers, Varying
+from plait.nn.graph._varying import Varying
 from plait.optim.optimizer import Optimizer, State
 
 # OneFlow's names for the state tensors, which are those of a graph's state dict.
@@ -27,95 +27,114 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _stand_in(numbers: Numbers, read: Callable[[], Any]) -> Any:
-    value = read()
+def _stand_in(numbers: Numbers, formula: Formula, value: Any) -> Any:
     if _is_number(value):
-        return Varying(numbers, read)
+        return Varying(numbers, formula)
     if isinstance(value, tuple | list) and all(map(_is_number, value)):
-        return tuple(Varying(numbers, lambda i=i: read()[i]) for i in range(len(value)))  # type: ignore[misc]
+        return tuple(Varying(numbers, ("getitem", formula, i)) for i in range(len(value)))
     if isinstance(value, Tensor):
-        numbers.assume(lambda: id(read()))
+        read = numbers.reader(formula)
+        numbers.watch(lambda: id(read()))
         return value
-    return numbers.assume(read)
+    return numbers.assume(formula)
 
 
 class _TracedState(dict[str, Any]):
     """Stands for one parameter's state. A count that is not there yet starts from its default."""
 
-    def __init__(self, numbers: Numbers, real: Callable[[], State]) -> None:
+    def __init__(self, numbers: Numbers, place: tuple[int, int], real: State) -> None:
         super().__init__()
-        self._numbers, self._real = numbers, real
-        for name in real():
-            self[name] = _stand_in(numbers, lambda name=name: real().get(name))  # type: ignore[misc]
+        self._numbers, self._place = numbers, place
+        for name, value in real.items():
+            self[name] = _stand_in(numbers, ("state", *place, name, None), value)
 
     def get(self, name: str, default: Any = None, /) -> Any:
         if name in self or not _is_number(default):
             return super().get(name, default)
-        real = self._real
-        return Varying(self._numbers, lambda: real().get(name, default))
+        return Varying(self._numbers, ("state", *self._place, name, default))
 
 
-class TracedUpdate:
-    """The host's share of a traced step: it keeps the optimizer's own state dict up to date."""
+@dataclasses.dataclass
+class Update:
+    """The host's share of an optimizer's step: it keeps the optimizer's state dict up to date.
 
-    def __init__(self, tracer: Tracer, optimizer: Optimizer, names: dict[int, str]) -> None:
-        self._optimizer, self._numbers = optimizer, tracer.numbers
-        self._tensors: list[tuple[Tensor, str, Tensor]] = []
-        self._counts: list[tuple[Tensor, str, Callable[[], Any]]] = []
-        traced = {
-            parameter: _TracedState(tracer.numbers, lambda p=parameter: optimizer.state.get(p, {}))  # type: ignore[misc]
-            for parameter in optimizer._parameters()
-        }
-        self._trace_step(traced)
-        for parameter, state in traced.items():
-            for name, value in state.items():
-                if isinstance(value, Tensor):
-                    label = f"{names[id(parameter)]}-{STATE_NAMES.get(name, name)}"
-                    if not tracer.capture.name_variable(value, label):
-                        raise RuntimeError(_unsupported(optimizer, name))
-                    self._tensors.append((parameter, name, value))
-                elif type(value) is Varying:
-                    self._counts.append((parameter, name, value.formula))
-                elif name not in optimizer.state.get(parameter, {}):
-                    raise RuntimeError(_unsupported(optimizer, name))
+    A parameter goes by its place among the optimizer's.
+    """
 
-    def _trace_step(self, traced: dict[Tensor, _TracedState]) -> None:
-        optimizer, numbers = self._optimizer, self._numbers
+    optimizer: Optimizer
+    numbers: Numbers
+    tensors: list[tuple[int, str, str]]
+    """Each parameter's state tensors, by the optimizer's name for it and by the plan's."""
+    counts: list[tuple[int, str, Formula]]
+    _readers: list[tuple[Tensor, str, Reader]] = dataclasses.field(default_factory=list)
 
-        def setting(index: int, name: str) -> Any:
-            return optimizer.param_groups[index].get(name)
-
-        # The formulas read the real groups, so the stand-ins go to a copy of the optimizer.
-        twin = object.__new__(type(optimizer))
-        vars(twin).update(vars(optimizer))
-        twin.state = defaultdict(dict, traced)
-        twin.param_groups = [
-            {
-                name: value
-                if name in ("params", "param_names")
-                else _stand_in(numbers, functools.partial(setting, index, name))
-                for name, value in group.items()
-            }
-            for index, group in enumerate(optimizer.param_groups)
-        ]
-        numbers.assume(lambda: [len(group["params"]) for group in optimizer.param_groups])
-        twin.clip_grad()
-        twin.step()
-
-    def adopt_state(self) -> None:
-        """Gives the optimizer the tensors that the plan made, once that has compiled."""
-        optimizer = self._optimizer
-        for parameter, name, tensor in self._tensors:
+    def adopt_state(self, variables: dict[str, Tensor]) -> None:
+        """Gives the optimizer the tensors that the plan made, once that is ready to run."""
+        optimizer, parameters = self.optimizer, self.optimizer._parameters()
+        held = [(parameters[index], name, variables[label]) for index, name, label in self.tensors]
+        for parameter, name, tensor in held:
             optimizer.state[parameter][name] = tensor
-        tensors = self._tensors
-        self._numbers.assume(
-            lambda: all(optimizer.state.get(p, {}).get(name) is held for p, name, held in tensors)
+        self.numbers.watch(lambda: [len(group["params"]) for group in optimizer.param_groups])
+        self.numbers.watch(
+            lambda: all(optimizer.state.get(p, {}).get(name) is tensor for p, name, tensor in held)
         )
 
     def count_step(self) -> None:
-        values = [formula() for _, _, formula in self._counts]
-        for (parameter, name, _), value in zip(self._counts, values, strict=True):
-            self._optimizer.state[parameter][name] = value
+        if self.counts and not self._readers:
+            parameters, reader = self.optimizer._parameters(), self.numbers.reader
+            self._readers = [(parameters[i], name, reader(each)) for i, name, each in self.counts]
+        values = [read() for _, _, read in self._readers]
+        for (parameter, name, _), value in zip(self._readers, values, strict=True):
+            self.optimizer.state[parameter][name] = value
+
+
+def _twin(optimizer: Optimizer, number: int, numbers: Numbers) -> Optimizer:
+    """The formulas read the real groups and state, so their stand-ins go to a copy."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer))
+    twin.state = defaultdict(dict)
+    for index, parameter in enumerate(optimizer._parameters()):
+        real = optimizer.state.get(parameter, {})
+        twin.state[parameter] = _TracedState(numbers, (number, index), real)
+    twin.param_groups = [
+        {
+            name: value
+            if name in ("params", "param_names")
+            else _stand_in(numbers, ("setting", number, index, name), value)
+            for name, value in group.items()
+        }
+        for index, group in enumerate(optimizer.param_groups)
+    ]
+    return twin
+
+
+def trace_update(
+    tracer: Tracer,
+    optimizer: Optimizer,
+    number: int,
+    names: dict[int, str],
+    variables: dict[str, Tensor],
+) -> Update:
+    """Traces a step of the optimizer of that `number`, and adds its state to `variables`."""
+    twin = _twin(optimizer, number, tracer.numbers)
+    twin.clip_grad()
+    twin.step()
+    update = Update(optimizer, tracer.numbers, [], [])
+    for index, parameter in enumerate(optimizer._parameters()):
+        for name, value in twin.state[parameter].items():
+            if isinstance(value, Tensor):
+                label = f"{names[id(parameter)]}-{STATE_NAMES.get(name, name)}"
+                if label in variables:  # Two optimizers have this parameter.
+                    label += f"-{number}"
+                if not tracer.capture.name_variable(value, label):
+                    raise RuntimeError(_unsupported(optimizer, name))
+                variables[label] = value
+                update.tensors.append((index, name, label))
+            elif type(value) is Varying:
+                update.counts.append((index, name, value.formula))
+            elif name not in optimizer.state.get(parameter, {}):
+                raise RuntimeError(_unsupported(optimizer, name))
+    return update
 
 
 def _unsupported(optimizer: Optimizer, name: str) -> str:

@@ -1,0 +1,154 @@
+"""What sharing and saved plans spare GPT-2: memory, compile time, and the wait for a result."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from packing_plans import ROOT, tokens
+
+import plait as flow
+from plait import Tensor, nn
+from plait.nn.graph import _saving
+
+SIZES = {  # Of GPT-2's Config, of models.py's GPT, and the rounds for a median.
+    "full": ((50257, 1024, 768, 3072, 12, 12), "gpt-medium", 9),
+    "tiny": ((500, 1024, 48, 192, 2, 4), "gpt-small", 1),
+}
+LENGTHS = [16, 32, 64, 96, 128, 192, 256, 512]
+
+
+class Step(nn.Graph):
+    """The next token's logits, or with an optimizer a training step."""
+
+    def __init__(self, model: Any, optimizer: flow.optim.Optimizer | None = None) -> None:
+        super().__init__(enable_get_runtime_state_dict=True)
+        self.model = model
+        if optimizer is not None:
+            self.add_optimizer(optimizer)
+
+    def build(self, batch: Tensor) -> Any:
+        if not self.training:
+            return self.model.logits(self.model.features(batch)[:, -1])
+        loss = self.model(batch, batch)
+        loss.backward()
+        return loss
+
+
+def gpt2(size: str) -> Any:
+    source = import_module("model")
+    return source.GPT2(source.Config(*SIZES[size][0]))
+
+
+def print_peak_resident(size: str, lengths: list[int]) -> None:
+    model = gpt2(size)
+    model.initialize()
+    graphs = [Step(model) for _ in lengths]
+    graphs[0].enable_shared()
+    for graph, length in zip(graphs, lengths, strict=True):
+        if graph is not graphs[0]:
+            graph.share_from(graphs[0])
+        graph(tokens(1, length))
+    for graph, length in zip(graphs, lengths, strict=True):
+        graph(tokens(1, length))
+    print(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def run(command: list[Any], **environment: str) -> tuple[float, float]:
+    """The number that it prints, and the seconds that the whole process takes."""
+    start = time.perf_counter()
+    output = subprocess.check_output(list(map(str, command)), env=os.environ | environment)
+    return float(output), time.perf_counter() - start
+
+
+def report_memory(size: str) -> None:
+    every, largest = (
+        run([sys.executable, __file__, "--size", size, "--resident", *lengths])[0] / 1024
+        for lengths in (LENGTHS, LENGTHS[-1:])
+    )
+    print(
+        f"resident with {len(LENGTHS)} shapes: {every:.0f} MiB; with the largest alone "
+        f"{largest:.0f} MiB; {every / largest:.3f} of it (target: 1.05)"
+    )
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.thread_time()
+    work()
+    return time.thread_time() - start
+
+
+def compile_times(size: str, trains: bool, length: int) -> tuple[float, float, float]:
+    """A first compile, a shared one, and a load. No step is run, so no weight is touched."""
+
+    def graphs(count: int) -> list[Step]:
+        model = gpt2(size)
+        optimizer = flow.optim.AdamW(model.parameters()) if trains else None
+        return [Step(model, optimizer) for _ in range(count)]
+
+    (base, sharer), (holder,) = graphs(2), graphs(1)
+    batch, longer = tokens(4, length), tokens(4, length + 1)
+    base.enable_shared()
+    first = seconds_of(lambda: base._compile_ahead(batch))
+    sharer.share_from(base)
+    shared = seconds_of(lambda: sharer._compile_ahead(longer))
+    assert base._latest is not None
+    saved = _saving.without_values(base, base._latest)
+    # The optimizer's state counts as weights, so the holder has it already.
+    for optimizer in holder._parts.optimizers:
+        for parameter in optimizer._parameters():
+            names = ("exp_avg", "exp_avg_sq")
+            optimizer.state[parameter] = {name: flow.empty_like(parameter) for name in names}
+    load = seconds_of(lambda: holder.load_runtime_state_dict(saved, warmup_with_run=False))
+    return first, shared, load
+
+
+def report_compiles(size: str) -> None:
+    for trains in (True, False):
+        # New lengths each time, since ops remember the shapes that they have seen.
+        rounds = [compile_times(size, trains, 128 + 2 * i) for i in range(SIZES[size][2])]
+        first, shared, load = map(statistics.median, zip(*rounds, strict=True))
+        print(
+            f"GPT-2's {'training step' if trains else 'forward pass'}: the first compile takes "
+            f"{first * 1e3:.1f} ms, a shared one {shared / first:.2f} of it (target: 0.5), and a "
+            f"load {load / first:.2f} (target: 0.2)"
+        )
+
+
+def report_first_results(size: str) -> None:
+    peers, name = ROOT / "bench" / "peers", SIZES[size][1]
+    with tempfile.TemporaryDirectory() as folder:
+        ours = [sys.executable, peers / "first_result_plait.py", name, Path(folder, "plan")]
+        torch = [ROOT / ".peers" / "bin" / "python", peers / "first_result_torch.py", name]
+        rows = {"plait, compiling": run(ours), "plait, from a saved plan": run(ours)}
+        for cache in ("cold", "warm"):
+            rows[f"torch.compile, {cache} cache"] = run(torch, TORCHINDUCTOR_CACHE_DIR=folder)
+    for label, (result, process) in rows.items():
+        print(f"first result of {name}, {label}: {result:.3f} s; whole process {process:.2f} s")
+
+
+def main() -> None:
+    reports = {"memory": report_memory, "compiles": report_compiles, "first": report_first_results}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=reports)
+    parser.add_argument("--size", choices=SIZES, default="full")
+    parser.add_argument("--resident", type=int, nargs="+", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.resident:
+        return print_peak_resident(args.size, args.resident)
+    for name in [args.only] if args.only else reports:
+        reports[name](args.size)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+#include "graph/bound_plan.h"
+
+#include <random>
+
+#include "core/error.h"
+#include "core/region.h"
+#include "graph/compile.h"
+#include "worker/claims.h"
+
+namespace plait::graph {
+namespace {
+
+/// Lists the tensors from before a trace, so that their values are enough to fill its buffers.
+class VariableList {
+ public:
+  VariableList(const Capture& capture, std::span<const Named> names, BoundPlan& bound)
+      : names_(names), bound_(bound) {
+    for (const auto& [buffer, tensor] : capture.variables()) {
+      storages_[tensor->storage.get()].buffer = buffer;
+    }
+  }
+
+  void add(const Named& named) {
+    const Tensor& tensor = named.tensor;
+    const auto found = storages_.find(tensor->storage.get());
+    if (found == storages_.end()) return;
+    const View& view = tensor.view();
+    const bool has_data = view.data != nullptr && view.numel() > 0;
+    found->second.members.push_back(bound_.variables.size());
+    bound_.plan->variables.push_back({named.name, found->second.buffer, tensor.meta(),
+                                      has_data ? view.data - tensor->storage->buffer.data() : 0,
+                                      view.strides, named.start});
+    bound_.variables.push_back(tensor.alias());
+  }
+
+  bool is_listed(const Storage* storage, const View& view) const {
+    const auto found = storages_.find(storage);
+    if (found == storages_.end()) return true;
+    return std::ranges::any_of(found->second.members, [&](size_t member) {
+      const View& known = bound_.variables[member].view();
+      if (view.numel() == 0 || same_elements(known, view)) return true;
+      const auto [first, end] = extent_of(view);
+      return known.is_contiguous() && known.data <= view.data + first &&
+             view.data + end <= known.data + known.nbytes();
+    });
+  }
+
+  void add_captured(const Tensor& tensor) {
+    std::string name;
+    do {
+      name = text("captured-{}", captured_++);
+    } while (std::ranges::count(names_, name, &Named::name) > 0);
+    add({name, tensor});
+  }
+
+ private:
+  struct Members {
+    int buffer = plan::kNoBuffer;
+    std::vector<size_t> members;
+  };
+
+  std::span<const Named> names_;
+  BoundPlan& bound_;
+  std::unordered_map<const Storage*, Members> storages_;
+  int captured_ = 0;
+};
+
+void list_variables(const Capture& capture, std::span<const Named> names, BoundPlan& bound) {
+  VariableList list(capture, names, bound);
+  for (const Named& named : names) list.add(named);
+  for (const auto& [buffer, tensor] : capture.variables()) {
+    if (!list.is_listed(tensor->storage.get(), tensor.view())) list.add_captured(tensor);
+  }
+  // Other parts of those storages, through tensors that may be gone by now.
+  for (const Assumption& met : capture.assumptions()) {
+    if (list.is_listed(met.storage, met.view)) continue;
+    for (const auto& [buffer, tensor] : capture.variables()) {
+      if (tensor->storage.get() != met.storage) continue;
+      list.add_captured(Tensor::on_storage(capture.worker(), met.meta, tensor->storage, met.view));
+    }
+  }
+}
+
+uint64_t agree_on_id(Worker& worker, const plan::Fragment& fragment) {
+  std::random_device entropy;
+  uint64_t id = (uint64_t{entropy()} << 31) ^ entropy();
+  if (const Placement group = ranks_of(fragment.buffers, worker.rank())) {
+    tell(worker, "the compiling of a graph", group.ranks()[0], group.ranks(), id);
+  }
+  return id;
+}
+
+}  // namespace
+
+BoundPlan bind_trace(const Capture& capture, plan::Fragment fragment,
+                     std::span<const Named> names) {
+  Worker& worker = capture.worker();
+  BoundPlan bound{.plan = std::make_shared<plan::Plan>(),
+                  .generators = {worker.generator()},
+                  .assumptions = capture.assumptions()};
+  plan::Plan& plan = *bound.plan;
+  plan.id = agree_on_id(worker, fragment);
+  plan.world_size = worker.config().world_size;
+  plan.machines = std::clamp(worker.config().node_count, 1, plan.world_size);
+  plan.fragment = std::move(fragment);
+  list_variables(capture, names, bound);
+  for (const Draw& draw : capture.tape().draws) {
+    int number = 0;
+    while (number < std::ssize(bound.generators) && !bound.generators[number].is(draw.generator)) {
+      ++number;
+    }
+    if (number == std::ssize(bound.generators)) bound.generators.push_back(draw.generator);
+    plan.draws.push_back({number, draw.is_global});
+  }
+  return bound;
+}
+
+View region_view(const plan::Variable& variable, int rank, std::byte* buffer) {
+  const Meta& meta = variable.meta;
+  const View view{buffer, meta.dtype(), region(meta, rank).size, variable.strides};
+  const bool is_held = !meta.is_global() || meta.placement().contains(rank);
+  return {is_held && view.numel() > 0 ? buffer + variable.offset : buffer, view.dtype, view.shape,
+          view.strides};
+}
+
+}  // namespace plait::graph

@@ -1,0 +1,41 @@
+#include "graph/chunk.h"
+
+namespace plait::graph {
+
+Chunk::Share::Share(Worker& worker, std::shared_ptr<Chunk> chunk, ByDevice<int64_t> nbytes)
+    : worker_(worker),
+      chunk_(chunk ? std::move(chunk) : std::make_shared<Chunk>()),
+      nbytes_(nbytes) {
+  for (size_t device = 0; device < nbytes_.size(); ++device) {
+    chunk_->claims_[device].insert(nbytes_[device]);
+  }
+}
+
+Chunk::Share::~Share() {
+  for (size_t device = 0; device < nbytes_.size(); ++device) {
+    std::multiset<int64_t>& claims = chunk_->claims_[device];
+    claims.erase(claims.find(nbytes_[device]));
+    // The garbage collector may drop one plan while another runs.
+    if (!chunk_->is_in_use_ && (claims.empty() || *claims.rbegin() < nbytes_[device])) {
+      chunk_->memory_[device] = {};
+    }
+  }
+}
+
+ByDevice<std::byte*> Chunk::Share::data() const {
+  ByDevice<std::byte*> addresses{};
+  for (size_t device = 0; device < nbytes_.size(); ++device) {
+    if (nbytes_[device] == 0) continue;
+    const int64_t largest = *chunk_->claims_[device].rbegin();
+    Tensor& memory = chunk_->memory_[device];
+    if (!memory || memory.meta().nbytes() != largest) {
+      memory = {};  // The old goes before the new comes.
+      const Layout layout = Layout::local(static_cast<DeviceType>(device));
+      memory = Tensor::allocate(worker_, Meta({largest}, DType::kUInt8, layout));
+    }
+    addresses[device] = memory.view().data;
+  }
+  return addresses;
+}
+
+}  // namespace plait::graph

@@ -1,0 +1,91 @@
+// The part of Capture that takes an optimizer's update over from an earlier trace. No input's shape
+// matters to it, and tracing it is a third of a training step's compile.
+
+#include "graph/capture.h"
+#include "worker/views.h"
+
+namespace plait::graph {
+namespace {
+
+bool lies_alike(const plan::Operand& a, const plan::Operand& b) {
+  return a.meta == b.meta && a.offset == b.offset && same_elements(a.view, b.view);
+}
+
+}  // namespace
+
+struct RecordedUpdate {
+  std::vector<Entry> entries;
+  /// In the numbers of the entries.
+  std::vector<plan::Operand> gradients;
+  std::unordered_map<int, plan::Buffer> buffers;
+  std::vector<Variable> variables;
+  std::vector<Assumption> assumptions;
+};
+
+std::shared_ptr<RecordedUpdate> Capture::begin_update(std::span<const Tensor> gradients) {
+  auto update = std::make_shared<RecordedUpdate>();
+  for (const Tensor& gradient : gradients) {
+    refresh(gradient);
+    const int buffer = update->gradients.emplace_back(operand(gradient)).buffer;
+    update->buffers.try_emplace(buffer, tape_.buffers[buffer]);
+  }
+  return update;
+}
+
+bool Capture::end_update(RecordedUpdate& update) {
+  bool stands_alone = true;
+  for (Entry& entry : tape_.entries) {
+    if (entry.phase != Phase::kUpdate) continue;
+    entry.for_each_operand([&](const plan::Operand& used, bool is_written) {
+      const plan::Buffer& buffer = tape_.buffers[used.buffer];
+      const bool is_new = update.buffers.try_emplace(used.buffer, buffer).second;
+      stands_alone &= !is_new || buffer.role == plan::Role::kVariable ||
+                      (is_written && buffer.role == plan::Role::kChunk);
+    });
+    for (Scalar scalar : entry.step.scalars) stands_alone &= !plan::is_drawn(scalar.slot());
+    update.entries.push_back(entry);
+  }
+  for (const Variable& variable : variables_) {
+    if (update.buffers.contains(variable.buffer)) update.variables.push_back(variable);
+  }
+  for (const Assumption& assumed : assumptions_) {
+    const auto known = buffers_.find(assumed.storage);
+    if (known != buffers_.end() && update.buffers.contains(known->second)) {
+      update.assumptions.push_back(assumed);
+    }
+  }
+  return stands_alone;
+}
+
+bool Capture::repeat_update(const RecordedUpdate& update, std::span<const Tensor> gradients) {
+  if (gradients.size() != update.gradients.size() ||
+      !std::ranges::all_of(update.assumptions, &Assumption::holds)) {
+    return false;
+  }
+  std::unordered_map<int, int> renamed, before;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    refresh(gradients[i]);
+    const plan::Operand now = operand(gradients[i]), &then = update.gradients[i];
+    const plan::Buffer &buffer = tape_.buffers[now.buffer], &old = update.buffers.at(then.buffer);
+    if (!lies_alike(now, then) || buffer.role != old.role || buffer.role == plan::Role::kVariable ||
+        renamed.try_emplace(then.buffer, now.buffer).first->second != now.buffer ||
+        before.try_emplace(now.buffer, then.buffer).first->second != then.buffer) {
+      return false;
+    }
+  }
+  for (const auto& [old, tensor] : update.variables) {
+    const int buffer = renamed[old] = buffer_of(tensor);
+    tape_.buffers[buffer].name = update.buffers.at(old).name;
+  }
+  assumptions_.insert(assumptions_.end(), update.assumptions.begin(), update.assumptions.end());
+  for (const Entry& entry : update.entries) {
+    tape_.entries.emplace_back(entry).for_each_operand([&](plan::Operand& used, bool) {
+      const auto [known, is_new] = renamed.try_emplace(used.buffer, tape_.buffers.size());
+      if (is_new) tape_.buffers.push_back(update.buffers.at(used.buffer));
+      used.buffer = known->second;
+    });
+  }
+  return true;
+}
+
+}  // namespace plait::graph

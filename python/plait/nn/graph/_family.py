@@ -1,0 +1,86 @@
+"""What the plans of one graph, and of those that share from it, have in common."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from plait import _C
+from plait._tensor import Tensor
+from plait.nn.graph._formulas import Numbers, Progress
+from plait.nn.graph._parts import Parts
+from plait.nn.graph._update import Update
+
+
+@dataclasses.dataclass
+class KeptUpdate:
+    """A traced update, which holds for any shape of the inputs."""
+
+    record: _C.RecordedUpdate
+    fits: object
+    """The optimizers, the parameters that had gradients, and the numbers before the update."""
+    numbers: Numbers
+    updates: list[Update]
+    state: dict[str, Tensor]
+    starts: dict[int, float]
+
+
+@dataclasses.dataclass(eq=False)
+class Family:
+    """It holds no graph and no plan, so any of those may go first."""
+
+    base: Parts
+    chunk: _C.Chunk = dataclasses.field(default_factory=_C.Chunk)
+    constants: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    """The other variables of the base's first plan: those that its `build` captured."""
+    update: KeptUpdate | None = None
+    progress: Progress = dataclasses.field(default_factory=Progress)
+    """That of the loaded plans."""
+    ranks: tuple[int, ...] | None = None
+    """Those that agree on the order of calls, once there has been one."""
+
+    def inherited_by(self, parts: Parts) -> dict[str, Tensor]:
+        """The weights that a graph takes from another, whatever its own modules hold."""
+        return {} if parts is self.base else self.base.named_tensors()
+
+    def shares_training_with(self, parts: Parts) -> bool:
+        return parts is not self.base and parts.calls is self.base.calls
+
+    def lend_training(self, parts: Parts) -> None:
+        base = self.base
+        own = [each for each in parts.schedulers if each.optimizer in base.optimizers]
+        parts.optimizers, parts.schedulers = base.optimizers, base.schedulers or own
+        parts.scaler, parts.calls = base.scaler, base.calls
+        parts.config.training = True
+
+    def weights_of(self, parts: Parts) -> tuple[dict[str, Tensor], dict[int, Tensor]]:
+        """Those that a graph's plans use, by name; and by id, the base's for those of its own.
+
+        If it trains as the base does, it gets the base's optimizers.
+        """
+        inherited = self.inherited_by(parts)
+        if not inherited:
+            return parts.named_tensors(), {}
+        if parts.last_members is None:
+            parts.last_members = self.base.last_members
+        base_names = {id(tensor): name for name, tensor in inherited.items()}
+        weights, names, others = {}, {}, {}
+        for own_name, tensor in parts.named_tensors().items():
+            name = names[id(tensor)] = base_names.get(id(tensor), own_name)
+            used = weights[name] = inherited.get(name, tensor)
+            if used is tensor:
+                continue
+            if (used.shape, used.dtype) != (tensor.shape, tensor.dtype):
+                raise RuntimeError(
+                    f"share_from: {name} is {used.dtype} {tuple(used.shape)} in the graph that is "
+                    f"shared, but {tensor.dtype} {tuple(tensor.shape)} in this one"
+                )
+            others[id(tensor)] = used
+        if parts.optimizers and not self.shares_training_with(parts):
+            if parts.training_outline(names) == self.base.training_outline(base_names):
+                self.lend_training(parts)
+            elif any(id(parameter) in others for parameter in parts.trained()):
+                raise RuntimeError(
+                    "share_from: this graph's optimizer trains a copy of the weights that are "
+                    "shared; give both graphs one module, or optimizers of one kind"
+                )
+        return weights, others

@@ -1,0 +1,94 @@
+"""Where a plan's run-time numbers come from, as plain data that can be saved with it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from plait._tensor import Tensor
+    from plait.nn.graph._parts import Parts
+
+Formula: TypeAlias = Any
+"""A number, or a name and its arguments: ("mul", ("setting", 0, 0, "lr"), -1)."""
+Reader: TypeAlias = Callable[[], Any]
+
+_UNARY: dict[str, Callable[[Any], Any]] = {"abs": abs, "bool": bool, "int": int, "float": float}
+_BINARY = {
+    name: getattr(operator, name)
+    for name in "add sub mul pow mod floordiv truediv eq ne lt le gt ge getitem".split()  # noqa: SIM905
+}
+
+
+class Progress:
+    """What a plan has done so far to the optimizer's state that it made."""
+
+    def __init__(self) -> None:
+        self.has_updated = False
+        self.unfilled: list[tuple[Any, float]] = []
+
+
+class Numbers:
+    """The run-time numbers of one plan, and the conditions under which it was traced."""
+
+    def __init__(self, parts: Parts, progress: Progress) -> None:
+        self.progress = progress
+        self.formulas: list[Formula] = []
+        self.conditions: list[tuple[Formula, Any]] = []
+        self._optimizers, self._scaler = parts.optimizers, parts.scaler
+        self._parameters: list[list[Tensor]] = [each._parameters() for each in parts.optimizers]
+        self._readers: list[Reader] = []
+        self._checks: list[tuple[Reader, Any]] = []
+
+    def reader(self, formula: Formula) -> Reader:
+        """A function that gives its value at the time."""
+        if not isinstance(formula, tuple | list):
+            return lambda: formula
+        name, *arguments = formula
+        if name in _BINARY:
+            combine, first, second = _BINARY[name], *map(self.reader, arguments)
+            return lambda: combine(first(), second())
+        if name in _UNARY:
+            convert, inner = _UNARY[name], self.reader(arguments[0])
+            return lambda: convert(inner())
+        if name == "first update":
+            progress = self.progress
+            return lambda: not progress.has_updated
+        if name == "loss scale" and self._scaler is not None:
+            return self._scaler.get_scale
+        optimizer = self._optimizers[arguments[0]]
+        if name == "setting":
+            _, group, key = arguments
+            return lambda: optimizer.param_groups[group].get(key)
+        number, index, key, default = arguments
+        parameter = self._parameters[number][index]
+        return lambda: optimizer.state.get(parameter, {}).get(key, default)
+
+    def values(self) -> list[Any]:
+        if len(self._readers) < len(self.formulas):
+            self._readers = [self.reader(formula) for formula in self.formulas]
+        return [read() for read in self._readers]
+
+    def assume(self, formula: Formula) -> Any:
+        """Its value now. The plan holds only while that stays the same."""
+        value = self.watch(self.reader(formula))
+        if value is None or isinstance(value, int | float | str):
+            self.conditions.append((formula, value))
+        return value
+
+    def watch(self, read: Reader) -> Any:
+        """The same for what makes sense only in this process."""
+        value = read()
+        self._checks.append((read, value))
+        return value
+
+    def still_hold(self) -> bool:
+        return all(read() == value for read, value in self._checks)
+
+    def take_over(self, other: Numbers) -> None:
+        """Goes on as `other` did from the point that this one has reached."""
+        self.progress = other.progress
+        self.formulas += other.formulas[len(self.formulas) :]
+        self.conditions += other.conditions
+        self._checks += other._checks

@@ -1,0 +1,234 @@
+"""Makes the plans of a runtime state dict ready to run in a graph."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from plait import _C
+from plait._ops.creation import zeros
+from plait._tensor import Tensor
+from plait.amp import GradScaler
+from plait.autograd import no_grad
+from plait.nn.graph import _arguments, _saving, _training
+from plait.nn.graph._family import Family
+from plait.nn.graph._formulas import Numbers
+from plait.nn.graph._parts import Parts
+from plait.nn.graph._plan import Plan
+from plait.nn.graph._saving import CONSTANTS, STATES, PlanError
+from plait.nn.graph._update import Update
+from plait.sbp import broadcast
+
+_MALFORMED = (AttributeError, IndexError, KeyError, OverflowError, RecursionError, TypeError)
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more
+
+
+@contextmanager
+def _refusing_together(entry: Mapping[str, Any]) -> Iterator[None]:
+    """The other ranks are about to wait for this one, so they hear why it gives up."""
+    try:
+        try:
+            yield
+        except _MALFORMED as error:
+            raise PlanError(f"it is damaged: {error!r:.200}") from error
+    except (ValueError, RuntimeError) as error:
+        ranks, world = entry.get("ranks"), range(_C.world_size())
+        is_for_this_job = entry.get("world_size") == len(world) and isinstance(ranks, list)
+        if is_for_this_job and (group := [rank for rank in world if rank in entry["ranks"]]):
+            _C.refuse_plan(group, ascii(str(error))[1:-1])
+        raise
+
+
+class _Loader:
+    """Loads one plan. Until the executor exists, a refusal leaves the graph as it was."""
+
+    def __init__(
+        self, parts: Parts, family: Family, entry: Mapping[str, Any], stored: _C.Plan, stamp: str
+    ) -> None:
+        self._parts, self._family, self._entry, self._stored = parts, family, entry, stored
+        self._host = json.loads(stored.host)
+        self._outline = self._host["training"]
+        self._variables = stored.variables
+        self._values = {**entry.get(STATES, {}), **entry.get(CONSTANTS, {})}
+        if not all(type(k) is str and isinstance(v, Tensor) for k, v in self._values.items()):
+            raise PlanError("its variables must be tensors, by name")
+        self._saved = entry.get("training")
+        self._stamp = f"{stamp} {self._saved and self._saved['calls']}"
+        self._unsplit: list[tuple[Tensor, Tensor]] = []
+
+    def prepare(self) -> None:
+        parts, family = self._parts, self._family
+        self._stored.check_world_size()
+        own, _ = family.weights_of(parts)
+        inherited = family.inherited_by(parts)
+        self._weights = own | inherited
+        self._check_weights(own, inherited)
+        if self._outline["optimizers"] and not parts.optimizers and family.base.optimizers:
+            family.lend_training(parts)
+        if family.shares_training_with(parts):
+            self._saved = None
+        names = {id(tensor): name for name, tensor in self._weights.items()}
+        _training.check_fits(parts, names, self._outline, self._saved)
+        if self._saved is None:
+            self._check_conditions(Numbers(parts, family.progress))
+        self._returned = _arguments.restored(self._host["results"])
+        self._generators = [_C.Generator() for _ in self._entry.get("generators", [])]
+        for generator, state in zip(
+            self._generators, self._entry.get("generators", []), strict=True
+        ):
+            generator._set_state(state)
+        self._find_held(inherited)
+
+    def _check_weights(self, own: dict[str, Tensor], inherited: dict[str, Tensor]) -> None:
+        wanted = self._host["weights"]
+        if missing := [name for name in wanted if name not in self._weights]:
+            # A trained tensor outside the modules comes with the optimizer, or from the file.
+            lacking = [name for name in missing if not name.startswith("parameter.")]
+            if lacking and (self._parts.modules or inherited):
+                raise PlanError(
+                    f"it has other variables than the graph, which lacks {_some(lacking)}"
+                )
+            if unsaved := [name for name in missing if name not in self._values]:
+                raise PlanError(
+                    f"it was saved without its weights, {_some(unsaved)}; load it into a graph "
+                    "that holds the modules, or after share_from() if it is of a graph that shares"
+                )
+        if extra := [name for name in own if name not in self._variables and name not in inherited]:
+            raise PlanError(f"it has other variables than the graph: it lacks {_some(extra)}")
+
+    def _check_conditions(self, numbers: Numbers) -> None:
+        for formula, value in self._host["conditions"]:
+            if (now := numbers.assume(formula)) != value:
+                raise PlanError(
+                    f"it was compiled for other settings of the optimizer: {formula} was "
+                    f"{value!r}, and is {now!r}"
+                )
+
+    def _find_held(self, inherited: dict[str, Tensor]) -> None:
+        parts, family, values = self._parts, self._family, self._values
+        held = self._held = dict(self._weights)
+        self._state: dict[str, Tensor] = {}
+        for optimizer, (tensors, _) in zip(parts.optimizers, self._host["updates"], strict=False):
+            parameters = optimizer._parameters()
+            for index, name, label in tensors if optimizer.state else []:
+                if (tensor := optimizer.state.get(parameters[index], {}).get(name)) is not None:
+                    self._state[label] = tensor
+        held |= self._state
+        state_names = {label for tensors, _ in self._host["updates"] for _, _, label in tensors}
+        self._constants = list(self._variables.keys() - state_names - set(self._host["weights"]))
+        attributes = parts.members().attributes() if self._constants else {}
+        for name in self._constants:
+            if name in family.constants and name not in values:
+                held[name] = family.constants[name]
+            elif name in attributes:
+                held[name] = attributes[name]
+        # What another graph lends is never overwritten.
+        for name in [*inherited, *(self._state if family.shares_training_with(parts) else [])]:
+            values.pop(name, None)
+        for name, axis in self._host["zero"].items():
+            weight = self._weights.get(name)
+            if (
+                weight is not None
+                and weight.is_global
+                and weight.sbp[axis : axis + 1] == (broadcast,)
+            ):
+                self._unsplit.append((weight, weight.detach()))
+                parts.split_for_zero(weight, axis)
+
+    def undo(self) -> None:
+        for weight, whole in self._unsplit:
+            grad, weight.grad = weight.grad, None
+            weight._set_data(whole)
+            weight.grad = grad
+            del self._parts.unsplit[id(weight)]
+
+    def load(self, chunk: _C.Chunk, is_first: bool) -> Plan:
+        parts, family, host = self._parts, self._family, self._host
+        executor = _C.Executor(
+            self._stored, self._held, self._values, self._generators, self._stamp, chunk
+        )
+        variables = self._held | executor.variables([*self._variables.keys() - self._held.keys()])
+        for name in host["weights"]:
+            if name not in self._weights:
+                parts.loose[name] = variables[name]
+        if is_first:
+            family.constants = executor.variables(self._constants)
+        if self._saved is not None:
+            _training.restore(parts, variables, self._outline, self._saved)
+            for parameter in parts.trained() if parts.loose else []:
+                parameter.requires_grad = parameter.requires_grad or not parts.modules
+            family.progress.has_updated = self._saved["has_updated"]
+        elif is_first:
+            family.progress.has_updated = bool(self._state)
+
+        numbers = Numbers(parts, family.progress)
+        numbers.formulas = host["numbers"]
+        for formula, _ in host["conditions"]:
+            numbers.assume(formula)
+        trained = parts.trained()
+        numbers.watch(lambda: [parameter.requires_grad for parameter in trained])
+        pairs = zip(parts.optimizers, host["updates"], strict=True)
+        updates = [Update(optimizer, numbers, *update) for optimizer, update in pairs]
+        for update in updates:
+            update.adopt_state(variables)
+        scaler = parts.scaler if updates and isinstance(parts.scaler, GradScaler) else None
+        members = [parts.members(), *([] if parts is family.base else [family.base.members()])]
+        return Plan(
+            executor,
+            numbers,
+            updates,
+            scaler,
+            members,
+            host["arguments"],
+            self._returned,
+            host["weights"],
+            family.constants,
+        )
+
+
+def load(parts: Parts, family: Family, state_dict: Any, shares_chunk: bool) -> Iterator[Plan]:
+    """Each plan of the dict. Nothing is changed unless all of them can be read."""
+    try:
+        entries = _saving.entries_in(state_dict)
+        with _refusing_together(entries[0]):
+            plans = [_saving.plan_in(entry) for entry in entries]
+        for number, (entry, stored) in enumerate(zip(entries, plans, strict=True)):
+            loader = None
+            try:
+                with no_grad():
+                    with _refusing_together(entry):
+                        loader = _Loader(parts, family, entry, stored, str(len(entries)))
+                        loader.prepare()
+                    chunk = family.chunk if shares_chunk else _C.Chunk()
+                    plan = loader.load(chunk, number == 0 and parts is family.base)
+            except BaseException:
+                if loader is not None:
+                    loader.undo()
+                raise
+            yield plan
+    except (_C.ConsistencyError, _C.PeerError):
+        raise
+    except (ValueError, RuntimeError) as error:
+        reason = str(error).removeprefix("cannot read the plan: ")
+        raise PlanError(f"load_runtime_state_dict: {reason}") from None
+
+
+def warm_up(plan: Plan) -> None:
+    """Runs on zeros, if that leaves no trace, so that the first real call is as fast as any."""
+    compiled = plan.executor.plan
+    if not compiled.is_pure or plan.updates:
+        return
+    inputs = [
+        zeros(shape, dtype=dtype, placement=placement, sbp=sbps)
+        if placement
+        else zeros(shape, dtype=dtype, device=device)
+        for shape, dtype, device, placement, sbps in compiled.inputs
+    ]
+    with suppress(IndexError, RuntimeError):  # Zeros may be no valid index or divisor.
+        plan.executor.run(inputs, plan.numbers.values(), None)

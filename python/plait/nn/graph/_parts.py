@@ -1,0 +1,76 @@
+"""What a graph is made of, apart from its `build` and its plans."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from plait import _C
+from plait._tensor import Tensor
+from plait.amp import GradScaler, StaticGradScaler
+from plait.nn.graph._config import GraphConfig
+from plait.nn.graph._members import Members
+from plait.nn.modules.module import Module
+from plait.optim.lr_scheduler import LRScheduler
+from plait.optim.optimizer import Optimizer
+from plait.sbp import split
+
+
+@dataclasses.dataclass
+class Calls:
+    """Graphs that share their optimizers count their calls together."""
+
+    count: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class Parts:
+    config: GraphConfig = dataclasses.field(default_factory=GraphConfig)
+    modules: dict[str, Module] = dataclasses.field(default_factory=dict)
+    optimizers: list[Optimizer] = dataclasses.field(default_factory=list)
+    schedulers: list[LRScheduler] = dataclasses.field(default_factory=list)
+    scaler: GradScaler | StaticGradScaler | None = None
+    calls: Calls = dataclasses.field(default_factory=Calls)
+    unsplit: dict[int, tuple[_C.sbp, ...]] = dataclasses.field(default_factory=dict)
+    """The SBPs that ZeRO has replaced, by the parameter's id."""
+    loose: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    """The weights of a plan that was loaded without its modules."""
+    last_members: Members | None = None
+
+    def members(self) -> Members:
+        if self.last_members is None or not self.last_members.are_all_of(self.modules):
+            self.last_members = Members(self.modules)
+        return self.last_members
+
+    def trained(self) -> list[Tensor]:
+        every = (p for optimizer in self.optimizers for p in optimizer._parameters())
+        return list({id(p): p for p in every}.values())
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """A tied tensor comes once. A trained one that is in no module is numbered."""
+        found = self.loose | self.members().tensors
+        if self.optimizers:
+            known = set(map(id, found.values()))
+            trained = enumerate(self.trained())
+            found |= {f"parameter.{n}": tensor for n, tensor in trained if id(tensor) not in known}
+        return found
+
+    def training_outline(self, names: dict[int, str]) -> dict[str, Any]:
+        """All of its training that shapes a plan but for the settings, as JSON."""
+        return {
+            "optimizers": [type(each).__name__ for each in self.optimizers],
+            "parameters": [
+                [[names.get(id(p)) for p in group["params"]] for group in each.param_groups]
+                for each in self.optimizers
+            ],
+            "scaler": self.scaler
+            and ("GradScaler" if isinstance(self.scaler, GradScaler) else "StaticGradScaler"),
+        }
+
+    def split_for_zero(self, parameter: Tensor, mesh_axis: int) -> None:
+        sbps = list(parameter.sbp)
+        sbps[mesh_axis] = split(0)
+        self.unsplit[id(parameter)] = parameter.sbp
+        grad, parameter.grad = parameter.grad, None
+        parameter._set_data(parameter.to_global(sbp=sbps))
+        parameter.grad = grad

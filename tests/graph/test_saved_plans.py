@@ -1,0 +1,394 @@
+"""Runtime state dicts: what loads gives the same bits, and what does not fit is refused."""
+
+import collections
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import plait as flow
+from plait import nn
+from plait.nn.graph import PlanError, _saving
+from plait.optim import lr_scheduler
+from plait.sbp import split
+from support import graph_training
+from support.graph_sweep import copied
+from support.on_ranks import as_test, scenario
+
+VERSION_1 = Path(__file__).parent / "data" / "v1"
+
+
+class Forward(nn.Graph):
+    def __init__(self, model):
+        super().__init__(enable_get_runtime_state_dict=True)
+        self.model, self.builds = model, 0
+
+    def build(self, x):
+        self.builds += 1
+        return self.model(x)
+
+
+class Dynamic(Forward):
+    @nn.Graph.with_dynamic_input_shape(size=4)
+    def __init__(self, model):
+        super().__init__(model)
+
+
+def linear(seed=0, outputs=2):
+    flow.manual_seed(seed)
+    return nn.Linear(4, outputs)
+
+
+def rows(count, **layout):
+    return flow.tensor(np.random.default_rng(count).normal(size=(count, 4)), **layout).float()
+
+
+def called(graph, *counts, **layout):
+    for count in counts:
+        graph(rows(count, **layout))
+    return graph
+
+
+def loaded(state_dict, graph=None):
+    graph = graph or nn.Graph()
+    graph.load_runtime_state_dict(copied(state_dict))
+    return graph
+
+
+def assert_same(a, b):
+    assert_array_equal(a.numpy(), b.numpy(), strict=True)
+
+
+def test_plans_for_two_shapes_load_in_a_new_process_of_that_size_only(launch, tmp_path):
+    """siliconflow/onediff#452."""
+    base, sharer = Forward(model := linear()), Forward(model)
+    base.enable_shared()
+    sharer.share_from(called(base, 3))
+    called(sharer, 6)
+    for count, graph in ((3, base), (6, sharer)):
+        flow.save(graph.runtime_state_dict(), tmp_path / f"plan-{count}")
+        flow.save([rows(count), graph(rows(count))], tmp_path / f"call-{count}")
+    assert "states" not in sharer.runtime_state_dict()
+    script = """
+        import plait as flow
+
+        base, sharer = flow.nn.Graph(), flow.nn.Graph()
+        base.enable_shared()
+        base.load_runtime_state_dict(flow.load("plan-3"))
+        sharer.share_from(base)
+        sharer.load_runtime_state_dict(flow.load("plan-6"))
+        for count, graph in ((6, sharer), (3, base)):
+            x, y = flow.load(f"call-{count}")
+            print(flow.equal(graph(x), y))
+        """
+    assert launch(script, 1).stdout.split() == ["True", "True"]
+    job = launch(script, 2, check=False)
+    assert job.returncode != 0
+    assert "compiled for a world size of 1, but this job's is 2" in job.stderr
+
+
+def test_the_dict_describes_the_graph():
+    graph = called(Forward(linear()), 3)
+    destination = {"mine": 1}
+    state = graph.runtime_state_dict(destination)
+    assert state is destination and state["graph_name"] == graph.name
+    assert isinstance(state["job_id"], int)
+    assert [(x["shape"], x["dtype"]) for x in state["inputs"].values()] == [((3, 4), "float32")]
+    assert [x["shape"] for x in state["outputs"].values()] == [(3, 2)]
+    assert list(state["states"]) == ["model.weight", "model.bias"]
+    bare = loaded(state)
+    assert bare.is_compiled and bare.name == graph.name
+    assert_same(bare.state_dict()["model"]["bias"], graph.model.bias)
+    assert bare.memory_report().total == graph.memory_report().total
+    with pytest.raises(RuntimeError, match=r"no plan for .*\(5, 4\).*\(3, 4\)"):
+        bare(rows(5))
+
+
+@pytest.mark.parametrize("with_eager", [True, False])
+def test_a_graph_that_holds_the_module_uses_its_memory(with_eager):
+    graph = called(Forward(linear()), 3)
+    state = copied(graph.runtime_state_dict(with_eager=with_eager))
+    assert bool(state["states"]) == with_eager
+    holder = Forward(model := linear(1))
+    flow.memory.reset_peak()
+    before = flow.memory.peak()
+    holder.load_runtime_state_dict(state, warmup_with_run=False)
+    assert flow.memory.peak() == before
+    assert_same(holder(rows(3)), (graph.model if with_eager else linear(1))(rows(3)))
+    model.weight.data.mul_(3)
+    assert_same(holder(rows(3)), model(rows(3)))
+    assert holder.builds == 0
+    model.weight = nn.Parameter(flow.ones(2, 4))
+    assert_same(holder(rows(3)), model(rows(3)))
+
+
+def test_arguments_results_and_every_kind_of_variable():
+    Pair = collections.namedtuple("Pair", ["sum", "noise"])
+    table, generator = flow.arange(12.0), flow.Generator()
+    low, high = table.detach()[:4].detach(), table.detach()[8:].detach()
+
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(flow.arange(16.0).reshape(4, 4).t())
+            self.register_buffer("calls", flow.zeros(()))
+            self.scale = flow.full((1,), 2.0)
+
+        def forward(self, x):
+            self.calls += 1
+            return x @ self.weight * self.scale + self.calls + low * high + flow.tensor([1.0] * 4)
+
+    class Nested(Forward):
+        def build(self, xs, *, mode):
+            xs["x"].add_(1)
+            noise = flow.rand(2, generator=generator)
+            return {"pair": Pair(self.model(xs["x"]), noise), "more": [None, mode, 1.5]}
+
+    graph = Nested(Odd())
+    graph({"x": rows(3)}, mode="a")
+    state = graph.runtime_state_dict()
+    others = [loaded(state), loaded(state, Nested(module := Odd()))]
+    for _ in range(2):
+        expected = graph({"x": rows(3)}, mode="a")["pair"]
+        for other in others:
+            result = other({"x": (x := rows(3))}, mode="a")
+            assert_same(result["pair"].sum, expected.sum)
+            assert_same(result["pair"].noise, expected.noise)
+            assert_same(x, rows(3) + 1)
+            assert result["more"] == [None, "a", 1.5]
+    assert module.calls.item() == 3
+    with pytest.raises(RuntimeError, match="no plan"):
+        others[0]({"x": rows(3)}, mode="b")
+    module.weight = nn.Parameter(flow.ones(4, 4))
+    with pytest.raises(PlanError, match="strides"):
+        loaded(state, Nested(module))
+
+
+@pytest.mark.parametrize("kind", [Forward, Dynamic])
+def test_every_shape_is_saved_and_new_ones_still_compile(kind):
+    graph = called(kind(linear()), 3, 6, 2)
+    state = graph.runtime_state_dict()
+    if kind is Dynamic:
+        assert [each["graph_name"] for each in state.values()] == list(state)
+        assert ["states" in each for each in state.values()] == [True, False, False]
+    bare, holder = loaded(state), loaded(state, kind(linear(1)))
+    for count in (2, 3, 6):
+        assert_same(bare(rows(count)), graph(rows(count)))
+        assert_same(holder(rows(count)), graph(rows(count)))
+    assert holder.builds == 0
+    assert_same(holder(rows(9)), graph(rows(9)))
+    assert_same(loaded(holder.runtime_state_dict())(rows(9)), graph(rows(9)))
+    assert len(_saving.plans_in(holder.runtime_state_dict())) == 4
+
+
+def test_what_does_not_fit_is_refused_and_changes_nothing():
+    base, sharer = Forward(model := linear()), Forward(model)
+    base.enable_shared()
+    sharer.share_from(called(base, 3))
+    state = copied(base.runtime_state_dict())
+    wider = Forward(linear(1, 3))
+    more = Forward(linear(1))
+    more.model.register_buffer("extra", flow.ones(1))
+    training = Forward(linear(1))
+    training.add_optimizer(flow.optim.SGD(training.model.parameters()))
+    weights = state["states"]
+    plan = state["exe_plan"].numpy().tobytes()
+    for graph, given, reason in [
+        (wider, state, r'"model.weight" is float32 \(2, 4\) local, but .* \(3, 4\)'),
+        (more, state, "it lacks 'model.extra'"),
+        (Forward(nn.Linear(4, 2, bias=False)), state, "which lacks 'model.bias'"),
+        (Forward(linear().double()), state, "float64"),
+        (training, state, r"the graph's are \['SGD'\]"),
+        (None, base.runtime_state_dict(with_eager=False), "without its weights"),
+        (None, called(sharer, 6).runtime_state_dict(), "share_from"),
+        (None, state | {"states": weights | {"model.bias": flow.ones(3)}}, r"must be .* \(2,\)"),
+        (None, state | {"format_version": 2}, "format version 2"),
+        (None, state | {"exe_plan": plan[:8] + b"\2" + plan[9:]}, "newer format version 2"),
+        (None, state | {"exe_plan": plan[:-1]}, "truncated"),
+        (None, state | {"exe_plan": plan[:-1] + b"?"}, "checksum"),
+        (None, state | {"exe_plan": b"PK" * 30}, "not a plan"),
+        (None, model.state_dict(), "holds no plan"),
+        (None, None, "holds no plan"),
+    ]:
+        graph = graph or nn.Graph()
+        with pytest.raises(PlanError, match=reason):
+            graph.load_runtime_state_dict(given)
+        assert not graph.is_compiled
+    assert_same(more(rows(3)), linear(1)(rows(3)))
+
+
+def test_a_plan_moves_between_devices():
+    graph = called(Dynamic(linear()), 3, 5)
+    on_cuda = nn.Graph.runtime_state_dict_to(graph.runtime_state_dict(), "cuda:0")
+    assert {each["inputs"]["input-0"]["device"] for each in on_cuda.values()} == {"cuda"}
+    if not flow.cuda.is_available():
+        with pytest.raises(PlanError, match="device cuda"):
+            loaded(on_cuda)
+    assert_same(loaded(nn.Graph.runtime_state_dict_to(on_cuda, "cpu"))(rows(5)), graph(rows(5)))
+
+
+def test_no_damage_to_a_file_changes_a_result():
+    graph, file = called(Forward(linear()), 3), io.BytesIO()
+    flow.save(graph.runtime_state_dict(), file)
+    data, expected = file.getvalue(), graph(rows(3))
+    flips = [data[:i] + bytes([data[i] ^ 1]) + data[i + 1 :] for i in range(len(data))]
+    accepted = 0
+    for damaged in [*flips, *(data[:size] for size in range(0, len(data), 7))]:
+        bare = nn.Graph()
+        try:
+            bare.load_runtime_state_dict(flow.load(io.BytesIO(damaged)))
+        except ValueError:
+            continue
+        assert_same(bare(rows(3)), expected)
+        accepted += 1
+    assert accepted < 50  # The names and values of the file's other metadata.
+
+
+class Regression(graph_training.Step):
+    def build(self, x):
+        loss = (nn.functional.dropout(self.model(x), 0.2) - 1).square().mean()
+        loss.backward()
+        return loss
+
+
+def sequence_of_schedules(optimizer):
+    parts = [lr_scheduler.LinearLR(optimizer), lr_scheduler.ExponentialLR(optimizer, 0.7)]
+    return lr_scheduler.SequentialLR(optimizer, parts, [4])
+
+
+def regression(kind, schedule=sequence_of_schedules, seed=0, **settings):
+    model = linear(seed)
+    optimizer = getattr(flow.optim, kind)(model.parameters(), lr=0.05, **settings)
+    graph = Regression(model, optimizer, schedule(optimizer))
+    graph.enable_save_runtime_state_dict()
+    return graph
+
+
+def losses(graph, batches):
+    flow.manual_seed(5)
+    return np.array([graph(batch).numpy() for batch in batches])
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("SGD", {"momentum": 0.9, "dampening": 0.3}),
+        ("AdamW", {}),
+        ("Adam", {"amsgrad": True}),
+        ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
+        ("RMSprop", {"momentum": 0.5, "centered": True}),
+    ],
+)
+def test_training_goes_on_as_it_would_have(kind, settings):
+    batches = [rows(count) for count in (3, 5) * 4]
+    graph = regression(kind, **settings)
+    graph.set_grad_scaler(flow.amp.GradScaler(4, growth_interval=3))
+    losses(graph, batches[:2])
+    state = graph.runtime_state_dict()
+    others = [loaded(state), loaded(state, regression(kind, seed=1, **settings))]
+    others.append(loaded(state, Forward(linear(2))))
+    expected = losses(graph, batches)
+    for other in others:
+        assert_array_equal(losses(other, batches), expected)
+        ours, theirs = other.state_dict(), graph.state_dict()
+        assert ours.keys() == theirs.keys() and other.training
+        assert_same(ours["model"]["weight"], theirs["model"]["weight"])
+        for key in theirs.keys() - {"model"}:
+            assert_same(ours[key], theirs[key])
+
+    # A dry run's plan has no values, and starts as a first call does.
+    planned = regression(kind, **settings)
+    state = _saving.without_values(planned, planned._compile((rows(3),), {}))
+    assert state["states"] == {}
+    fresh = loaded(state, regression(kind, **settings))
+    assert_array_equal(losses(fresh, batches), losses(regression(kind, **settings), batches))
+    with pytest.raises(PlanError, match="without its weights"):
+        loaded(state)
+
+
+def test_training_that_a_graph_cannot_take_over_is_refused():
+    def halving(optimizer):
+        return lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+
+    graph = called(regression("Adam", halving), 3)
+    state = graph.runtime_state_dict()
+    no_values = _saving.without_values(graph, graph._latest)
+    for other, given, reason in [
+        (None, state, "LambdaLR, runs code"),
+        (regression("SGD", halving), state, "optimizers"),
+        (regression("Adam"), state, "its scheduler is LambdaLR"),
+        (regression("Adam", amsgrad=True), no_values, "amsgrad"),
+    ]:
+        with pytest.raises(PlanError, match=reason):
+            loaded(given, other)
+    holder = loaded(state, regression("Adam", halving))
+    assert_array_equal(losses(holder, [rows(3)] * 3), losses(graph, [rows(3)] * 3))
+
+
+def test_files_of_version_1():
+    """Their graph is `relu(x @ weight.T + bias)`, and the second trains its mean with SGD."""
+    weight, bias = np.arange(8.0).reshape(2, 4) / 8 - 0.3, np.array([0.5, -0.25])
+    x = rows(3).numpy()
+    graph = nn.Graph()
+    graph.load_runtime_state_dict(flow.load(VERSION_1 / "forward.safetensors"))
+    assert_allclose(graph(rows(3)).numpy(), np.maximum(x @ weight.T + bias, 0), 1e-5)
+
+    graph = nn.Graph()
+    graph.load_runtime_state_dict(flow.load(VERSION_1 / "training.safetensors"))
+    velocity = 0
+    for step in range(4):
+        y = np.maximum(x @ weight.T + bias, 0)
+        if step > 0:  # It was saved after one.
+            assert graph(rows(3)).item() == pytest.approx(y.mean(), 1e-5)
+        velocity = 0.9 * velocity + (y > 0).T @ np.c_[x, np.ones(3)] / y.size
+        change = 0.1 * 0.5**step * velocity
+        weight, bias = weight - change[:, :4], bias - change[:, 4]
+
+
+@scenario(4)
+def training_on_every_layout():
+    for options in (
+        ("dp", "tp", "float16"),
+        ("pp", "zero2", "accumulate", "checkpoint"),
+        ("tp", "zero3"),
+    ):
+        graph, layout = graph_training.configured(options)
+        graph.enable_save_runtime_state_dict()
+        batches = [flow.tensor(batch, **layout) for batch in graph_training.batches(3)]
+        start = losses(graph, batches[:2])
+        state, no_values = graph.runtime_state_dict(), _saving.without_values(graph, graph._latest)
+        others = [loaded(state), loaded(state, graph_training.configured(options)[0])]
+        expected = losses(graph, batches)
+        for other in others:
+            assert_array_equal(losses(other, batches), expected)
+        fresh = loaded(no_values, graph_training.configured(options)[0])
+        assert_array_equal(losses(fresh, batches[:2]), start)
+
+
+@scenario(4)
+def all_ranks_refuse_what_one_cannot_load():
+    rank, ranks = flow.env.get_rank(), flow.placement.all("cpu")
+    layout = {"placement": ranks, "sbp": split(0)}
+    model = flow.shard(linear(0, 5), ranks, {"*": split(0)})
+    graphs = [called(Forward(model), 7, **layout) for _ in range(2)]
+    state, again = (copied(graph.runtime_state_dict()) for graph in graphs)
+    assert state["states"]["model.weight"].shape == (1 if rank else 2, 4)
+    first = state["exe_plan"].clone() if rank == 0 else None
+    if rank == 0:
+        flow.comm.send(first, 1)
+    elif rank == 1:
+        first = flow.comm.recv(0)
+    for spoilt, reason in [
+        (again, "parts of different compiles"),
+        (state | {"exe_plan": first}, "the part of rank 0, but this is rank 1"),
+        (state | {"exe_plan": state["exe_plan"][:100]}, "truncated"),
+        (state | {"states": {}}, "without its weights"),
+    ]:
+        with pytest.raises(PlanError, match=reason):
+            loaded(spoilt if rank == 1 else state)
+    assert_allclose(loaded(state)(rows(7, **layout)).numpy(), linear(0, 5)(rows(7)).numpy(), 1e-5)
+
+
+test_scenario = as_test(__file__)
