@@ -87,7 +87,9 @@ def readable(examples: list[Example], workers: int, *, skips: bool) -> list[Exam
     from tqdm import tqdm
 
     ranks, batch = flow.placement.all("cpu"), 16 * flow.env.get_world_size()
-    trials = DataLoader(examples, batch, num_workers=workers, collate_fn=_problems, placement=ranks)
+    trials: DataLoader[Example] = DataLoader(
+        examples, batch, num_workers=workers, collate_fn=_problems, placement=ranks
+    )
     bar = tqdm(trials, "checking images", unit="batch", delay=5, disable=not is_speaker())
     problems = [each for some in bar for each in some]
     found = [each for each in problems if each]

@@ -30,9 +30,9 @@ def _as_rgb(image: Image) -> Image:
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255.
         grey = np.nan_to_num(np.asarray(image, np.float32))
         if image.mode == "F":
-            grey = grey * (255 if grey.max() <= 1 else 1)
+            grey *= 255 if grey.max() <= 1 else 1
         elif image.mode != "I" or image.format != "TIFF" or grey.max() > 255:
-            grey = grey / 257
+            grey /= 257
         image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

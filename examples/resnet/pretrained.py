@@ -80,7 +80,8 @@ def _preprocessing_of(folder: Path) -> Preprocessing:
         raise settings.refusal("crop_pct", "from 0.25 to 1")
     if (resample := settings.values.get("resample", 3)) not in range(6):
         raise settings.refusal("resample", "one of Pillow's filters, from 0 to 5")
-    mean, deviation = (0.0,) * 3, (1.0,) * 3
+    mean: tuple[float, ...] = (0, 0, 0)
+    deviation: tuple[float, ...] = (1, 1, 1)
     if settings.values.get("do_normalize", True):
         mean = _for_each_colour(settings, "image_mean", -math.inf)
         deviation = _for_each_colour(settings, "image_std", 0)

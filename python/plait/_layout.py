@@ -113,7 +113,7 @@ def _as_html(picture: _Picture) -> str:
         return f'<th style="{style}">{label}</th>'
 
     def block(cell: _Cell) -> str:
-        style = "padding:8px;text-align:center;max-width:24em"
+        style = "padding:8px;text-align:center;max-width:32em"
         if cell.first_rank is not None:  # The golden angle keeps near ranks' hues apart.
             hue = (210 + cell.first_rank * 137.5) % 360
             style += f";border:1px solid #666;color:#111;background:hsl({hue:.0f},65%,85%)"
@@ -185,7 +185,7 @@ class Layout:
 
     def _picture(self) -> _Picture:
         holders, notes = self._holders(), []
-        some = next(iter(holders.values()), [[]])
+        some: _Addends = next(iter(holders.values()), [[]])
         if len(some[0]) > 1:
             notes.append("Ranks that are listed together hold equal copies.")
         if len(some) > 1:

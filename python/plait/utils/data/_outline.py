@@ -126,9 +126,10 @@ def filled(outline: Outline, next_tensor: Callable[[Outline], Tensor]) -> Any:
                 return kind(members) if kind and issubclass(kind, Mapping) else members
             return members
         case "namedtuple":
-            if not (kind and issubclass(kind, tuple)):
-                kind = collections.namedtuple("Batch", list(members), rename=True)  # type: ignore[misc]
-            return kind(*items)
+            if kind and issubclass(kind, tuple):
+                return kind(*items)
+            return collections.namedtuple("Batch", list(members), rename=True)(*items)
         case "dataclass":
-            return (kind if dataclasses.is_dataclass(kind) else types.SimpleNamespace)(**members)  # type: ignore[operator]
+            is_found = hasattr(kind, "__dataclass_fields__")
+            return kind(**members) if is_found else types.SimpleNamespace(**members)
     return items if outline["kind"] == "list" else tuple(items)

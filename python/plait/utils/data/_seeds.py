@@ -17,11 +17,11 @@ from plait._ops.layouts import BROADCAST
 from plait._ops.random import randint, randperm
 
 
-@global_mode(False)
 def draw_seed(generator: _C.Generator | None, *, is_shared: bool) -> int:
     """A shared seed is a global draw: all ranks make it, and get the same on any rank count."""
     everywhere: Any = {"placement": _C.placement.all("cpu"), "sbp": BROADCAST} if is_shared else {}
-    return int(randint(2**62, (), generator=generator, **everywhere).item())
+    with global_mode(False):  # As a decorator, it would hide the user's line from a report.
+        return int(randint(2**62, (), generator=generator, **everywhere).item())
 
 
 @global_mode(False)

@@ -92,17 +92,18 @@ class DataLoader(Generic[_T_co]):
                 ),
             }
         )
-        self.dataset: Any = dataset
+        source: Any = dataset
+        self.dataset: Any = source
         self.batch_size = batch_size if batch_sampler is None else None
         if is_stream:
             sampler = None
         elif shuffle:
-            sampler = RandomSampler(self.dataset, generator=generator)
+            sampler = RandomSampler(source, generator=generator)
         elif sampler is None:
-            sampler = SequentialSampler(self.dataset)
+            sampler = SequentialSampler(source)
         if self.batch_size is not None:
             batch_sampler = BatchSampler(
-                self.dataset if sampler is None else sampler, self.batch_size, drop_last
+                source if sampler is None else sampler, self.batch_size, drop_last
             )
         self.sampler, self.batch_sampler, self.drop_last = sampler, batch_sampler, drop_last
         is_batched = batch_sampler is not None
@@ -160,7 +161,7 @@ class DataLoader(Generic[_T_co]):
             "settings": self._settings(),
             "epoch": self._epoch,
             "position": None if self._position is None else dataclasses.asdict(self._position),
-            "generator": [list(each._state()[words]) for each in self._generators()[:1]],
+            "generator": [list(each._state())[words] for each in self._generators()[:1]],
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
