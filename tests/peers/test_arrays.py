@@ -2,8 +2,11 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "pytorch" / "attention.py"
 
 PROGRAM = """
 import gc, threading
@@ -58,3 +61,12 @@ def test_tensors_are_shared_both_ways(imports):
     command = [sys.executable, "-c", f"import {imports}\n{PROGRAM}"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (result.returncode, result.stdout, result.stderr) == (0, "True\n", "")
+
+
+def test_the_example_moves_shards_inside_a_torchrun_job():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
+    command = [*torchrun, "--standalone", "--local-addr=127.0.0.1", EXAMPLE]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    assert job.returncode == 0, job.stderr
+    assert "| rank 0 | rank 1 | rank 2 |" in job.stdout
+    assert float(job.stdout.split()[-1]) < 1e-5
