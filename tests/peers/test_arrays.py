@@ -1,5 +1,6 @@
 """Sharing memory with PyTorch, whichever of the two libraries is imported first."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -66,7 +67,8 @@ def test_tensors_are_shared_both_ways(imports):
 def test_the_example_moves_shards_inside_a_torchrun_job():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
     command = [*torchrun, "--standalone", "--local-addr=127.0.0.1", EXAMPLE]
-    job = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    job = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600, check=False)
     assert job.returncode == 0, job.stderr
     assert "| rank 0 | rank 1 | rank 2 |" in job.stdout
     assert float(job.stdout.split()[-1]) < 1e-5
