@@ -263,7 +263,7 @@ int count_devices() {
   int driver = 0;
   succeeded(cudaDriverGetVersion(&driver));
   if (driver == 0 || result == cudaErrorStubLibrary) {
-    fail("cuda: found no NVIDIA driver (libcuda.so.1); install one, or use \"cpu\"");
+    fail("cuda: found no NVIDIA driver (libcuda.so.1); install one for CUDA 13, or use \"cpu\"");
   }
   if (result == cudaErrorInsufficientDriver) {
     fail("cuda: the NVIDIA driver is for CUDA {}.{}, but plait needs CUDA {}; update the driver",

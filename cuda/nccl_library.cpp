@@ -92,11 +92,11 @@ class Library final : public Nccl {
     return state == ncclSuccess;
   }
 
-  void issue(std::span<const Call> calls, void* stream) const override {
+  void issue(Communicator communicator, std::span<const Call> calls, void* stream) const override {
     check(ncclGroupStart(), "ncclGroupStart");
     ncclResult_t result = ncclSuccess;
     for (const Call& call : calls) {
-      result = add(call, static_cast<cudaStream_t>(stream));
+      result = add(handle(communicator), call, static_cast<cudaStream_t>(stream));
       if (is_failure(result)) break;
     }
     // The group is ended in any case, or the thread's later calls would join it.
@@ -130,8 +130,7 @@ class Library final : public Nccl {
     fail("NCCL failed in {}: {}; {}", what, ncclGetErrorString(result), ncclGetLastError(nullptr));
   }
 
-  ncclResult_t add(const Call& call, cudaStream_t stream) const {
-    ncclComm_t comm = handle(call.communicator);
+  ncclResult_t add(ncclComm_t comm, const Call& call, cudaStream_t stream) const {
     const size_t count = call.nbytes / size_of(call.dtype);
     const ncclDataType_t type = type_of(call.dtype);
     const ncclRedOp_t sum = call.dtype == DType::kBool ? ncclMax : ncclSum;

@@ -110,6 +110,8 @@ void Executor::prepare_steps() {
       prepared.plans.push_back(worker_.decisions().plan(source, target));
     }
   }
+  if (GpuSchedule::is_for(fragment_))
+    gpu_schedule_ = std::make_unique<GpuSchedule>(worker_, fragment_);
   prepared_ = std::move(all);
 }
 
@@ -215,7 +217,7 @@ std::vector<Tensor> Executor::run(
 }
 
 void Executor::run_steps(size_t first, size_t end, TensorId run) {
-  for (size_t index = first; index < end; ++index) {
+  const auto launch = [&](size_t index, bool is_aside) {
     const plan::Step& step = fragment_.steps[index];
     Prepared& prepared = prepared_[index];
     const auto locate = [&](const std::vector<plan::Operand>& operands, std::vector<View>& views) {
@@ -227,11 +229,13 @@ void Executor::run_steps(size_t first, size_t end, TensorId run) {
     };
     locate(step.reads, prepared.reads);
     locate(step.writes, prepared.writes);
-    run_step(step, prepared, run);
-  }
+    return run_step(step, prepared, run, is_aside);
+  };
+  if (gpu_schedule_) return gpu_schedule_->run(first, end, addresses_, launch);
+  for (size_t index = first; index < end; ++index) launch(index, false);
 }
 
-void Executor::run_step(const plan::Step& step, Prepared& prepared, TensorId run) {
+Event Executor::run_step(const plan::Step& step, Prepared& prepared, TensorId run, bool is_aside) {
   const DeviceType device = step.writes[0].meta.device();
   const auto &reads = prepared.reads, &writes = prepared.writes;
   if (step.kind == Kind::kKernel) {
@@ -244,7 +248,7 @@ void Executor::run_step(const plan::Step& step, Prepared& prepared, TensorId run
   } else if (step.kind == Kind::kZero) {
     kernels::fill(worker_.stream(device), 0, writes[0]);
   } else if (step.kind == Kind::kCopy) {
-    if (same_elements(reads[0], writes[0])) return;
+    if (same_elements(reads[0], writes[0])) return {};
     worker_.copy(reads[0], step.reads[0].meta.device(), writes[0], device);
   } else {
     SmallVector<boxing::Move, 1> moves;
@@ -252,8 +256,10 @@ void Executor::run_step(const plan::Step& step, Prepared& prepared, TensorId run
       moves.push_back({prepared.plans[i].get(), reads[i], writes[i], run});
     }
     const Scoped site(this_thread.forward_site, step.site);
+    if (is_aside) return worker_.start_transfer(moves, step.op);
     worker_.transfer(moves, step.op, step.reduction);
   }
+  return {};
 }
 
 }  // namespace plait::graph

@@ -4,6 +4,7 @@
 
 #include "graph/bound_plan.h"
 #include "graph/chunk.h"
+#include "graph/gpu_schedule.h"
 #include "worker/worker.h"
 
 namespace plait::graph {
@@ -42,7 +43,8 @@ class Executor {
   TensorId identify_run(const std::vector<Tensor>& inputs, std::span<const Scalar> numbers);
   void fill_slots(std::span<const Scalar> numbers);
   void run_steps(size_t first, size_t end, TensorId run);
-  void run_step(const plan::Step& step, Prepared& prepared, TensorId run);
+  /// A transfer that is set aside goes to the side stream, and gives its end.
+  Event run_step(const plan::Step& step, Prepared& prepared, TensorId run, bool is_aside);
 
   Worker& worker_;
   BoundPlan bound_;
@@ -57,6 +59,8 @@ class Executor {
   std::vector<std::byte*> addresses_;
   std::vector<Prepared> prepared_;
   std::vector<Scalar> slots_;
+  /// Null if no step is for a GPU.
+  std::unique_ptr<GpuSchedule> gpu_schedule_;
 };
 
 }  // namespace plait::graph

@@ -19,6 +19,7 @@ bool can_take_over(const plan::Fragment& fragment, int index, const plan::Operan
                    const plan::Operand& written) {
   if (!is_whole(fragment, read) || !is_whole(fragment, written)) return false;
   const plan::Buffer &old = fragment.buffers[read.buffer], &next = fragment.buffers[written.buffer];
+  if (old.meta.device() != next.meta.device()) return false;
   const auto differs = [&](const plan::Operand& other) {
     return other.buffer == read.buffer &&
            (other.offset != 0 || !same_elements(other.view, written.view));

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "ops/functions.h"
 #include "ops/registry.h"
+#include "worker/casts.h"
 #include "worker/thread_state.h"
 
 namespace plait::ops {
@@ -25,6 +26,10 @@ Tensor finish(const Op& op, List<Tensor> inputs, List<Scalar> parameters, const 
   if (!out) return call(op, inputs, {}, parameters);
   call_into({out}, op, inputs, {}, parameters);
   return out;
+}
+
+bool is_on_local_gpu(const Operand& x) {
+  return x.tensor && x.tensor.device() != DeviceType::kCpu && !x.tensor.is_global();
 }
 
 struct Arithmetic {
@@ -93,7 +98,10 @@ DType result_type(List<Operand> operands) {
 }
 
 Tensor apply(const Op& op, List<Operand> operands, List<Scalar> parameters, const Tensor& out) {
-  const auto some = std::ranges::find_if(operands, [](const Operand& x) { return !!x.tensor; });
+  auto some = std::ranges::find_if(operands, is_on_local_gpu);
+  const bool is_on_gpu = some != operands.end();
+  if (!is_on_gpu)
+    some = std::ranges::find_if(operands, [](const Operand& x) { return !!x.tensor; });
   if (some == operands.end()) fail<TypeError>("{}: expected at least one tensor", op.name);
   const size_t conditions = op.types.starts_with('B') && operands.size() > 1 ? 1 : 0;
   DType dtype = result_type({operands.begin() + conditions, operands.end()});
@@ -109,7 +117,10 @@ Tensor apply(const Op& op, List<Operand> operands, List<Scalar> parameters, cons
       const Scoped naming(this_thread.acting_for, op.name);
       inputs.push_back(full(some->tensor.worker(), meta, number));
     } else {
-      inputs.push_back(inputs.size() < conditions ? tensor : cast(tensor, wanted));
+      Tensor input = inputs.size() < conditions ? tensor : cast(tensor, wanted);
+      // As in PyTorch, a CPU tensor of no dimensions may meet those on a GPU.
+      const bool follows = is_on_gpu && input.ndim() == 0 && !input.is_global();
+      inputs.push_back(follows ? to_device(input, DeviceType::kCuda) : std::move(input));
     }
   }
   Tensor result = finish(op, inputs, parameters, out);

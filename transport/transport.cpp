@@ -6,6 +6,7 @@
 #include "control/system.h"
 #include "core/error.h"
 #include "transport/engine.h"
+#include "transport/nccl/nccl_transport.h"
 #include "transport/shm/shm_fabric.h"
 #include "transport/tcp/tcp_fabric.h"
 
@@ -72,6 +73,7 @@ struct Transport::State {
 
   Member& member;
   std::optional<Engine> engine;
+  std::optional<NcclTransport> nccl;
   std::atomic<std::thread::id> user;
 };
 
@@ -89,10 +91,15 @@ Transport::~Transport() {
   }
 }
 
+NcclTransport& Transport::nccl(Device& device) {
+  return state_->nccl ? *state_->nccl : state_->nccl.emplace(*this, state_->member, device);
+}
+
 Event Transport::exchange(Stream& stream, Exchange exchange) {
   if (exchange.sends.empty() && exchange.receives.empty()) return stream.record();
   validate(exchange, state_->member.config());
   state_->member.require_job();
+  if (Device* device = stream.device()) return nccl(*device).exchange(stream, exchange);
   stream.run([state = state_.get(), exchange = std::move(exchange)] { state->run(exchange); });
   return stream.record();
 }

@@ -18,6 +18,12 @@ void check_local(const char* op, const Tensor& tensor, bool is_written) {
   if (is_written) check_writable(op, tensor, false);
 }
 
+void check_same_device(const char* op, DeviceType device, const Tensor& tensor) {
+  if (tensor.device() == device) return;
+  fail("{}: expected all tensors to be on one device, but found {} and {}", op, device,
+       tensor.device());
+}
+
 void check_peer(const Worker& worker, const char* op, int peer) {
   if (peer < 0 || peer >= worker.world().size() || peer == worker.rank()) {
     fail("{}: rank {} is not another rank; this is rank {} of {}", op, peer, worker.rank(),
@@ -30,7 +36,8 @@ std::vector<boxing::Move> sums_of(std::span<const Tensor> tensors, std::vector<P
   std::vector<boxing::Move> moves;
   for (const Tensor& tensor : tensors) check_local("all_reduce", tensor, true);
   for (const Tensor& tensor : tensors) {
-    const Placement& world = tensor.worker().world();
+    check_same_device("all_reduce", tensors[0].device(), tensor);
+    const Placement world = tensor.worker().world().on(tensor.device());
     const Meta parts = tensor.meta().with(Layout(world, {Sbp::partial_sum()}));
     plans.push_back(tensor.worker().decisions().plan(parts, Layout::broadcast(world)));
     moves.push_back({plans.back().get(), tensor.view(), tensor.view(), {}});
@@ -42,6 +49,7 @@ std::vector<boxing::Move> sums_of(std::span<const Tensor> tensors, std::vector<P
 struct Envelope {
   DType dtype;
   Dims shape;
+  DeviceType device;
 };
 
 void exchange_with(Worker& worker, const char* op, int peer, const Tensor& tensor, bool is_send) {
@@ -57,7 +65,7 @@ void exchange_with(Worker& worker, const char* op, int peer, const Tensor& tenso
     count_write(tensor, {});
   }
   worker.note({op, pair, tensor.meta().nbytes(), is_send ? 0 : tensor.meta().nbytes(), site});
-  worker.exchange(std::move(exchange));
+  worker.exchange(std::move(exchange), tensor.device());
 }
 
 }  // namespace
@@ -111,16 +119,19 @@ void run_collective(Worker& worker, const Collective& collective) {
         {peer, {call, tensor.meta().digest()}, data, label_for(tensor.meta())});
   }
   if (exchange.labels.empty()) return;
+  const DeviceType device = exchange.labels[0].meta.device();
+  for (const Parcel& parcel : collective.sends) check_same_device(name, device, parcel.tensor);
+  for (const Parcel& parcel : collective.receives) check_same_device(name, device, parcel.tensor);
   for (const Parcel& parcel : collective.receives) count_write(parcel.tensor, {});
   worker.note({collective.kind, worker.world(), collective.nbytes, received, site});
-  worker.exchange(std::move(exchange));
+  worker.exchange(std::move(exchange), device);
 }
 
 void send(const Tensor& tensor, int peer, bool with_meta, const char* op) {
   Worker& worker = tensor.worker();
   check_peer(worker, "send", peer);
   check_local("send", tensor, false);
-  Envelope envelope{tensor.dtype(), tensor.shape()};
+  Envelope envelope{tensor.dtype(), tensor.shape(), tensor.device()};
   if (with_meta) tell(worker, op, worker.rank(), {&peer, 1}, envelope);
   exchange_with(worker, "send", peer, tensor, true);
 }
@@ -134,12 +145,13 @@ Tensor receive(Worker& worker, int peer, const Tensor& out, bool with_meta, cons
     Envelope envelope{};
     const int rank = worker.rank();
     tell(worker, op, peer, {&rank, 1}, envelope);
-    const Meta meta(envelope.shape, envelope.dtype);
+    const Meta meta(envelope.shape, envelope.dtype, Layout::local(envelope.device));
     if (!out || out.meta() != meta) result = Tensor::allocate(worker, meta);
   }
   PLAIT_ASSERT(result);
   exchange_with(worker, "recv", peer, result, false);
   if (out && !result.is(out)) {
+    check_same_device("recv", result.device(), out);
     fail("recv: rank {} sent a {} tensor of shape {}, which does not fit `out`, {} {}", peer,
          result.dtype(), result.shape(), out.dtype(), out.shape());
   }

@@ -1,6 +1,7 @@
 #include "worker/worker.h"
 
 #include "core/error.h"
+#include "transport/nccl/nccl_transport.h"
 #include "worker/gpu.h"
 #include "worker/thread_state.h"
 
@@ -74,6 +75,7 @@ void Worker::exchange(Exchange exchange, DeviceType device) {
   if (exchange.sends.empty() && exchange.receives.empty()) return;
   follow_side_stream();
   Stream& stream = device == DeviceType::kCpu ? *stream_ : gpu_stream_for_transfer(false);
+  if (Device* gpu = stream.device()) transport_.nccl(*gpu).convene(exchange.labels.at(0));
   transport_.exchange(stream, std::move(exchange));
 }
 
@@ -88,7 +90,6 @@ void Worker::follow_side_stream() {
 }
 
 void Worker::wait(const Event& event) {
-  if (gpu_) return wait_with_gpu(event);
   while (host_.blocked && !event.reached()) {
     host_.blocked([&] { event.wait_for(std::chrono::milliseconds(100)); });
   }
@@ -106,7 +107,7 @@ void Worker::synchronize(DeviceType device) {
     wait(stream_->record());
   } else if (gpu_) {
     gpu_->stream.wait(std::exchange(gpu_->side_work, {}));
-    wait(gpu_->stream.record());
+    wait_with_gpu(gpu_->stream.record());
   }
 }
 

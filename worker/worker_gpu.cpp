@@ -2,7 +2,10 @@
 
 #include <deque>
 
+#include "boxing/gpu_run.h"
+#include "core/error.h"
 #include "kernels/elementwise.h"
+#include "transport/nccl/nccl_transport.h"
 #include "worker/gpu.h"
 #include "worker/worker.h"
 
@@ -11,7 +14,7 @@ namespace plait {
 Gpu& Worker::gpu() {
   if (!gpu_) {
     gpu_ = std::make_unique<Gpu>(open_cuda(config_.local_rank),
-                                 [this](const Event& event) { wait(event); });
+                                 [this](const Event& event) { wait_with_gpu(event); });
   }
   return *gpu_;
 }
@@ -44,7 +47,7 @@ void Worker::transfer_with_gpu(std::span<boxing::Move> moves, const boxing::Caus
   if (!first.holds_source && !first.holds_target) return;
   if (first.source.device() == first.target.device()) {
     Stream& stream = first.has_messages() ? gpu_stream_for_transfer(false) : gpu_stream();
-    boxing::run(transport_, stream, moves, cause, reduction);
+    boxing::run_on_gpu(transport_, stream, moves, cause, reduction);
     return;
   }
   // Between the two types of device, the GPU's side is staged on the host, which does the rest.
@@ -69,15 +72,30 @@ void Worker::transfer_with_gpu(std::span<boxing::Move> moves, const boxing::Caus
 
 Event Worker::start_transfer_on_gpu(std::span<boxing::Move> moves, const boxing::Cause& cause) {
   Stream& stream = gpu_stream_for_transfer(true);
-  return gpu_->side_work = boxing::run(transport_, stream, moves, cause);
+  return gpu_->side_work = boxing::run_on_gpu(transport_, stream, moves, cause);
 }
 
-void Worker::finish() { synchronize(); }
+void Worker::finish() {
+  synchronize();
+  if (gpu_) transport_.nccl(gpu_->device()).communicators().close();
+}
+
+void Worker::abandon() {
+  if (gpu_) transport_.nccl(gpu_->device()).communicators().abort("this rank has failed");
+}
 
 void Worker::wait_with_gpu(const Event& event) {
+  Communicators& communicators = transport_.nccl(gpu_->device()).communicators();
+  const auto began = std::chrono::steady_clock::now();
   while (!event.reached()) {
     member_.block([&] { event.wait_for(std::chrono::milliseconds(100)); });
+    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began;
+    if (!communicators.empty() && waited.count() > config_.timeout_seconds) {
+      communicators.abort(text("its work has not ended in {:.0f} s", waited.count()));
+    }
+    communicators.check();
   }
+  communicators.check();
   event.wait();
 }
 

@@ -28,6 +28,7 @@ NARROW_TYPES = {"bfloat16": flow.bfloat16, "float16": flow.float16}
 def parse_flags() -> argparse.Namespace:
     parser = flags.Parser(__doc__)
     flags.add_files(parser, model="google-bert/bert-base-uncased")
+    flags.add_device(parser)
     flags.add_training(parser, steps=20, batch=8, sequence=64, lr=5e-5)
     group = parser.add_argument_group("graph")
     flags.add_number(group, "--micro-batches", flags.SIZE, 2, "parts of a batch, taken in turn")
@@ -73,7 +74,7 @@ def make_graph(model: BERT, args: argparse.Namespace) -> TrainingStep:
 def train(model: BERT, source: Pretrained, text: corpus.Tokens, args: argparse.Namespace) -> None:
     graph = make_graph(model, args)
     batch_at = partial(masking.batch_at, text, source.specials, source.config.vocabulary)
-    by_rows = partial(flow.tensor, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
+    by_rows = partial(flow.tensor, placement=flags.all_ranks(args), sbp=flow.sbp.split(0))
 
     def take_step(step: int) -> float:
         batch = batch_at(step=step, batch=args.batch, sequence=args.sequence, seed=args.seed)
@@ -98,7 +99,7 @@ def main() -> None:
     if args.output:
         prepare_output(args.output)
 
-    with global_mode(True, flow.placement.all("cpu"), flow.sbp.broadcast):
+    with global_mode(True, flags.all_ranks(args), flow.sbp.broadcast):
         model = BERT(source.config)
     source.load(model)
     flow.manual_seed(args.seed)

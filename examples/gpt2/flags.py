@@ -8,7 +8,17 @@ from pathlib import Path
 
 import layouts
 from common.console import BadInput
-from common.flags import AMOUNT, COUNT, SIZE, Parser, add_number, add_training, as_text
+from common.flags import (
+    AMOUNT,
+    COUNT,
+    SIZE,
+    Parser,
+    add_device,
+    add_number,
+    add_training,
+    all_ranks,
+    as_text,
+)
 from common.graph import check_micro_batches
 
 import plait as flow
@@ -38,6 +48,7 @@ def add_shared(
         help="parts of a batch that a graph takes in turn (default: 1, or in pp up to two a rank)",
     )
 
+    add_device(parser)
     add_training(parser, steps=steps, batch=batch, sequence=sequence, lr=lr)
 
     group = parser.add_argument_group("checkpoint")
@@ -70,4 +81,4 @@ def layout_of(args: argparse.Namespace) -> layouts.Layout:
         if not args.graph:
             raise BadInput("--micro-batches needs --graph")
         check_micro_batches(args)
-    return layouts.choose(args.parallel, args.tp_size)
+    return layouts.choose(args.parallel, args.tp_size, all_ranks(args).type)

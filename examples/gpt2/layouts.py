@@ -76,7 +76,7 @@ class Pipeline(Layout):
     stages: tuple[flow.placement, ...]
 
     def build(self, config: Config) -> GPT2:
-        with global_mode(True, flow.placement.all("cpu"), self.everywhere):
+        with global_mode(True, flow.placement.all(self.placement.type), self.everywhere):
             model = _WithDistantHead(config)
         for name, stage in self.stage_of_modules(config).items():
             module = flow.shard(model.get_submodule(name), self.stages[stage])
@@ -95,10 +95,10 @@ class Pipeline(Layout):
         return {"wte": 0, "wpe": 0, **blocks, "ln_f": count - 1}
 
 
-def choose(mode: str, tp_size: int = 2) -> Layout:
+def choose(mode: str, tp_size: int = 2, device: str = "cpu") -> Layout:
     """A layout on all ranks. Under dp+tp, each group of `tp_size` ranks shares one model."""
     ranks = np.arange(flow.env.get_world_size())
-    line = flow.placement("cpu", ranks)
+    line = flow.placement(device, ranks)
     if mode == "dp":
         return Layout(line, (split(0),), {})
     if mode == "zero":
@@ -106,9 +106,9 @@ def choose(mode: str, tp_size: int = 2) -> Layout:
     if mode == "tp":
         return Layout(line, (broadcast,), {name: (s,) for name, s in TENSOR_PARALLEL.items()})
     if mode == "pp":
-        stages = tuple(flow.placement("cpu", [rank]) for rank in ranks)
+        stages = tuple(flow.placement(device, [rank]) for rank in ranks)
         return Pipeline(stages[0], (broadcast,), {}, stages)
-    mesh = flow.placement("cpu", ranks.reshape(-1, tp_size))
+    mesh = flow.placement(device, ranks.reshape(-1, tp_size))
     rules: dict[str, tuple[sbp, ...]] = {
         name: (broadcast, s) for name, s in TENSOR_PARALLEL.items()
     }

@@ -2,8 +2,11 @@
 
 #include <nanobind/ndarray.h>
 
+#include <bit>
+
 #include "core/error.h"
 #include "python/binding/binding.h"
+#include "worker/gpu.h"
 #include "worker/recorder.h"
 #include "worker/views.h"
 
@@ -25,10 +28,32 @@ std::string name_of(nb::dlpack::dtype type) {
                      type.lanes == 1 ? "" : fmt::format("x{}", type.lanes));
 }
 
+/// DLPack's number for CUDA's legacy default stream, which is also that stream's handle.
+constexpr uintptr_t kDefaultStream = 1;
+
+/// Holds back the later work of `follower` until the work that `leader` has now is over.
+void follow(Device& device, void* leader, void* follower) {
+  device.activate();
+  device.record(leader)->hold_back(follower);
+}
+
+void follow_default_stream(Gpu& gpu) {
+  follow(gpu.device(), std::bit_cast<void*>(kDefaultStream), gpu.stream.native());
+}
+
 template <class Array>
 Tensor borrow_array(const Array& array) {
-  if (array.device_type() != nb::device::cpu::value &&
-      array.device_type() != nb::device::cuda_host::value) {
+  const bool is_cuda = array.device_type() == nb::device::cuda::value;
+  if (is_cuda) {
+    Gpu& gpu = default_worker().gpu();
+    if (array.device_id() != gpu.device().index()) {
+      fail("the array is on cuda:{}, but this rank uses cuda:{}; move it there", array.device_id(),
+           gpu.device().index());
+    }
+    // Who makes a bare capsule has not been told of this rank's stream.
+    follow_default_stream(gpu);
+  } else if (array.device_type() != nb::device::cpu::value &&
+             array.device_type() != nb::device::cuda_host::value) {
     fail<TypeError>("cannot use memory of DLPack's device type {}; move the array to the CPU",
                     array.device_type());
   }
@@ -43,7 +68,8 @@ Tensor borrow_array(const Array& array) {
   if (view.numel() > 0 && reinterpret_cast<uintptr_t>(view.data) % size_of(*dtype) != 0) {
     fail<ValueError>("the array's memory is not aligned for {}; copy it first", *dtype);
   }
-  return Tensor::borrow(default_worker(), view, std::make_shared<Array>(array));
+  return Tensor::borrow(default_worker(), view, std::make_shared<Array>(array),
+                        device_type(is_cuda));
 }
 
 Tensor from_array(nb::handle source) {
@@ -84,19 +110,38 @@ const View& local_view(const char* op, const Tensor& tensor) {
   return tensor.view();
 }
 
+/// Memory that another library holds.
+struct Loan {
+  // Its last kernels may still be running, as the memory is given to another tensor.
+  ~Loan() {
+    try {
+      if (gpu != nullptr) follow_default_stream(*gpu);
+    } catch (const Error&) {
+      return;  // The GPU has failed, and runs nothing more.
+    }
+  }
+
+  std::shared_ptr<Storage> storage;
+  Gpu* gpu;
+};
+
 /// An array of `Framework` that keeps the tensor's memory alive.
 template <class Framework>
 nb::object lend(const Tensor& tensor, const View& view) {
   check_not_tracing("reading a value");
-  tensor.worker().synchronize();
-  using Kept = std::shared_ptr<Storage>;
-  const nb::capsule owner(new Kept(tensor->storage),
-                          [](void* kept) noexcept { delete static_cast<Kept*>(kept); });
+  Worker& worker = tensor.worker();
+  const bool is_cuda = tensor.device() == DeviceType::kCuda;
+  if (!is_cuda) worker.synchronize(DeviceType::kCpu);
+  const nb::capsule owner(new Loan{tensor->storage, is_cuda ? &worker.gpu() : nullptr},
+                          [](void* loan) noexcept { delete static_cast<Loan*>(loan); });
+  const int device = is_cuda ? nb::device::cuda::value : nb::device::cpu::value;
+  const int index = is_cuda ? worker.gpu().device().index() : 0;
   const std::vector<size_t> shape(view.shape.begin(), view.shape.end());
   void* data = view.data != nullptr ? static_cast<void*>(view.data) : owner.data();
   const auto as = [&]<class... Access>() -> nb::object {
     return nb::ndarray<Framework, Access...>(data, shape.size(), shape.data(), owner,
-                                             view.strides.begin(), dlpack_type(view.dtype))
+                                             view.strides.begin(), dlpack_type(view.dtype), device,
+                                             index)
         .cast(nb::rv_policy::reference);
   };
   return tensor->storage->write_ban != nullptr ? as.template operator()<nb::ro>() : as();
@@ -105,15 +150,21 @@ nb::object lend(const Tensor& tensor, const View& view) {
 nb::object to_array(const Tensor& tensor) {
   const View& view = local_view("numpy", tensor);
   if (view.dtype == DType::kBFloat16) fail<TypeError>("NumPy has no bfloat16; call float() first");
+  if (tensor.device() != DeviceType::kCpu)
+    fail<TypeError>("NumPy cannot share a GPU's memory; call cpu() first");
   return lend<nb::numpy>(tensor, view);
 }
 
-nb::object to_capsule(const Tensor& tensor, bool is_versioned) {
+nb::object to_capsule(const Tensor& tensor, bool is_versioned, std::optional<uintptr_t> stream) {
   const View& view = local_view("__dlpack__", tensor);
   if (!is_versioned && tensor->storage->write_ban != nullptr) {
     throw nb::buffer_error(
         "__dlpack__: the tensor is read-only, which a capsule from before DLPack 1 cannot say; "
         "clone() it first");
+  }
+  if (stream) {
+    Gpu& gpu = tensor.worker().gpu();
+    follow(gpu.device(), gpu.stream.native(), std::bit_cast<void*>(*stream));
   }
   const nb::object version = is_versioned ? nb::object(nb::make_tuple(1, 0)) : nb::none();
   return lend<nb::array_api>(tensor, view).attr("__dlpack__")(nb::arg("max_version") = version);
@@ -125,11 +176,17 @@ Tensor reinterpret(const Tensor& tensor, DType dtype) {
     fail("view: {} and {} differ in width", view.dtype, dtype);
   }
   view.dtype = dtype;
-  return Tensor::on_storage(tensor.worker(), Meta(view.shape, dtype), tensor->storage, view);
+  return Tensor::on_storage(tensor.worker(), Meta(view.shape, dtype, tensor.layout()),
+                            tensor->storage, view);
 }
 
-Tensor empty_strided(nb::handle sizes, nb::handle steps, DType dtype) {
-  const Meta meta(read_dims(sizes), dtype);
+Tensor untracked(const Tensor& tensor) {
+  return Tensor::borrow(tensor.worker(), local_view("untracked", tensor), tensor->storage,
+                        tensor.device());
+}
+
+Tensor empty_strided(nb::handle sizes, nb::handle steps, DType dtype, bool is_cuda) {
+  const Meta meta(read_dims(sizes), dtype, Layout::local(device_type(is_cuda)));
   const Dims strides = read_dims(steps);
   if (strides.size() != meta.ndim()) {
     fail("empty_strided: shape {} and strides {} differ in length", meta.shape(), strides);
@@ -143,7 +200,8 @@ Tensor empty_strided(nb::handle sizes, nb::handle steps, DType dtype) {
       fail("empty_strided: the strides {} are negative or too large", strides);
     }
   }
-  const Tensor flat = ops::empty(default_worker(), Meta({meta.nbytes() > 0 ? span : 0}, dtype));
+  const Tensor flat =
+      ops::empty(default_worker(), Meta({meta.nbytes() > 0 ? span : 0}, dtype, meta.layout()));
   return Tensor::on_storage(default_worker(), meta, flat->storage,
                             {flat.view().data, dtype, meta.shape(), strides});
 }
@@ -154,7 +212,8 @@ void bind_arrays(nb::module_& module) {
   module.def("from_array", from_array);
   module.def("to_array", to_array);
   module.def("from_capsule", from_capsule, nb::arg("capsule").none());
-  module.def("to_capsule", to_capsule);
+  module.def("to_capsule", to_capsule, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("untracked", untracked);
   module.def("reinterpret", reinterpret);
   module.def("empty_strided", empty_strided);
 }

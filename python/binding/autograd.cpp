@@ -49,7 +49,7 @@ class FunctionNode : public Node {
   Tensor fit(const Tensor& grad, size_t index) const {
     const Meta& input = inputs_[index];
     const int added = grad.ndim() - input.ndim();
-    bool fits = added >= 0 && grad.placement() == input.placement();
+    bool fits = added >= 0 && grad.layout().lies_with(input.layout());
     for (int axis = 0; fits && axis < input.ndim(); ++axis) {
       fits = input.shape()[axis] == 1 || input.shape()[axis] == grad.shape()[added + axis];
     }

@@ -40,6 +40,9 @@ Dims read_dims(nb::handle sequence);
 /// `sbp` is one SBP or a sequence of them.
 Layout read_layout(const Placement& placement, nb::handle sbp);
 nb::tuple to_tuple(const Dims& dims);
+inline DeviceType device_type(bool is_cuda) {
+  return is_cuda ? DeviceType::kCuda : DeviceType::kCpu;
+}
 
 void bind_values(nb::module_& module);
 void bind_tensor(nb::module_& module);
@@ -51,6 +54,7 @@ void bind_comm(nb::module_& module);
 void bind_job(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_graph(nb::module_& module);
+void bind_gpu(nb::module_& module);
 
 }  // namespace plait::python
 

@@ -58,7 +58,10 @@ void bind_comm(nb::module_& module) {
     return std::exchange(this_thread.implicit_forbidden, forbidden);
   });
   nb::class_<Pending>(module, "Pending").def("wait", [](const Pending& self) {
-    default_worker().wait(self.done);
+    if (self.tensors.empty() || self.tensors[0].device() == DeviceType::kCpu) {
+      return default_worker().wait(self.done);
+    }
+    default_worker().stream(DeviceType::kCuda).wait(self.done);
   });
   module.def("all_reduce", [](const std::vector<Tensor>& tensors) { all_reduce(tensors); });
   module.def("start_all_reduce", [](const std::vector<Tensor>& tensors) {

@@ -55,11 +55,13 @@ std::optional<int> leave(const Parting& parting) {
   if (worker.member().is_bystander()) return std::nullopt;
   if (parting.kind == Parting::Kind::kFinished) {
     try {
-      worker.synchronize();
+      worker.finish();
     } catch (const std::runtime_error& error) {
       // If the job has ended for this already, its verdict stands.
       return leave({Parting::Kind::kRaised, error.what()});
     }
+  } else {
+    worker.abandon();
   }
   const std::optional<Verdict> verdict = worker.member().leave(parting);
   if (!verdict) return std::nullopt;

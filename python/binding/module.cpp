@@ -63,9 +63,18 @@ void bind_process(nb::module_& module) {
     if (count < 1) fail("set_num_threads: expected a positive integer, but got {}", count);
     kernels::set_thread_count(count);
   });
-  module.def("memory_peak", [] { return default_worker().allocator().peak(); });
-  module.def("memory_held", [] { return default_worker().allocator().held(); });
-  module.def("reset_memory_peak", [] { default_worker().allocator().reset_peak(); });
+  const auto allocator = [](bool is_cuda) -> Allocator& {
+    return default_worker().allocator(device_type(is_cuda));
+  };
+  const auto on_cpu = nb::arg("is_cuda") = false;
+  module.def(
+      "memory_peak", [=](bool is_cuda) { return allocator(is_cuda).peak(); }, on_cpu);
+  module.def(
+      "memory_held", [=](bool is_cuda) { return allocator(is_cuda).held(); }, on_cpu);
+  module.def(
+      "memory_mapped", [=](bool is_cuda) { return allocator(is_cuda).mapped(); }, on_cpu);
+  module.def(
+      "reset_memory_peak", [=](bool is_cuda) { allocator(is_cuda).reset_peak(); }, on_cpu);
 }
 
 }  // namespace
@@ -130,4 +139,5 @@ NB_MODULE(_C, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_job(module);
   bind_checkpoint(module);
   bind_graph(module);
+  bind_gpu(module);
 }

@@ -87,11 +87,13 @@ void bind_op_class(nb::module_& module) {
 void bind_creation(nb::module_& module) {
   module.def(
       "empty",
-      [](nb::handle shape, DType dtype, const std::optional<Placement>& placement, nb::handle sbp) {
-        const Layout layout = placement ? read_layout(*placement, sbp) : Layout();
+      [](nb::handle shape, DType dtype, const std::optional<Placement>& placement, nb::handle sbp,
+         bool is_cuda) {
+        const Layout layout =
+            placement ? read_layout(*placement, sbp) : Layout::local(device_type(is_cuda));
         return ops::empty(default_worker(), Meta(read_dims(shape), dtype, layout));
       },
-      "shape"_a, "dtype"_a, "placement"_a = nb::none(), "sbp"_a = nb::none());
+      "shape"_a, "dtype"_a, "placement"_a = nb::none(), "sbp"_a = nb::none(), "is_cuda"_a = false);
   const auto target = "target"_a;
   const auto generator = "generator"_a.none();
   module.def("fill_", ops::fill);

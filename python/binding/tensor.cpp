@@ -70,6 +70,7 @@ void bind_properties(nb::class_<TensorBase>& tensor) {
       .def_prop_ro("dtype", [](Self self) { return self.dtype(); })
       .def_prop_ro("is_global", [](Self self) { return self.is_global(); })
       .def_prop_ro("is_local", [](Self self) { return !self.is_global(); })
+      .def_prop_ro("is_cuda", [](Self self) { return self.device() == DeviceType::kCuda; })
       .def_prop_ro("placement", [](Self self) { return layout_of(self, "placement").placement(); })
       .def_prop_ro("sbp",
                    [](Self self) {

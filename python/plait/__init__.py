@@ -39,6 +39,8 @@ from plait._casts import to_global as to_global
 from plait._casts import to_local as to_local
 from plait._custom_op import custom_op as custom_op
 from plait._device import device as device
+from plait._device import get_default_device as get_default_device
+from plait._device import set_default_device as set_default_device
 from plait._dlpack import from_dlpack as from_dlpack
 from plait._dlpack import to_dlpack as to_dlpack
 from plait._dtypes import can_cast as can_cast

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import TypeAlias
 
+from plait import _C
+
 
 class device:
     """A device type, "cpu" or "cuda", and an optional index, as in `device("cuda:1")`."""
@@ -47,7 +49,39 @@ DeviceLike: TypeAlias = str | int | device
 CPU = device("cpu")
 
 
+def is_gpu(op: str, wanted: DeviceLike | None) -> bool:
+    """Whether `wanted` is this rank's GPU, not the CPU. It raises for any other device."""
+    if wanted is None or wanted == "cpu" or (asked := device(wanted)).type == "cpu":
+        return False
+    _C.check_gpu()
+    # Ranks that share a GPU may each call it by their local rank.
+    if asked.index is not None and asked.index not in (_C.gpu_index(), _C.local_rank()):
+        raise RuntimeError(
+            f"{op}: rank {_C.rank()} uses cuda:{_C.gpu_index()}, not {asked}; a rank has one GPU, "
+            "which CUDA_VISIBLE_DEVICES can choose"
+        )
+    return True
+
+
 def check_available(op: str, wanted: DeviceLike | None) -> None:
-    """Raises unless this build can put tensors on that device."""
-    if wanted is not None and wanted != "cpu" and device(wanted).type != "cpu":
-        raise RuntimeError(f'{op}: this build of plait has no CUDA back end; use "cpu"')
+    """Raises unless this rank can put tensors on that device."""
+    is_gpu(op, wanted)
+
+
+class _Default:
+    is_cuda = False
+
+
+def set_default_device(device: DeviceLike | None) -> None:
+    """Where constructors put a local tensor when they are given no device. None is the CPU."""
+    _Default.is_cuda = is_gpu("set_default_device", device)
+
+
+def get_default_device() -> device:
+    """The device of `set_default_device`."""
+    return device("cuda", _C.gpu_index()) if _Default.is_cuda else CPU
+
+
+def is_gpu_or_default(op: str, wanted: DeviceLike | None) -> bool:
+    """As `is_gpu`, where None stands for the default device."""
+    return _Default.is_cuda if wanted is None else is_gpu(op, wanted)

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait import _C
-from plait._device import DeviceLike, check_available
+from plait._device import DeviceLike, is_gpu
 from plait._ops import primitives as prim
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
 
 _VERSION = 1, 0
-_CPU = 1, 0  # DLPack's code for the device type, and the index.
+_CPU, _CUDA = 1, 2  # DLPack's codes for the types of device.
+_UNORDERED, _DEFAULT_STREAM = -1, 1
 
 
 def is_foreign(data: object) -> bool:
@@ -28,9 +29,10 @@ def from_dlpack(
     """A local tensor on the memory of a DLPack capsule, or of an object that has `__dlpack__`.
 
     It has the array's strides, keeps its memory alive, and refuses writes if the array is
-    read-only. Misaligned memory is copied, unless `copy` is False; with True, any is.
+    read-only. Misaligned memory is copied, unless `copy` is False; with True, any is. So is an
+    array that is not on `device`.
     """
-    check_available("from_dlpack", device)
+    is_cuda = None if device is None else is_gpu("from_dlpack", device)
     if isinstance(ext_tensor, _C.TensorBase):
         _check_local("from_dlpack", ext_tensor)
         shared = ext_tensor.detach()
@@ -43,15 +45,22 @@ def from_dlpack(
         except ValueError as misaligned:
             if copy is False:
                 raise BufferError(f"from_dlpack: {misaligned}") from None
-            return _C.from_capsule(ext_tensor.__dlpack__(max_version=_VERSION, copy=True))
+            shared = _C.from_capsule(ext_tensor.__dlpack__(max_version=_VERSION, copy=True))
+            copy = None
+    if is_cuda is not None and is_cuda != shared.is_cuda:
+        if copy is False:
+            raise BufferError(f"from_dlpack: the array is not on {device}, and may not be copied")
+        return _C.to_device(shared, is_cuda)
     return prim.clone(shared) if copy else shared
 
 
 def _capsule_of(producer: Any) -> Any:
+    is_cuda = hasattr(producer, "__dlpack_device__") and producer.__dlpack_device__()[0] == _CUDA
+    order = {"stream": _C.gpu_stream()} if is_cuda else {}
     try:
-        return producer.__dlpack__(max_version=_VERSION)
+        return producer.__dlpack__(max_version=_VERSION, **order)
     except TypeError:  # It is from before DLPack 1.
-        return producer.__dlpack__()
+        return producer.__dlpack__(**order)
 
 
 def to_dlpack(tensor: Tensor) -> Any:
@@ -74,19 +83,24 @@ def export(
     _check_local("__dlpack__", tensor)
     if tensor.requires_grad:
         raise BufferError("__dlpack__: the tensor requires grad; export its detach()")
-    if stream not in (None, -1):
+    if tensor.is_cuda and stream is not None and (stream == 0 or stream < _UNORDERED):
+        raise BufferError(f"__dlpack__: {stream} is no CUDA stream; the default one is 1")
+    if not tensor.is_cuda and stream not in (None, _UNORDERED):
         raise BufferError(f"__dlpack__: a CPU tensor takes no stream, but got {stream!r}")
+    if tensor.is_cuda and dl_device is not None and dl_device[0] == _CPU and copy is not False:
+        tensor, copy = _C.to_device(tensor, False), False
     if dl_device is not None and tuple(dl_device) != device_of(tensor):
         raise BufferError(
             f"__dlpack__: the tensor is on DLPack's device {device_of(tensor)}, not {dl_device}"
         )
     is_versioned = max_version is not None and max_version[0] >= _VERSION[0]
-    return _C.to_capsule(prim.clone(tensor) if copy else tensor, is_versioned)
+    follower = (stream or _DEFAULT_STREAM) if tensor.is_cuda and stream != _UNORDERED else None
+    return _C.to_capsule(prim.clone(tensor) if copy else tensor, is_versioned, follower)
 
 
 def device_of(tensor: Tensor) -> tuple[int, int]:
     """DLPack's code for the type of the tensor's device, and the device's index."""
-    return _CPU
+    return (_CUDA, _C.gpu_index()) if tensor.is_cuda else (_CPU, 0)
 
 
 def _check_local(op: str, tensor: _C.TensorBase) -> None:

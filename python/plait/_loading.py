@@ -36,7 +36,7 @@ def load_into(target: Tensor, source: Saved) -> None:
     region: Any = (*spans, ...)
     if isinstance(source, Tensor):
         _C.load_region_(target, source.detach()[region])
-    elif target.is_global and PARTIAL_SUM in target.sbp:
+    elif target.is_cuda or (target.is_global and PARTIAL_SUM in target.sbp):
         _C.load_region_(target, copy_of_array("load", source[region], target.dtype))
     else:
         if target.is_local or _C.rank() in target.placement.ranks:

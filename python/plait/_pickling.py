@@ -34,7 +34,8 @@ def independent_copy(x: _T) -> _T:
 def reduce(x: Tensor) -> tuple[Any, ...]:
     """What pickle stores. A global tensor is stored whole, so all ranks have to take part."""
     layout = (x.placement.type, x.placement.ranks, x.sbp) if x.is_global else None
-    return restore, (type(x), numpy(x), x.dtype.name, layout, x.requires_grad), vars(x) or None
+    stored = type(x), numpy(x), x.dtype.name, layout, x.requires_grad, x.is_cuda
+    return restore, stored, vars(x) or None
 
 
 def restore(
@@ -43,10 +44,13 @@ def restore(
     dtype: str,
     layout: tuple[str, NDArray[Any], tuple[_C.sbp, ...]] | None,
     requires_grad: bool,
+    is_cuda: bool = False,
 ) -> _T:
     """The tensor that `reduce` stored."""
     whole = copy_of_array("pickle", values, _C.dtype[dtype])
     if layout is not None:
         device_type, ranks, sbp = layout
         whole = _C.from_whole(whole, _C.placement(device_type, ranks), sbp)
+    elif is_cuda:
+        whole = _C.to_device(whole, True)
     return leaf_of_type(cls, whole, requires_grad)

@@ -83,5 +83,5 @@ def as_array(ranks: list[int], mesh: tuple[int, ...]) -> NDArray[np.int64]:
 def all_devices(device_type: str) -> _C.placement:
     """Every rank of the job, in a line."""
     if _checked_type(device_type) == "cuda":
-        raise RuntimeError('placement: this build of plait has no CUDA back end; use "cpu"')
+        _C.check_gpu()
     return _C.placement(device_type, range(_C.world_size()))

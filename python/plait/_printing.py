@@ -99,6 +99,8 @@ def _notes(x: Tensor) -> list[str]:
         notes.append(f"size={tuple(x.shape)}")
     if x.is_global:
         notes += [f"placement={x.placement}", f"sbp={x.sbp}"]
+    elif x.is_cuda:
+        notes.append(f"device='{x.device}'")
     is_evident = x.numel() and x.dtype in (_C.dtype.int64, _C.dtype.bool)
     if x.dtype is not _C.dtype.float32 and not is_evident:
         notes.append(f"dtype={x.dtype!r}")

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _C, _nests, _together
-from plait._device import DeviceLike, check_available
+from plait._device import DeviceLike, is_gpu
 from plait._durable import write_atomically
 from plait._ops.layouts import BROADCAST
 from plait._tensor import Tensor
@@ -168,8 +168,8 @@ def _mover(location: DeviceLike | _C.placement | None) -> Callable[[Tensor], Ten
     if location is None:
         return lambda tensor: tensor
     if not isinstance(location, _C.placement):
-        check_available("load", location)
-        return lambda tensor: _C.whole_value(tensor) if tensor.is_global else tensor
+        is_cuda = is_gpu("load", location)
+        return lambda tensor: _C.to_device(_C.whole_value(tensor), is_cuda)
     whole = [BROADCAST] * location.ranks.ndim
     return lambda tensor: (
         _C.global_to_global(tensor, location, whole, None, False)

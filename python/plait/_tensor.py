@@ -75,7 +75,7 @@ class Tensor(_C.TensorBase):
         # Under global_mode, `zeros(3, device=x.device)` lets unchanged code make a global tensor.
         if self.is_global and not current_global_mode().is_enabled:
             raise RuntimeError("device: a global tensor has no one device; use its placement")
-        return _device.CPU
+        return _device.device("cuda", _C.gpu_index()) if self.is_cuda else _device.CPU
 
     @property
     def is_consistent(self) -> bool:
@@ -86,11 +86,6 @@ class Tensor(_C.TensorBase):
     def is_cpu(self) -> bool:
         """Whether the tensor is in main memory."""
         return not self.is_cuda
-
-    @property
-    def is_cuda(self) -> bool:
-        """Whether the tensor is on GPUs."""
-        return self.is_global and self.placement.type == "cuda"
 
     @property
     def data(self) -> Tensor:
@@ -224,8 +219,8 @@ class Tensor(_C.TensorBase):
         return _printing.describe(self)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        if copy is False and (self.is_global or self.dtype is _C.dtype.bfloat16):
-            raise ValueError("only a local tensor that is not bfloat16 can share NumPy's memory")
+        if copy is False and (self.is_global or self.is_cuda or self.dtype is _C.dtype.bfloat16):
+            raise ValueError("only a local CPU tensor that is not bfloat16 shares NumPy's memory")
         array = conversion.numpy(self)
         if copy is False and dtype is not None and np.dtype(dtype) != array.dtype:
             raise ValueError(f"a {self.dtype} tensor cannot be a {np.dtype(dtype)} array uncopied")

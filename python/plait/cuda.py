@@ -1,22 +1,97 @@
-"""The questions that a script asks before it chooses a device."""
+"""This rank's GPU. A rank uses one: its local rank modulo the count of GPUs."""
+
+from plait import _C, memory
+from plait._device import DeviceLike, is_gpu
 
 
-def is_available() -> bool:
-    """False: this build has no CUDA back end."""
-    return False
+def _check_own(op: str, device: DeviceLike | None) -> None:
+    if not is_gpu(op, "cuda" if device is None else device):
+        raise ValueError(f"{op}: expected a cuda device, but got {device}")
 
 
 def device_count() -> int:
-    """The number of GPUs that this build can use."""
-    return 0
+    """The number of GPUs that this process sees; 0 without a driver or the CUDA back end."""
+    try:
+        return _C.gpu_count()
+    except RuntimeError:
+        return 0
+
+
+def is_available() -> bool:
+    """Whether tensors can be put on "cuda". If not, trying it says why."""
+    try:
+        _C.check_gpu()
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_bf16_supported() -> bool:
+    """Every GPU that plait runs on has bfloat16."""
+    return is_available()
+
+
+def current_device() -> int:
+    """The index of this rank's GPU."""
+    return _C.gpu_index()
+
+
+def set_device(device: DeviceLike) -> None:
+    """Checks that `device` is this rank's GPU, which is current from the start."""
+    _check_own("set_device", device)
+
+
+def get_device_name(device: DeviceLike | None = None) -> str:
+    """The GPU's model."""
+    _check_own("get_device_name", device)
+    return _C.gpu_name()
+
+
+def synchronize(device: DeviceLike | None = None) -> None:
+    """Waits for this rank's kernels and transfers."""
+    _check_own("synchronize", device)
+    _C.synchronize()
 
 
 def manual_seed_all(seed: int) -> None:
-    """Seeds the generator of each GPU. As in PyTorch, that is no error where there are none."""
+    """Seeds the default generator, which serves both devices. It does nothing without a GPU."""
+    if is_available():
+        _C.default_generator().manual_seed(int(seed))
 
 
 manual_seed = manual_seed_all
 
 
 def empty_cache() -> None:
-    """Frees the cached memory of each GPU. As in PyTorch, that is no error where there are none."""
+    """Gives the GPU's cached memory back to the driver. It does nothing without a GPU."""
+    _C.empty_gpu_cache()
+
+
+def mem_get_info(device: DeviceLike | None = None) -> tuple[int, int]:
+    """The GPU's free bytes and its total, as the driver counts them."""
+    _check_own("mem_get_info", device)
+    return _C.gpu_memory()
+
+
+def memory_allocated(device: DeviceLike | None = None) -> int:
+    """The bytes of tensors that this rank holds on its GPU."""
+    _check_own("memory_allocated", device)
+    return memory.held("cuda")
+
+
+def max_memory_allocated(device: DeviceLike | None = None) -> int:
+    """The most that `memory_allocated` has been."""
+    _check_own("max_memory_allocated", device)
+    return memory.peak("cuda")
+
+
+def memory_reserved(device: DeviceLike | None = None) -> int:
+    """The bytes that hold this rank's tensors on its GPU or are cached for them."""
+    _check_own("memory_reserved", device)
+    return _C.memory_mapped(True)
+
+
+def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
+    """Starts `max_memory_allocated` again from what is held now."""
+    _check_own("reset_peak_memory_stats", device)
+    memory.reset_peak("cuda")

@@ -3,21 +3,22 @@
 from collections.abc import Iterable, Sequence
 
 from plait import _C
+from plait._device import DeviceLike, is_gpu
 
 
-def peak() -> int:
-    """The most bytes of tensors that this rank has held at once."""
-    return _C.memory_peak()
+def peak(device: DeviceLike = "cpu") -> int:
+    """The most bytes of tensors that this rank has held at once on a device."""
+    return _C.memory_peak(is_gpu("peak", device))
 
 
-def held() -> int:
-    """The bytes of tensors that this rank holds now."""
-    return _C.memory_held()
+def held(device: DeviceLike = "cpu") -> int:
+    """The bytes of tensors that this rank holds now on a device."""
+    return _C.memory_held(is_gpu("held", device))
 
 
-def reset_peak() -> None:
+def reset_peak(device: DeviceLike = "cpu") -> None:
     """Starts `peak` again from what is held now."""
-    _C.reset_memory_peak()
+    _C.reset_memory_peak(is_gpu("reset_peak", device))
 
 
 def pack(buffers: Iterable[Sequence[int]], seconds: float | None = None) -> list[int]:

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
         "README.md",
         "docs/global-tensors.md",
         "docs/graphs.md",
+        "docs/cuda.md",
         "docs/memory.md",
         "docs/plans.md",
         "docs/arrays.md",

@@ -61,6 +61,10 @@ def test_the_old_form_of_placement_warns():
 def test_a_placement_is_checked_when_it_is_first_used():
     with pytest.raises(RuntimeError, match="names rank 1, but the world size is 1"):
         flow.ones(2, placement=flow.placement("cpu", [0, 1]), sbp=broadcast)
+
+
+@pytest.mark.skipif(flow.cuda.is_available(), reason="there is a GPU")
+def test_a_placement_on_gpus_needs_one():
     with pytest.raises(RuntimeError, match="CUDA"):
         flow.ones(2).to_global(flow.placement("cuda", [0]), broadcast)
     with pytest.raises(RuntimeError, match="CUDA"):

@@ -102,9 +102,10 @@ def test_repr_shows_values_dtype_and_layout():
         lambda: flow.nn.Linear(1, 1).to("cuda:1"),
     ],
 )
+@pytest.mark.skipif(flow.cuda.is_available(), reason="there is a GPU")
 def test_asking_for_cuda_says_that_there_is_none(ask):
-    assert not flow.cuda.is_available()
-    with pytest.raises(RuntimeError, match="no CUDA back end"):
+    assert flow.cuda.device_count() == 0
+    with pytest.raises(RuntimeError, match=r"no CUDA back end|no NVIDIA driver|finds no GPU"):
         ask()
 
 

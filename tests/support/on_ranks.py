@@ -4,6 +4,7 @@ A module marks them with `@scenario(ranks)`, and ends with `test_scenario = as_t
 """
 
 import importlib.util
+import os
 import subprocess
 import sys
 from collections import defaultdict
@@ -23,11 +24,17 @@ def scenario(ranks):
     return register
 
 
-def _job(path, ranks, names):
+def scenarios_of(path):
+    """The names of the scenarios of a module that has been loaded."""
+    return list(_SCENARIOS[path])
+
+
+def _job(path, ranks, names, env):
     command = [sys.executable, "-m", "plait.distributed.launch", "-n", str(ranks)]
     return subprocess.run(
         [*command, "-m", "support.on_ranks", path, *names],
         cwd=TESTS,
+        env={**os.environ, **(env or {})},
         capture_output=True,
         text=True,
         timeout=900,
@@ -35,7 +42,7 @@ def _job(path, ranks, names):
     )
 
 
-def as_test(path):
+def as_test(path, env=None):
     """A test for each scenario. If their shared job fails, the blameless run again alone."""
     scenarios = _SCENARIOS[path]
     shared = {}
@@ -45,10 +52,11 @@ def as_test(path):
     def test(name):
         ranks = scenarios[name][0]
         if ranks not in shared:
-            shared[ranks] = _job(path, ranks, [n for n, (r, _) in scenarios.items() if r == ranks])
+            names = [n for n, (r, _) in scenarios.items() if r == ranks]
+            shared[ranks] = _job(path, ranks, names, env)
         job = shared[ranks]
         if job.returncode != 0 and name != _last_started(job.stdout):
-            job = _job(path, ranks, [name])
+            job = _job(path, ranks, [name], env)
         assert job.returncode == 0, job.stdout + job.stderr
         assert job.stdout.count(f"passed {name}\n") == ranks
 

@@ -33,7 +33,6 @@ class Nccl {
     int peer = 0;
     /// Of the elements that are summed.
     DType dtype = DType::kUInt8;
-    Communicator communicator = nullptr;
   };
 
   static constexpr bool can_sum(DType dtype) { return dtype != DType::kInt16; }
@@ -45,7 +44,8 @@ class Nccl {
   /// Whether the last `open`, `issue` or `flush` has ended; only then is its work on the stream.
   virtual bool is_ready(Communicator communicator) const = 0;
   /// The calls make progress together.
-  virtual void issue(std::span<const Call> calls, void* stream) const = 0;
+  virtual void issue(Communicator communicator, std::span<const Call> calls,
+                     void* stream) const = 0;
   virtual void flush(Communicator communicator) const = 0;
   /// For one that has been flushed.
   virtual void close(Communicator communicator) const = 0;

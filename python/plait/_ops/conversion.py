@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _C, _tracing
-from plait._device import CPU, DeviceLike, check_available
+from plait._device import DeviceLike, is_gpu
 from plait._dlpack import from_dlpack, is_foreign
 from plait._dtypes import NUMPY_TYPES, check_fits
 from plait._ops import primitives as prim
@@ -91,16 +91,17 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
 
 
 def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
-    """An array on a local tensor's memory, or a copy of a global one's value on every rank.
+    """An array on a local CPU tensor's memory, or else a copy of the value on every rank.
 
     The tensor is always detached, so `force` changes nothing.
     """
     source = input.detach()
-    whole = source if source.is_local else _C.whole_value(source)
+    whole = _C.to_device(source if source.is_local else _C.whole_value(source), False)
     if whole.dtype is _C.dtype.bfloat16:
         return _C.to_array(_C.cast(whole, _C.dtype.float32))
     # A write to the array would otherwise change one rank's replica alone.
-    if source.is_global and whole.data_ptr() == _C.to_local(source, False).data_ptr():
+    is_replica = source.is_global and not source.is_cuda
+    if is_replica and whole.data_ptr() == _C.to_local(source, False).data_ptr():
         whole = prim.clone(whole)
     return _C.to_array(whole)
 
@@ -119,19 +120,27 @@ def tolist(input: Tensor) -> Any:
 
 def parse_target(
     op: str, args: tuple[object, ...], device: DeviceLike | None, dtype: _C.dtype | None
-) -> _C.dtype | None:
-    """The dtype that the arguments of `to` ask for, if any. Their device is checked."""
+) -> tuple[bool | None, _C.dtype | None]:
+    """Whether the arguments of `to` ask for the GPU, and which dtype; None for what stays."""
     for argument in args:
         if isinstance(argument, _C.TensorBase) and dtype is None and device is None:
-            device, dtype = CPU, argument.dtype
+            device, dtype = "cuda" if argument.is_cuda else "cpu", argument.dtype
         elif isinstance(argument, _C.dtype) and dtype is None:
             dtype = argument
         elif isinstance(argument, DeviceLike) and not isinstance(argument, bool) and device is None:
             device = argument
         elif argument is not None:
             raise TypeError(f"{op}: expected one device and one dtype, or a tensor, not {args}")
-    check_available(op, device)
-    return dtype
+    return None if device is None else is_gpu(op, device), dtype
+
+
+def moved(x: Tensor, is_cuda: bool | None, dtype: _C.dtype | None) -> Tensor:
+    """`x` on that device and in that dtype, or `x` itself. A GPU does the converting."""
+    if is_cuda:
+        x = _C.to_device(x, True)
+    if dtype is not None:
+        x = _C.cast(x, dtype)
+    return _C.to_device(x, False) if is_cuda is False else x
 
 
 def to(
@@ -142,17 +151,18 @@ def to(
     non_blocking: bool = False,
     copy: bool = False,
 ) -> Tensor:
-    """The tensor on a device or in a dtype. `non_blocking` permits an overlap that CPUs lack."""
+    """The tensor on a device or in a dtype. A global one keeps its ranks and SBPs.
+
+    `non_blocking` changes nothing: a copy to a GPU never waits for it, and one from it always does.
+    """
     # OneFlow's graphs wrap their tensors, and their programs unwrap them with `to(Tensor)`.
     if len(args) == 1 and id(args[0]) in map(id, type(input).__mro__):
         return input
     flags = [each for each in args[1:] if isinstance(each, bool)]
     if len(flags) == 2:
         copy = flags[1]
-    dtype = parse_target("to", args[: len(args) - len(flags)], device, dtype)
-    if dtype is None or dtype is input.dtype:
-        return prim.clone(input) if copy else input
-    return _C.cast(input, dtype)
+    result = moved(input, *parse_target("to", args[: len(args) - len(flags)], device, dtype))
+    return prim.clone(input) if copy and result is input else result
 
 
 def cast(input: Tensor, dtype: _C.dtype) -> Tensor:
@@ -161,8 +171,8 @@ def cast(input: Tensor, dtype: _C.dtype) -> Tensor:
 
 
 def type_as(input: Tensor, other: Tensor) -> Tensor:
-    """The tensor in the dtype of `other`."""
-    return _C.cast(input, other.dtype)
+    """The tensor in the dtype of `other`, and on its type of device."""
+    return moved(input, other.is_cuda, other.dtype)
 
 
 def is_tensor(obj: object) -> bool:

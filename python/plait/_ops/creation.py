@@ -10,13 +10,13 @@ import numpy as np
 
 from plait import _C
 from plait._casts import Sbps
-from plait._device import DeviceLike, check_available
+from plait._device import DeviceLike, check_available, is_gpu_or_default
 from plait._dlpack import from_dlpack, is_foreign
 from plait._dtypes import check_fits, dtype_of_number
 from plait._global_mode import current_global_mode
 from plait._ops import primitives as prim
 from plait._ops.arguments import Ints, Number, check_tensor, ints_of, sizes_of
-from plait._ops.conversion import is_shareable, item, local_copy
+from plait._ops.conversion import is_shareable, item, local_copy, moved
 from plait._ops.layouts import BROADCAST, empty_alike, placed_beside, positions
 from plait._size import Size
 
@@ -83,13 +83,22 @@ def _layout(op: str, options: Options, ndim: int, like: Tensor | None) -> _Layou
     return placement, sbps
 
 
+def _wants_gpu(op: str, options: Options, like: Tensor | None) -> bool:
+    """Whether a local tensor goes to the GPU, as is asked for or else as `like` does."""
+    device = options.get("device")
+    return like.is_cuda if device is None and like is not None else is_gpu_or_default(op, device)
+
+
 def allocate(
     op: str, shape: Sequence[int], default: _C.dtype, options: Options, like: Tensor | None = None
 ) -> Tensor:
     """The uninitialised tensor that a constructor fills, and then hands to `finish`."""
     layout = _layout(op, options, len(shape), like)
-    dtype = options.get("dtype")
-    return _C.empty(shape, default if dtype is None else dtype, *(layout or ()))
+    if (dtype := options.get("dtype")) is None:
+        dtype = default
+    if layout is None:
+        return _C.empty(shape, dtype, None, None, _wants_gpu(op, options, like))
+    return _C.empty(shape, dtype, *layout)
 
 
 def allocate_like(op: str, like: Tensor, shape: Ints | None, options: Options) -> Tensor:
@@ -144,8 +153,8 @@ def empty_strided(
     requires_grad: bool = False,
 ) -> Tensor:
     """An uninitialised local tensor with the given strides, in elements."""
-    check_available("empty_strided", device)
-    result = _C.empty_strided(size, stride, _FLOAT if dtype is None else dtype)
+    is_cuda = is_gpu_or_default("empty_strided", device)
+    result = _C.empty_strided(size, stride, _FLOAT if dtype is None else dtype, is_cuda)
     return finish(result, {"requires_grad": requires_grad})
 
 
@@ -219,7 +228,10 @@ def new_full(
 
 def _from_data(whole: Tensor, options: Options, like: Tensor | None) -> Tensor:
     layout = _layout("tensor", options, whole.ndim, like)
-    return finish(whole if layout is None else _C.from_whole(whole, *layout), options)
+    if layout is not None:
+        return finish(_C.from_whole(whole, *layout), options)
+    is_cuda = _wants_gpu("tensor", options, whole if like is None and whole.is_cuda else like)
+    return finish(_C.to_device(whole, is_cuda), options)
 
 
 def tensor(data: Any, *, pin_memory: bool = False, **options: Unpack[Options]) -> Tensor:
@@ -257,14 +269,16 @@ def new(input: Tensor, *args: Any, **options: Unpack[Options]) -> Tensor:
 
 def as_tensor(data: Any, dtype: _C.dtype | None = None, device: DeviceLike | None = None) -> Tensor:
     """As `tensor`, but a tensor or an array that already fits is shared."""
-    check_available("as_tensor", device)
+    is_cuda: bool | None = is_gpu_or_default("as_tensor", device)
+    if device is None and not is_cuda:
+        is_cuda = None  # The data stays where it is.
     if isinstance(data, np.ndarray) and is_shareable(data) and not current_global_mode().is_enabled:
         data = _C.from_array(data)
     if is_foreign(data) and not current_global_mode().is_enabled:
         data = from_dlpack(data)
     if isinstance(data, _C.TensorBase):
-        return _C.cast(data, data.dtype if dtype is None else dtype)
-    return tensor(data, dtype=dtype)
+        return moved(data, is_cuda, dtype)
+    return tensor(data, dtype=dtype, device=device)
 
 
 def arange(

@@ -22,14 +22,14 @@ PARTIAL_SUM = _C.sbp(-2)
 def empty_beside(like: Tensor, shape: Sequence[int], dtype: _C.dtype) -> Tensor:
     """An uninitialised tensor that can meet `like` in an op: local, or broadcast beside it."""
     if like.is_local:
-        return _C.empty(shape, dtype)
+        return _C.empty(shape, dtype, None, None, like.is_cuda)
     return _C.empty(shape, dtype, like.placement, [BROADCAST] * len(like.sbp))
 
 
 def empty_alike(like: Tensor, dtype: _C.dtype) -> Tensor:
     """An uninitialised tensor with the shape and the splits of `like`, and no partial sums."""
     if like.is_local:
-        return _C.empty(like.shape, dtype)
+        return _C.empty(like.shape, dtype, None, None, like.is_cuda)
     return _C.empty(like.shape, dtype, like.placement, _whole_sbps(like))
 
 
@@ -52,7 +52,7 @@ def positions(like: Tensor, count: int, *, trailing: int = 0, start: int = 0) ->
 def placed_beside(like: Tensor, whole: Tensor) -> Tensor:
     """A local value that all ranks have alike, in a form that can meet `like` in an op."""
     if like.is_local:
-        return whole
+        return _C.to_device(whole, like.is_cuda)
     return _C.from_whole(whole, like.placement, [BROADCAST] * len(like.sbp))
 
 

@@ -140,7 +140,10 @@ def _view_and_picks(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
                     f"index: a mask of shape {tuple(entry.shape)} does not match {sizes} from axis "
                     f"{axis} on"
                 )
-            found = _picks_of_array(x, entry, axis) if isinstance(entry, np.ndarray) else [entry]
+            if isinstance(entry, np.ndarray):
+                found = _picks_of_array(x, entry, axis)
+            else:  # As in PyTorch, indices on the CPU may pick from a tensor on a GPU.
+                found = [_C.to_device(entry, True) if x.is_local and x.is_cuda else entry]
             picks.update(enumerate(found, len(shape)))
             shape += covered or (1,)
             axis += len(covered)

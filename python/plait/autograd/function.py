@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
 def _zeros_maker(like: Tensor) -> Callable[[], Tensor]:
     """It holds the tensor's meta, not its memory."""
-    shape, dtype = like.shape, like.dtype
+    shape, dtype, is_cuda = like.shape, like.dtype, like.is_cuda
     placement = like.placement if like.is_global else None
     sbps = [broadcast if one == partial_sum else one for one in like.sbp] if placement else None
 
     def make() -> Tensor:
-        zeros = _C.empty(shape, dtype, placement, sbps)
+        zeros = _C.empty(shape, dtype, placement, sbps, is_cuda)
         _C.fill_(zeros, 0)
         return zeros
 

@@ -255,7 +255,7 @@ def _describe(node: Node) -> str:
 
 def _empty_like(like: Tensor, dtype: _C.dtype) -> Tensor:
     if like.is_local:
-        return _C.empty(like.shape, dtype)
+        return _C.empty(like.shape, dtype, None, None, like.is_cuda)
     return _C.empty(like.shape, dtype, like.placement, like.sbp)
 
 

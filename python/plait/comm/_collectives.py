@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING
 
 from plait import _C, _device
+from plait._ops.layouts import empty_alike
 from plait.autograd import no_grad
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def _with_all(tensor: Tensor) -> list[tuple[int, Tensor]]:
 
 def _fresh(like: Tensor) -> list[Tensor]:
     """A new tensor for each rank; this rank's is a copy of `like`."""
-    tensors = [_C.empty(like.shape, like.dtype) for _ in range(_C.world_size())]
+    tensors = [empty_alike(like, like.dtype) for _ in range(_C.world_size())]
     _C.copy_(tensors[_C.rank()], like)
     return tensors
 
@@ -223,9 +224,9 @@ def recv(
         return _C.receive(src, out, True)
     if shape is None or dtype is None or device is None:
         raise RuntimeError("recv: give all of shape, dtype and device, or none of them")
-    _device.check_available("recv", device)
+    is_cuda = _device.is_gpu("recv", device)
     if out is None:
-        out = _C.empty(shape, dtype)
+        out = _C.empty(shape, dtype, None, None, is_cuda)
     elif out.shape != tuple(shape) or out.dtype != dtype:
         raise RuntimeError(
             f"recv: out is {out.dtype} {tuple(out.shape)}, but {dtype} {tuple(shape)} is expected"

@@ -88,7 +88,7 @@ def clip_grad_norm_(
         placement = grad.placement if grad.is_global else None
         if placement is not None and placement not in factors:
             factors[placement] = _replicated_on(factor, placement)
-        prim.mul(grad, factors[placement], out=grad)
+        prim.mul(grad, _C.to_device(factors[placement], grad.is_cuda), out=grad)
     return _C.cast(norm, functools.reduce(_C.promote_types, {grad.dtype for grad in grads}))
 
 

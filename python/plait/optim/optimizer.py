@@ -29,9 +29,10 @@ def check_not_negative(optimizer: str, **settings: float) -> None:
 
 
 def _relaid(state: Tensor, parameter: Tensor) -> Tensor:
-    """A state tensor after the change of layout or dtype that its parameter has been through."""
+    """A state tensor after its parameter has changed its layout, device or dtype."""
     if parameter.is_local:
-        moved = _C.to_local(state, False) if state.is_global else state
+        local = _C.to_local(state, False) if state.is_global else state
+        moved = _C.to_device(local, parameter.is_cuda)
     elif state.is_global:
         moved = _C.global_to_global(state, parameter.placement, parameter.sbp, None, False)
     elif state.shape == parameter.shape:
@@ -42,7 +43,7 @@ def _relaid(state: Tensor, parameter: Tensor) -> Tensor:
 
 
 def _form(x: Tensor) -> object:
-    return (x.dtype, x.placement, x.sbp) if x.is_global else x.dtype
+    return (x.dtype, x.placement, x.sbp) if x.is_global else (x.dtype, x.is_cuda)
 
 
 class Optimizer:

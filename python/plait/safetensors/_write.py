@@ -45,7 +45,7 @@ def bytes_of(tensor: Tensor, writer: int) -> NDArray[np.uint8]:
         whole = _C.to_local(whole, False)
     if whole.dtype is _C.dtype.bfloat16:
         whole = _C.reinterpret(whole, _C.dtype.int16)
-    values = _C.to_array(whole)
+    values = _C.to_array(_C.to_device(whole, False))
     return np.ascontiguousarray(values, values.dtype.newbyteorder("<")).ravel().view(np.uint8)
 
 

@@ -128,7 +128,7 @@ def _moved(x: Tensor, stage: _C.placement) -> Tensor:
 
 def _filled_like(root: Tensor, value: Any) -> Tensor:
     if root.is_local:
-        seed = _C.empty(root.shape, root.dtype)
+        seed = _C.empty(root.shape, root.dtype, None, None, root.is_cuda)
     else:
         sbps = [broadcast if sbp == partial_sum else sbp for sbp in root.sbp]
         seed = _C.empty(root.shape, root.dtype, root.placement, sbps)

@@ -14,7 +14,7 @@ from plait import _C, _casts, _tracing
 from plait._casts import Sbps
 from plait._device import DeviceLike
 from plait._loading import Saved, load_into
-from plait._ops.conversion import parse_target
+from plait._ops.conversion import moved, parse_target
 from plait._tensor import Tensor
 from plait.autograd._handle import RemovableHandle
 from plait.nn.modules._hooks import Hook, Hooks
@@ -359,12 +359,14 @@ class Module:
             return self
         if len(args) == 1 and isinstance(args[0], type) and hasattr(args[0], "_of"):
             return args[0]._of(self)
-        wanted = parse_target("Module.to", args, device, dtype)
-        if wanted is None:
+        is_cuda, wanted = parse_target("Module.to", args, device, dtype)
+        if is_cuda is None and wanted is None:
             return self
-        if not wanted.is_floating_point:
+        if wanted is not None and not wanted.is_floating_point:
             raise TypeError(f"Module.to: takes only floating dtypes, not {wanted}")
-        return self._convert(lambda x: _C.cast(x, wanted) if x.dtype.is_floating_point else x)
+        return self._convert(
+            lambda x: moved(x, is_cuda, wanted if x.dtype.is_floating_point else None)
+        )
 
     # State
 

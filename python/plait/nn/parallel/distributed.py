@@ -14,7 +14,7 @@ _Module = TypeVar("_Module", bound=Module)
 
 
 class _Reducer:
-    """Sums each bucket of gradients on a second thread while the backward pass goes on.
+    """Sums each bucket of gradients on a second stream while the backward pass goes on.
 
     Buckets start in one fixed order, whatever order their gradients arrive in on each rank.
     """
@@ -70,20 +70,13 @@ class _Reducer:
         self.forget_broken_pass()
 
 
-def _untracked(tensor: Tensor) -> Tensor:
-    """The same memory, where a write does not count as a change to what autograd has saved.
+def _copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
+    """The write does not count as a change to what autograd has saved.
 
     Only the receiving ranks would count it, so they alone would refuse an earlier forward's graph.
     """
-    memory = tensor.detach()
-    if memory.dtype is _C.dtype.bfloat16:
-        memory = _C.reinterpret(memory, _C.dtype.int16)
-    return _C.from_array(_C.to_array(memory))
-
-
-def _copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
-        comm.broadcast(_untracked(tensor), 0)
+        comm.broadcast(_C.untracked(tensor), 0)
 
 
 def DistributedDataParallel(

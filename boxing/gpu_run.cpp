@@ -1,0 +1,184 @@
+#include "boxing/gpu_run.h"
+
+#include <deque>
+
+#include "core/allocator.h"
+#include "kernels/elementwise.h"
+#include "transport/nccl/nccl_transport.h"
+
+namespace plait::boxing {
+namespace {
+
+using CallKind = Nccl::Call::Kind;
+
+/// A move as a collective. One that gathers or scatters has the tensor's axis that is cut.
+struct Collective {
+  CallKind kind;
+  int axis = 0;
+};
+
+/// Whether the group's ranks, in NCCL's order, hold equal pieces of one block that all hold whole.
+bool holds_even_pieces(const Placement& group, const Meta& cut, const Meta& whole, int axis) {
+  const std::vector<int>& ranks = group.ranks();
+  const Region block = region(whole, ranks[0]);
+  if (cut.ndim() == kMaxDims || block.size[axis] % group.size() != 0) return false;
+  for (int i = 0; i < group.size(); ++i) {
+    if (i > 0 && ranks[i] < ranks[i - 1]) return false;
+    if (region(whole, ranks[i]) != block) return false;
+    if (region(cut, ranks[i]) != block.piece(axis, group.size(), i)) return false;
+  }
+  return true;
+}
+
+/// All ranks of the group find the same.
+std::optional<Collective> find_collective(const Plan& plan, Reduction reduction) {
+  if (!plan.has_messages() || plan.kind == Kind::kPointToPoint) return {};
+  if (plan.kind == Kind::kBroadcast) {
+    if (plan.source.nbytes() == 0) return {};
+    return Collective{CallKind::kBroadcast};
+  }
+  const Layout &from = plan.source.layout(), &to = plan.target.layout();
+  std::optional<std::pair<Sbp, Sbp>> change;
+  int64_t size = 1;
+  for (int axis = 0; axis < from.mesh_axes(); ++axis) {
+    const int64_t ranks = from.placement().mesh()[axis];
+    if (ranks == 1 || from[axis] == to[axis]) continue;
+    const std::pair here(from[axis], to[axis]);
+    if (change.value_or(here) != here) return {};
+    change = here;
+    size *= ranks;
+  }
+  if (!change || size != plan.group.size()) return {};
+  const auto [before, after] = *change;
+  if (before.is_split() && after.is_broadcast() &&
+      holds_even_pieces(plan.group, plan.source, plan.target, before.axis())) {
+    return Collective{CallKind::kAllGather, before.axis()};
+  }
+  // NCCL has no log-sum-exp, and its maximum and minimum drop a NaN.
+  if (!before.is_partial() || reduction != Reduction::kSum || !Nccl::can_sum(plan.source.dtype())) {
+    return {};
+  }
+  if (after.is_broadcast()) return Collective{CallKind::kAllReduce};
+  if (!holds_even_pieces(plan.group, plan.target, plan.source, after.axis())) return {};
+  return Collective{CallKind::kReduceScatter, after.axis()};
+}
+
+/// The `count` pieces of `whole` along `axis`, one after the other.
+View pieces_of(const View& whole, int axis, int64_t count) {
+  const int64_t length = whole.shape[axis] / count;
+  View pieces{whole.data, whole.dtype, {count}, {length * whole.strides[axis]}};
+  for (int i = 0; i < whole.ndim(); ++i) {
+    pieces.shape.push_back(i == axis ? length : whole.shape[i]);
+    pieces.strides.push_back(whole.strides[i]);
+  }
+  return pieces;
+}
+
+/// Collectives on one group, which NCCL gets together.
+class Batch {
+ public:
+  Batch(Stream& stream, const Cause& cause, int rank)
+      : stream_(stream), cause_(cause), rank_(rank) {}
+
+  void add(Move& move, const Collective& collective) {
+    const Plan& plan = *move.plan;
+    add_tokens(move, collective.kind);
+    const int64_t count = plan.group.size();
+    View from = move.source, to = move.target;
+    if (collective.kind == CallKind::kReduceScatter) from = pieces_of(from, collective.axis, count);
+    if (collective.kind == CallKind::kAllGather) to = pieces_of(to, collective.axis, count);
+    if (plan.holds_source && !from.is_contiguous()) {
+      kernels::copy(stream_, from, stage(from));
+      from = staged_.back();
+    }
+    if (plan.holds_target && !to.is_contiguous()) {
+      unpacked_.emplace_back(stage(to), to);
+      to = staged_.back();
+    }
+    // NCCL writes a broadcast on its root too, unless the two buffers are one.
+    if (!plan.holds_target) to = from;
+    if (!plan.holds_source) from = to;
+    const bool sums =
+        collective.kind == CallKind::kAllReduce || collective.kind == CallKind::kReduceScatter;
+    const bool has_root = collective.kind == CallKind::kBroadcast;
+    const int64_t nbytes = std::min(from.nbytes(), to.nbytes());
+    if (nbytes == 0) return;
+    calls_.push_back({collective.kind, from.data, to.data, nbytes,
+                      has_root ? plan.source.placement().ranks()[0] : 0,
+                      sums ? from.dtype : DType::kUInt8});
+  }
+
+  void run(NcclTransport& nccl) {
+    if (tokens_.labels.empty()) return;
+    nccl.collect(stream_, tokens_, std::move(calls_));
+    for (const auto& [dense, strided] : unpacked_) kernels::copy(stream_, dense, strided);
+    for (auto& [move, value] : adopted_) move->id.value = value.value_or(move->id.value);
+  }
+
+ private:
+  const View& stage(const View& like) {
+    std::byte* data = staging_.emplace_back(stream_.scratch(), like.nbytes()).data();
+    return staged_.emplace_back(View::dense(data, like.dtype, like.shape));
+  }
+
+  void add_tokens(Move& move, CallKind kind) {
+    const Plan& plan = *move.plan;
+    const Token token{mix(move.id.structure, plan.source.digest(), plan.target.digest()),
+                      move.id.value};
+    const int label = static_cast<int>(tokens_.labels.size());
+    tokens_.labels.push_back({plan.kind_name(), cause_.op, cause_.site, plan.group, plan.source,
+                              plan.target.layout(), move.id});
+    const View none = View::dense(nullptr, DType::kUInt8, {0});
+    std::optional<Digest>* adopted =
+        plan.holds_source ? nullptr : &adopted_.emplace_back(&move, std::nullopt).second;
+    for (int peer : plan.group.ranks()) {
+      if (peer == rank_) continue;
+      if (plan.holds_source) tokens_.sends.push_back({peer, token, none, label});
+      if (kind == CallKind::kBroadcast && !plan.source.placement().contains(peer)) continue;
+      tokens_.receives.push_back(
+          {.peer = peer, .token = token, .data = none, .label = label, .adopted_value = adopted});
+    }
+  }
+
+  Stream& stream_;
+  const Cause& cause_;
+  int rank_;
+  Exchange tokens_;
+  std::vector<Nccl::Call> calls_;
+  std::deque<Buffer> staging_;
+  std::deque<View> staged_;
+  std::vector<std::pair<View, View>> unpacked_;
+  std::deque<std::pair<Move*, std::optional<Digest>>> adopted_;
+};
+
+}  // namespace
+
+Event run_on_gpu(Transport& transport, Stream& stream, std::span<Move> moves, const Cause& cause,
+                 Reduction reduction) {
+  NcclTransport& nccl = transport.nccl(*stream.device());
+  Batch batch(stream, cause, nccl.rank());
+  std::vector<Move> others;
+  std::vector<Move*> originals;
+  for (Move& move : moves) {
+    if (const auto collective = find_collective(*move.plan, reduction)) {
+      batch.add(move, *collective);
+    } else {
+      others.push_back(move);
+      originals.push_back(&move);
+    }
+  }
+  batch.run(nccl);
+  if (others.empty()) return stream.record();
+
+  // Within one placement every rank of the group takes part, so they can share a communicator.
+  const Plan& first = *others[0].plan;
+  if (first.has_messages() && first.source.placement() == first.target.placement()) {
+    nccl.convene({first.kind_name(), cause.op, cause.site, first.group, first.source,
+                  first.target.layout(), others[0].id});
+  }
+  Event done = run(transport, stream, others, cause, reduction);
+  for (size_t i = 0; i < others.size(); ++i) originals[i]->id = others[i].id;
+  return done;
+}
+
+}  // namespace plait::boxing

@@ -1,0 +1,57 @@
+// This rank's GPU; plait/cuda.py is the public face.
+
+#include "worker/gpu.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include "python/binding/binding.h"
+#include "worker/casts.h"
+#include "worker/recorder.h"
+#include "worker/thread_state.h"
+
+namespace plait::python {
+namespace {
+
+int gpu_index() {
+  Worker& worker = default_worker();
+  if (worker.has_opened_gpu()) return worker.gpu().device().index();
+  const int local_rank = worker.config().local_rank;
+  // A dry run has a GPU for each rank.
+  return worker.dry_run() != nullptr ? local_rank : local_rank % count_gpus();
+}
+
+}  // namespace
+
+void bind_gpu(nb::module_& module) {
+  module.def("check_gpu", [] {
+    default_worker().check_usable("cuda", Placement::first_ranks(1, DeviceType::kCuda));
+  });
+  module.def("gpu_count", count_gpus);
+  module.def("gpu_index", gpu_index);
+  module.def("gpu_name", [] { return default_worker().gpu().device().name(); });
+  module.def("gpu_memory", [] {
+    const auto [free, total] = default_worker().gpu().device().memory();
+    return std::pair(free, total);
+  });
+  module.def("gpu_stream", [] {
+    return reinterpret_cast<uintptr_t>(default_worker().stream(DeviceType::kCuda).native());
+  });
+  module.def("synchronize", [] {
+    check_not_tracing("synchronize");
+    default_worker().synchronize();
+  });
+  module.def("empty_gpu_cache", [] {
+    Worker& worker = default_worker();
+    if (!worker.has_opened_gpu()) return;
+    worker.synchronize();
+    Gpu& gpu = worker.gpu();
+    for (Allocator* one : {&gpu.allocator, &gpu.stream.scratch(), &gpu.side_stream.scratch()}) {
+      one->trim();
+    }
+  });
+  module.def("to_device",
+             [](const Tensor& x, bool is_cuda) { return to_device(x, device_type(is_cuda)); });
+}
+
+}  // namespace plait::python
