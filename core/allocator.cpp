@@ -234,6 +234,7 @@ void Allocator::unmap_free_segments() {
       mapped_ -= size;
       ++epoch_;
       if (Device* device = stream_.device()) {
+        stream_.native();  // Freeing waits only for what has been launched, not for what is held.
         device->free(segment);
       } else {
         stream_.run([address = segment, length = size] { munmap(address, length); });

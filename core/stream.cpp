@@ -7,6 +7,7 @@
 #include "core/allocator.h"
 #include "core/device.h"
 #include "core/error.h"
+#include "core/held_launches.h"
 
 namespace plait {
 
@@ -92,6 +93,7 @@ Stream::~Stream() {
 }
 
 void* Stream::native() const {
+  if (HeldLaunches* held = HeldLaunches::of(*this)) held->release();
   device_->activate();
   return native_;
 }

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "kernels/elementwise.h"
+#include "kernels/joined_updates.h"
 #include "ops/functions.h"
 #include "ops/registry.h"
 #include "worker/consistency.h"
@@ -203,7 +204,11 @@ std::vector<Tensor> Executor::run(
   }
 
   run_steps(0, fragment_.update_start, run);
-  if (!may_update || may_update(outputs)) run_steps(fragment_.update_start, prepared_.size(), run);
+  if (!may_update || may_update(outputs)) {
+    kernels::join_updates(
+        worker_.stream(worker_.has_opened_gpu() ? DeviceType::kCuda : DeviceType::kCpu),
+        [&] { run_steps(fragment_.update_start, prepared_.size(), run); });
+  }
 
   for (const auto& [buffer, tensor] : variables_) {
     if (fragment_.buffers[buffer].is_written) count_write(tensor, run);

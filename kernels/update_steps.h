@@ -1,7 +1,8 @@
 #pragma once
 
-// The optimizers' options, as the arithmetic of updates-inl.h takes them.
+// An optimizer's update, as the kernels of every device take it.
 
+#include <array>
 #include <cmath>
 
 #include "kernels/optimizer.h"
@@ -38,6 +39,20 @@ AdamStep<T> step_of(const AdamOptions& o) {
 template <class T>
 SgdStep<T> step_of(const SgdOptions& o) {
   return {T(o.lr), T(o.momentum), T(1 - o.dampening), T(o.weight_decay), o.nesterov, o.first_step};
+}
+
+/// How many updates fit in the arguments of one launch on a GPU.
+inline constexpr int kUpdatesAtOnce = 80;
+
+/// An update's views: the gradient, the parameter and up to two of state, or null.
+using UpdateViews = std::array<const View*, 4>;
+
+inline UpdateViews views_of(const AdamUpdate& update) {
+  return {&update.grad, &update.parameter, &update.average, &update.square_average};
+}
+
+inline UpdateViews views_of(const SgdUpdate& update) {
+  return {&update.grad, &update.parameter, update.velocity ? &*update.velocity : nullptr, nullptr};
 }
 
 }  // namespace plait::kernels

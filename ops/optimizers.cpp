@@ -1,7 +1,7 @@
 // Fused updates. The first inputs are the state, and the outputs are its next values.
 
 #include "kernels/elementwise.h"
-#include "kernels/optimizer.h"
+#include "kernels/joined_updates.h"
 #include "ops/registry.h"
 
 namespace plait::ops {
@@ -34,7 +34,7 @@ void adam(const KernelCall& c) {
                                    c.out[0],
                                    c.out[1],
                                    c.out[2]};
-  kernels::adam(c.stream, {&update, 1});
+  kernels::update(c.stream, update);
 }
 
 void sgd(const KernelCall& c) {
@@ -44,7 +44,7 @@ void sgd(const KernelCall& c) {
                                   c.in.back(),
                                   c.out[0],
                                   c.out.size() > 1 ? std::optional(c.out[1]) : std::nullopt};
-  kernels::sgd(c.stream, {&update, 1});
+  kernels::update(c.stream, update);
 }
 
 // The gradient is the last input, and the scalars are the kernel's options in order.

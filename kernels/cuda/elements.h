@@ -101,10 +101,13 @@ __device__ P read_aligned(const void* at) {
   return std::bit_cast<P>(*static_cast<const Pack<uint4, sizeof(P) / kPackBytes>*>(at));
 }
 
+/// The compiler would split a plain store, to merge it with those of a partial pack.
 template <class P>
 __device__ void write_aligned(void* at, const P& pack) {
-  using Words = Pack<uint4, sizeof(P) / kPackBytes>;
-  *static_cast<Words*>(at) = std::bit_cast<Words>(pack);
+  constexpr int kWords = sizeof(P) / kPackBytes;
+  const auto words = std::bit_cast<Pack<uint4, kWords>>(pack);
+  PLAIT_UNROLL
+  for (int i = 0; i < kWords; ++i) __stwb(static_cast<uint4*>(at) + i, words[i]);
 }
 
 template <class S>

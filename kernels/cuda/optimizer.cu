@@ -18,21 +18,10 @@ namespace {
 namespace cuda {
 namespace {
 
-/// An update's views: the gradient, the parameter and up to two of state, or null.
-constexpr int kViews = 4;
-using Views = std::array<const View*, kViews>;
-
-Views views_of(const AdamUpdate& update) {
-  return {&update.grad, &update.parameter, &update.average, &update.square_average};
-}
-
-Views views_of(const SgdUpdate& update) {
-  return {&update.grad, &update.parameter, update.velocity ? &*update.velocity : nullptr, nullptr};
-}
+constexpr int kViews = std::tuple_size_v<UpdateViews>;
 
 /// Dense tensors, cut into chunks that a block takes. It fills most of a kernel's arguments.
 struct Batch {
-  static constexpr int kCapacity = 80;
   static constexpr int64_t kChunkSize = 4096;
 
   struct Tensor {
@@ -55,7 +44,7 @@ struct Batch {
 
   int size = 0;
   int64_t chunks = 0;
-  Tensor tensors[kCapacity];
+  Tensor tensors[kUpdatesAtOnce];
 };
 
 template <class S, class Step>
@@ -99,16 +88,15 @@ void update_alike(Stream& stream, std::vector<const Update*>& updates) {
   std::vector<const Update*> others;
   for (const Update* update : updates) {
     // The first is always taken, since a step that holds a NaN does not equal itself.
-    if (batch.size > 0 &&
-        (batch.size == Batch::kCapacity || update->parameter.dtype != kDTypeOf<S> ||
-         step_of<Computed<S>>(update->options) != step)) {
+    if (batch.size > 0 && (batch.size == kUpdatesAtOnce || update->parameter.dtype != kDTypeOf<S> ||
+                           step_of<Computed<S>>(update->options) != step)) {
       others.push_back(update);
       continue;
     }
     Batch::Tensor& tensor = batch.tensors[batch.size++];
     tensor = {.count = update->parameter.numel(), .first_chunk = batch.chunks};
     batch.chunks += divide_up(tensor.count, Batch::kChunkSize);
-    const Views views = views_of(*update);
+    const UpdateViews views = views_of(*update);
     for (int view = 0; view < kViews && views[view] != nullptr; ++view) {
       tensor.data[view] = views[view]->data;
       if (views[view]->is_contiguous()) continue;

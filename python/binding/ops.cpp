@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "graph/capture.h"
+#include "kernels/joined_updates.h"
 #include "ops/batch_norm.h"
 #include "ops/registry.h"
 #include "python/binding/binding.h"
@@ -147,6 +148,11 @@ void bind_layers(nb::module_& module) {
 }
 
 void bind_updates(nb::module_& module) {
+  module.def("join_updates", [](const nb::callable& body) {
+    Worker& worker = default_worker();
+    const DeviceType device = worker.has_opened_gpu() ? DeviceType::kCuda : DeviceType::kCpu;
+    kernels::join_updates(worker.stream(device), [&] { body(); });
+  });
   module.def("adam_", [](const Tensor& parameter, const Tensor& grad, const Tensor& average,
                          const Tensor& square_average, Scalar lr, Scalar beta1, Scalar beta2,
                          Scalar epsilon, Scalar weight_decay, Scalar step, bool decoupled) {

@@ -284,6 +284,7 @@ def adam_(
     step: int,
     decoupled: bool,
 ) -> None: ...
+def join_updates(body: Callable[[], None], /) -> None: ...
 def sgd_(
     parameter: TensorBase,
     grad: TensorBase,

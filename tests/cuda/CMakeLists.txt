@@ -7,7 +7,10 @@ add_dependencies(test_programs plait_cuda_on_host)
 
 list(FILTER sources INCLUDE REGEX "\\.cu$")
 if(sources)
-  set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
+  # A GPU faults on an access that is not aligned, which the host would let pass.
+  set_source_files_properties(
+    ${sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
+                          "-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
 endif()
 target_compile_definitions(plait_cuda_on_host PUBLIC PLAIT_CUDA_ON_HOST)
 target_compile_options(plait_cuda_on_host PRIVATE -O0 -fwrapv -ffp-contract=off -Wno-unknown-pragmas)

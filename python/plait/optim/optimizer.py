@@ -115,13 +115,16 @@ class Optimizer:
                 loss = closure()
         _C.settle_grads(self._parameters())
         with no_grad():
-            for group in self.param_groups:
-                for parameter in group["params"]:
-                    grad = parameter.grad
-                    if grad is not None:
-                        direction = -grad if group.get("maximize") else grad
-                        self._update(parameter, direction, self._state_of(parameter), group)
+            _C.join_updates(self._update_all)
         return loss
+
+    def _update_all(self) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                grad = parameter.grad
+                if grad is not None:
+                    direction = -grad if group.get("maximize") else grad
+                    self._update(parameter, direction, self._state_of(parameter), group)
 
     def _state_of(self, parameter: Tensor) -> State:
         state = self.state[parameter]

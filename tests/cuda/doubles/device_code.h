@@ -30,6 +30,7 @@ void __syncthreads();
 /// The mask must name all 32 lanes, and all must reach it.
 uint32_t __shfl_xor_sync(unsigned mask, uint32_t word, int distance);
 inline void __threadfence_system() { __sync_synchronize(); }
+inline void __stwb(uint4* at, uint4 value) { *at = value; }
 inline int atomicExch(int* at, int value) { return std::exchange(*at, value); }
 // NOLINTEND(bugprone-reserved-identifier)
 
