@@ -19,6 +19,15 @@ void with_stored_floating_type(DType dtype, const Body& body) {
   with_floating_type(dtype, body);
 }
 
+/// A kernel that is compiled for each dtype takes all whole numbers as int64.
+constexpr DType taken_type(DType dtype) { return is_floating(dtype) ? dtype : DType::kInt64; }
+
+template <class Body>
+void with_taken_type(DType dtype, const Body& body) {
+  if (is_floating(dtype)) return with_stored_floating_type(dtype, body);
+  body.template operator()<int64_t>();
+}
+
 /// One element of a dtype that is known only at run time.
 template <class T>
 __device__ T load(const std::byte* at, DType dtype) {

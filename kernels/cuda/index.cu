@@ -98,26 +98,36 @@ __global__ void list_writes(const int64_t* positions, int64_t count, Writes line
 }
 
 /// The writes to one place are neighbours, in their first order, and one thread does them all.
-template <class T>
+template <class S, class T = Computed<S>>
 __global__ void write_runs(Write write, Writes shape, const uint64_t* keys, const int64_t* order,
-                           const int* any_bad, Elements values, Elements target) {
+                           const int* any_bad, const S* values, S* target) {
   if (*any_bad != 0) return;
   const int64_t count = shape.count.value(), inner = shape.inner.value();
   for (int64_t i : thread_range(shape.outer * count * inner)) {
     const auto [rest, column] = shape.inner.divide(i);
     const auto [item, entry] = shape.count.divide(rest);
     const auto key = static_cast<int64_t>(keys[entry]);
-    const bool is_last = entry + 1 == count || keys[entry + 1] != keys[entry];
-    const bool is_first = entry == 0 || keys[entry - 1] != keys[entry];
-    const bool adds = write == Write::kAdd;
-    if (key == shape.size || !(adds ? is_first : is_last)) continue;
-    const int64_t place = (item * shape.size + key) * inner + column;
-    T result = adds ? target.get<T>(place) : 0;
-    for (int64_t next = entry; next < count && keys[next] == keys[entry]; ++next) {
-      const T value = values.get<T>((item * count + order[next]) * inner + column);
-      result = adds ? result + value : value;
+    if (key == shape.size) continue;
+    const auto is_in_run = [&](int64_t other) {
+      return other >= 0 && other < count && keys[other] == key;
+    };
+    const S* const line = values + item * count * inner + column;
+    S& element = target[(item * shape.size + key) * inner + column];
+    if (write == Write::kAssign) {
+      if (!is_in_run(entry + 1)) element = line[order[entry] * inner];
+      continue;
     }
-    target.set(place, result);
+    if (is_in_run(entry - 1)) continue;
+    T sum = cast<T>(element);
+    int64_t next = entry;
+    // A common token has a long run, whose loads should not wait for each other.
+    constexpr int kAtOnce = 8;
+    for (; is_in_run(next + kAtOnce - 1); next += kAtOnce) {
+      PLAIT_UNROLL
+      for (int j = 0; j < kAtOnce; ++j) sum += cast<T>(line[order[next + j] * inner]);
+    }
+    for (; is_in_run(next); ++next) sum += cast<T>(line[order[next] * inner]);
+    element = cast<S>(sum);
   }
 }
 
@@ -129,11 +139,13 @@ void write_sorted(Stream& stream, Write write, const View& values, const Positio
   launch(stream, Grid::of_threads(count), list_writes, positions.data(), count, lines, shape.size,
          sorter.keys(), sorter.values());
   sorter.sort(0, static_cast<int>(std::bit_width(static_cast<uint64_t>(shape.size))));
-  const Input dense(stream, values, target.dtype);
-  with_compute_type(target.dtype, [&]<class T>() {
-    launch(stream, Grid::of_threads(values.numel()), write_runs<T>, write, shape, sorter.keys(),
-           sorter.values(), positions.any_bad(), dense.view(), target);
+  const DType type = taken_type(target.dtype);
+  const Input given(stream, values, type), written(stream, target, type);
+  with_taken_type(type, [&]<class S>() {
+    launch(stream, Grid::of_threads(values.numel()), write_runs<S>, write, shape, sorter.keys(),
+           sorter.values(), positions.any_bad(), given.as<S>(), written.as<S>());
   });
+  written.write();
 }
 
 }  // namespace

@@ -103,9 +103,6 @@ struct Slab {
   int64_t outer, count, inner;
 };
 
-/// The dtype that the kernels here take for `dtype`.
-DType taken_type(DType dtype) { return is_floating(dtype) ? dtype : DType::kInt64; }
-
 /// Reduces the middle axis of the dense `x`, or of its squares, into the dense `out`.
 void reduce_slab(Stream& stream, Reduction reduction, const View& x, const Slab& slab,
                  const View& out, bool squares = false) {
@@ -115,7 +112,7 @@ void reduce_slab(Stream& stream, Reduction reduction, const View& x, const Slab&
     return reduce_slab(stream, reduction, rows.view(), {slab.outer * slab.inner, slab.count, 1},
                        out);
   }
-  const auto run = [&]<class S>() {
+  with_taken_type(x.dtype, [&]<class S>() {
     using T = Computed<S>;
     const auto in_pieces = [&](int64_t pieces, const auto& start) {
       if (pieces == 1) return start(out);
@@ -141,9 +138,7 @@ void reduce_slab(Stream& stream, Reduction reduction, const View& x, const Slab&
       }
       launch(stream, grid, fold_rows<S>, pieces, fold, squares, results);
     });
-  };
-  if (!is_floating(x.dtype)) return run.operator()<int64_t>();
-  with_stored_floating_type(x.dtype, run);
+  });
 }
 
 /// Reduces the innermost run of reduced axes of the dense `x`, and then the others in turn.

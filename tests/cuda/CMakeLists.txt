@@ -12,6 +12,8 @@ if(sources)
     ${sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
                           "-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
 endif()
+# It switches stacks, which the sanitizers cannot follow, and every emulated thread goes through it.
+set_source_files_properties(doubles/device_code.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 target_compile_definitions(plait_cuda_on_host PUBLIC PLAIT_CUDA_ON_HOST)
 target_compile_options(plait_cuda_on_host PRIVATE -O0 -fwrapv -ffp-contract=off -Wno-unknown-pragmas)
 target_include_directories(plait_cuda_on_host SYSTEM PUBLIC ${headers})

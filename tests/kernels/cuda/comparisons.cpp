@@ -84,7 +84,7 @@ void indexing(Trial& t) {
     const View indices = t.random(kInt64, {7, 9}, kTransposed, -300, 300);
     take(t.stream, t.random({2, 260, inner}), along, indices, t.result({2, 7, 9, inner}));
   }
-  const View few = t.random(kInt64, {50}, kDense, 0, 12),
+  const View few = t.random(kInt64, {50}, kDense, 2, 7),
              each = t.random(kInt64, {2, 30, 3}, kSpaced, 0, 12);
   gather(t.stream, t.random({2, 8, 3}, kReversed), along, each, t.result(each.shape));
   for (Write write : {Write::kAssign, Write::kAdd}) {
