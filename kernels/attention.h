@@ -19,7 +19,7 @@ struct AttentionOptions {
 
 /// out[..., t, e] = softmax(scale * q[..., t, d] k[..., s, d]^T) v[..., s, e], without holding the
 /// weights of all queries at once. The leading axes are equal. `log_sum` [..., t] is a statistic:
-/// the log-sum-exp of each query's scores.
+/// the log-sum-exp of each query's scores. For tensor cores, a GPU rounds the weights to the dtype.
 void attention(Stream& stream, const View& q, const View& k, const View& v,
                const AttentionOptions& options, const View& out, const View& log_sum);
 

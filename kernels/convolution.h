@@ -15,7 +15,7 @@ struct Slide {
   int64_t size, stride, padding, dilation = 1;
 
   /// The distance from the window's first element to just past its last.
-  int64_t reach() const { return (size - 1) * dilation + 1; }
+  constexpr int64_t reach() const { return (size - 1) * dilation + 1; }
 };
 using Slides = std::array<Slide, 2>;
 

@@ -174,6 +174,37 @@ void average_pool_grad(Stream& stream, const Pooling& pooling, const View& dy, c
   table_of(stream).average_pool_grad(stream, pooling, dy, dx);
 }
 
+void channel_sums(Stream& stream, const View& x, const std::optional<View>& centre,
+                  const View& sums) {
+  table_of(stream).channel_sums(stream, x, centre, sums);
+}
+
+void channel_moments(Stream& stream, const View& sums, const std::optional<View>& centre,
+                     int64_t count, const View& mean, const View& variance) {
+  table_of(stream).channel_moments(stream, sums, centre, count, mean, variance);
+}
+
+void batch_norm(Stream& stream, const View& x, const ChannelMoments& moments, const View& weight,
+                const View& bias, const View& y) {
+  table_of(stream).batch_norm(stream, x, moments, weight, bias, y);
+}
+
+void batch_norm_sums(Stream& stream, const View& dy, const View& x, const ChannelMoments& moments,
+                     const View& sums) {
+  table_of(stream).batch_norm_sums(stream, dy, x, moments, sums);
+}
+
+void batch_norm_grad(Stream& stream, const View& dy, const View& x, const ChannelMoments& moments,
+                     const View& weight, const std::optional<View>& sums, int64_t count,
+                     const View& dx) {
+  table_of(stream).batch_norm_grad(stream, dy, x, moments, weight, sums, count, dx);
+}
+
+void blend(Stream& stream, const View& running, const View& observed, double kept, double taken,
+           const View& out) {
+  table_of(stream).blend(stream, running, observed, kept, taken, out);
+}
+
 void attention(Stream& stream, const View& q, const View& k, const View& v,
                const AttentionOptions& options, const View& out, const View& log_sum) {
   table_of(stream).attention(stream, q, k, v, options, out, log_sum);

@@ -4,6 +4,7 @@
 // it, name it in a list below, forward it in dispatch.cpp and define it for each device.
 
 #include "kernels/attention.h"
+#include "kernels/batch_norm.h"
 #include "kernels/convolution.h"
 #include "kernels/elementwise.h"
 #include "kernels/index.h"
@@ -28,6 +29,8 @@
   X(matmul) X(dot)                                                                               \
   X(convolve) X(convolve_input_grad) X(convolve_weight_grad)                                     \
   X(max_pool) X(average_pool) X(average_pool_grad)                                               \
+  X(channel_sums) X(channel_moments) X(blend)                                                    \
+  X(batch_norm) X(batch_norm_sums) X(batch_norm_grad)                                            \
   X(attention) X(attention_grad)
 // clang-format on
 

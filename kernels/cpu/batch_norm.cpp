@@ -1,10 +1,9 @@
-#include "kernels/batch_norm.h"
-
 #include <cmath>
 
 #include "kernels/cpu/dense.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
@@ -135,16 +134,16 @@ void batch_norm_grad_now(const View& dy, const View& x, const ChannelMoments& mo
 
 }  // namespace
 
-void channel_sums(Stream& stream, const View& x, const std::optional<View>& centre,
-                  const View& sums) {
+void cpu::channel_sums(Stream& stream, const View& x, const std::optional<View>& centre,
+                       const View& sums) {
   stream.run([=] {
     with_floating_type(x.dtype,
                        [&]<class T>() { channel_sums_now<T>(x, centre, sums.as<double>()); });
   });
 }
 
-void channel_moments(Stream& stream, const View& sums, const std::optional<View>& centre,
-                     int64_t count, const View& mean, const View& variance) {
+void cpu::channel_moments(Stream& stream, const View& sums, const std::optional<View>& centre,
+                          int64_t count, const View& mean, const View& variance) {
   stream.run([=] {
     const int64_t channels = mean.numel();
     const Input<double> totals(sums);
@@ -161,8 +160,8 @@ void channel_moments(Stream& stream, const View& sums, const std::optional<View>
   });
 }
 
-void batch_norm(Stream& stream, const View& x, const ChannelMoments& moments, const View& weight,
-                const View& bias, const View& y) {
+void cpu::batch_norm(Stream& stream, const View& x, const ChannelMoments& moments,
+                     const View& weight, const View& bias, const View& y) {
   stream.run([=] {
     with_floating_type(x.dtype, [&]<class T>() {
       const Planes planes(x);
@@ -179,8 +178,8 @@ void batch_norm(Stream& stream, const View& x, const ChannelMoments& moments, co
   });
 }
 
-void batch_norm_sums(Stream& stream, const View& dy, const View& x, const ChannelMoments& moments,
-                     const View& sums) {
+void cpu::batch_norm_sums(Stream& stream, const View& dy, const View& x,
+                          const ChannelMoments& moments, const View& sums) {
   stream.run([=] {
     with_floating_type(x.dtype, [&]<class T>() {
       const Planes planes(x);
@@ -196,9 +195,9 @@ void batch_norm_sums(Stream& stream, const View& dy, const View& x, const Channe
   });
 }
 
-void batch_norm_grad(Stream& stream, const View& dy, const View& x, const ChannelMoments& moments,
-                     const View& weight, const std::optional<View>& sums, int64_t count,
-                     const View& dx) {
+void cpu::batch_norm_grad(Stream& stream, const View& dy, const View& x,
+                          const ChannelMoments& moments, const View& weight,
+                          const std::optional<View>& sums, int64_t count, const View& dx) {
   stream.run([=] {
     with_floating_type(x.dtype, [&]<class T>() {
       const Output<T> result(dx);
@@ -208,8 +207,8 @@ void batch_norm_grad(Stream& stream, const View& dy, const View& x, const Channe
   });
 }
 
-void blend(Stream& stream, const View& running, const View& observed, double kept, double taken,
-           const View& out) {
+void cpu::blend(Stream& stream, const View& running, const View& observed, double kept,
+                double taken, const View& out) {
   stream.run([=] {
     with_floating_type(running.dtype, [&]<class T>() {
       const Input<T> before(running), now(observed);

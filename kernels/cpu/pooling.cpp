@@ -3,49 +3,11 @@
 #include "kernels/convolution.h"
 #include "kernels/cpu/dense.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/pooling_windows.h"
 #include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
-
-/// The inputs that one output reads along one axis.
-struct Span {
-  int64_t first, last, step;
-  int64_t counted;  ///< Its factor of an average's divisor.
-};
-
-Span span_of(const Pooling& pooling, int axis, int64_t output, int64_t inputs, int64_t outputs) {
-  if (!pooling.slides) {
-    const int64_t first = output * inputs / outputs;
-    const int64_t last = divide_up((output + 1) * inputs, outputs);
-    return {first, last, 1, last - first};
-  }
-  const Slide& slide = (*pooling.slides)[axis];
-  const int64_t start = output * slide.stride - slide.padding;
-  const int64_t end = std::min(start + slide.reach(), inputs + slide.padding);
-  const int64_t first =
-      start + divide_up(std::max<int64_t>(-start, 0), slide.dilation) * slide.dilation;
-  const int64_t last = std::min(end, inputs);
-  return {first, last, slide.dilation, pooling.counts_padding ? end - start : last - first};
-}
-
-/// The inputs of one output: `each` gives their row-major places in the plane.
-struct Patch {
-  template <class Visit>
-  void each(const Visit& visit) const {
-    for (int64_t row = rows.first; row < rows.last; row += rows.step) {
-      for (int64_t column = columns.first; column < columns.last; column += columns.step) {
-        visit(row * width + column);
-      }
-    }
-  }
-  int64_t divisor(const Pooling& pooling) const {
-    return pooling.divisor != 0 ? pooling.divisor : rows.counted * columns.counted;
-  }
-
-  Span rows, columns;
-  int64_t width;
-};
 
 /// Calls `visit(patch, plane, output)` for each output, with the offsets of the input's plane and
 /// of the output. A plane is never shared among threads.

@@ -4,7 +4,7 @@ namespace plait::kernels {
 
 const Table& cuda::table() {
 #define PLAIT_CUDA_ENTRY(name) cuda::name,
-  static constexpr Table kTable{PLAIT_OWN_KERNELS(PLAIT_CUDA_ENTRY)};
+  static constexpr Table kTable{PLAIT_KERNELS(PLAIT_CUDA_ENTRY)};
   return kTable;
 }
 

@@ -33,3 +33,5 @@ if(tests)
   add_test(NAME cuda COMMAND cuda_tests --gtest_brief=1)
   set_tests_properties(cuda PROPERTIES TIMEOUT 900)
 endif()
+
+add_subdirectory(real_cudnn)

@@ -18,9 +18,13 @@ if(TARGET plait_cuda)
   add_executable(cuda_kernels_tests EXCLUDE_FROM_ALL ${sources})
   target_link_libraries(cuda_kernels_tests PRIVATE kernel_suites plait)
   add_dependencies(test_programs cuda_kernels_tests)
-  add_test(NAME cuda_kernels COMMAND cuda_kernels_tests --gtest_brief=1
-                                     --gtest_filter=*/Cuda*:-Product*:Convol*:Pool*:Attention*:BatchNorm*)
-  set_tests_properties(
-    cuda_kernels PROPERTIES TIMEOUT 900 ENVIRONMENT
-                            PLAIT_CUDA_PLUGIN=$<TARGET_FILE:plait_cuda_on_host>)
+  add_test(NAME cuda_kernels COMMAND cuda_kernels_tests --gtest_brief=1)
+  set(plugin PLAIT_CUDA_PLUGIN=$<TARGET_FILE:plait_cuda_on_host>)
+  set_tests_properties(cuda_kernels PROPERTIES TIMEOUT 900 ENVIRONMENT ${plugin})
+  # Our own kernels take what the libraries decline.
+  set(cases Product.Small*:Product.Narrow*:Product.Matmul*:Convolve.Strides*:Convolve.Groups*:Pool.*:BatchNorm.Every*)
+  add_test(NAME cuda_fallbacks COMMAND cuda_kernels_tests --gtest_brief=1
+                                       --gtest_filter=${cases}:-*Unaligned)
+  set_tests_properties(cuda_fallbacks PROPERTIES TIMEOUT 900 ENVIRONMENT
+                                                 "${plugin};PLAIT_DOUBLE_DECLINES=1")
 endif()

@@ -173,13 +173,16 @@ class Attention : public KernelTest {
                         ks.data() + head * s * c.depth, vs.data() + head * s * c.width,
                         douts.data() + head * t * c.width, masks.data() + head * t * s);
     }
-    EXPECT_TRUE(near(out, expected.out, 4, 1));
+    // A GPU rounds the weights to the dtype.
+    const double coarseness = epsilon_of(dtype) / epsilon_of(statistics_type(dtype));
+    const double weights_ulps = stream().device() == nullptr ? 0 : coarseness / 2;
+    EXPECT_TRUE(near(out, expected.out, 4 + weights_ulps, 1));
     EXPECT_TRUE(near(log_sum, expected.log_sum, 4, 1));
     // The gradients of q and k start from `out` as it was rounded to the dtype.
-    const double ulps = 8 * epsilon_of(dtype) / epsilon_of(statistics_type(dtype));
+    const double ulps = 8 * coarseness;
     EXPECT_TRUE(near(dq, expected.dq, ulps, 1));
     EXPECT_TRUE(near(dk, expected.dk, ulps, 1));
-    EXPECT_TRUE(near(dv, expected.dv, 8, 1));
+    EXPECT_TRUE(near(dv, expected.dv, 8 + 2 * weights_ulps, 1));
   }
 };
 PLAIT_IN_EVERY_SETTING(Attention);

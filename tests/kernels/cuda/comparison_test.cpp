@@ -86,7 +86,7 @@ TEST_P(AgainstTheCpu, EveryKernelExistsAndIsCompared) {
   const Table& table = stream().device()->kernels();
 #define PLAIT_CHECK_ENTRY(name) \
   EXPECT_TRUE(table.name != nullptr && compared.find(" " #name " ") != std::string::npos) << #name;
-  PLAIT_OWN_KERNELS(PLAIT_CHECK_ENTRY)
+  PLAIT_KERNELS(PLAIT_CHECK_ENTRY)
 }
 
 TEST_P(AgainstTheCpu, EveryKernelAgreesForEveryDTypeAndRepeatsInAGraph) {

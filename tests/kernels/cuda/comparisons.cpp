@@ -173,6 +173,85 @@ void updates(Trial& t) {
   sgd(t.stream, sgds);
 }
 
+/// The last 16-bit product is large enough to be padded.
+void products(Trial& t) {
+  dot(t.stream, t.whole({2, 3, 9}), t.whole({9, 5}, kTransposed), 1, t.whole({5}),
+      t.result({2, 3, 5}));
+  dot(t.stream, t.whole({1, 9}, kReversed), t.whole({9, 5}), 1, t.whole({5}, kSpaced),
+      t.result({1, 5}));
+  matmul(t.stream, t.whole({2, 1, 4, 3}), t.whole({5, 3, 2}), t.result({2, 5, 4, 2}));
+  matmul(t.stream, t.whole({4, 3}), t.whole({5, 2, 3}).permuted({0, 2, 1}), t.result({5, 4, 2}));
+  if (t.dtype != kFloat16) return;
+  dot(t.stream, t.whole({257, 258}, kTransposed), t.whole({258, 259}, kTransposed), 1,
+      t.whole({259}), t.result({257, 259}));
+}
+
+void convolutions(Trial& t) {
+  const Convolution convolution{{{{3, 2, 1}, {2, 1, 0, 2}}}, 2};
+  const View x = t.whole({2, 4, 5, 6}), weight = t.whole({6, 2, 3, 2}), dy = t.whole({2, 6, 3, 4});
+  convolve(t.stream, convolution, x, weight, t.whole({6}), t.result(dy.shape));
+  convolve_input_grad(t.stream, convolution, dy, weight, t.result(x.shape));
+  convolve_weight_grad(t.stream, convolution, dy, x, t.result(weight.shape));
+}
+
+const Slides kWindows2d{{{3, 2, 1}, {2, 2, 0}}};
+
+void maxima(Trial& t) {
+  for (const Pooling& pooling : {Pooling{}, Pooling{kWindows2d}}) {
+    max_pool(t.stream, pooling, t.whole({2, 3, 7, 9}), t.result({2, 3, 4, 5}),
+             t.result(kInt64, {2, 3, 4, 5}));
+  }
+}
+
+/// A width of 5 has the window that ceil_mode adds.
+void averages(Trial& t) {
+  for (const Pooling& pooling :
+       {Pooling{}, Pooling{kWindows2d}, Pooling{kWindows2d, 0, true}, Pooling{kWindows2d, 3}}) {
+    for (int64_t width : {4, 5}) {
+      average_pool(t.stream, pooling, t.random({2, 3, 7, 9}), t.result({2, 3, 4, width}));
+      average_pool_grad(t.stream, pooling, t.random({2, 3, 4, width}), t.result({2, 3, 7, 9}));
+    }
+  }
+}
+
+void batch_norms(Trial& t) {
+  const DType type = statistics_type(t.dtype);
+  const View x = t.whole({3, 4, 16}), dy = t.random(x.shape), weight = t.random(type, {4});
+  const ChannelMoments moments{t.random(type, {4}), t.random(type, {4}, kSpaced, 1, 2), 1e-5};
+  const View sums = t.result(kFloat64, {2, 4}), running = t.random({4});
+  channel_sums(t.stream, x, std::nullopt, sums);
+  channel_moments(t.stream, sums, std::nullopt, 48, t.result(type, {4}), t.result(type, {4}));
+  batch_norm(t.stream, x, moments, weight, t.random(type, {4}), t.result(x.shape));
+  batch_norm_sums(t.stream, dy, x, moments, t.result(type, {2, 4}));
+  batch_norm_grad(t.stream, dy, x, moments, weight, t.random(type, {2, 4}), 48, t.result(x.shape));
+  blend(t.stream, running, weight, 0.9, 0.1, running);
+}
+
+/// In 16 bits, cuDNN fuses the shapes of whole tiles. The queries are a part of a larger tensor.
+void attentions(Trial& t) {
+  const bool is_half = size_of(t.dtype) == 2;
+  for (const int64_t length : {int64_t{19}, is_half ? int64_t{128} : int64_t{1}}) {
+    const bool causal = t.dtype != kFloat16;
+    const AttentionOptions options{
+        0.3, causal, length == 19 ? 0.25 : 0, kDraw, {{0, 0}, {2, length}}};
+    const Dims shape{2, length, 8};
+    const View q = t.random({length, 2, 24}, kDense, -1, 1).sliced(2, 8, 8).permuted({1, 0, 2});
+    const View k = t.random(shape, kDense, -1, 1), v = t.random(shape, kTransposed, -1, 1);
+    // In the place of a forward pass's results, so that each device starts from the same.
+    const View out = t.random(shape, kDense, -1, 1);
+    const View log_sum = t.random(statistics_type(t.dtype), {2, length}, kDense, 3, 4);
+    attention(t.stream, q, k, v, options, t.result(shape), t.result(log_sum.dtype, log_sum.shape));
+    attention_grad(t.stream, t.random(shape, kDense, -1, 1), q, k, v, out, log_sum, options,
+                   t.result(shape), t.result(shape), t.result(shape));
+  }
+}
+
+/// For a comparison whose tolerance suits one dtype.
+template <DType kDType>
+void attentions_of(Trial& t) {
+  if (t.dtype == kDType) attentions(t);
+}
+
 }  // namespace
 
 std::vector<Comparison> comparisons() {
@@ -187,7 +266,20 @@ std::vector<Comparison> comparisons() {
       {"cross entropies", "cross_entropy cross_entropy_grad ", kFloating, cross_entropies, 8},
       {"exact draws", "uniform integers dropout ", kAny, exact_draws},
       {"normals", "normal ", kFloating, normals, 8, 4},
-      {"updates", "adam sgd ", kFloating, updates, 2, 2}};
+      {"updates", "adam sgd ", kFloating, updates, 2, 2},
+      {"products", "dot matmul ", Comparison::kNumbers, products},
+      {"convolutions", "convolve convolve_input_grad convolve_weight_grad ", kFloating,
+       convolutions, 4, 48},
+      {"maxima", "max_pool ", Comparison::kNumbers, maxima},
+      {"averages", "average_pool average_pool_grad ", kFloating, averages, 4, 2},
+      {"batch norms",
+       "channel_sums channel_moments batch_norm batch_norm_sums batch_norm_grad blend ", kFloating,
+       batch_norms, 8, 16},
+      // The weights are rounded to the dtype, whose steps are 2^13 or 2^16 of float32's.
+      {"attention", "attention attention_grad ", kFloating, attentions_of<kFloat16>, 0x1p13, 1},
+      {"attention", "", kFloating, attentions_of<kBFloat16>, 0x1p16, 1},
+      {"attention", "", kFloating, attentions_of<kFloat32>, 8, 1},
+      {"attention", "", kFloating, attentions_of<kFloat64>, 8, 1}};
   list_functions([&](const char* name, auto, auto) {
     all.push_back(
         {name, "map ", kAny, [name](Trial& t) { map_function(t, *find_map(name)); }, 8, 1});

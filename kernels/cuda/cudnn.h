@@ -1,0 +1,30 @@
+#pragma once
+
+// What cuDNN computes for us. Each function takes views with elements and any strides, and returns
+// false if cuDNN does not give the exact result for them, which is then left to our own kernels.
+
+#include "kernels/attention.h"
+#include "kernels/batch_norm.h"
+#include "kernels/convolution.h"
+
+namespace plait::kernels::cuda::cudnn {
+
+/// The tensor of a convolution that is written: y, or the gradient of x or of the weight.
+enum class Pass : uint8_t { kForward, kInputGrad, kWeightGrad };
+
+bool convolve(Stream& stream, Pass pass, const Slides& slides, const View& x, const View& weight,
+              const std::optional<View>& bias, const View& y);
+
+/// Writes y, or the gradient of x.
+bool average_pool(Stream& stream, Pass pass, const Pooling& pooling, const View& x, const View& y);
+
+bool batch_norm(Stream& stream, const View& x, const ChannelMoments& moments, const View& weight,
+                const View& bias, const View& y);
+
+bool attention(Stream& stream, const View& q, const View& k, const View& v,
+               const AttentionOptions& options, const View& out, const View& log_sum);
+bool attention_grad(Stream& stream, const View& dout, const View& q, const View& k, const View& v,
+                    const View& out, const View& log_sum, const AttentionOptions& options,
+                    const View& dq, const View& dk, const View& dv);
+
+}  // namespace plait::kernels::cuda::cudnn

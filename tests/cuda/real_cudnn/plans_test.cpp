@@ -1,0 +1,79 @@
+// The real cuDNN plans our graphs for GPUs that are only described to it. It checks every
+// descriptor, and that an engine supports the whole pattern. Nothing is run.
+
+#include <gtest/gtest.h>
+
+#include "kernels/cuda/cudnn_patterns.h"
+
+namespace plait::kernels::cuda::cudnn {
+namespace {
+
+using enum DType;
+
+void plan(const Target& target, const Graph& graph, DType dtype) {
+  find_engine(target, graph, dtype, [](const Descriptor&) { return true; });
+}
+
+Target described(int version, int processors, int shared_memory) {
+  const std::string json = text(
+      R"({{"deviceVer": {}, "multiProcessorCount": {}, "maxSharedMemoryPerBlockOptin": {},
+      "warpSize": 32, "maxSharedMemoryPerBlock": 49152, "reservedSharedMemoryPerBlock": 1024,
+      "maxRegistersPerSM": 65536, "maxCtasPerSM": 32, "maxThreadsPerBlock": 1024,
+      "maxThreadsPerSM": 2048, "regsPerBlock": 65536, "totalGlobalMem": 85000000000,
+      "smClockRateKHz": 1500000, "memClockRateKHz": 2000000, "l2CacheSize": 41943040,
+      "maxBlockSize": [1024, 1024, 64], "maxGridSize": [2147483647, 65535, 65535],
+      "supportCoopLaunch": 1, "pciDeviceId": 0, "isTccDriver": 0, "cudaDeviceId": 0,
+      "driverVer": 13000, "deviceName": "described"}})",
+      version, processors, shared_memory);
+  Descriptor properties(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
+  properties.set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR, std::ssize(json),
+                 json.data());
+  return {nullptr, properties.finalize()};
+}
+
+Target ampere() { return described(800, 108, 166912); }
+Target hopper() { return described(900, 132, 232448); }
+
+View dense(DType dtype, const Dims& shape) { return View::dense(nullptr, dtype, shape); }
+
+void plan_attention(const Target& target, DType dtype, bool causal) {
+  const View head = dense(dtype, {8, 12, 1024, 64}), statistic = dense(kFloat32, {8, 12, 1024, 1});
+  const View fused{nullptr, dtype, head.shape, {1024 * 2304, 64, 2304, 1}};
+  const View operands[] = {fused, fused, fused, head, statistic, head, statistic, head, head, head};
+  EXPECT_NO_THROW(plan(target, attention_graph(causal, operands), dtype));
+  EXPECT_NO_THROW(plan(target, attention_grad_graph(causal, operands), dtype));
+}
+
+TEST(RealCudnn, FusesTheAttentionOfGpt2) {
+  for (const Target& target : {ampere(), hopper()}) {
+    plan_attention(target, kBFloat16, true);
+    plan_attention(target, kFloat16, false);
+  }
+}
+
+TEST(RealCudnn, DeclinesAGraphThatNoEngineKnows) {
+  const View head = dense(kFloat64, {8, 12, 1024, 64}), log_sum = dense(kFloat32, {8, 12, 1024, 1});
+  const View operands[] = {head, head, head, head, log_sum};
+  EXPECT_THROW(plan(hopper(), attention_graph(true, operands), kFloat64), Declined);
+}
+
+TEST(RealCudnn, HasEnginesForEachPassOfAConvolution) {
+  for (const Target& target : {ampere(), hopper()}) {
+    for (DType dtype : {kBFloat16, kFloat32, kFloat64}) {
+      for (int64_t groups : {1, 4}) {
+        const View operands[] = {dense(dtype, {4, 64, 56, 28}),
+                                 dense(dtype, {128, 64 / groups, 3, 1}),
+                                 dense(dtype, {4, 128, 28, 28})};
+        for (Pass pass : {Pass::kForward, Pass::kInputGrad, Pass::kWeightGrad}) {
+          const Graph graph = convolution_graph(pass, {{{3, 2, 1}, {1, 1, 0}}},
+                                                pass == Pass::kForward && groups == 1, operands);
+          EXPECT_NO_THROW(plan(target, graph, dtype))
+              << name_of(dtype) << ", groups " << groups << ", pass " << static_cast<int>(pass);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace plait::kernels::cuda::cudnn
