@@ -7,6 +7,7 @@ BIN := .venv/bin
 CXX_FILES = $(shell find core kernels control transport boxing plan worker ops graph checkpoint \
                       cuda launcher python tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
+.PHONY: gpu-bundle
 .PHONY: setup build demo test test-clusters test-peers peers lint format bench sanitize fuzz clean
 
 setup: build
@@ -50,6 +51,10 @@ bench: peers
 	$(BIN)/python bench/faults.py
 	$(BIN)/python bench/graphs.py
 	$(BIN)/python bench/plans.py
+
+gpu-bundle: build
+	cmake --build build --parallel $(JOBS) --target plait_cuda plait_cuda_on_host cuda_kernels_tests
+	$(BIN)/python scripts/gpu_bundle.py
 
 lint: build
 	scripts/system-packages.sh lint
