@@ -32,6 +32,8 @@ add_library(plait_cuda MODULE EXCLUDE_FROM_ALL ${sources})
 target_compile_options(
   plait_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${host_options}>"
                      "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda;--fmad=false>")
+# fmt 9 turns constexpr off for nvcc, and then does not compile as C++20.
+target_compile_definitions(plait_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:FMT_USE_CONSTEXPR=1>)
 target_include_directories(plait_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS}
                                                      ${CUDNN_INCLUDE_DIR} ${NCCL_INCLUDE_DIR})
 # The driver and NCCL are looked for when they are first needed.
