@@ -94,7 +94,7 @@ void update_alike(Stream& stream, std::vector<const Update*>& updates) {
       continue;
     }
     Batch::Tensor& tensor = batch.tensors[batch.size++];
-    tensor = {.count = update->parameter.numel(), .first_chunk = batch.chunks};
+    tensor = {{}, update->parameter.numel(), batch.chunks};
     batch.chunks += divide_up(tensor.count, Batch::kChunkSize);
     const UpdateViews views = views_of(*update);
     for (int view = 0; view < kViews && views[view] != nullptr; ++view) {
