@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import re
 import statistics
@@ -25,6 +26,7 @@ SIZES = {  # Of GPT-2's Config, of models.py's GPT, and the rounds for a median.
     "full": ((50257, 1024, 768, 3072, 12, 12), "gpt-medium", 9),
     "tiny": ((500, 1024, 48, 192, 2, 4), "gpt-small", 1),
 }
+KINDS = {"training step": True, "forward pass": False}
 LENGTHS = [16, 32, 64, 96, 128, 192, 256, 512]
 
 
@@ -64,11 +66,11 @@ def print_peak_resident(size: str, lengths: list[int]) -> None:
     print(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def run(command: list[Any], **environment: str) -> tuple[float, float]:
-    """The number that it prints, and the seconds that the whole process takes."""
+def run(command: list[Any], **environment: str) -> list[float]:
+    """The numbers that it prints, and then the seconds that the whole process takes."""
     start = time.perf_counter()
     output = subprocess.check_output(list(map(str, command)), env=os.environ | environment)
-    return float(output), time.perf_counter() - start
+    return [*map(float, output.split()), time.perf_counter() - start]
 
 
 def report_memory(size: str) -> None:
@@ -83,6 +85,7 @@ def report_memory(size: str) -> None:
 
 
 def seconds_of(work: Callable[[], object]) -> float:
+    gc.collect()  # Or a full collection, which is as long as a compile, lands in any one of them.
     start = time.thread_time()
     work()
     return time.thread_time() - start
@@ -114,15 +117,20 @@ def compile_times(size: str, trains: bool, length: int) -> tuple[float, float, f
 
 
 def report_compiles(size: str) -> None:
-    for trains in (True, False):
-        # New lengths each time, since ops remember the shapes that they have seen.
-        rounds = [compile_times(size, trains, 128 + 2 * i) for i in range(SIZES[size][2])]
-        first, shared, load = map(statistics.median, zip(*rounds, strict=True))
-        print(
-            f"GPT-2's {'training step' if trains else 'forward pass'}: the first compile takes "
-            f"{first * 1e3:.1f} ms, a shared one {shared / first:.2f} of it (target: 0.5), and a "
-            f"load {load / first:.2f} (target: 0.2)"
-        )
+    rounds = range(SIZES[size][2])
+    for kind in KINDS:
+        command = [sys.executable, __file__, "--size", size, "--times", kind]
+        times = {
+            "in a new process": [run(command)[:3] for _ in rounds],
+            # New lengths each time, since ops remember the shapes that they have seen.
+            "after other compiles": [compile_times(size, KINDS[kind], 130 + 2 * i) for i in rounds],
+        }
+        for where, rows in times.items():
+            first, shared, load = map(statistics.median, zip(*rows, strict=True))
+            print(
+                f"GPT-2's {kind}, {where}: the first compile takes {first * 1e3:.1f} ms, a shared "
+                f"one {shared / first:.2f} of it (target: 0.5), a load {load / first:.2f} (0.2)"
+            )
 
 
 def report_first_results(size: str) -> None:
@@ -143,7 +151,10 @@ def main() -> None:
     parser.add_argument("--only", choices=reports)
     parser.add_argument("--size", choices=SIZES, default="full")
     parser.add_argument("--resident", type=int, nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--times", choices=KINDS, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.times:
+        return print(*compile_times(args.size, KINDS[args.times], 128))
     if args.resident:
         return print_peak_resident(args.size, args.resident)
     for name in [args.only] if args.only else reports:

@@ -52,7 +52,8 @@ class Compiler:
 
     def __init__(self, parts: Parts, family: Family) -> None:
         self._parts, self._family = parts, family
-        self._weights, self._others = family.weights_of(parts)
+        self._inherited = family.inherited_by(parts)
+        self._weights, self._others = family.weights_of(parts, self._inherited)
         self._names = {id(tensor): name for name, tensor in self._weights.items()}
         is_dynamic = parts.config.training and isinstance(parts.scaler, GradScaler)
         self._scaler: Any = parts.scaler if is_dynamic else None
@@ -72,6 +73,7 @@ class Compiler:
                 _split_for_zero(parts)
         watched = [parts.members()]
         with watched[0].replaced(self._others):
+            self._members = parts.members() if self._others else watched[0]
             tracer, returned = self._trace(build, arguments)
         if self._others:
             parts.last_members = watched[0]
@@ -81,7 +83,7 @@ class Compiler:
         for name in parts.config.disabled_passes - {"bucket_gradients"}:
             setattr(passes, name, False)
         constants = {} if is_first else family.constants
-        inherited = family.inherited_by(parts)
+        inherited = self._inherited
         named = self._weights | inherited | self._state
         attributes = {
             name: tensor
@@ -134,7 +136,6 @@ class Compiler:
             for optimizer in parts.optimizers:
                 for parameter in list(optimizer.state):
                     optimizer._state_of(parameter)
-        self._members = parts.members()
         with Tracer(parts, self._members.paths) as tracer, no_grad():
             for name, tensor in self._weights.items():
                 tracer.capture.name_variable(tensor, name)

@@ -52,16 +52,25 @@ class Family:
         parts.scaler, parts.calls = base.scaler, base.calls
         parts.config.training = True
 
-    def weights_of(self, parts: Parts) -> tuple[dict[str, Tensor], dict[int, Tensor]]:
+    def weights_of(
+        self, parts: Parts, inherited: dict[str, Tensor]
+    ) -> tuple[dict[str, Tensor], dict[int, Tensor]]:
         """Those that a graph's plans use, by name; and by id, the base's for those of its own.
 
         If it trains as the base does, it gets the base's optimizers.
         """
-        inherited = self.inherited_by(parts)
         if not inherited:
             return parts.named_tensors(), {}
-        if parts.last_members is None:
-            parts.last_members = self.base.last_members
+        base = self.base
+        parts.last_members = parts.last_members or base.last_members
+        if (parts.modules, parts.optimizers, parts.scaler) == (
+            base.modules,
+            base.optimizers,
+            base.scaler,
+        ):
+            if parts.optimizers:
+                self.lend_training(parts)
+            return inherited, {}
         base_names = {id(tensor): name for name, tensor in inherited.items()}
         weights, names, others = {}, {}, {}
         for own_name, tensor in parts.named_tensors().items():
@@ -76,7 +85,7 @@ class Family:
                 )
             others[id(tensor)] = used
         if parts.optimizers and not self.shares_training_with(parts):
-            if parts.training_outline(names) == self.base.training_outline(base_names):
+            if parts.training_outline(names) == base.training_outline(base_names):
                 self.lend_training(parts)
             elif any(id(parameter) in others for parameter in parts.trained()):
                 raise RuntimeError(

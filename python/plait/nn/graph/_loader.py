@@ -65,8 +65,8 @@ class _Loader:
     def prepare(self) -> None:
         parts, family = self._parts, self._family
         self._stored.check_world_size()
-        own, _ = family.weights_of(parts)
         inherited = family.inherited_by(parts)
+        own, _ = family.weights_of(parts, inherited)
         self._weights = own | inherited
         self._check_weights(own, inherited)
         if self._outline["optimizers"] and not parts.optimizers and family.base.optimizers:

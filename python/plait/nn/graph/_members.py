@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,8 +13,19 @@ from plait._tensor import Tensor
 from plait.nn.modules.module import Module
 
 
+def _values(tables: Iterable[dict[str, Any]]) -> list[Any]:
+    return list(itertools.chain.from_iterable(map(dict.values, tables)))
+
+
+def _are_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
 class Members:
-    """The parameters, buffers and children of some modules, as they are now."""
+    """The parameters, buffers and children of some modules, as they are now.
+
+    Its checks run for each call and each compile, so they leave their loops to C.
+    """
 
     def __init__(self, tops: Mapping[str, Module]) -> None:
         self._tops = dict(tops)
@@ -21,29 +33,47 @@ class Members:
         self.paths: dict[int, str] = {}
         """By the module's id."""
         tensors: dict[int, tuple[str, Tensor]] = {}
+        self._tables: list[dict[str, Any]] = []
         for prefix, top in tops.items():
-            found = [
-                pair for pair in top.named_modules(None, prefix) if id(pair[1]) not in self.paths
-            ]
-            for path, module in found:
-                self.modules.append(module)
-                self.paths[id(module)] = path
-            for table in ("_parameters", "_buffers"):
-                for path, module in found:
-                    for name, tensor in vars(module)[table].items():
-                        if tensor is not None and id(tensor) not in tensors:
-                            tensors[id(tensor)] = f"{path}.{name}", tensor
+            buffers: list[tuple[str, dict[str, Any]]] = []
+            self._walk(prefix, top, tensors, buffers)
+            for path, table in buffers:
+                self._name(path, table, tensors)
         self.tensors = dict(tensors.values())
         """By name. A tied one comes once."""
-        self._tables: list[dict[str, Any]] = [
-            table
-            for each in self.modules
-            for table in (each._parameters, each._buffers, each._modules)
-        ]
-        self._held = [(table, *item) for table in self._tables for item in table.items()]
+        self._places = [table for table in self._tables for _ in table]
+        self._keys = list(itertools.chain.from_iterable(self._tables))
+        self._held = _values(self._tables)
+
+    def _walk(
+        self,
+        path: str,
+        module: Module,
+        tensors: dict[int, tuple[str, Tensor]],
+        buffers: list[tuple[str, dict[str, Any]]],
+    ) -> None:
+        if id(module) in self.paths:
+            return
+        self.modules.append(module)
+        self.paths[id(module)] = path
+        state = vars(module)
+        self._tables += state["_parameters"], state["_buffers"], state["_modules"]
+        if state["_parameters"]:
+            self._name(path, state["_parameters"], tensors)
+        if state["_buffers"]:
+            buffers.append((path, state["_buffers"]))
+        for name, child in state["_modules"].items():
+            if child is not None:
+                self._walk(f"{path}.{name}", child, tensors, buffers)
+
+    @staticmethod
+    def _name(path: str, table: dict[str, Any], tensors: dict[int, tuple[str, Tensor]]) -> None:
+        for name, tensor in table.items():
+            if tensor is not None and id(tensor) not in tensors:
+                tensors[id(tensor)] = f"{path}.{name}", tensor
 
     def are_unchanged(self) -> bool:
-        return all(table.get(name) is member for table, name, member in self._held)
+        return all(map(operator.is_, map(dict.get, self._places, self._keys), self._held))
 
     def are_all_of(self, tops: Mapping[str, Module]) -> bool:
         """Whether walking `tops` now would find the same."""
@@ -53,8 +83,14 @@ class Members:
             and self.are_unchanged()
         )
 
+    def _entries(self) -> Iterator[tuple[dict[str, Any], str, Any]]:
+        return zip(self._places, self._keys, self._held, strict=True)
+
     def attributes(self) -> dict[str, Tensor]:
         """The tensors that the modules hold without having registered them."""
+        kinds = set(map(type, _values(map(vars, self.modules))))
+        if not any(issubclass(kind, Tensor) for kind in kinds):
+            return {}
         return {
             f"{self.paths[id(module)]}.{name}": value
             for module in self.modules
@@ -65,18 +101,18 @@ class Members:
     @contextmanager
     def replaced(self, others: Mapping[int, Tensor]) -> Iterator[None]:
         """Inside, the modules hold these in place of the tensors with those ids."""
-        places = [place for place in self._held if id(place[2]) in others] if others else []
-        for table, name, member in places:
+        entries = [entry for entry in self._entries() if id(entry[2]) in others] if others else []
+        for table, name, member in entries:
             table[name] = others[id(member)]
         try:
             yield
         finally:
-            for table, name, member in places:
+            for table, name, member in entries:
                 table[name] = member
 
     def snapshot(self) -> list[dict[str, Any]]:
         """The modules' plain attributes, for `put_back`."""
-        return [vars(module).copy() for module in self.modules]
+        return list(map(dict.copy, map(vars, self.modules)))
 
     def put_back(
         self, capture: _C.Capture, snapshot: list[dict[str, Any]]
@@ -85,17 +121,16 @@ class Members:
 
         Returns the state that had been replaced, each between its name and its successor.
         """
-        replaced = []
-        for table, name, member in self._held:
+        replaced: list[tuple[str, Tensor, Tensor]] = []
+        for table, name, member in () if self.are_unchanged() else self._entries():
             now = table.get(name)
             if now is not member and isinstance(now, Tensor):
                 table[name] = member
                 if member is not None:
                     replaced.append((name, member, now))
+        if _are_same(_values(map(vars, self.modules)), _values(snapshot)):
+            return replaced
         for attributes, before in zip(map(vars, self.modules), snapshot, strict=True):
-            pairs = map(operator.is_, attributes.values(), before.values())
-            if len(attributes) == len(before) and all(pairs):
-                continue
             for name, now in list(attributes.items()):
                 old = before.get(name)
                 if now is old or not isinstance(now, Tensor) or not capture.has_made(now):
