@@ -1,7 +1,10 @@
 #include "kernels/cpu/gemm.h"
 
 #include <dnnl.h>
+#include <malloc.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <cstring>
 
 #include "core/error.h"
@@ -126,6 +129,16 @@ class BlasOperand {
   Scratch<float> buffer_;
 };
 
+/// dnnl_sgemm takes megabytes from posix_memalign on each call. glibc often cannot reuse that block
+/// for the next one and extends the heap instead, which would leave tens of them resident.
+void trim_if_heap_grew(uintptr_t end_before) {
+  static std::atomic<uintptr_t> highest;
+  const auto end = reinterpret_cast<uintptr_t>(sbrk(0));
+  if (end <= std::max(end_before, highest.load())) return;
+  highest = end;
+  malloc_trim(0);
+}
+
 /// dnnl_sgemm is as fast as the matmul primitive, which takes 0.2 to 2 ms to make for each shape.
 void multiply_with_library(const Matrix<float>& a, const Matrix<float>& b, const float* start,
                            float* c) {
@@ -137,9 +150,11 @@ void multiply_with_library(const Matrix<float>& a, const Matrix<float>& b, const
   }
   const BlasOperand left(a), right(b);
   const LibraryThreads threads;
+  const auto heap_end = reinterpret_cast<uintptr_t>(sbrk(0));
   const dnnl_status_t status =
       dnnl_sgemm(left.transpose, right.transpose, m, n, a.columns, 1, left.data, left.stride,
                  right.data, right.stride, start != nullptr ? 1 : 0, c, n);
+  trim_if_heap_grew(heap_end);
   if (status != dnnl_success) {
     fail("matmul: oneDNN failed with status {} on ({}, {}) x ({}, {})", static_cast<int>(status), m,
          a.columns, a.columns, n);
