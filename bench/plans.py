@@ -120,7 +120,7 @@ def report_compiles(size: str) -> None:
     rounds = range(SIZES[size][2])
     for kind in KINDS:
         command = [sys.executable, __file__, "--size", size, "--times", kind]
-        times = {
+        times: dict[str, list[Any]] = {
             "in a new process": [run(command)[:3] for _ in rounds],
             # New lengths each time, since ops remember the shapes that they have seen.
             "after other compiles": [compile_times(size, KINDS[kind], 130 + 2 * i) for i in rounds],

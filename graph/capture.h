@@ -29,6 +29,8 @@ struct Assumption {
 };
 
 struct RecordedUpdate;
+/// Whether its variables still lie as they did.
+bool is_current(const RecordedUpdate& update);
 
 /// Records the work of this thread, from its construction until `stop`.
 class Capture : public Recorder {

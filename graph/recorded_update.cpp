@@ -22,6 +22,10 @@ struct RecordedUpdate {
   std::vector<Assumption> assumptions;
 };
 
+bool is_current(const RecordedUpdate& update) {
+  return std::ranges::all_of(update.assumptions, &Assumption::holds);
+}
+
 std::shared_ptr<RecordedUpdate> Capture::begin_update(std::span<const Tensor> gradients) {
   auto update = std::make_shared<RecordedUpdate>();
   for (const Tensor& gradient : gradients) {
@@ -58,10 +62,7 @@ bool Capture::end_update(RecordedUpdate& update) {
 }
 
 bool Capture::repeat_update(const RecordedUpdate& update, std::span<const Tensor> gradients) {
-  if (gradients.size() != update.gradients.size() ||
-      !std::ranges::all_of(update.assumptions, &Assumption::holds)) {
-    return false;
-  }
+  if (gradients.size() != update.gradients.size() || !is_current(update)) return false;
   std::unordered_map<int, int> renamed, before;
   for (size_t i = 0; i < gradients.size(); ++i) {
     refresh(gradients[i]);
@@ -73,6 +74,8 @@ bool Capture::repeat_update(const RecordedUpdate& update, std::span<const Tensor
       return false;
     }
   }
+  tape_.buffers.reserve(tape_.buffers.size() + update.buffers.size());
+  tape_.entries.reserve(tape_.entries.size() + update.entries.size());
   for (const auto& [old, tensor] : update.variables) {
     const int buffer = renamed[old] = buffer_of(tensor);
     tape_.buffers[buffer].name = update.buffers.at(old).name;

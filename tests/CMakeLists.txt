@@ -26,6 +26,10 @@ plait_tests(worker core kernels control transport boxing worker ops)
 plait_tests(plan core plan)
 plait_tests(graph core kernels control transport boxing plan worker ops graph)
 
+# scripts/fuzz.sh builds this with Clang. The target only tells clang-tidy how it compiles.
+add_library(graph_fuzzers OBJECT EXCLUDE_FROM_ALL graph/fuzz/plan.cpp)
+target_link_libraries(graph_fuzzers PRIVATE plait_graph)
+
 add_subdirectory(kernels)
 add_subdirectory(checkpoint)
 if(TARGET plait_cuda)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import shutil
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -23,7 +22,7 @@ from sampling import next_token
 import plait as flow
 from plait import Tensor, nn
 
-FILE, VERSION = "plans.safetensors", 1
+FILE, TOKENIZER, VERSION = "plans.safetensors", "plans-tokenizer", 1
 DEFAULT_MODEL, DEFAULT_LENGTHS = "distilbert/distilgpt2", [8, 32, 128, 512]
 
 
@@ -76,11 +75,13 @@ def compile_plans(name: str, lengths: list[int], output: Path) -> None:
         "prompts": prompts,
     }
     try:
-        output.mkdir(parents=True, exist_ok=True)
-        for file in hub.TOKENIZER_FILES if not output.samefile(folder) else ():
-            (output / file).unlink(missing_ok=True)
+        (output / TOKENIZER).mkdir(parents=True, exist_ok=True)
+        for file in hub.COMPANION_FILES:
+            copy = output / TOKENIZER / file
             if (folder / file).exists():
-                shutil.copyfile(folder / file, output / file)
+                copy.write_bytes((folder / file).read_bytes())
+            else:
+                copy.unlink(missing_ok=True)  # It would be another model's.
         flow.save(saved, output / FILE)
     except OSError as error:
         raise BadInput(f"cannot write in --plans {output}: {error.strerror}") from None
@@ -136,7 +137,7 @@ def main() -> None:
     if args.model or args.lengths or not (args.plans / FILE).exists():
         compile_plans(args.model or DEFAULT_MODEL, args.lengths or DEFAULT_LENGTHS, args.plans)
     writer = open_plans(args.plans)
-    tokenizer = open_tokenizer(args.plans, writer.vocabulary)
+    tokenizer = open_tokenizer(args.plans / TOKENIZER, writer.vocabulary)
     tokens = tokenizer.encode(args.prompt).tolist()
     if not tokens:
         raise BadInput("--prompt is empty")

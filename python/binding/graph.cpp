@@ -30,7 +30,9 @@ struct Update {
 };
 
 void bind_capture(nb::module_& module) {
-  const nb::class_<Update> update(module, "RecordedUpdate");
+  nb::class_<Update>(module, "RecordedUpdate").def("is_current", [](const Update& self) {
+    return graph::is_current(*self.record);
+  });
   nb::enum_<graph::Phase>(module, "Phase")
       .value("prologue", graph::Phase::kPrologue)
       .value("collect", graph::Phase::kCollect)

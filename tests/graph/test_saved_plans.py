@@ -315,7 +315,10 @@ def test_training_that_a_graph_cannot_take_over_is_refused():
     graph = called(regression("Adam", halving), 3)
     state = graph.runtime_state_dict()
     no_values = _saving.without_values(graph, graph._latest)
+    frozen = regression("Adam", halving)
+    frozen.model.bias.requires_grad_(False)
     for other, given, reason in [
+        (frozen, state, "whether it trains 'model.bias'"),
         (None, state, "LambdaLR, runs code"),
         (regression("SGD", halving), state, "optimizers"),
         (regression("Adam"), state, "its scheduler is LambdaLR"),

@@ -190,6 +190,18 @@ def test_sharers_train_as_one(has_own_model, kind):
     assert base.state_dict()["System-Train-TrainStep"].item() == 6
 
 
+def test_a_sharer_compiles_on_the_weights_of_a_loaded_graph():
+    saved = Forward(model := network())
+    saved.enable_save_runtime_state_dict()
+    saved(rows(3))
+    base, sharer = nn.Graph(), Forward(network(1))
+    base.enable_shared()
+    base.load_runtime_state_dict(saved.runtime_state_dict())
+    sharer.share_from(base)
+    del base
+    assert_gives(sharer, model, rows(5))
+
+
 def call_from_threads(graphs, inputs, expected, delays):
     """Each thread has a graph; the last is new, so it compiles while the others run."""
     failures = []

@@ -127,13 +127,23 @@ class Compiler:
             for p in (parts.trained() if parts.unsplit else [])
             if p.is_global and (before := parts.unsplit.get(id(p), p.sbp)) != p.sbp
         }
-        return lambda: {"training": parts.training_outline(names), "zero": zero}
+        return lambda: {
+            "training": parts.training_outline(names),
+            "zero": zero,
+            "frozen": [names[id(p)] for p in parts.trained() if not p.requires_grad],
+        }
 
     def _trace(self, build: Callable[..., Any], arguments: Any) -> tuple[Tracer, Any]:
         parts, kept = self._parts, self._family.update
+        if kept is not None and not (
+            kept.fits[0] == parts.optimizers
+            and kept.record.is_current()
+            and kept.numbers.still_hold()
+        ):
+            kept = None
         # State follows a parameter that has moved; that is not to be traced.
         with no_grad():
-            for optimizer in parts.optimizers:
+            for optimizer in parts.optimizers if kept is None else []:
                 for parameter in list(optimizer.state):
                     optimizer._state_of(parameter)
         with Tracer(parts, self._members.paths) as tracer, no_grad():
@@ -208,8 +218,7 @@ class Compiler:
         capture.set_phase(_C.Phase.update)
 
         fits = list(parts.optimizers), parts.scaler, list(found), len(numbers.formulas)
-        may_repeat = kept is not None and kept.fits == fits and kept.numbers.still_hold()
-        if kept is not None and may_repeat and capture.repeat_update(kept.record, grads):
+        if kept is not None and kept.fits == fits and capture.repeat_update(kept.record, grads):
             numbers.take_over(kept.numbers)
             self._updates, self._state, self._starts = kept.updates, kept.state, kept.starts
             self._is_repeated = True

@@ -16,8 +16,8 @@ class KeptUpdate:
     """A traced update, which holds for any shape of the inputs."""
 
     record: _C.RecordedUpdate
-    fits: object
-    """The optimizers, the parameters that had gradients, and the numbers before the update."""
+    fits: tuple[object, ...]
+    """The optimizers, the scaler, the parameters with gradients, and how many numbers precede."""
     numbers: Numbers
     updates: list[Update]
     state: dict[str, Tensor]

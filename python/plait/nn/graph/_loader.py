@@ -75,6 +75,9 @@ class _Loader:
             self._saved = None
         names = {id(tensor): name for name, tensor in self._weights.items()}
         _training.check_fits(parts, names, self._outline, self._saved)
+        frozen = [names[id(p)] for p in parts.trained() if not p.requires_grad]
+        if parts.optimizers and (differing := sorted(set(frozen) ^ set(self._host["frozen"]))):
+            raise PlanError(f"it differs from the graph in whether it trains {_some(differing)}")
         if self._saved is None:
             self._check_conditions(Numbers(parts, family.progress))
         self._returned = _arguments.restored(self._host["results"])
@@ -161,8 +164,9 @@ class _Loader:
             family.constants = executor.variables(self._constants)
         if self._saved is not None:
             _training.restore(parts, variables, self._outline, self._saved)
-            for parameter in parts.trained() if parts.loose else []:
-                parameter.requires_grad = parameter.requires_grad or not parts.modules
+            ids = set(map(id, parts.trained()))
+            for name, tensor in parts.loose.items():
+                tensor.requires_grad = id(tensor) in ids and name not in host["frozen"]
             family.progress.has_updated = self._saved["has_updated"]
         elif is_first:
             family.progress.has_updated = bool(self._state)

@@ -104,7 +104,7 @@ def entries_of(graph: Graph, plans: list[Plan], with_eager: bool) -> list[dict[s
     is_base, trains_alone = parts is family.base, not family.shares_training_with(parts)
     elsewhere = set(family.inherited_by(parts))
     has_constants = not is_base
-    entries = []
+    entries: list[dict[str, Any]] = []
     for plan in plans:
         plan.fill_new_state()
         left_out = elsewhere.union(
