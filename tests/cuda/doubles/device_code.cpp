@@ -15,7 +15,7 @@
 
 #include "cuda/doubles/runtime.h"
 
-constinit thread_local uint3 threadIdx, blockIdx, blockDim, gridDim;
+constinit thread_local uint3 threadIdx{}, blockIdx{}, blockDim{}, gridDim{};
 
 namespace plait::doubles {
 namespace {
