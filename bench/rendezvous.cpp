@@ -5,6 +5,8 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <array>
+#include <ctime>
 #include <deque>
 #include <thread>
 
@@ -18,8 +20,12 @@ namespace {
 
 constexpr int kRanksPerMachine = 8, kRepeats = 5;
 
+struct Cost {
+  double seconds = 0, processor_seconds = 0;
+};
+
 /// From the first call until every rank knows the machine of every other.
-double seconds_to_meet(int ranks) {
+Cost cost_to_meet(int ranks) {
   JobConfig config{.world_size = ranks, .node_count = 0, .launched = true, .token = "benchmark"};
   Coordinator coordinator(config);
   config.master_port = coordinator.port();
@@ -29,20 +35,22 @@ double seconds_to_meet(int ranks) {
     members.emplace_back(config);
   }
   const Clock::time_point start = Clock::now();
+  const std::clock_t ticks = std::clock();
   for (Member& member : members) member.join();
   for (Member& member : members) PLAIT_ASSERT(member.machine_count() * kRanksPerMachine == ranks);
-  const double seconds = seconds_between(start, Clock::now());
+  const Cost cost{seconds_between(start, Clock::now()),
+                  static_cast<double>(std::clock() - ticks) / CLOCKS_PER_SEC};
 
   std::deque<std::jthread> leaving;
   for (Member& member : members) leaving.emplace_back([&member] { PLAIT_ASSERT(!member.leave()); });
-  return seconds;
+  return cost;
 }
 
-double median_seconds(int ranks) {
-  std::array<double, kRepeats> times;
-  for (double& time : times) time = seconds_to_meet(ranks);
-  std::ranges::sort(times);
-  return times[kRepeats / 2];
+Cost median_cost(int ranks) {
+  std::array<Cost, kRepeats> costs;
+  for (Cost& cost : costs) cost = cost_to_meet(ranks);
+  std::ranges::sort(costs, {}, &Cost::seconds);
+  return costs[kRepeats / 2];
 }
 
 }  // namespace
@@ -58,11 +66,15 @@ int main(int count, char** words) {
   const int most = count > 1 ? std::stoi(words[1]) : 1024;
   fmt::print("Meeting at the coordinator, median of {}. A ratio of 1 is linear growth.\n",
              kRepeats);
-  fmt::print("{:>6} {:>9} {:>12} {:>6}\n", "ranks", "ms", "ms per rank", "ratio");
+  fmt::print("{:>6} {:>9} {:>12} {:>16} {:>6}\n", "ranks", "ms", "ms per rank", "CPU ms per rank",
+             "ratio");
   double first = 0;
   for (int ranks = std::max(most / 8, kRanksPerMachine); ranks <= most; ranks *= 2) {
-    const double each = 1000 * median_seconds(ranks) / ranks;
+    const Cost cost = median_cost(ranks);
+    const double each = 1000 * cost.seconds / ranks;
     if (first == 0) first = each;
-    fmt::print("{:6} {:9.1f} {:12.3f} {:6.2f}\n", ranks, each * ranks, each, each / first);
+    fmt::print("{:6} {:9.1f} {:12.3f} {:16.3f} {:6.2f}\n", ranks, each * ranks, each,
+               1000 * cost.processor_seconds / ranks, each / first);
+    std::fflush(stdout);
   }
 }

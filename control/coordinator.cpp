@@ -80,7 +80,7 @@ class Coordinator::State {
 
  private:
   void serve() {
-    const auto period = std::min(pulse_period(config_.heartbeat_seconds), kBlockingSlice);
+    const auto period = std::min(pulse_period(config_.heartbeat_seconds, 1), kBlockingSlice);
     Clock::time_point last_turn = Clock::now(), next_review = last_turn;
     for (bool is_reviewed = true; !stopping_;) {
       server_.poll(is_reviewed ? period : 1ms);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "control/timing.h"
+
 namespace plait {
 namespace {
 
@@ -106,7 +108,8 @@ std::optional<Fault> find_cycle(const Roster& roster, std::vector<bool> stuck, b
 /// Pulses are taken at different times, so a cycle in them proves nothing by itself. These ranks
 /// were all stuck at one instant, and each looked again after it.
 std::optional<Fault> find_deadlock(const Roster& roster, Clock::time_point now) {
-  const Clock::time_point instant = now - 4 * kSettling;
+  const auto period = pulse_period(roster[0].hello.heartbeat_seconds(), std::ssize(roster));
+  const Clock::time_point instant = now - 2 * (kSettling + std::max(period, kSettling));
   std::vector<bool> stuck(roster.size());
   for (int rank = 0; rank < std::ssize(roster); ++rank) {
     const Seat& seat = roster[rank];

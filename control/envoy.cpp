@@ -152,13 +152,13 @@ class Envoy::State {
   }
 
   void serve() {
-    const auto period = pulse_period(config_.heartbeat_seconds);
+    const auto period = pulse_period(config_.heartbeat_seconds, config_.world_size);
     Clock::time_point last_turn = Clock::now(), next_pulse = last_turn + period;
     while (!dismissed_ && forward_outbox()) {
       client_->poll(std::chrono::ceil<std::chrono::milliseconds>(
           std::max(next_pulse - Clock::now(), Clock::duration::zero())));
       const Clock::time_point now = Clock::now();
-      if (heard_at_ && now - last_turn > kSuspension) heard_at_ = now;
+      if (heard_at_ && now - std::max(last_turn, next_pulse) > kSuspension) heard_at_ = now;
       last_turn = now;
       if (now < next_pulse) continue;
       next_pulse = now + period;
@@ -281,7 +281,7 @@ class Envoy::State {
     };
     if (!embedder_.locate || (location_.valid() && !is_ready({}))) return {};
     location_ = std::async(std::launch::async, embedder_.locate);
-    const auto limit = std::min(kLocateLimit, 2 * pulse_period(config_.heartbeat_seconds));
+    const auto limit = std::min(kLocateLimit, 2 * pulse_period(config_.heartbeat_seconds, 1));
     return is_ready(limit) ? location_.get() : Whereabouts{};
   }
 

@@ -11,9 +11,6 @@
 namespace plait {
 namespace {
 
-/// A launcher that is heard this long after a rival came is alive, and the rival no replacement.
-constexpr std::chrono::milliseconds kProofOfLife{500};
-
 /// "node 1 (b.example, 10.0.0.2)"
 std::string title_of(const wire::Node& hello) {
   return text("node {} ({}, {})", hello.node_rank(), hello.host(), hello.own_address());
@@ -102,7 +99,8 @@ void Muster::place_applicants() {
       log_event(title_of(node.hello) + " has joined");
       return true;
     }
-    if (node.call == 0 || node.heard_at < applicant.heard_at + kProofOfLife) return false;
+    // One that is heard well after its rival came is alive, and the rival is no replacement.
+    if (node.call == 0 || node.heard_at < applicant.heard_at + kSuspension) return false;
     refuse(applicant.call, applicant.hello,
            text("process {} on {} has already joined with --node_rank {}", node.hello.pid(),
                 node.hello.host(), node.hello.node_rank()));

@@ -97,7 +97,7 @@ class NodeLink::State {
   }
 
   void serve() {
-    const auto period = pulse_period(config_.heartbeat_seconds);
+    const auto period = pulse_period(config_.heartbeat_seconds, config_.node_count);
     Clock::time_point last_turn = Clock::now(), next_pulse = last_turn;
     while (forward_outbox()) {
       client_->poll(kBlockingSlice);

@@ -1,5 +1,6 @@
 #include "control/rpc.h"
 
+#include <absl/synchronization/mutex.h>
 #include <grpcpp/alarm.h>
 #include <grpcpp/create_channel_posix.h>
 #include <grpcpp/server.h>
@@ -23,7 +24,10 @@ using Completion = std::function<void(bool ok)>;
 
 class EventLoop {
  public:
-  explicit EventLoop(grpc::CompletionQueue& queue) : queue_(queue) {}
+  explicit EventLoop(grpc::CompletionQueue& queue) : queue_(queue) {
+    // Debian's Abseil keeps a graph of all locks, as a debug build does, and it grows with the job.
+    absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  }
 
   void poll(std::chrono::milliseconds limit) {
     // Bounded, so that a flood of events cannot starve the caller's timers.

@@ -7,9 +7,11 @@
 
 namespace plait {
 
-/// How often each side speaks. It sets how soon a deadlock is found.
-inline std::chrono::milliseconds pulse_period(double heartbeat_seconds) {
-  return std::chrono::milliseconds(static_cast<int>(std::min(200.0, heartbeat_seconds * 250)));
+/// How often each side speaks. It sets how soon a deadlock is found. Many speakers slow down, so
+/// that the coordinator hears about 500 pulses a second however large the job is.
+inline std::chrono::milliseconds pulse_period(double heartbeat_seconds, int speakers) {
+  const double usual = std::max(200.0, 2.0 * speakers);
+  return std::chrono::milliseconds(static_cast<int>(std::min(usual, heartbeat_seconds * 250)));
 }
 
 /// How long a rank is given to find its current line, and the coordinator to hear of it.
