@@ -79,7 +79,7 @@ void Dialer::enter(Stage stage, Clock::duration limit) {
 
 void Dialer::begin_round() {
   tried_ = 0;
-  has_route_ = false;
+  has_route_ = is_busy_ = false;
   port_ = destination_.port;
   if (port_ == 0)
     port_ = ask_beacon(beacon_name(destination_.job_name)).value_or(Invitation{}).port;
@@ -105,12 +105,12 @@ void Dialer::call_next() {
 
 void Dialer::hang_up(int error) {
   socket_ = {};
-  // A gate drops a caller that is slow, as one may be on a busy machine.
-  const bool was_dropped = stage_ == Stage::kAwaitingRuling;
+  // On a busy machine either side may be too slow for the other, which is no reason to give up.
+  is_busy_ |= stage_ > Stage::kConnecting || error == ETIMEDOUT;
   enter(Stage::kResting, pause_);
   has_route_ |= !means_no_route(error);
   if (port_ != 0 && tried_ < addresses_.size()) return call_next();
-  if ((destination_.patience == Patience::kNone && !was_dropped) ||
+  if ((destination_.patience == Patience::kNone && !is_busy_) ||
       (destination_.patience == Patience::kForServer && !has_route_)) {
     fail<Unreachable>("cannot reach {}: {}", destination_, std::generic_category().message(error));
   }

@@ -69,7 +69,7 @@ class Dialer {
   std::vector<std::string> addresses_;
   size_t tried_ = 0;
   int port_ = 0;
-  bool has_route_ = false;  // To any address of this round.
+  bool has_route_ = false, is_busy_ = false;  // Of any address in this round.
   std::chrono::milliseconds pause_{10};
 
   Stage stage_ = Stage::kResting;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <fstream>
 #include <sstream>
+#include <thread>
 
 #include "control/prose.h"
 #include "control/variables.h"
@@ -23,9 +24,11 @@ std::optional<Posting> read_posting(const char* rank, const char* world, const c
   return posting;
 }
 
-/// One if all ranks are on this machine, and otherwise unknown.
-int node_count_from(const char* local_size, const Posting& posting) {
-  return number_in(local_size, 0, 0, kMaxWorldSize) == posting.world_size ? 1 : 0;
+void take_local_size(const char* name, Posting& posting) {
+  const int local_size = number_in(name, 0, 0, kMaxWorldSize);
+  if (local_size == posting.world_size) posting.node_count = 1;
+  if (local_size == 0) return;
+  posting.core_share = std::max(1, static_cast<int>(std::thread::hardware_concurrency()) / local_size);
 }
 
 std::string contents_of(pid_t process, const char* file) {
@@ -58,7 +61,8 @@ std::optional<Posting> from_torchrun() {
   if (!variable("TORCHELASTIC_RUN_ID")) return std::nullopt;
   std::optional<Posting> posting = read_posting("RANK", "WORLD_SIZE", "LOCAL_RANK");
   if (!posting) return std::nullopt;
-  posting->node_count = number_in("GROUP_WORLD_SIZE", node_count_from("LOCAL_WORLD_SIZE", *posting),
+  take_local_size("LOCAL_WORLD_SIZE", *posting);
+  posting->node_count = number_in("GROUP_WORLD_SIZE", posting->node_count,
                                   1, posting->world_size);
   posting->node_name = words_in("GROUP_RANK");
   posting->job_name =
@@ -73,7 +77,7 @@ std::optional<Posting> from_open_mpi() {
   std::optional<Posting> posting =
       read_posting("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK");
   if (!posting) return std::nullopt;
-  posting->node_count = node_count_from("OMPI_COMM_WORLD_LOCAL_SIZE", *posting);
+  take_local_size("OMPI_COMM_WORLD_LOCAL_SIZE", *posting);
   // Before version 5, it is "1234.0;tcp://10.0.0.1,10.0.1.1:5678", the addresses of mpirun.
   const std::string uri = words_in("OMPI_MCA_orte_hnp_uri");
   posting->job_name = trimmed(text("mpirun {} {}", words_in("PMIX_NAMESPACE"), uri));
@@ -90,7 +94,7 @@ std::optional<Posting> from_open_mpi() {
 std::optional<Posting> from_mpich() {
   std::optional<Posting> posting = read_posting("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID");
   if (!posting) return std::nullopt;
-  posting->node_count = node_count_from("MPI_LOCALNRANKS", *posting);
+  take_local_size("MPI_LOCALNRANKS", *posting);
   // No variable names the job or mpirun's machine, but the command of its proxy does.
   const std::string mpirun = argument_of_ancestor("--control-port");
   if (!mpirun.empty()) posting->job_name = "mpirun " + mpirun;
@@ -106,6 +110,9 @@ std::optional<Posting> from_srun() {
       read_posting("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID");
   if (!posting) return std::nullopt;
   posting->node_count = number_in("SLURM_STEP_NUM_NODES", 0, 1, kMaxWorldSize);
+  if (const int64_t cores = number_in("SLURM_CPUS_ON_NODE", 0, 0, kMaxWorldSize)) {
+    posting->core_share = std::clamp<int64_t>(cores * posting->node_count / posting->world_size, 1, cores);
+  }
   posting->node_name = words_in("SLURM_NODEID");
   posting->job_name = trimmed(text("srun {}.{} {}", words_in("SLURM_JOB_ID"),
                                    words_in("SLURM_STEP_ID"), words_in("SLURM_RESTART_COUNT")));

@@ -11,6 +11,7 @@ namespace plait {
 struct Posting {
   int rank = 0, world_size = 1, local_rank = 0;
   int node_count = 0;  ///< Zero if it does not say.
+  int core_share = 0;  ///< The most cores that fall to this rank, or zero.
   std::string node_name, job_name;
   std::string master_address;  ///< Where rank 0 is likely to be, if anything shows that.
   bool holds_master_port = false;

@@ -85,6 +85,10 @@ void bind_job(nb::module_& module) {
   module.def("memory_file",
              [] { return checked(memfd_create("plait", MFD_CLOEXEC), "make a file"); });
   module.def("has_posting", [] { return find_posting().value_or(Posting{}).world_size > 1; });
+  module.def("core_share", [] {
+    const int share = find_posting().value_or(Posting{}).core_share;
+    return share > 0 ? std::min(share, usable_cores()) : usable_cores();
+  });
   module.def("node_count", [] { return default_worker().member().machine_count(); });
   module.def("machines", [] { return default_worker().member().machines(); });
   module.def("embed_job", &embed);

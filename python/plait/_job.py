@@ -28,9 +28,7 @@ _INTERRUPTED = 130
 def install() -> None:
     """Called once, at import. A script that runs alone gets no thread and no hook."""
     if not _is_starting_launcher() and _C.has_posting():
-        # mpirun and srun have variables of their own, but scripts and libraries read these.
-        place = {"RANK": _C.rank(), "LOCAL_RANK": _C.local_rank(), "WORLD_SIZE": _C.world_size()}
-        os.environ.update({name: str(value) for name, value in place.items()})
+        _fill_in_for_launcher()
     is_rank = _is_in_job() and not _is_starting_launcher() and not _C.is_bystander()
     if is_rank:
         # Its exit handler waits for the rank's children, perhaps for ever. Handlers run last to
@@ -63,6 +61,14 @@ def abort(message: str, status: int = 1) -> NoReturn:
     if verdict is None and message:
         print(message, file=sys.stderr if status else sys.stdout)
     raise SystemExit(status if verdict is None else verdict)
+
+
+def _fill_in_for_launcher() -> None:
+    """Does under mpirun, srun or torchrun what `plait launch` does for its ranks."""
+    place = {"RANK": _C.rank(), "LOCAL_RANK": _C.local_rank(), "WORLD_SIZE": _C.world_size()}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    if not os.environ.get("OMP_NUM_THREADS"):
+        _C.set_num_threads(_C.core_share())
 
 
 def _is_in_job() -> bool:

@@ -1,5 +1,7 @@
 """This process's place in its job."""
 
+import os
+
 from plait import _C
 from plait._placement import all_devices
 
@@ -16,11 +18,14 @@ def get_world_size() -> int:
 
 def get_local_rank() -> int:
     """This process's number among those on its machine."""
-    return _C.local_rank()
+    if os.environ.get("LOCAL_RANK") or _C.is_bystander():
+        return _C.local_rank()
+    machines, rank = _C.machines(), _C.rank()
+    return machines[:rank].count(machines[rank])
 
 
 def get_node_size() -> int:
-    """How many machines the job has."""
+    """How many machines the job has. If its starter does not say, this waits for all ranks."""
     return _C.node_count()
 
 

@@ -6,12 +6,25 @@ import sys
 import pytest
 
 from cluster.scripts import CENSUS, LOOP, census_of, lines_of, node
-from examples.gpt2_jobs import FINETUNE, losses_of, tiny_flags
-from support.jobs import PLAIT, eventually
+from examples.gpt2_jobs import FINETUNE, IMPORTS_EXAMPLE, losses_of, tiny_flags
+from support.jobs import PLAIT
 from support.machines import IPV4, IPV6
 
 PORT = 29500
-STEPS = 40
+STEPS = 16
+# The example, but each attempt that is to be killed stays at a step, however fast the machine is.
+HELD_UP = f"""
+    import os, runpy, time
+    import resuming
+    save_if_due = resuming.save_if_due
+    def save_or_stay(model, optimizer, step, args):
+        save_if_due(model, optimizer, step, args)
+        if (os.environ["PLAIT_RESTART_COUNT"], step) in [("0", 6), ("1", 11)]:
+            print("staying", step)
+            time.sleep(1000)
+    resuming.save_if_due = save_or_stay
+    runpy.run_path({str(FINETUNE)!r}, run_name="__main__")
+"""
 
 
 def start(jobs, machines, number, *words, master=IPV4[0], ranks=1, **options):
@@ -27,15 +40,17 @@ def steps_of(program):
 def test_gpt2_gives_the_losses_of_one_process_although_each_machine_is_lost(jobs, machines, launch):
     flags = tiny_flags(steps=STEPS, dropout=0.1)
     unbroken = losses_of(launch(FINETUNE, 1, *flags))
-    words = ["--max_restarts", 2, FINETUNE, *flags, "--checkpoint=saved", "--checkpoint-every=2"]
+    jobs.write(HELD_UP, prelude="")
+    jobs.env |= IMPORTS_EXAMPLE
+    words = ["--max_restarts", 2, "train.py", *flags, "--checkpoint=saved", "--checkpoint-every=2"]
     nodes = [start(jobs, machines, number, *words, ranks=2) for number in (0, 1)]
     first_node_0 = nodes[0]
-    for lost, step in (1, 6), (0, 16):
-        eventually(lambda step=step: step in steps_of(nodes[0]) or nodes[0].process.poll())
+    for attempts, lost in enumerate([1, 0], start=1):
+        first_node_0.await_lines("staying", 2 * attempts)
         machines.kill(lost, jobs.processes())
         nodes[lost] = start(jobs, machines, lost, *words, ranks=2)
     assert [each.status for each in nodes] == [0, 0], [each.err for each in nodes]
-    assert "node 1" in first_node_0.err and "restart 1 of 2" in first_node_0.err
+    assert f"node 1 (beta, {IPV4[1]}) was lost" in first_node_0.err
     assert f"node 0 ({IPV4[0]}) was lost" in nodes[1].err and "restart 2 of 2" in nodes[1].err
     assert "resumed from" in first_node_0.out and "resumed from" in nodes[0].out
     before, after = steps_of(first_node_0), steps_of(nodes[0])
@@ -78,7 +93,7 @@ def test_ranks_started_by_hand_find_out_which_machines_they_are_on(jobs, machine
         import warnings
         warnings.simplefilter("ignore")
         second = flow.placement("cpu", {0: [1]}).ranks.tolist()
-        print(flow.env.get_node_size(), second, ones(6).sum().item())
+        print(flow.env.get_node_size(), flow.env.get_local_rank(), second, ones(6).sum().item())
     """)
     job = {"WORLD_SIZE": "3", "MASTER_ADDR": "alpha", "MASTER_PORT": str(PORT)}
     ranks = [
@@ -87,7 +102,7 @@ def test_ranks_started_by_hand_find_out_which_machines_they_are_on(jobs, machine
         )
         for rank in range(3)
     ]
-    assert lines_of(*ranks) == ["2 [2] 6.0"] * 3
+    assert lines_of(*ranks) == [f"2 {local} [2] 6.0" for local in (0, 0, 1)]
 
 
 def test_every_usable_family_is_tried_and_an_unusable_address_fails_fast(jobs, machines):

@@ -70,7 +70,8 @@ def test_slurm(jobs, machines, slurm):
     assert lines_of(run("srun", "-N", 1, "-n", 2, *PYTHON)) == census_of(2)
     assert not (jobs.folder / "config").exists()
     assert lines_of(run("srun", "-N", 2, "--ntasks-per-node", 2, *PYTHON)) == census_of(2, 2)
-    assert lines_of(run("srun", "-N", 2, "-n", 4, "--distribution", "cyclic", *PYTHON)) == [
+    in_turn = ["--ntasks-per-node", 2, "--distribution", "cyclic"]
+    assert lines_of(run("srun", "-N", 2, *in_turn, *PYTHON)) == [
         f"rank {rank} of 4, local {rank // 2}, on 2 machines: 10.0" for rank in range(4)
     ]
 
