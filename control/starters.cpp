@@ -28,7 +28,8 @@ void take_local_size(const char* name, Posting& posting) {
   const int local_size = number_in(name, 0, 0, kMaxWorldSize);
   if (local_size == posting.world_size) posting.node_count = 1;
   if (local_size == 0) return;
-  posting.core_share = std::max(1, static_cast<int>(std::thread::hardware_concurrency()) / local_size);
+  posting.core_share =
+      std::max(1, static_cast<int>(std::thread::hardware_concurrency()) / local_size);
 }
 
 std::string contents_of(pid_t process, const char* file) {
@@ -62,8 +63,7 @@ std::optional<Posting> from_torchrun() {
   std::optional<Posting> posting = read_posting("RANK", "WORLD_SIZE", "LOCAL_RANK");
   if (!posting) return std::nullopt;
   take_local_size("LOCAL_WORLD_SIZE", *posting);
-  posting->node_count = number_in("GROUP_WORLD_SIZE", posting->node_count,
-                                  1, posting->world_size);
+  posting->node_count = number_in("GROUP_WORLD_SIZE", posting->node_count, 1, posting->world_size);
   posting->node_name = words_in("GROUP_RANK");
   posting->job_name =
       text("torchrun {} {}", words_in("TORCHELASTIC_RUN_ID"), words_in("MASTER_PORT"));
@@ -111,7 +111,8 @@ std::optional<Posting> from_srun() {
   if (!posting) return std::nullopt;
   posting->node_count = number_in("SLURM_STEP_NUM_NODES", 0, 1, kMaxWorldSize);
   if (const int64_t cores = number_in("SLURM_CPUS_ON_NODE", 0, 0, kMaxWorldSize)) {
-    posting->core_share = std::clamp<int64_t>(cores * posting->node_count / posting->world_size, 1, cores);
+    posting->core_share =
+        std::clamp<int64_t>(cores * posting->node_count / posting->world_size, 1, cores);
   }
   posting->node_name = words_in("SLURM_NODEID");
   posting->job_name = trimmed(text("srun {}.{} {}", words_in("SLURM_JOB_ID"),

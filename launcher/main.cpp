@@ -27,6 +27,7 @@ constexpr int kUsageStatus = 2;
 constexpr const char* kUsage = R"(Usage: plait COMMAND [OPTIONS]
 
 Commands:
+  doctor     Show what plait can use here or on other machines, and try an all-reduce
   launch     Run a script as a job of several ranks
   status     Show what each rank of a running job is doing
   export     Write a checkpoint's tensors whole, as one safetensors file
@@ -171,6 +172,21 @@ int launch_as_briefed() {
   }
 }
 
+int doctor(Arguments arguments) {
+  CLI::App app("Describes each machine, and runs a short all-reduce. With no hosts it has 2 ranks.",
+               "plait doctor");
+  app.get_formatter()->column_width(42);
+  NodeFlags nodes;
+  LaunchOptions options;
+  add_node_flags(app, nodes, options);
+  if (!parse(app, arguments)) return 0;
+  if (!nodes.ranks && !nodes.node_count && !nodes.node_sizes && !nodes.hosts && !nodes.hostfile) {
+    arguments.insert(arguments.end(), {"-n", "2"});
+  }
+  arguments.insert(arguments.end(), {"--env", "PYTHONSAFEPATH=1", "-m", "plait._doctor"});
+  return launch(arguments);
+}
+
 int status(const Arguments& arguments) {
   JobAddress named{"127.0.0.1"};
   CLI::App app("Shows each rank's host, process, line and whom it waits for.", "plait status");
@@ -206,6 +222,7 @@ int status(const Arguments& arguments) {
 }
 
 int run(const std::string& command, const Arguments& arguments) {
+  if (command == "doctor") return doctor(arguments);
   if (command == "launch") return launch(arguments);
   if (command == kBriefedCommand) return launch_as_briefed();
   if (command == "status") return status(arguments);

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "core/error.h"
+#include "kernels/instruction_set.h"
 #include "kernels/threads.h"
 #include "ops/registry.h"
 #include "python/binding/binding.h"
@@ -58,6 +59,7 @@ void bind_process(nb::module_& module) {
   module.def("rank", [] { return default_worker().rank(); });
   module.def("world_size", [] { return default_worker().config().world_size; });
   module.def("local_rank", [] { return default_worker().config().local_rank; });
+  module.def("instruction_set", kernels::instruction_set);
   module.def("get_num_threads", kernels::thread_count);
   module.def("set_num_threads", [](int count) {
     if (count < 1) fail("set_num_threads: expected a positive integer, but got {}", count);

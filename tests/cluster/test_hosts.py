@@ -143,3 +143,16 @@ def test_a_bad_hostfile_is_refused_before_any_login(jobs, launch_on, contents, w
     [line] = job.err.splitlines()
     assert words in line
     assert not (jobs.folder / "logins").exists()
+
+
+def test_doctor_describes_each_host_and_adds_up_between_them(jobs, launch_on):
+    (jobs.folder / "numpy.py").write_text("raise ImportError")
+    here = jobs.start(PLAIT, "doctor")
+    flags = ["--ssh", "'./my ssh'", "--master_addr", "127.0.0.1", "--hosts", "a,b:2"]
+    there = jobs.start(PLAIT, "doctor", *flags)
+    assert (here.status, there.status) == (0, 0), here.err + there.err
+    assert "by 2 ranks on 1 machine: right" in here.out
+    assert "by 3 ranks on 2 machines: right" in there.out
+    assert (here.out.count("NumPy"), there.out.count("NumPy")) == (1, 2)
+    flags_of_cpu = Path("/proc/cpuinfo").read_text().split()
+    assert ("AVX" in here.out) == ("avx2" in flags_of_cpu)

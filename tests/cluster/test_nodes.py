@@ -128,7 +128,8 @@ def test_srun_is_recognised_but_not_the_batch_script_around_it(jobs):
     jobs.write(CENSUS + "    assert flow.get_num_threads() == 1")
     batch = {"SLURM_JOB_ID": str(free_port()), "SLURM_NTASKS": "2", "SLURM_PROCID": "0"}
     step = {
-        "SLURM_STEP_NUM_TASKS": "2", "SLURM_CPUS_ON_NODE": "2",
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_CPUS_ON_NODE": "2",
         "SLURM_STEP_NUM_NODES": "1",
         "SLURM_STEP_NODELIST": "n[07]",
     }

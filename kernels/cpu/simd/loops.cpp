@@ -8,6 +8,7 @@
 #include "kernels/cpu/simd.h"
 #include "kernels/function_traits.h"
 #include "kernels/half.h"
+#include "kernels/instruction_set.h"
 #include "kernels/philox.h"
 
 // x86 gets AVX-512, AVX2 and a plain fallback. `Pack` needs a vector size that is fixed.
@@ -83,6 +84,8 @@ const SimdLoops* target_loops() {
   return &loops;
 }
 
+const char* target_name() { return hwy::TargetName(HWY_TARGET); }
+
 }  // namespace
 }  // namespace plait::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -91,8 +94,11 @@ HWY_AFTER_NAMESPACE();
 namespace plait::kernels {
 
 HWY_EXPORT(target_loops);
+HWY_EXPORT(target_name);
 
 const SimdLoops& simd() { return *HWY_DYNAMIC_DISPATCH(target_loops)(); }
+
+const char* instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
 
 }  // namespace plait::kernels
 #endif

@@ -1,0 +1,100 @@
+"""What each rank of `plait doctor` runs: it describes its machine, and then all add up a tensor."""
+
+import ctypes
+import os
+import platform
+import time
+from pathlib import Path
+
+import numpy as np
+
+import plait as flow
+from plait import _C
+
+_ELEMENTS = 1 << 22
+_REPEATS = 3
+
+
+def _gpus() -> str:
+    try:
+        _C.check_gpu()
+    except RuntimeError as error:
+        return f"not usable: {error}"
+    return f"{flow.cuda.device_count()} x {flow.cuda.get_device_name()}"
+
+
+def _nccl() -> str:
+    if not flow.cuda.is_available():
+        return "not usable: it needs a GPU"
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
+    except OSError as error:
+        return f"not usable: {error}"
+    return f"usable, version {version.value // 10000}.{version.value // 100 % 100}"
+
+
+def _mpi() -> str:
+    plug_in = Path(_C.__file__).with_name("libplait_mpi.so")
+    if not plug_in.exists():
+        return "not usable: plait was built where MPI's headers were not found"
+    try:
+        ctypes.CDLL(str(plug_in))
+    except OSError as error:
+        return f"not usable: {error}"
+    return "usable under mpirun or srun, with PLAIT_TRANSPORT=mpi"
+
+
+def _shared_memory() -> str:
+    try:
+        os.close(_C.memory_file())
+    except RuntimeError as error:
+        return f"not usable: {error}"
+    return "usable"
+
+
+def _description() -> str:
+    instructions = _C.instruction_set()
+    facts = {
+        "versions": f"plait {flow.__version__}, Python {platform.python_version()}, "
+        f"NumPy {np.__version__}, Linux {platform.release()}",
+        "cpu": f"{platform.machine()}, {'AVX-512' if instructions == 'AVX3' else instructions}, "
+        f"{_C.core_share()} usable cores",
+        "gpu": _gpus(),
+        "shm": _shared_memory(),
+        "tcp": "usable",
+        "mpi": _mpi(),
+        "nccl": _nccl(),
+    }
+    title = f"node {_C.machines()[flow.env.get_rank()]} ({platform.node()})\n"
+    return title + "".join(f"  {name:10}{fact}\n" for name, fact in facts.items())
+
+
+def _seconds_to_add_up() -> float:
+    ranks = flow.env.get_world_size()
+    addend = flow.full((_ELEMENTS,), flow.env.get_rank() % 2 + 1.0)
+    flow.comm.barrier()
+    start = time.perf_counter()
+    flow.comm.all_reduce(addend)
+    seconds = time.perf_counter() - start
+    if not (addend.numpy() == ranks + ranks // 2).all():
+        flow.distributed.abort(f"plait: the all-reduce gave a wrong sum on {platform.node()}")
+    return seconds
+
+
+def main() -> None:
+    # First, so that it shows even if the machines cannot exchange data.
+    if flow.env.get_local_rank() == 0:
+        print(_description(), end="")
+    seconds = min(_seconds_to_add_up() for _ in range(_REPEATS))
+    flow.comm.barrier()
+    if flow.env.get_rank() == 0:
+        ranks, machines = flow.env.get_world_size(), flow.env.get_node_size()
+        print(
+            f"all-reduce of {_ELEMENTS * 4 >> 20} MiB by {ranks} rank{'s' * (ranks > 1)} on "
+            f"{machines} machine{'s' * (machines > 1)}: right, in {seconds * 1000:.1f} ms"
+        )
+
+
+if __name__ == "__main__":
+    main()
