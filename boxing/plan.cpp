@@ -1,5 +1,8 @@
 #include "boxing/plan.h"
 
+#include <unordered_map>
+
+#include "boxing/relay.h"
 #include "core/error.h"
 
 namespace plait::boxing {
@@ -37,15 +40,14 @@ class Route {
   Route(const Meta& source, const Meta& target)
       : source_(source), target_(target), from_(source.layout()), to_(target.layout()) {
     stays_ = from_.placement() == to_.placement();
-    int64_t addends = 1;
     for (int axis = 0; axis < from_.mesh_axes(); ++axis) {
       if (stays_ && is_quiet(from_, to_, axis)) continue;
       crossed_.push_back(axis);
-      if (from_[axis].is_partial()) addends *= from_.placement().mesh()[axis];
+      if (from_[axis].is_partial()) addends_ *= from_.placement().mesh()[axis];
     }
-    reduces_ = addends > 1;
+    reduces_ = addends_ > 1;
     // Two ranks send no more by swapping whole addends, and a + b is b + a to the bit.
-    if (!reduces_ || (stays_ && crossed_.size() == 1 && addends == 2)) return;
+    if (!reduces_ || (stays_ && crossed_.size() == 1 && addends_ == 2)) return;
     for (int axis = 0; axis < to_.mesh_axes(); ++axis) {
       if (to_[axis].is_broadcast() && (!stays_ || crossed_.contains(axis)))
         sharing_.push_back(axis);
@@ -53,7 +55,9 @@ class Route {
   }
 
   bool stays() const { return stays_; }
+  const Dims& crossed() const { return crossed_; }
   const Dims& sharing() const { return sharing_; }
+  int64_t addends() const { return addends_; }
 
   /// False for a receiver whose addend is all zeros.
   bool takes_data(const Dims& receiver) const {
@@ -73,11 +77,7 @@ class Route {
       index = index * to_.placement().mesh()[axis] + receiver[axis];
     }
     if (count == 1) return block;
-    // The outermost axis that cuts fairly evenly gives the longest runs of memory.
-    const auto* chosen = std::ranges::find_if(
-        block.size, [&](int64_t size) { return size >= 8 * count || size % count == 0; });
-    if (chosen == block.size.end()) chosen = std::ranges::max_element(block.size);
-    return block.piece(static_cast<int>(chosen - block.size.begin()), count, index);
+    return block.piece(axis_to_cut(block.size, count), count, index);
   }
 
   /// The block that goes from one rank to another in the first step, if a message does.
@@ -150,6 +150,7 @@ class Route {
   const Meta &source_, &target_;
   const Layout &from_, &to_;
   bool stays_, reduces_;
+  int64_t addends_ = 1;
   Dims crossed_;  // source mesh axes that data crosses
   Dims sharing_;  // target mesh axes whose replicas share the adding
 };
@@ -204,6 +205,122 @@ Placement group_of(const Route& route, const Plan& plan, const Dims& me) {
   return {from.device(), std::move(ranks), mesh};
 }
 
+Schedule direct_schedule(const Plan& plan) {
+  Schedule schedule{.zeros = plan.zero_first ? std::optional(plan.wanted) : std::nullopt};
+  Round& first = schedule.rounds.emplace_back(Round{1});
+  if (plan.own_block) first.copies.push_back({*plan.own_block, kInSource, kInTarget});
+  for (const auto& [peer, block] : plan.sends) first.sends.push_back({peer, block, kInSource});
+  for (const auto& [peer, block, onto] : plan.arrivals) {
+    Hop& hop = first.receives.emplace_back(Hop{peer, block, kInTarget});
+    hop.follows_receive = onto == Arrival::Onto::kPreviousArrival;
+    if (onto != Arrival::Onto::kNothing) hop.onto = hop.follows_receive ? kInTarget : kInSource;
+    // Only two ranks that swap whole addends receive into memory that they also send.
+    hop.follows_send = plan.shares.empty() && plan.sends.size() == 1;
+  }
+  if (plan.shares.empty()) return schedule;
+  Round& second = schedule.rounds.emplace_back(Round{2});
+  for (const auto& [peer, share] : plan.shares) {
+    second.sends.push_back({peer, plan.wanted, kInTarget});
+    second.receives.push_back({peer, share, kInTarget});
+  }
+  return schedule;
+}
+
+/// The messages of the direct route by which a rank from outside learns the tensor's id.
+Round round_of_tokens(const Plan& plan) {
+  Round round{1};
+  if (plan.source.placement() == plan.target.placement()) return round;
+  for (const auto& [peer, block] : plan.sends) {
+    if (block.numel() == 0) round.sends.push_back({peer, block, kInSource});
+  }
+  for (const auto& [peer, block, onto] : plan.arrivals) {
+    if (block.numel() == 0) round.receives.push_back({peer, block, kInTarget});
+  }
+  return round;
+}
+
+/// Within a placement, the scope is the ranks that differ from this one only along `axes`.
+Scope scope_of(const Route& route, const Meta& from, const Meta& to, int rank, const Dims& axes) {
+  const Placement& holders = from.placement();
+  if (route.stays()) {
+    const auto all = neighbours(holders.mesh(), holders.coordinates(holders.index_of(rank)), axes);
+    return {from, to, all, all};
+  }
+  Scope scope{from, to, route.senders({}), route.receivers({})};
+  std::erase_if(scope.receivers, [&](const Dims& at) { return !route.takes_data(at); });
+  return scope;
+}
+
+/// Whether the direct route crosses between machines, of which some have several ranks.
+bool has_levels(const Route& route, const Scope& scope, const Machines& machines) {
+  const Placement &holders = scope.source.placement(), &takers = scope.target.placement();
+  std::unordered_map<int, int> first_rank_on;
+  bool crosses = false, has_neighbours = false;
+  const auto visit = [&](int rank, int partner) {
+    const int machine = machines(rank);
+    crosses |= machine != machines(partner);
+    has_neighbours |= first_rank_on.try_emplace(machine, rank).first->second != rank;
+  };
+  for (const Dims& at : scope.senders) {
+    Dims first = at;
+    for (int64_t axis : route.crossed()) first[axis] = 0;
+    visit(holders.rank_at(at), holders.rank_at(first));
+  }
+  if (route.stays()) return crosses && has_neighbours;
+  for (const Dims& at : scope.receivers) visit(takers.rank_at(at), holders.ranks()[0]);
+  return crosses && has_neighbours;
+}
+
+int64_t replicas_along(const Layout& layout, const Dims& axes) {
+  int64_t count = 1;
+  for (int axis = 0; axis < layout.mesh_axes(); ++axis) {
+    if (layout[axis].is_broadcast() && axes.contains(axis))
+      count *= layout.placement().mesh()[axis];
+  }
+  return count;
+}
+
+/// Nothing if the direct route is as good. All ranks that exchange messages choose alike.
+std::optional<Schedule> relayed_schedule(const Route& route, const Plan& plan, const Meta& from,
+                                         const Meta& to, int rank, const Machines& machines) {
+  const Placement &holders = from.placement(), &takers = to.placement();
+  const bool takes_data =
+      plan.holds_target && route.takes_data(takers.coordinates(takers.index_of(rank)));
+  if (!plan.communicates() || !(takes_data || (plan.holds_source && !route.stays())) ||
+      holders.device() != DeviceType::kCpu || takers.device() != DeviceType::kCpu ||
+      holders.size() + (route.stays() ? 0 : takers.size()) <= 2) {
+    return std::nullopt;
+  }
+  // Replicas of the source can stand in for each other, so they share the crossings too.
+  Dims wide;
+  for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
+    if (!route.stays() || route.crossed().contains(axis) ||
+        (axis < holders.mesh().size() && from.layout()[axis].is_broadcast() &&
+         !to.layout()[axis].is_partial())) {
+      wide.push_back(axis);
+    }
+  }
+  if (machines && (route.addends() > 1 || replicas_along(from.layout(), wide) > 1 ||
+                   replicas_along(to.layout(), wide) > 1)) {
+    const Scope scope = scope_of(route, from, to, rank, wide);
+    if (has_levels(route, scope, machines)) {
+      return relay(scope, rank, machines, round_of_tokens(plan));
+    }
+  }
+
+  // Up to this many peers, a message to each is quicker than more rounds.
+  constexpr int kFewPeers = 8;
+  const int64_t replicas = replicas_along(to.layout(), route.stays() ? route.crossed() : wide);
+  const bool has_many_peers = std::max(replicas, route.addends()) > kFewPeers;
+  const bool has_few_senders =
+      !route.stays() && route.addends() == 1 && replicas > 3 * holders.size();
+  if (!has_many_peers && !has_few_senders) return std::nullopt;
+  const Scope scope = scope_of(route, from, to, rank, route.crossed());
+  const int64_t ranks = std::ssize(scope.senders) + (route.stays() ? 0 : takers.size());
+  if (!(is_small(from, to, ranks) ? has_many_peers : has_few_senders)) return std::nullopt;
+  return relay(scope, rank, {}, round_of_tokens(plan));
+}
+
 /// A tensor of no dimensions has no empty block to send, so it is planned as a vector of one.
 Meta at_least_vector(const Meta& meta) {
   return meta.ndim() > 0 ? meta : Meta({1}, meta.dtype(), meta.layout());
@@ -211,7 +328,7 @@ Meta at_least_vector(const Meta& meta) {
 
 }  // namespace
 
-Plan plan(const Meta& source, const Layout& target, int rank) {
+Plan plan(const Meta& source, const Layout& target, int rank, const Machines& machines) {
   Plan plan{.source = source, .target = source.with(target)};
   const Meta from = at_least_vector(plan.source), to = at_least_vector(plan.target);
   const Route route(from, to);
@@ -243,7 +360,13 @@ Plan plan(const Meta& source, const Layout& target, int rank) {
     }
     plan_arrivals(route, me, rank, plan);
   }
-  if (plan.has_messages()) plan.group = group_of(route, plan, me);
+  std::optional<Schedule> relayed = relayed_schedule(route, plan, from, to, rank, machines);
+  plan.schedule = relayed ? std::move(*relayed) : direct_schedule(plan);
+  if (plan.holds_target && !route.takes_data(me)) plan.schedule.zeros = plan.target_region;
+  const auto talks = [](const Round& one) { return !one.sends.empty() || !one.receives.empty(); };
+  if (!plan.sends.empty() || std::ranges::any_of(plan.schedule.rounds, talks)) {
+    plan.group = group_of(route, plan, me);
+  }
   return plan;
 }
 
@@ -256,8 +379,9 @@ bool Plan::is_slice() const {
 
 int64_t Plan::received_bytes() const {
   int64_t count = 0;
-  for (const Arrival& arrival : arrivals) count += arrival.block.numel();
-  for (const Message& share : shares) count += share.block.numel();
+  for (const Round& round : schedule.rounds) {
+    for (const Hop& hop : round.receives) count += hop.block.numel();
+  }
   return count * size_of(source.dtype());
 }
 
@@ -271,15 +395,14 @@ const char* Plan::kind_name() const {
 std::string Plan::str() const {
   const auto spell = [](const Region& block) { return text("{} at {}", block.size, block.offset); };
   std::string lines = text("{}: {} -> {}\n", kind_name(), source, target.layout());
-  if (zero_first) lines += text("zero {}\n", spell(wanted));
-  if (own_block) lines += text("keep {}\n", spell(*own_block));
-  for (const auto& [peer, block] : sends) lines += text("send {} to {}\n", spell(block), peer);
-  for (const auto& [peer, block, onto] : arrivals) {
-    const char* verb = onto == Arrival::Onto::kNothing ? "take" : "add";
-    lines += text("{} {} from {}\n", verb, spell(block), peer);
-  }
-  for (const auto& [peer, block] : shares) {
-    lines += text("swap {} for {} with {}\n", spell(wanted), spell(block), peer);
+  if (schedule.zeros) lines += text("zero {}\n", spell(*schedule.zeros));
+  for (const Round& round : schedule.rounds) {
+    if (&round != schedule.rounds.data()) lines += "then\n";
+    for (const Copy& copy : round.copies) lines += text("keep {}\n", spell(copy.block));
+    for (const Hop& hop : round.sends) lines += text("send {} to {}\n", spell(hop.block), hop.peer);
+    for (const Hop& hop : round.receives) {
+      lines += text("{} {} from {}\n", hop.onto ? "add" : "take", spell(hop.block), hop.peer);
+    }
   }
   return lines;
 }

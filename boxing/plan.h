@@ -1,9 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
-#include "core/region.h"
+#include "boxing/schedule.h"
 
 namespace plait::boxing {
 
@@ -38,14 +39,17 @@ inline bool can_run_in_place(const Layout& source, const Layout& target) {
 
 /// One rank's part in moving a tensor from one layout to another.
 ///
-/// In the first step it sends blocks of its source region and fills `wanted`, a part of its target
-/// region. That part is the whole, unless several replicas need the same sum: each then adds up one
-/// share, and they swap their shares in a second step.
+/// In the first step of the direct route it sends blocks of its source region and fills `wanted`, a
+/// part of its target region. That part is the whole, unless several replicas need the same sum:
+/// each then adds up one share, and they swap their shares in a second step.
+///
+/// The `schedule` is what runs. It follows the direct route, unless a tensor on CPUs is better
+/// relayed.
 struct Plan {
   Meta source, target;
   /// The same on every rank.
   Kind kind = Kind::kLocal;
-  /// The ranks that this one's move involves.
+  /// The ranks that this one's move involves, if it has messages.
   Placement group;
   bool holds_source = false, holds_target = false;
   Region source_region, target_region, wanted;
@@ -59,8 +63,10 @@ struct Plan {
   /// The other replicas, each with its share.
   std::vector<Message> shares;
 
+  Schedule schedule;
+
   bool communicates() const { return kind != Kind::kLocal; }
-  bool has_messages() const { return !sends.empty() || !arrivals.empty() || !shares.empty(); }
+  bool has_messages() const { return static_cast<bool>(group); }
   /// Whether on every rank the target region is a block of the source region, as it stands.
   bool is_slice() const;
   bool can_run_in_place() const {
@@ -73,7 +79,11 @@ struct Plan {
   std::string str() const;
 };
 
+/// The machine of a rank. An empty one means that all share a machine. It is asked only about moves
+/// that communicate among more than two ranks.
+using Machines = std::function<int(int rank)>;
+
 /// A pure function that takes time in proportion to the two placements' sizes.
-Plan plan(const Meta& source, const Layout& target, int rank);
+Plan plan(const Meta& source, const Layout& target, int rank, const Machines& machines = {});
 
 }  // namespace plait::boxing

@@ -1,5 +1,9 @@
 #include "boxing/run.h"
 
+#include <limits>
+
+#include "core/error.h"
+#include "core/small_vector.h"
 #include "kernels/elementwise.h"
 
 namespace plait::boxing {
@@ -12,95 +16,191 @@ View locate(const View& memory, const Region& held, const Region& block) {
   return (memory.ndim() > 0 ? memory : memory.expanded({1})).block(offset, block.size);
 }
 
-View in_source(const Move& move, const Region& block) {
-  return locate(move.source, move.plan->source_region, block);
+View locate(std::span<const View> rows, const Region& block) {
+  PLAIT_ASSERT(block.size[0] == 1);
+  return rows[block.offset[0]].block(block.offset.with(0, 0), block.size);
 }
 
-View in_target(const Move& move, const Region& block) {
-  return locate(move.target, move.plan->target_region, block);
-}
-
-Token token_for(const Move& move, Reduction reduction, int step) {
+Token token_for(const Move& move, Reduction reduction, int round) {
   return {mix(move.id.structure, move.plan->source.digest(), move.plan->target.digest(),
-              static_cast<int>(reduction), step),
+              static_cast<int>(reduction), round),
           move.id.value};
 }
 
-int add_label(Exchange& exchange, const Move& move, const Cause& cause) {
-  const Plan& plan = *move.plan;
-  exchange.labels.push_back({plan.kind_name(), cause.op, cause.site, plan.group, plan.source,
-                             plan.target.layout(), move.id});
-  return static_cast<int>(exchange.labels.size()) - 1;
-}
+/// A move with its share of the scratch memory.
+struct Running {
+  Move* move;
+  std::byte* scratch;
+  size_t next_round = 0;
+  /// The value part of the id, once a rank from outside the source placement has learned it.
+  std::optional<Digest> adopted;
 
-void do_local_work(Stream& stream, const Move& move) {
-  const Plan& plan = *move.plan;
-  if (plan.zero_first) kernels::fill(stream, 0, in_target(move, plan.wanted));
-  if (!plan.own_block || plan.own_block->numel() == 0) return;
-  const View from = in_source(move, *plan.own_block), to = in_target(move, *plan.own_block);
-  if (!same_elements(from, to)) kernels::copy(stream, from, to);
-}
+  const Schedule& schedule() const { return move->plan->schedule; }
+  bool is_adopting() const { return !move->plan->holds_source && !adopted; }
 
-void add_first_step(Exchange& exchange, const Move& move, const Cause& cause, Reduction reduction,
-                    std::optional<Digest>* adopted_value) {
-  const Plan& plan = *move.plan;
-  const Token token = token_for(move, reduction, 1);
-  const int label = add_label(exchange, move, cause);
-  for (const auto& [peer, block] : plan.sends) {
-    exchange.sends.push_back({peer, token, in_source(move, block), label});
+  /// Null once it has run all its rounds.
+  const Round* round() const {
+    return next_round < schedule().rounds.size() ? &schedule().rounds[next_round] : nullptr;
   }
-  // Only two ranks that swap whole addends receive into memory that they also send.
-  const bool overwrites_send =
-      plan.shares.empty() && plan.sends.size() == 1 && may_overlap(move.source, move.target);
-  for (const auto& [peer, block, onto] : plan.arrivals) {
-    Receive receive{.peer = peer,
-                    .token = token,
-                    .data = in_target(move, block),
-                    .label = label,
-                    .reduction = reduction,
-                    .adopted_value = adopted_value};
-    if (onto == Arrival::Onto::kOwnAddend) receive.base = in_source(move, block);
-    if (onto == Arrival::Onto::kPreviousArrival) {
-      receive.base = receive.data;
-      receive.after_receive = static_cast<int>(exchange.receives.size()) - 1;
+
+  /// Nothing if the block has no part in this pass.
+  std::optional<View> view(Spot spot, const Region& block, int64_t pass) const {
+    const Dims& cuts = schedule().cuts;
+    if (cuts.empty()) return view(spot, block);
+    Region slice = block;
+    for (int axis = cuts.size() - 1; axis >= 0; --axis) {
+      slice = slice.piece(axis, cuts[axis], pass % cuts[axis]);
+      pass /= cuts[axis];
     }
-    if (overwrites_send) receive.after_send = static_cast<int>(exchange.sends.size()) - 1;
-    exchange.receives.push_back(receive);
+    return slice.numel() > 0 ? std::optional(view(spot, slice)) : std::nullopt;
   }
-}
 
-void add_second_step(Exchange& exchange, const Move& move, const Cause& cause,
-                     Reduction reduction) {
-  const Token token = token_for(move, reduction, 2);
-  const int label = add_label(exchange, move, cause);
-  for (const auto& [peer, share] : move.plan->shares) {
-    exchange.sends.push_back({peer, token, in_target(move, move.plan->wanted), label});
-    exchange.receives.push_back({peer, token, in_target(move, share), label});
+  View view(Spot spot, const Region& block) const {
+    const Plan& plan = *move->plan;
+    const DType dtype = plan.source.dtype();
+    switch (spot.memory) {
+      case Spot::Memory::kSource:
+        if (!move->source_rows.empty()) return locate(move->source_rows, block);
+        return locate(move->source, plan.source_region, block);
+      case Spot::Memory::kTarget:
+        if (!move->target_rows.empty()) return locate(move->target_rows, block);
+        return locate(move->target, plan.target_region, block);
+      case Spot::Memory::kMirror:
+        return locate(View::dense(scratch, dtype, plan.source_region.size), plan.source_region,
+                      block);
+      case Spot::Memory::kSlot:
+        break;
+    }
+    return View::dense(scratch + spot.slot * schedule().slot_bytes, dtype, block.size);
   }
-}
+};
+
+/// Moves that share the scratch memory, and whose rounds of one number are one exchange.
+class Wave {
+ public:
+  Wave(Transport& transport, Stream& stream, const Cause& cause, Reduction reduction)
+      : transport_(transport), stream_(stream), cause_(cause), reduction_(reduction) {}
+
+  /// Ranks agree on the scratch memory of a move only with those that they meet in it, so a wave
+  /// ends where the layouts change.
+  bool has_room_for(const Plan& plan) const {
+    if (moves_.empty()) return true;
+    const Plan& first = *moves_[0].move->plan;
+    return used_ + plan.schedule.scratch_bytes <= kScratchBytes &&
+           plan.source.layout() == first.source.layout() &&
+           plan.target.layout() == first.target.layout();
+  }
+
+  void add(Move& move) {
+    const Schedule& schedule = move.plan->schedule;
+    const bool has_scratch = schedule.scratch_bytes > 0;
+    moves_.push_back({&move, has_scratch ? transport_.scratch(kScratchBytes) + used_ : nullptr});
+    used_ += schedule.scratch_bytes;
+    passes_ = std::max(passes_, schedule.cuts.product());
+    if (schedule.zeros) {
+      kernels::fill(stream_, 0, locate(move.target, move.plan->target_region, *schedule.zeros));
+    }
+  }
+
+  void run() {
+    for (pass_ = 0; pass_ < passes_; ++pass_) {
+      for (Running& one : moves_) {
+        if (pass_ < one.schedule().cuts.product()) one.next_round = 0;
+      }
+      while (run_next_round()) {
+      }
+    }
+  }
+
+ private:
+  bool run_next_round() {
+    int number = std::numeric_limits<int>::max();
+    for (const Running& one : moves_) {
+      if (const Round* round = one.round()) number = std::min(number, round->number);
+    }
+    if (number == std::numeric_limits<int>::max()) return false;
+    Exchange exchange;
+    bool adopts = false;
+    for (Running& one : moves_) {
+      const Round* round = one.round();
+      if (round == nullptr || round->number != number) continue;
+      ++one.next_round;
+      if (pass_ == 0) copy(one, *round);
+      if (round->sends.empty() && round->receives.empty()) continue;
+      adopts |= one.is_adopting();
+      add_messages(exchange, one, *round);
+    }
+    if (exchange.labels.empty()) return true;
+    const Event done = transport_.exchange(stream_, std::move(exchange));
+    if (!adopts) return true;
+    // On a GPU the tokens have been compared already, and a wait would only stall it.
+    if (stream_.device() == nullptr) done.wait();
+    for (Running& one : moves_) one.move->id.value = one.adopted.value_or(one.move->id.value);
+    return true;
+  }
+
+  void copy(const Running& one, const Round& round) {
+    for (const Copy& copy : round.copies) {
+      if (copy.block.numel() == 0) continue;
+      const View from = one.view(copy.from, copy.block), to = one.view(copy.to, copy.block);
+      if (!same_elements(from, to)) kernels::copy(stream_, from, to);
+    }
+  }
+
+  void add_messages(Exchange& exchange, Running& one, const Round& round) const {
+    const Move& move = *one.move;
+    const Plan& plan = *move.plan;
+    const Token token = token_for(move, reduction_, round.number);
+    const int label = static_cast<int>(exchange.labels.size());
+    exchange.labels.push_back({plan.kind_name(), cause_.op, cause_.site, plan.group, plan.source,
+                               plan.target.layout(), move.id});
+    for (const Hop& hop : round.sends) {
+      if (const auto data = view_of(one, hop, hop.at)) {
+        exchange.sends.push_back({hop.peer, token, *data, label});
+      }
+    }
+    for (const Hop& hop : round.receives) {
+      const auto data = view_of(one, hop, hop.at);
+      if (!data) continue;
+      Receive receive{.peer = hop.peer,
+                      .token = token,
+                      .data = *data,
+                      .label = label,
+                      .reduction = reduction_,
+                      .adopted_value = one.is_adopting() ? &one.adopted : nullptr};
+      if (hop.onto) receive.base = view_of(one, hop, *hop.onto);
+      if (hop.follows_receive) receive.after_receive = std::ssize(exchange.receives) - 1;
+      if (hop.follows_send && may_overlap(move.source, move.target)) {
+        receive.after_send = std::ssize(exchange.sends) - 1;
+      }
+      exchange.receives.push_back(receive);
+    }
+  }
+
+  /// A bare token goes in the first pass.
+  std::optional<View> view_of(const Running& one, const Hop& hop, Spot spot) const {
+    if (pass_ == 0 && hop.block.numel() == 0) return one.view(spot, hop.block);
+    return one.view(spot, hop.block, pass_);
+  }
+
+  Transport& transport_;
+  Stream& stream_;
+  const Cause& cause_;
+  const Reduction reduction_;
+  SmallVector<Running, 1> moves_;
+  int64_t used_ = 0, passes_ = 1, pass_ = 0;
+};
 
 }  // namespace
 
 Event run(Transport& transport, Stream& stream, std::span<Move> moves, const Cause& cause,
           Reduction reduction) {
-  Exchange first, second;
-  std::vector<std::optional<Digest>> adopted;
-  for (size_t i = 0; i < moves.size(); ++i) {
-    const Plan& plan = *moves[i].plan;
-    do_local_work(stream, moves[i]);
-    if (plan.sends.empty() && plan.arrivals.empty()) continue;
-    if (!plan.holds_source) adopted.resize(moves.size());
-    add_first_step(first, moves[i], cause, reduction, plan.holds_source ? nullptr : &adopted[i]);
+  for (size_t next = 0; next < moves.size();) {
+    Wave wave(transport, stream, cause, reduction);
+    while (next < moves.size() && wave.has_room_for(*moves[next].plan)) wave.add(moves[next++]);
+    wave.run();
   }
-  if (!first.labels.empty()) {
-    const Event done = transport.exchange(stream, std::move(first));
-    if (!adopted.empty()) done.wait();
-  }
-  for (size_t i = 0; i < moves.size(); ++i) {
-    if (!adopted.empty()) moves[i].id.value = adopted[i].value_or(moves[i].id.value);
-    if (!moves[i].plan->shares.empty()) add_second_step(second, moves[i], cause, reduction);
-  }
-  return second.labels.empty() ? stream.record() : transport.exchange(stream, std::move(second));
+  return stream.record();
 }
 
 View slice(const Plan& plan, const View& source) {

@@ -13,6 +13,9 @@ struct Move {
   View source, target;
   /// A receiver from outside the source placement gets the value part filled in.
   TensorId id;
+  /// In place of `source` or `target`, for a whole tensor whose rows lie apart. No block of the
+  /// plan may span rows.
+  std::span<const View> source_rows, target_rows;
 };
 
 /// On whose behalf tensors move.

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 #include <sys/sysinfo.h>
 
+#include <map>
 #include <set>
 
 #include "core/error.h"
@@ -84,23 +85,23 @@ std::vector<plan::Message> messages_of(Worker& worker, const plan::Fragment& fra
   std::vector<plan::Message> messages;
   int64_t round = 0;
   for (const plan::Step& step : fragment.steps) {
-    std::vector<plan::Message> swaps;
+    std::map<int, std::vector<plan::Message>> by_round;
     for (const auto& [source, target] : step.moves) {
       const PlanPtr plan = worker.decisions().plan(source, target);
-      const auto bytes = [&](const Region& block) {
-        return block.numel() * size_of(plan->source.dtype());
-      };
-      for (const auto& [peer, block] : plan->sends)
-        messages.push_back({round, peer, 1, bytes(block)});
-      for (const auto& one : plan->arrivals)
-        messages.push_back({round, one.peer, 0, bytes(one.block)});
-      for (const auto& [peer, share] : plan->shares) {
-        swaps.push_back({round + 1, peer, 1, bytes(plan->wanted)});
-        swaps.push_back({round + 1, peer, 0, bytes(share)});
+      const int64_t size = size_of(source.dtype());
+      for (const boxing::Round& one : plan->schedule.rounds) {
+        std::vector<plan::Message>& list = by_round[one.number];
+        for (const auto& hop : one.sends)
+          list.push_back({0, hop.peer, 1, hop.block.numel() * size});
+        for (const auto& hop : one.receives)
+          list.push_back({0, hop.peer, 0, hop.block.numel() * size});
       }
     }
-    messages.insert(messages.end(), swaps.begin(), swaps.end());
-    round += 2;
+    for (auto& [number, list] : by_round) {
+      for (plan::Message& message : list) message.round = round;
+      messages.insert(messages.end(), list.begin(), list.end());
+      ++round;
+    }
   }
   return messages;
 }

@@ -1,27 +1,62 @@
 #!/usr/bin/env bash
-# Runs each libFuzzer target under the address and undefined-behaviour sanitizers.
-# Usage: fuzz.sh SECONDS. The inputs that it finds, and any that crashes, stay in build-fuzz/.
+# Runs libFuzzer targets under the address and undefined-behaviour sanitizers.
+# Usage: fuzz.sh SECONDS [TARGET...]. With no target, it runs them all in turn.
+# The inputs that it finds, and any that crashes, stay in build-fuzz/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-seconds=${1:?usage: fuzz.sh SECONDS}
+
+# A target is a function target_NAME. It sets `sources`, may add to `flags`, `libraries` and
+# libFuzzer's `options`, and may put first inputs in the folder $inputs.
+
+target_safetensors() {
+  sources=(tests/checkpoint/fuzz/safetensors.cpp checkpoint/*.cpp core/error.cpp)
+  cp tests/checkpoint/data/v1/{nest,checkpoint/*}.safetensors "$inputs"
+}
+
+target_index() {
+  sources=(tests/checkpoint/fuzz/index.cpp checkpoint/*.cpp core/error.cpp)
+  local index=tests/checkpoint/data/v1/checkpoint/plait-index.json
+  cp $index "$inputs"
+  # The target seals its input itself, so it also needs the contents without their envelope.
+  sed 's/^.*"contents"://; s/}$//' $index > "$inputs/contents"
+}
+
+target_frames() {
+  sources=(tests/transport/fuzz/frames.cpp transport/handshake.cpp control/{secret,system}.cpp
+           core/error.cpp)
+  libraries+=(-lcrypto)
+  # A whole handshake is 156 bytes, and no more is ever read.
+  options+=(-max_len=1024)
+  printf '\7pltd\1\2\104\0%068d' 0 > "$inputs/claim"
+  printf '\7pltd\1\1\40\0%032dpltd\1\3\40\0%032d' 0 0 > "$inputs/welcome"
+  head -c 157 /dev/zero > "$inputs/no-noise"
+}
+
+seconds=${1:?usage: fuzz.sh SECONDS [TARGET...]}
+shift
+mapfile -t known < <(compgen -A function target_ | sed 's/^target_//')
+(($#)) || set -- "${known[@]}"
+for target; do
+  declare -F "target_$target" > /dev/null && continue
+  echo "There is no target $target; choose from: ${known[*]}" >&2
+  exit 2
+done
 scripts/system-packages.sh build
 scripts/system-packages.sh fuzz
 
-fixtures=tests/checkpoint/data/v1
-mkdir -p build-fuzz/{objects,safetensors-inputs,index-inputs}
-cp $fixtures/nest.safetensors $fixtures/checkpoint/*.safetensors build-fuzz/safetensors-inputs
-cp $fixtures/checkpoint/plait-index.json build-fuzz/index-inputs
-# The target seals its input itself, so it also needs the contents without their envelope.
-sed 's/^.*"contents"://; s/}$//' $fixtures/checkpoint/plait-index.json \
-  > build-fuzz/index-inputs/contents
-
-flags=(-std=c++20 -O1 -g1 -I. -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
-for source in checkpoint/*.cpp core/error.cpp; do
-  clang++ "${flags[@]}" -c "$source" -o "build-fuzz/objects/$(basename "$source").o"
-done
-for target in safetensors index; do
-  clang++ "${flags[@]}" tests/checkpoint/fuzz/$target.cpp build-fuzz/objects/*.o -lfmt \
-    -o build-fuzz/$target
-  build-fuzz/$target -max_total_time="$seconds" -artifact_prefix=build-fuzz/$target- \
-    -verbosity=0 -print_final_stats=1 build-fuzz/$target-inputs
+for target; do
+  inputs=build-fuzz/$target-inputs
+  mkdir -p "$inputs" "build-fuzz/$target-objects"
+  flags=(-std=c++20 -O1 -g1 -I. -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
+  libraries=(-lfmt)
+  options=(-max_total_time="$seconds" -verbosity=0 -print_final_stats=1)
+  "target_$target"
+  objects=()
+  for source in "${sources[@]}"; do
+    objects+=("build-fuzz/$target-objects/${source//\//-}.o")
+    $(command -v ccache) clang++ "${flags[@]}" -c "$source" -o "${objects[-1]}"
+  done
+  clang++ "${flags[@]}" "${objects[@]}" "${libraries[@]}" -o "build-fuzz/$target"
+  echo "Fuzzing $target for $seconds s"
+  "build-fuzz/$target" "${options[@]}" -artifact_prefix="build-fuzz/$target-" "$inputs"
 done

@@ -5,9 +5,9 @@ set -euo pipefail
 case "${1:-}" in
   build)
     wanted=(ca-certificates ccache cmake g++ iproute2 ninja-build pkg-config python3-dev python3-venv
-            libboost-dev libcli11-dev libdnnl-dev libfmt-dev libgmock-dev libgoogle-glog-dev
+            libcli11-dev libdnnl-dev libfmt-dev libgmock-dev libgoogle-glog-dev
             libgrpc++-dev libgtest-dev libhwy-dev libprotobuf-dev libssl-dev libxxhash-dev
-            nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc) ;;
+            libopenmpi-dev nlohmann-json3-dev openmpi-bin protobuf-compiler protobuf-compiler-grpc) ;;
   lint) wanted=(clang-format clang-tidy libomp-dev) ;;
   fuzz) wanted=(clang libclang-rt-dev) ;;
   clusters)

@@ -32,6 +32,7 @@ target_link_libraries(graph_fuzzers PRIVATE plait_graph)
 
 add_subdirectory(kernels)
 add_subdirectory(checkpoint)
+add_subdirectory(transport)
 if(TARGET plait_cuda)
   add_subdirectory(cuda)
 endif()

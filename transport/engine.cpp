@@ -4,9 +4,7 @@
 
 #include <cstring>
 
-#include "control/log.h"
 #include "control/system.h"
-#include "control/timing.h"
 #include "core/error.h"
 #include "transport/packing.h"
 
@@ -34,16 +32,16 @@ void relax() {
 #endif
 }
 
-std::string kind_in(const std::string& address) { return address.substr(0, address.find(' ')); }
-
 }  // namespace
 
-Engine::Engine(Member& member, std::unique_ptr<Fabric> fabric, bool may_spin)
-    : member_(member),
-      fabric_(std::move(fabric)),
-      may_spin_(may_spin),
-      peers_(member.config().world_size) {
-  member_.publish(fabric_->address());
+Engine::Engine(Member& member, std::unique_ptr<Fabric> fabric)
+    : member_(member), fabric_(std::move(fabric)), peers_(member.config().world_size) {}
+
+void Engine::open() {
+  const std::vector<int>& machines = member_.machines();
+  may_spin_ = std::ranges::count(machines, machines[member_.config().rank]) <= usable_cores();
+  fabric_->open();
+  is_open_ = true;
 }
 
 void Engine::run(const Exchange& exchange) {
@@ -53,6 +51,7 @@ void Engine::run(const Exchange& exchange) {
          member_.config().rank);
   }
   try {
+    if (!is_open_) open();
     begin(exchange);
     drive();
   } catch (...) {
@@ -123,17 +122,8 @@ void Engine::drive() {
 bool Engine::push(int rank) {
   Peer& peer = peers_[rank];
   if (peer.send < 0 && !peer.unflushed) return false;
-  if (peer.outlet == nullptr) {
-    const std::optional<std::string> address = member_.address_of(rank);
-    if (!address) return false;
-    if (kind_in(*address) != kind_in(fabric_->address())) {
-      fail("rank {} uses {} but rank {} uses {}; give every rank the same PLAIT_TRANSPORT",
-           member_.config().rank, kind_in(fabric_->address()), rank, kind_in(*address));
-    }
-    peer.outlet = &fabric_->connect(*address);
-    log_event(
-        text("rank {} connects to rank {} by {}", member_.config().rank, rank, kind_in(*address)));
-  }
+  if (peer.outlet == nullptr) peer.outlet = fabric_->connect(rank);
+  if (peer.outlet == nullptr) return false;
   bool moved = false;
   while (peer.send >= 0) {
     const Send& send = exchange_->sends[peer.send];
@@ -261,10 +251,8 @@ bool Engine::pull_elements(Inlet& inlet, const Receive& receive, Progress& progr
 
 void Engine::sleep(std::chrono::microseconds idle) {
   awaited_.clear();
-  full_.clear();
-  empty_.clear();
+  stalled_.clear();
   int waiting_in = 0;
-  bool connecting = false;
   for (int rank : active_) {
     const Peer& peer = peers_[rank];
     if (peer.send >= 0 || peer.unflushed) {
@@ -272,7 +260,7 @@ void Engine::sleep(std::chrono::microseconds idle) {
         waiting_in = peer.send >= 0 ? exchange_->sends[peer.send].label : peer.last_label;
       }
       awaited_.push_back({rank, true, peer.outlet && peer.outlet->is_broken()});
-      peer.outlet ? full_.push_back(peer.outlet) : void(connecting = true);
+      if (peer.outlet) stalled_.push_back(peer.outlet);
     }
     if (peer.receive < 0) continue;
     // A receive that another message holds back is not waiting for its own peer.
@@ -280,14 +268,10 @@ void Engine::sleep(std::chrono::microseconds idle) {
     if (receives_[peer.receive].begun && allowance(receive, receives_[peer.receive]) == 0) continue;
     if (awaited_.empty()) waiting_in = receive.label;
     awaited_.push_back({rank, false, peer.inlet && peer.inlet->is_broken()});
-    peer.inlet ? empty_.push_back(peer.inlet) : void(connecting = true);
+    if (peer.inlet) stalled_.push_back(peer.inlet);
   }
   PLAIT_ASSERT(!awaited_.empty());
-  // Nothing wakes a rank for a link that does not exist yet, so it looks again, ever less often.
-  std::chrono::microseconds limit = kBlockingSlice;
-  if (connecting) limit = std::clamp(idle / 8, 100us, limit);
-  member_.wait(label(waiting_in), awaited_,
-               [this, limit] { fabric_->sleep(full_, empty_, limit); });
+  member_.wait(label(waiting_in), awaited_, [this, idle] { fabric_->sleep(stalled_, idle); });
 }
 
 }  // namespace plait

@@ -13,8 +13,7 @@ namespace plait {
 /// padded to a whole cell. They are packed straight into a link and reduced straight out of it.
 class Engine {
  public:
-  /// It may spin before it sleeps only if every rank can have a core to itself.
-  Engine(Member& member, std::unique_ptr<Fabric> fabric, bool may_spin);
+  Engine(Member& member, std::unique_ptr<Fabric> fabric);
 
   void run(const Exchange& exchange);
 
@@ -35,6 +34,7 @@ class Engine {
     bool begun = false;
   };
 
+  void open();
   void begin(const Exchange& exchange);
   void drive();
   /// Each moves what it can without waiting, and says whether that was anything.
@@ -50,17 +50,17 @@ class Engine {
 
   Member& member_;
   const std::unique_ptr<Fabric> fabric_;
-  const bool may_spin_;
   std::vector<Peer> peers_;
-  bool interrupted_ = false;
+  bool is_open_ = false, interrupted_ = false;
+  /// Before it sleeps, and only if every rank can have a core to itself.
+  bool may_spin_ = false;
 
   // These describe the current exchange, and are members only to keep their memory.
   const Exchange* exchange_ = nullptr;
   std::vector<Progress> sends_, receives_;
   std::vector<int> active_;
   std::vector<Awaited> awaited_;
-  std::vector<Outlet*> full_;
-  std::vector<Inlet*> empty_;
+  std::vector<Link*> stalled_;
   const TransferLabel no_label_;
 };
 

@@ -1,12 +1,15 @@
 #pragma once
 
-// What the exchange engine needs from a way of moving bytes. No call but `Fabric::sleep` blocks.
+// What the exchange engine needs from a way of moving bytes. Only `Fabric::open` and
+// `Fabric::sleep` block.
+
+#include <poll.h>
 
 #include <chrono>
 #include <cstddef>
 #include <memory>
 #include <span>
-#include <string>
+#include <vector>
 
 namespace plait {
 
@@ -17,11 +20,37 @@ inline constexpr size_t kCell = 64;
 constexpr size_t whole_cells(size_t bytes) { return bytes / kCell * kCell; }
 constexpr size_t padded(size_t bytes) { return whole_cells(bytes + kCell - 1); }
 
-/// The sending end of a one-way stream of bytes.
-class Outlet {
+/// Memory that starts on a cell. Its pages cost nothing until they are used.
+class Staging {
  public:
-  virtual ~Outlet() = default;
+  explicit Staging(size_t bytes) : cells_(new Cell[padded(bytes) / kCell]), size_(bytes) {}
 
+  std::byte* at(size_t offset) const { return reinterpret_cast<std::byte*>(cells_.get()) + offset; }
+  size_t size() const { return size_; }
+
+ private:
+  struct alignas(kCell) Cell {
+    std::byte bytes[kCell];
+  };
+  std::unique_ptr<Cell[]> cells_;
+  size_t size_;
+};
+
+/// One end of a one-way stream of bytes.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  virtual bool is_broken() const = 0;
+  /// Arranges for the rank's bell, or a descriptor that it adds, to wake the rank when the link can
+  /// move. Returns false if it can already.
+  virtual bool prepare_to_sleep(std::vector<pollfd>& /*watched*/) { return true; }
+  virtual void finish_sleep() {}
+};
+
+/// The sending end.
+class Outlet : public Link {
+ public:
   /// Staging memory to fill; empty if there is no room.
   virtual std::span<std::byte> writable() = 0;
   virtual void commit(size_t bytes) = 0;
@@ -29,37 +58,32 @@ class Outlet {
   virtual size_t write(std::span<const std::byte> bytes) = 0;
   /// Passes on what has been committed, and says whether all of it needs no more help from us.
   virtual bool flush() = 0;
-  virtual bool is_broken() const = 0;
 };
 
 /// The receiving end.
-class Inlet {
+class Inlet : public Link {
  public:
-  virtual ~Inlet() = default;
-
   /// Bytes that have arrived; empty if there are none.
   virtual std::span<const std::byte> readable() = 0;
   virtual void consume(size_t bytes) = 0;
   /// Fills a prefix of `bytes` by the shortest way, and returns its size. It may spoil the rest.
   virtual size_t read(std::span<std::byte> bytes) = 0;
-  virtual bool is_broken() const = 0;
 };
 
-/// One rank's links. A sender opens each without the receiver's help, so the first small send to a
-/// peer returns at once, like any other.
+/// One rank's links, which it owns. A sender opens each without the receiver asking for it, so a
+/// first small send returns like any other, once the receiver has opened its fabric.
 class Fabric {
  public:
   virtual ~Fabric() = default;
 
-  /// What peers pass to `connect`. Its first word names the kind of fabric.
-  virtual std::string address() const = 0;
-  /// The fabric owns the links.
-  virtual Outlet& connect(const std::string& address) = 0;
-  /// Null until `peer` has connected.
+  /// Publishes the rank's address. It comes before any other call.
+  virtual void open() = 0;
+  /// Each is null until the link is made, and is not called for that peer afterwards.
+  virtual Outlet* connect(int peer) = 0;
   virtual Inlet* accept(int peer) = 0;
-  /// Returns when one of these links can move, after `limit`, or sooner.
-  virtual void sleep(std::span<Outlet* const> full, std::span<Inlet* const> empty,
-                     std::chrono::microseconds limit) = 0;
+  /// Returns when one of these links can move or another has been made, and within a fraction of a
+  /// second. Nothing has moved for `idle`.
+  virtual void sleep(std::span<Link* const> stalled, std::chrono::microseconds idle) = 0;
 };
 
 }  // namespace plait

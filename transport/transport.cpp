@@ -6,23 +6,12 @@
 #include "control/system.h"
 #include "core/error.h"
 #include "transport/engine.h"
+#include "transport/mpi/mpi_fabric.h"
 #include "transport/nccl/nccl_transport.h"
-#include "transport/shm/shm_fabric.h"
-#include "transport/tcp/tcp_fabric.h"
+#include "transport/socket_fabric.h"
 
 namespace plait {
 namespace {
-
-std::unique_ptr<Fabric> open_fabric(const JobConfig& config) {
-  const std::string master = resolve(config.master_address);
-  // The launcher starts all ranks on one machine, and so must whoever names a loopback address.
-  const bool one_machine = config.launched || is_loopback(master);
-  if (config.transport == TransportKind::kSharedMemory ||
-      (config.transport == TransportKind::kAuto && one_machine)) {
-    return open_shm_fabric(config.rank, config.world_size);
-  }
-  return open_tcp_fabric(config.rank, config.world_size, master);
-}
 
 void validate(const Exchange& exchange, const JobConfig& config) {
   const auto require_peer = [&](int peer) {
@@ -75,13 +64,14 @@ struct Transport::State {
   std::optional<Engine> engine;
   std::optional<NcclTransport> nccl;
   std::atomic<std::thread::id> user;
+  std::optional<Staging> scratch;
 };
 
 Transport::Transport(Member& member) : state_(std::make_unique<State>(member)) {
   const JobConfig& config = member.config();
   if (config.world_size == 1 || member.is_bystander()) return;
-  const int neighbours = config.world_size / config.node_count;
-  state_->engine.emplace(member, open_fabric(config), neighbours <= usable_cores());
+  const bool uses_mpi = config.transport == TransportKind::kMpi;
+  state_->engine.emplace(member, uses_mpi ? make_mpi_fabric(member) : make_socket_fabric(member));
 }
 
 Transport::~Transport() {
@@ -93,6 +83,12 @@ Transport::~Transport() {
 
 NcclTransport& Transport::nccl(Device& device) {
   return state_->nccl ? *state_->nccl : state_->nccl.emplace(*this, state_->member, device);
+}
+
+std::byte* Transport::scratch(size_t bytes) {
+  if (!state_->scratch) state_->scratch.emplace(bytes);
+  PLAIT_ASSERT(bytes <= state_->scratch->size());
+  return state_->scratch->at(0);
 }
 
 Event Transport::exchange(Stream& stream, Exchange exchange) {

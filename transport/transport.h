@@ -65,6 +65,10 @@ class Transport {
   /// What carries the exchanges that are given to a stream of that GPU.
   NcclTransport& nccl(Device& device);
 
+  /// Aligned memory of the rank's own, for what it holds between the exchanges of one transfer. The
+  /// first call fixes its size.
+  std::byte* scratch(size_t bytes);
+
  private:
   struct State;
   std::unique_ptr<State> state_;

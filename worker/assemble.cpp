@@ -6,6 +6,7 @@
 #include "worker/consistency.h"
 #include "worker/decorators.h"
 #include "worker/recorder.h"
+#include "worker/relayed.h"
 #include "worker/views.h"
 
 namespace plait {
@@ -127,6 +128,8 @@ void spread_first_replica(const Tensor& global) {
 
   const Placement group(placement.device(), ranks, {std::ssize(ranks)});
   const Token token = mix(global.id(), {global.meta().digest(), 0});
+  const Digest call = mix(token.structure, token.value);
+  if (relay_broadcast(worker, kName, group, leader, global.view(), call)) return;
   const Site* site = worker.site();
   Exchange exchange{
       .labels = {{"broadcast", kName, site, group, global.meta(), global.layout(), global.id()}}};

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "worker/claims.h"
 #include "worker/recorder.h"
+#include "worker/relayed.h"
 #include "worker/views.h"
 
 namespace plait {
@@ -123,6 +124,7 @@ void run_collective(Worker& worker, const Collective& collective) {
   for (const Parcel& parcel : collective.sends) check_same_device(name, device, parcel.tensor);
   for (const Parcel& parcel : collective.receives) check_same_device(name, device, parcel.tensor);
   for (const Parcel& parcel : collective.receives) count_write(parcel.tensor, {});
+  if (relay_collective(worker, collective, call)) return;
   worker.note({collective.kind, worker.world(), collective.nbytes, received, site});
   worker.exchange(std::move(exchange), device);
 }

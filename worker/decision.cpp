@@ -58,19 +58,21 @@ std::vector<DType> infer_dtypes(const Op& op, const Attrs& attrs, std::span<cons
   return dtypes;
 }
 
-void add_output(Decision& decision, const Meta& computed, int rank) {
+void add_output(Decision& decision, const Meta& computed, int rank,
+                const boxing::Machines& machines) {
   Meta meta = computed;
   PlanPtr reduction;
   if (decision.op->rule.reduction != Reduction::kSum && computed.layout().has_partial()) {
     meta = computed.with(computed.layout().summed());
-    reduction = std::make_shared<const boxing::Plan>(boxing::plan(computed, meta.layout(), rank));
+    reduction =
+        std::make_shared<const boxing::Plan>(boxing::plan(computed, meta.layout(), rank, machines));
   }
   const Region held = region(meta, rank);
   decision.output_windows.push_back({held.offset, meta.shape()});
   decision.outputs.push_back({meta, View::dense(nullptr, meta.dtype(), held.size), reduction});
 }
 
-void decide_from_inputs(Decision& decision, int rank) {
+void decide_from_inputs(Decision& decision, int rank, const boxing::Machines& machines) {
   const Op& op = *decision.op;
   const Attrs& attrs = decision.attrs;
   const std::span<const Meta> inputs = decision.inputs;
@@ -85,13 +87,15 @@ void decide_from_inputs(Decision& decision, int rank) {
     const Layout& layout = signature.inputs[i];
     PlanPtr& boxing = decision.boxings.emplace_back();
     if (layout != inputs[i].layout() && !has(op.rule.meta_only, i)) {
-      boxing = std::make_shared<const boxing::Plan>(boxing::plan(inputs[i], layout, rank));
+      boxing =
+          std::make_shared<const boxing::Plan>(boxing::plan(inputs[i], layout, rank, machines));
     }
     decision.input_windows.push_back(
         {region(inputs[i].with(layout), rank).offset, inputs[i].shape()});
   }
   for (size_t i = 0; i < signature.outputs.size(); ++i) {
-    add_output(decision, Meta(factors.output_shapes[i], dtypes[i], signature.outputs[i]), rank);
+    add_output(decision, Meta(factors.output_shapes[i], dtypes[i], signature.outputs[i]), rank,
+               machines);
   }
   decision.holds_zeros =
       op.rule.meta_only == kAll && !holds_first_addend(signature.outputs[0], rank);
@@ -123,14 +127,15 @@ void check_one_placement(const char* op, std::span<const Meta> inputs) {
   }
 }
 
-Decision decide(const Op& op, const Attrs& attrs, std::span<const Meta> inputs, int rank) {
+Decision decide(const Op& op, const Attrs& attrs, std::span<const Meta> inputs, int rank,
+                const boxing::Machines& machines) {
   Decision decision{.op = &op, .attrs = attrs, .inputs = {inputs.begin(), inputs.end()}};
   decision.digest = mix(digest_of(op.name), attrs.digest());
   for (const Meta& input : inputs) decision.digest = mix(decision.digest, input.digest());
   if (!inputs.empty()) {
-    decide_from_inputs(decision, rank);
+    decide_from_inputs(decision, rank, machines);
   } else if (attrs.meta) {
-    add_output(decision, attrs.meta, rank);
+    add_output(decision, attrs.meta, rank, machines);
   } else {
     fail<TypeError>("{}: expected at least one tensor", op.name);
   }
@@ -153,7 +158,7 @@ std::shared_ptr<const Decision> DecisionCache::find(const Op& op, const Attrs& a
   }
   std::vector<Meta> metas;
   for (const Tensor& input : inputs) metas.push_back(input.meta());
-  auto decision = std::make_shared<const Decision>(decide(op, attrs, metas, rank_));
+  auto decision = std::make_shared<const Decision>(decide(op, attrs, metas, rank_, machines_));
   make_room(decisions_);
   return decisions_[key] = std::move(decision);
 }
@@ -164,7 +169,7 @@ PlanPtr DecisionCache::plan(const Meta& source, const Layout& target) {
     const boxing::Plan& known = *found->second;
     if (known.source == source && known.target.layout() == target) return found->second;
   }
-  auto plan = std::make_shared<const boxing::Plan>(boxing::plan(source, target, rank_));
+  auto plan = std::make_shared<const boxing::Plan>(boxing::plan(source, target, rank_, machines_));
   make_room(plans_);
   return plans_[key] = std::move(plan);
 }

@@ -34,7 +34,8 @@ struct Decision {
   bool holds_zeros = false;
 };
 
-Decision decide(const Op& op, const Attrs& attrs, std::span<const Meta> inputs, int rank);
+Decision decide(const Op& op, const Attrs& attrs, std::span<const Meta> inputs, int rank,
+                const boxing::Machines& machines = {});
 
 /// An Error unless the tensors are all local, or all on one placement.
 void check_one_placement(const char* op, std::span<const Meta> inputs);
@@ -43,7 +44,8 @@ void check_one_placement(const char* op, std::span<const Meta> inputs);
 /// never repeat cost bounded memory.
 class DecisionCache {
  public:
-  explicit DecisionCache(int rank) : rank_(rank) {}
+  explicit DecisionCache(int rank, boxing::Machines machines = {})
+      : rank_(rank), machines_(std::move(machines)) {}
 
   std::shared_ptr<const Decision> find(const Op& op, const Attrs& attrs,
                                        std::span<const Tensor> inputs);
@@ -51,6 +53,7 @@ class DecisionCache {
 
  private:
   int rank_;
+  boxing::Machines machines_;
   std::unordered_map<Digest, std::shared_ptr<const Decision>> decisions_;
   std::unordered_map<Digest, PlanPtr> plans_;
 };

@@ -17,7 +17,7 @@ Worker::Worker(JobConfig config, const BasicOps& ops, Host host)
       stream_(host_.stream_delay ? std::make_unique<Stream>(*host_.stream_delay)
                                  : std::make_unique<Stream>()),
       allocator_(*stream_),
-      decisions_(config_.rank) {}
+      decisions_(config_.rank, [this](int rank) { return member_.machines().at(rank); }) {}
 
 Worker::~Worker() = default;
 

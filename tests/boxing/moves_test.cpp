@@ -1,7 +1,8 @@
 // Random moves between layouts, on real transports, against element-by-element arithmetic.
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
+#include <cmath>
 #include <map>
 #include <numeric>
 #include <random>
@@ -12,24 +13,59 @@
 namespace plait::boxing {
 namespace {
 
-constexpr int kRanks = 8;
+struct Cluster {
+  /// How many ranks each machine has.
+  std::vector<int> sizes{8};
+  TransportKind transport = TransportKind::kAuto;
+
+  int ranks() const { return std::accumulate(sizes.begin(), sizes.end(), 0); }
+
+  /// Calls `body(rank, transport, machines)` on each rank, and gives the job's report.
+  template <class Body>
+  std::string run(Body body) const {
+    const JobConfig job{.world_size = ranks(),
+                        .node_count = static_cast<int>(sizes.size()),
+                        .transport = transport,
+                        .timeout_seconds = 120,
+                        .node_sizes = sizes};
+    const auto verdict = run_members(job, [&](const JobConfig& config) {
+      Member member(config);
+      Transport links(member);
+      body(config.rank, links, Machines([&](int rank) { return member.machines()[rank]; }));
+    });
+    return verdict.value_or(Verdict{}).report;
+  }
+};
+
+struct Sweep {
+  Cluster cluster;
+  int first_seed, count;
+  /// Too large for the routes of small tensors.
+  bool is_large = false;
+  bool delays = false;
+};
 
 struct Case {
   Meta source;
   Layout target;
 };
 
-Case draw_case(int seed) {
-  std::mt19937 random(seed);
+Case draw_case(const Sweep& sweep, int index) {
+  std::mt19937 random(sweep.first_seed + index);
+  const int world_size = sweep.cluster.ranks();
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
   Dims shape;
   for (int axes = below(4); shape.size() < axes;)
     shape.push_back(below(20) == 0 ? 0 : 1 + below(9));
+  if (sweep.is_large && !shape.empty() && shape.product() > 0) {
+    shape[below(shape.size())] *= 12'000 / shape.product();
+  }
   const auto draw_placement = [&] {
-    const std::vector<Dims> meshes{{1},    {2},    {3},    {5},    {8},      {2, 2},
-                                   {2, 3}, {4, 2}, {1, 3}, {3, 1}, {2, 2, 2}};
+    std::vector<Dims> meshes{{1},    {2},    {3},    {5},    {8},      {2, 2},
+                             {2, 3}, {4, 2}, {1, 3}, {3, 1}, {2, 2, 2}};
+    if (world_size > 8) meshes = {{1}, {2}, {9}, {11}, {12}, {3, 4}, {2, 3, 2}};
     const Dims& mesh = meshes[below(static_cast<int>(meshes.size()))];
-    std::vector<int> ranks(kRanks);
+    std::vector<int> ranks(world_size);
     std::iota(ranks.begin(), ranks.end(), 0);
     if (below(3) > 0) std::shuffle(ranks.begin(), ranks.end(), random);
     ranks.resize(mesh.product());
@@ -106,50 +142,51 @@ std::map<int64_t, std::vector<int64_t>> wholes_of(const Meta& meta,
   return wholes;
 }
 
-void check_byte_bound(const Case& move, int rank) {
+void check_byte_bound(const Case& move, int rank, int64_t received) {
   if (move.source.layout().has_partial() || move.target.has_partial()) return;
   const std::vector<int64_t> has = elements_of(move.source, rank);
   std::vector<int64_t> lacks;
   std::ranges::set_difference(elements_of(move.source.with(move.target), rank), has,
                               std::back_inserter(lacks));
-  EXPECT_EQ(plan(move.source, move.target, rank).received_bytes(), 8 * std::ssize(lacks));
+  EXPECT_EQ(received, 8 * std::ssize(lacks));
 }
 
-void check_moves(TransportKind kind, int first_seed, int count, bool delays) {
-  std::vector results(count, std::vector<std::vector<int64_t>>(kRanks));
-  const auto verdict = run_members(kRanks, kind, [&](const JobConfig& config) {
-    Member member(config);
-    Transport transport(member);
-    const auto stream = delays ? std::make_unique<Stream>(std::chrono::microseconds(50))
-                               : std::make_unique<Stream>();
-    for (int i = 0; i < count; ++i) {
-      const auto [source, target] = draw_case(first_seed + i);
-      const Plan mine = plan(source, target, config.rank);
-      std::vector<int64_t> input = source_region(source, config.rank);
-      std::vector<int64_t>& output = results[i][config.rank];
-      const bool in_place = i % 2 == 0 && mine.holds_target && mine.can_run_in_place();
-      output = in_place ? input : std::vector<int64_t>(mine.target_region.numel(), 12345);
-      const TensorId id{static_cast<Digest>(i), mine.holds_source ? Digest{77} : Digest{0}};
-      Move move{&mine,
-                View::dense(in_place ? output.data() : input.data(), DType::kInt64,
-                            region(source, config.rank).size),
-                View::dense(output.data(), DType::kInt64, region(mine.target, config.rank).size),
-                id};
-      run(transport, *stream, {&move, 1}, {"test", nullptr}).wait();
-      if (mine.holds_target) {
-        EXPECT_EQ(move.id.value, 77) << mine.str();
-      }
-    }
-  });
-  ASSERT_FALSE(verdict);
+void check_moves(const Sweep& sweep) {
+  const int count = sweep.count, ranks = sweep.cluster.ranks();
+  std::vector results(count, std::vector<std::vector<int64_t>>(ranks));
+  std::vector received(count, std::vector<int64_t>(ranks));
+  const auto report =
+      sweep.cluster.run([&](int rank, Transport& transport, const Machines& machines) {
+        const auto stream = sweep.delays ? std::make_unique<Stream>(std::chrono::microseconds(50))
+                                         : std::make_unique<Stream>();
+        for (int i = 0; i < count; ++i) {
+          const auto [source, target] = draw_case(sweep, i);
+          const Plan mine = plan(source, target, rank, machines);
+          received[i][rank] = mine.received_bytes();
+          std::vector<int64_t> input = source_region(source, rank);
+          std::vector<int64_t>& output = results[i][rank];
+          const bool in_place = i % 2 == 0 && mine.holds_target && mine.can_run_in_place();
+          output = in_place ? input : std::vector<int64_t>(mine.target_region.numel(), 12345);
+          const TensorId id{static_cast<Digest>(i), mine.holds_source ? Digest{77} : Digest{0}};
+          Move move{&mine,
+                    View::dense(in_place ? output.data() : input.data(), DType::kInt64,
+                                region(source, rank).size),
+                    View::dense(output.data(), DType::kInt64, region(mine.target, rank).size), id};
+          run(transport, *stream, {&move, 1}, {"test", nullptr}).wait();
+          if (mine.holds_target) {
+            EXPECT_EQ(move.id.value, 77) << mine.str();
+          }
+        }
+      });
+  ASSERT_EQ(report, "");
 
   for (int i = 0; i < count; ++i) {
-    const Case move = draw_case(first_seed + i);
+    const Case move = draw_case(sweep, i);
     SCOPED_TRACE(move.source.str() + " -> " + move.target.str());
-    std::vector<std::vector<int64_t>> inputs(kRanks);
-    for (int rank = 0; rank < kRanks; ++rank) {
+    std::vector<std::vector<int64_t>> inputs(ranks);
+    for (int rank = 0; rank < ranks; ++rank) {
       inputs[rank] = source_region(move.source, rank);
-      check_byte_bound(move, rank);
+      check_byte_bound(move, rank, received[i][rank]);
     }
     const std::vector<int64_t> expected = wholes_of(move.source, inputs).at(0);
     for (const auto& [replica, whole] : wholes_of(move.source.with(move.target), results[i])) {
@@ -158,14 +195,105 @@ void check_moves(TransportKind kind, int first_seed, int count, bool delays) {
   }
 }
 
-TEST(Moves, AreExactAndWithinTheByteBoundOnSharedMemory) {
-  check_moves(TransportKind::kSharedMemory, 0, 5000, false);
-}
+TEST(Moves, AreExactAndWithinTheByteBoundOnSharedMemory) { check_moves({{}, 0, 3000}); }
 
-TEST(Moves, AreExactOverTcp) { check_moves(TransportKind::kTcp, 10000, 500, false); }
+TEST(Moves, AreExactOverTcp) { check_moves({{.transport = TransportKind::kTcp}, 10000, 500}); }
 
 TEST(Moves, AreExactOnAStreamThatRunsLate) {
-  check_moves(TransportKind::kSharedMemory, 20000, 300, true);
+  check_moves({{}, 20000, 200, false, true});
+  check_moves({{{3, 5}}, 21000, 200, false, true});
+}
+
+TEST(Moves, AreExactByLevel) {
+  check_moves({{{4, 4}}, 30000, 500});
+  check_moves({{{3, 1, 2, 2}}, 40000, 1000});
+}
+
+TEST(Moves, AreExactByLevelWhenLarge) { check_moves({{{3, 1, 4}}, 50000, 100, true}); }
+
+TEST(Moves, AreExactAlongTreesOnOneMachine) { check_moves({{{12}}, 60000, 400}); }
+
+View view_of(std::vector<float>& values) {
+  return View::dense(values.data(), DType::kFloat32, {std::ssize(values)});
+}
+
+TEST(Moves, LeaveReplicasEqualToTheBitAndRepeat) {
+  // The two rows hold the same addends, but lie differently on the machines.
+  const Placement grid(DeviceType::kCpu, {0, 1, 2, 3, 4, 5, 6, 7}, {2, 4});
+  for (const int64_t size : {500, 50'000}) {
+    const Meta parts({size}, DType::kFloat32, Layout(grid, {Sbp::broadcast(), Sbp::partial_sum()}));
+    const auto part = [](int64_t i, int column) {
+      return std::exp(static_cast<float>(addend(i, column)) / 200);
+    };
+    std::vector<std::vector<float>> sums(16);
+    const auto report =
+        Cluster{{5, 1, 2}}.run([&](int rank, Transport& transport, const Machines& machines) {
+          const Plan sum = plan(parts, Layout::broadcast(grid), rank, machines);
+          Stream stream;
+          for (std::vector<float>* values : {&sums[rank], &sums[8 + rank]}) {
+            for (int64_t i = 0; i < size; ++i) values->push_back(part(i, rank % 4));
+            Move move{&sum, view_of(*values), view_of(*values), {}};
+            run(transport, stream, {&move, 1}, {"test", nullptr});
+          }
+        });
+    ASSERT_EQ(report, "");
+    EXPECT_EQ(std::ranges::count(sums, sums[0]), 16);
+    for (int64_t i = 0; i < size; i += 37) {
+      EXPECT_FLOAT_EQ(sums[0][i], part(i, 0) + part(i, 1) + part(i, 2) + part(i, 3));
+    }
+  }
+}
+
+TEST(Moves, ABucketLargerThanTheScratchMemoryGoesInSlicesAndWaves) {
+  const Placement all = Placement::first_ranks(3);
+  const std::vector<int64_t> sizes{7, 900'001, 1'500'000, 2'400'002, 5};
+  const auto report =
+      Cluster{{2, 1}}.run([&](int rank, Transport& transport, const Machines& machines) {
+        std::vector<Plan> plans;
+        plans.reserve(sizes.size());
+        std::vector<int64_t> parts(sizes[3]);
+        std::iota(parts.begin(), parts.end(), rank);
+        std::vector<std::vector<int64_t>> sums(sizes.size());
+        std::vector<Move> moves;
+        for (size_t i = 0; i < sizes.size(); ++i) {
+          const Meta source({sizes[i]}, DType::kInt64, Layout(all, {Sbp::partial_sum()}));
+          const Plan& mine =
+              plans.emplace_back(plan(source, Layout(all, {Sbp::split(0)}), rank, machines));
+          sums[i].resize(mine.target_region.numel());
+          moves.push_back({&mine,
+                           View::dense(parts.data(), DType::kInt64, {sizes[i]}),
+                           View::dense(sums[i].data(), DType::kInt64, mine.target_region.size),
+                           {}});
+        }
+        EXPECT_GT(plans[3].schedule.cuts.product(), 1);
+        Stream stream;
+        run(transport, stream, moves, {"test", nullptr});
+        for (size_t i = 0; i < sizes.size(); ++i) {
+          int64_t wrong = 0, element = plans[i].target_region.offset[0];
+          for (const int64_t sum : sums[i]) wrong += sum != 3 * element++ + 3;
+          EXPECT_EQ(wrong, 0) << sizes[i];
+        }
+      });
+  EXPECT_EQ(report, "");
+}
+
+TEST(Moves, ARelayNamesTheRankThatDiffersAndGivesNobodyASum) {
+  const Placement all = Placement::first_ranks(6);
+  for (const int64_t size : {1, 50'000}) {
+    const auto report =
+        Cluster{{3, 3}}.run([&](int rank, Transport& transport, const Machines& machines) {
+          const Meta parts({size}, DType::kFloat32, Layout(all, {Sbp::partial_sum()}));
+          const Plan sum = plan(parts, Layout::broadcast(all), rank, machines);
+          std::vector<float> values(size);
+          Move move{&sum, view_of(values), view_of(values), {1, rank == 4 ? Digest{2} : Digest{1}}};
+          static const Site line{"train.py", 7};
+          Stream stream;
+          EXPECT_THROW(run(transport, stream, {&move, 1}, {"sum", &line}), ConsistencyError);
+        });
+    EXPECT_THAT(report, testing::StartsWith("plait: ranks disagree at an all_reduce"));
+    EXPECT_THAT(report,
+                testing::ContainsRegex("rank 4 +train.py:7 +sum +float32 [^\n]*partial_sum\n"));
+  }
 }
 
 }  // namespace

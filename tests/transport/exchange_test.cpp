@@ -1,9 +1,8 @@
 #include <gmock/gmock.h>
 
-#include <atomic>
 #include <numeric>
 
-#include "support/job.h"
+#include "transport/ranks.h"
 #include "transport/transport.h"
 
 namespace plait {
@@ -32,7 +31,7 @@ class Exchanging : public testing::TestWithParam<TransportKind> {
   using Body = std::function<void(int rank, const std::function<void(Exchange)>& exchange)>;
 
   void run(int world_size, const Body& body) {
-    const auto verdict = run_members(world_size, GetParam(), [&](const JobConfig& config) {
+    const auto verdict = run_ranks(world_size, GetParam(), [&](const JobConfig& config) {
       Member member(config);
       Transport transport(member);
       Stream stream;
@@ -42,9 +41,8 @@ class Exchanging : public testing::TestWithParam<TransportKind> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(Transports, Exchanging,
-                         testing::Values(TransportKind::kSharedMemory, TransportKind::kTcp),
-                         [](const auto& info) { return info.index == 0 ? "Shm" : "Tcp"; });
+INSTANTIATE_TEST_SUITE_P(Transports, Exchanging, testing::ValuesIn(transports_to_test()),
+                         name_transport);
 
 TEST_P(Exchanging, SwapsMessagesOfAwkwardSizes) {
   run(2, [](int rank, const auto& exchange) {
@@ -139,7 +137,6 @@ TEST_P(Exchanging, ReducesBetweenStridedViews) {
 }
 
 TEST_P(Exchanging, SumsInTheListedOrderWhicheverPeerIsFirst) {
-  std::atomic<bool> last_has_sent = false;
   run(3, [&](int rank, const auto& exchange) {
     // (1e8 - 1e8) + 1 is 1, but (1e8 + 1) - 1e8 is 0 in float32.
     std::vector<float> values(1000, std::array{1e8F, -1e8F, 1.0F}[rank]);
@@ -151,9 +148,10 @@ TEST_P(Exchanging, SumsInTheListedOrderWhicheverPeerIsFirst) {
       EXPECT_THAT(values, Each(1.0F));
       return;
     }
-    while (rank == 1 && !last_has_sent) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    const View nothing = all.sliced(0, 0, 0);
+    if (rank == 1) exchange({.receives = {{2, kToken, nothing}}});
     exchange({.sends = {{0, kToken, all}}});
-    last_has_sent = true;
+    if (rank == 2) exchange({.sends = {{1, kToken, nothing}}});
   });
 }
 
@@ -188,6 +186,15 @@ TEST_P(Exchanging, AFirstSmallSendDoesNotWaitForItsReceiver) {
   });
 }
 
+TEST_P(Exchanging, ASendThatFitsTheStagingMemoryDoesNotWaitForItsReceiver) {
+  run(2, [](int rank, const auto& exchange) {
+    std::vector<int32_t> mine = counting(10'000, rank), theirs(10'000);
+    exchange({.sends = {{1 - rank, kToken, view_of(mine)}}});
+    exchange({.receives = {{1 - rank, kToken, view_of(theirs)}}});
+    EXPECT_TRUE(theirs == counting(10'000, 1 - rank));
+  });
+}
+
 TEST_P(Exchanging, AReceiverAdoptsTheValueOfAToken) {
   run(2, [](int rank, const auto& exchange) {
     std::vector<int32_t> values{5 - 5 * rank};
@@ -214,7 +221,7 @@ TEST_P(Exchanging, TakesTurnsFromDifferentThreads) {
 }
 
 TEST_P(Exchanging, FollowsTheOrderOfAStreamWithItsOwnThread) {
-  run_members(2, GetParam(), [](const JobConfig& config) {
+  run_ranks(2, GetParam(), [](const JobConfig& config) {
     Member member(config);
     Transport transport(member);
     const int peer = 1 - config.rank;

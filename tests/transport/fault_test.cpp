@@ -1,8 +1,6 @@
 #include <gmock/gmock.h>
 
-#include <atomic>
-
-#include "support/job.h"
+#include "transport/ranks.h"
 #include "transport/transport.h"
 
 namespace plait {
@@ -37,7 +35,7 @@ struct Rank {
 class Failing : public testing::TestWithParam<TransportKind> {
  protected:
   std::string report_of(int world_size, const std::function<void(Rank&)>& body) {
-    const auto verdict = run_members(world_size, GetParam(), [&](const JobConfig& config) {
+    const auto verdict = run_ranks(world_size, GetParam(), [&](const JobConfig& config) {
       Rank rank(config);
       body(rank);
     });
@@ -45,9 +43,8 @@ class Failing : public testing::TestWithParam<TransportKind> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(Transports, Failing,
-                         testing::Values(TransportKind::kSharedMemory, TransportKind::kTcp),
-                         [](const auto& info) { return info.index == 0 ? "Shm" : "Tcp"; });
+INSTANTIATE_TEST_SUITE_P(Transports, Failing, testing::ValuesIn(transports_to_test()),
+                         name_transport);
 
 TEST_P(Failing, BothRanksRaiseOnDifferentShapesAndNoByteIsUsed) {
   const std::string report = report_of(2, [](Rank& rank) {
@@ -138,20 +135,34 @@ TEST_P(Failing, FullLinksBehindASlowRankAreNoDeadlock) {
 }
 
 TEST_P(Failing, AnInterruptedTransferLeavesTheTransportUnusable) {
-  std::atomic<bool> checked = false;
-  run_members(2, GetParam(), [&](const JobConfig& config) {
+  run_ranks(2, GetParam(), [&](const JobConfig& config) {
     bool pressed = config.rank == 0;
     Rank rank(config, [&](const std::function<void()>& wait) {
       wait();
       if (std::exchange(pressed, false)) throw std::runtime_error("Ctrl-C");
     });
-    while (rank.number == 1 && !checked) std::this_thread::sleep_for(5ms);
-    if (rank.number == 1) return;
+    if (rank.number == 1) {
+      EXPECT_THROW(rank.exchange({.receives = {{0, kToken, rank.first(1)}}}), PeerError);
+      return;
+    }
     const auto receive = [&] { rank.exchange({.receives = {{1, kToken, rank.first(1)}}}); };
     EXPECT_THAT(receive, ThrowsMessage<std::runtime_error>(HasSubstr("Ctrl-C")));
     EXPECT_THAT(receive, ThrowsMessage<Error>(HasSubstr("was interrupted half-way")));
-    checked = true;
   });
+}
+
+TEST(Transports, CannotShareMemoryBetweenMachines) {
+  const JobConfig job{.world_size = 2,
+                      .node_count = 2,
+                      .transport = TransportKind::kSharedMemory,
+                      .node_sizes = {1, 1}};
+  const auto body = [](const JobConfig& config) {
+    Rank rank(config);
+    rank.exchange(
+        {{{1 - rank.number, kToken, rank.first(0)}}, {{1 - rank.number, kToken, rank.first(0)}}});
+  };
+  EXPECT_THAT([&] { run_members(job, body); },
+              ThrowsMessage<Error>(HasSubstr("are on different machines")));
 }
 
 TEST(Transports, MustBeOfOneKind) {

@@ -12,17 +12,17 @@
 namespace plait {
 namespace {
 
-constexpr size_t kMostMemories = 2;
+constexpr size_t kMostDescriptors = 2;
 
-/// A message of one integer, with room for descriptors.
+/// A message of one byte, with room for descriptors.
 struct Envelope {
   Envelope() = default;
   Envelope(const Envelope&) = delete;
   Envelope& operator=(const Envelope&) = delete;
 
-  int rank = 0;
-  iovec body{&rank, sizeof rank};
-  alignas(cmsghdr) char control[CMSG_SPACE(kMostMemories * sizeof(int))] = {};
+  char byte = 0;
+  iovec body{&byte, 1};
+  alignas(cmsghdr) char control[CMSG_SPACE(kMostDescriptors * sizeof(int))] = {};
   msghdr message{
       .msg_iov = &body, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
 };
@@ -50,30 +50,31 @@ Segment::~Segment() {
   if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
 }
 
-bool send_parcel(const Descriptor& socket, int rank, std::initializer_list<int> memories) {
-  PLAIT_ASSERT(memories.size() <= kMostMemories);
+bool send_parcel(const Descriptor& socket, std::initializer_list<int> descriptors) {
+  PLAIT_ASSERT(descriptors.size() <= kMostDescriptors);
   Envelope envelope;
-  envelope.rank = rank;
-  const size_t bytes = memories.size() * sizeof(int);
+  const size_t bytes = descriptors.size() * sizeof(int);
   envelope.message.msg_controllen = CMSG_SPACE(bytes);
   cmsghdr* rights = CMSG_FIRSTHDR(&envelope.message);
   *rights = {.cmsg_len = CMSG_LEN(bytes), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-  std::memcpy(CMSG_DATA(rights), memories.begin(), bytes);
-  return TEMP_FAILURE_RETRY(sendmsg(socket.get(), &envelope.message, MSG_NOSIGNAL)) > 0;
+  std::memcpy(CMSG_DATA(rights), descriptors.begin(), bytes);
+  if (TEMP_FAILURE_RETRY(sendmsg(socket.get(), &envelope.message, MSG_NOSIGNAL)) > 0) return true;
+  if (errno != EPIPE && errno != ECONNRESET) checked(-1, "hand over shared memory");
+  return false;
 }
 
 std::optional<Parcel> receive_parcel(const Descriptor& socket) {
   Envelope envelope;
   const ssize_t size = recvmsg(socket.get(), &envelope.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   if (size < 0 && (errno == EAGAIN || errno == EINTR)) return std::nullopt;
-  Parcel parcel{envelope.rank};
+  Parcel parcel;
   if (size <= 0) return parcel;
   const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.message);
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     for (size_t at = 0; CMSG_LEN(at) < rights->cmsg_len; at += sizeof(int)) {
       int number = -1;
       std::memcpy(&number, CMSG_DATA(rights) + at, sizeof number);
-      parcel.memories.emplace_back(number);
+      parcel.emplace_back(number);
     }
   }
   if ((envelope.message.msg_flags & MSG_CTRUNC) != 0) {

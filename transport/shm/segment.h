@@ -30,15 +30,12 @@ class Segment {
   std::span<std::byte> bytes_;
 };
 
-/// What a rank sends over a Unix socket to share memory.
-struct Parcel {
-  int rank = 0;
-  std::vector<Descriptor> memories;
-};
+/// Descriptors that one process hands another over a Unix socket.
+using Parcel = std::vector<Descriptor>;
 
 /// Returns false if the other end has gone.
-bool send_parcel(const Descriptor& socket, int rank, std::initializer_list<int> memories);
-/// Nothing if none has arrived yet, and one without memories if none ever will.
+bool send_parcel(const Descriptor& socket, std::initializer_list<int> descriptors);
+/// Nothing if none has arrived yet, and an empty one if none ever will.
 std::optional<Parcel> receive_parcel(const Descriptor& socket);
 
 }  // namespace plait

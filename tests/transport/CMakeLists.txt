@@ -1,0 +1,15 @@
+# scripts/fuzz.sh builds this with Clang. This target only tells clang-tidy how it compiles.
+add_library(transport_fuzzers OBJECT EXCLUDE_FROM_ALL fuzz/frames.cpp)
+target_link_libraries(transport_fuzzers PRIVATE plait_transport)
+
+# The same tests again, with the ranks in the processes of a real mpirun.
+if(TARGET plait_mpi)
+  add_dependencies(transport_tests plait_mpi)
+  find_program(OPEN_MPIRUN NAMES mpirun.openmpi mpirun)
+  add_test(NAME transport_mpi
+           COMMAND ${OPEN_MPIRUN} --allow-run-as-root --oversubscribe --mca btl self,vader
+                   --mca oob_tcp_if_include lo -n 3
+                   $<TARGET_FILE:transport_tests> --gtest_brief=1 --gtest_filter=*/Mpi)
+  set_tests_properties(transport_mpi PROPERTIES TIMEOUT 900 ENVIRONMENT_MODIFICATION
+                       LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:plait_mpi>)
+endif()

@@ -1,0 +1,120 @@
+#include "transport/ranks.h"
+
+#include <dlfcn.h>
+
+#include <cstring>
+#include <future>
+
+#include "transport/mpi/mpi_world.h"
+
+namespace plait {
+namespace {
+
+bool is_under_mpirun() { return std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr; }
+
+MpiWorld& mpi() {
+  static MpiWorld* const world = [] {
+    void* plugin = dlopen("libplait_mpi.so", RTLD_NOW | RTLD_GLOBAL);
+    if (plugin == nullptr) fail("{}", dlerror());
+    const auto entry = dlsym(plugin, "plait_mpi_world_v1");
+    MpiWorld* loaded = reinterpret_cast<decltype(&plait_mpi_world_v1)>(entry)();
+    if (const char* trouble = loaded->start()) fail("{}", trouble);
+    return loaded;
+  }();
+  return *world;
+}
+
+/// Short texts between two processes, on a tag that no rank uses.
+class Line {
+ public:
+  Line(int process, int number)
+      : outlet_(mpi().outlet(process, kFirstTag + number)),
+        inlet_(mpi().inlet(process, kFirstTag + number)) {}
+
+  void say(std::string words) {
+    words.resize(padded(words.size() + 1));
+    PLAIT_ASSERT(outlet_->write(std::as_bytes(std::span(words))) == words.size());
+    outlet_->flush();
+  }
+
+  std::string hear() {
+    while (inlet_->readable().empty()) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    const std::string words = reinterpret_cast<const char*>(inlet_->readable().data());
+    inlet_->consume(inlet_->readable().size());
+    return words;
+  }
+
+ private:
+  static constexpr int kFirstTag = 40'000;
+  std::shared_ptr<Outlet> outlet_;
+  std::shared_ptr<Inlet> inlet_;
+};
+
+using Body = std::function<void(const JobConfig&)>;
+
+/// In process 0, which plays the launcher. A rank that is elsewhere has a thread that stands for
+/// it.
+std::optional<Verdict> lead(const JobConfig& job, const Body& body) {
+  std::optional<Verdict> verdict;
+  try {
+    verdict = run_members(job, [&](const JobConfig& config) {
+      if (config.rank % mpi().size() == 0) return body(config);
+      Line line(config.rank % mpi().size(), config.rank);
+      line.say(text("{} {}", config.master_port, config.token));
+      if (const std::string error = line.hear(); !error.empty()) fail("{}", error);
+    });
+  } catch (const std::exception& error) {
+    verdict = Verdict{.report = text("a rank threw: {}", error.what())};
+  }
+  for (int process = 1; process < mpi().size(); ++process) {
+    Line(process, job.world_size).say(verdict ? verdict->report : "");
+  }
+  return verdict;
+}
+
+std::optional<Verdict> follow(JobConfig job, const Body& body) {
+  const auto run = [&](JobConfig config) {
+    Line line(0, config.rank);
+    const std::string words = line.hear();
+    config.master_port = std::stoi(words);
+    config.token = words.substr(words.find(' ') + 1);
+    try {
+      body(config);
+      line.say("");
+    } catch (const std::exception& error) {
+      line.say(error.what());
+    }
+  };
+  job.launched = true;
+  std::vector<std::thread> threads;
+  for (job.rank = mpi().process(); job.rank < job.world_size; job.rank += mpi().size()) {
+    job.local_rank = job.rank;
+    threads.emplace_back(run, job);
+  }
+  for (std::thread& thread : threads) thread.join();
+  const std::string report = Line(0, job.world_size).hear();
+  return report.empty() ? std::nullopt : std::optional(Verdict{.report = report});
+}
+
+}  // namespace
+
+std::vector<TransportKind> transports_to_test() {
+  if (is_under_mpirun()) return {TransportKind::kMpi};
+  return {TransportKind::kSharedMemory, TransportKind::kTcp, TransportKind::kAuto};
+}
+
+std::string name_transport(const testing::TestParamInfo<TransportKind>& info) {
+  return std::array{"Mixed", "Shm", "Tcp", "Mpi"}.at(static_cast<int>(info.param));
+}
+
+std::optional<Verdict> run_ranks(int world_size, TransportKind transport, const Body& body) {
+  JobConfig job{.world_size = world_size, .transport = transport, .timeout_seconds = 120};
+  if (transport == TransportKind::kAuto) {
+    job.node_count = 2;
+    job.node_sizes = {(world_size + 1) / 2, world_size / 2};
+  }
+  if (transport != TransportKind::kMpi) return run_members(job, body);
+  return mpi().process() == 0 ? lead(job, body) : follow(job, body);
+}
+
+}  // namespace plait

@@ -1,0 +1,182 @@
+#include "transport/shm/shm_link.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+
+#include "transport/shm/segment.h"
+
+namespace plait {
+namespace {
+
+constexpr size_t kPage = 4096;
+/// A link moves this much at a time, so that the reader starts while the writer goes on.
+constexpr size_t kPiece = 64 * 1024;
+
+/// A rank's rings together stay within 8 MiB, up to 64 peers.
+size_t ring_capacity(int ranks) {
+  constexpr size_t kBudget = 8 << 20;
+  return std::clamp<size_t>(std::bit_floor(kBudget / ranks), 2 * kPiece, 1 << 20);
+}
+
+/// The first page of a ring. Only the writer moves `written`, and only after the copy, so a reader
+/// never sees half a cell, even if the writer is killed.
+///
+/// A sleeper sets its flag and then looks at the other's count; the other sets its count and then
+/// looks at the flag. All four are sequentially consistent, so one of the two notices.
+struct RingState {
+  alignas(128) std::atomic<uint64_t> written;
+  alignas(128) std::atomic<uint64_t> read;
+  alignas(128) std::atomic<bool> reader_asleep;
+  alignas(128) std::atomic<bool> writer_asleep;
+};
+
+class Ring {
+ public:
+  explicit Ring(const Descriptor& memory) : segment_(memory) {}
+
+  RingState& state() const { return segment_.as<RingState>(); }
+  size_t capacity() const { return segment_.bytes().size() - kPage; }
+  /// Up to `size` bytes from `position`, without wrapping around.
+  std::span<std::byte> piece(uint64_t position, size_t size) const {
+    const size_t offset = position & (capacity() - 1);
+    return segment_.bytes().subspan(kPage + offset, std::min({size, capacity() - offset, kPiece}));
+  }
+
+ private:
+  Segment segment_;
+};
+
+bool take_flag(std::atomic<bool>& flag) { return flag.load() && flag.exchange(false); }
+
+class ShmOutlet final : public Outlet {
+ public:
+  ShmOutlet(const Descriptor& memory, Descriptor socket, const Bell& own)
+      : ring_(memory),
+        socket_(std::move(socket)),
+        broken_(!send_parcel(socket_, {memory.get(), own.descriptor()})) {}
+
+  std::span<std::byte> writable() override {
+    if (broken_) return {};
+    if (room() < kPiece) known_read_ = ring_.state().read.load();
+    return ring_.piece(committed_, room());
+  }
+  void commit(size_t bytes) override { committed_ += bytes; }
+
+  size_t write(std::span<const std::byte> bytes) override {
+    const std::span<std::byte> space = writable();
+    const size_t size = std::min(space.size(), bytes.size());
+    std::copy_n(bytes.data(), size, space.data());
+    commit(size);
+    return size;
+  }
+
+  bool flush() override {
+    if (published_ == committed_) return true;
+    ring_.state().written.store(published_ = committed_);
+    if (take_flag(ring_.state().reader_asleep)) wake_reader();
+    return true;
+  }
+
+  bool is_broken() const override { return broken_; }
+
+  bool prepare_to_sleep(std::vector<pollfd>&) override {
+    ring_.state().writer_asleep.store(true);
+    return writable().empty();
+  }
+  void finish_sleep() override {
+    ring_.state().writer_asleep.store(false, std::memory_order_relaxed);
+  }
+
+ private:
+  size_t room() const { return ring_.capacity() - (committed_ - known_read_); }
+
+  void wake_reader() {
+    if (!bell_) {
+      // The reader sent its bell before it first slept on this ring.
+      std::optional<Parcel> parcel = receive_parcel(socket_);
+      if (!parcel || parcel->size() != 1) return;
+      bell_.emplace(std::move(parcel->front()));
+      socket_ = {};
+    }
+    bell_->ring();
+  }
+
+  Ring ring_;
+  Descriptor socket_;
+  const bool broken_;
+  std::optional<Bell> bell_;
+  uint64_t committed_ = 0, published_ = 0, known_read_ = 0;
+};
+
+class ShmInlet final : public Inlet {
+ public:
+  ShmInlet(Descriptor socket, const Bell& own) : socket_(std::move(socket)), own_(own) {}
+
+  std::span<const std::byte> readable() override {
+    if (!ring_ && !take_ring()) return {};
+    if (known_written_ == consumed_) known_written_ = ring_->state().written.load();
+    return ring_->piece(consumed_, known_written_ - consumed_);
+  }
+
+  void consume(size_t bytes) override {
+    consumed_ += bytes;
+    // Room goes back in pieces, so that a small message costs the writer no cache miss.
+    if (consumed_ - released_ < kPiece / 2) return;
+    ring_->state().read.store(released_ = consumed_);
+    if (take_flag(ring_->state().writer_asleep)) bell_->ring();
+  }
+
+  size_t read(std::span<std::byte> bytes) override {
+    const std::span<const std::byte> arrived = readable();
+    const size_t size = std::min(arrived.size(), bytes.size());
+    std::copy_n(arrived.data(), size, bytes.data());
+    consume(size);
+    return size;
+  }
+
+  bool is_broken() const override { return !ring_ && !socket_; }
+
+  bool prepare_to_sleep(std::vector<pollfd>& watched) override {
+    if (!ring_) {
+      watched.push_back({socket_.get(), POLLIN, 0});
+      return true;
+    }
+    ring_->state().reader_asleep.store(true);
+    return readable().empty();
+  }
+  void finish_sleep() override {
+    if (ring_) ring_->state().reader_asleep.store(false, std::memory_order_relaxed);
+  }
+
+ private:
+  bool take_ring() {
+    std::optional<Parcel> parcel = socket_ ? receive_parcel(socket_) : std::nullopt;
+    if (!parcel) return false;
+    const Descriptor socket = std::move(socket_);
+    if (parcel->size() != 2) return false;
+    ring_.emplace(parcel->front());
+    bell_.emplace(std::move(parcel->back()));
+    send_parcel(socket, {own_.descriptor()});
+    return true;
+  }
+
+  Descriptor socket_;
+  const Bell& own_;
+  std::optional<Ring> ring_;
+  std::optional<Bell> bell_;
+  uint64_t consumed_ = 0, released_ = 0, known_written_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Outlet> open_shm_outlet(Descriptor socket, const Bell& own, int ranks) {
+  const Descriptor memory = Segment::create(kPage + ring_capacity(ranks));
+  return std::make_unique<ShmOutlet>(memory, std::move(socket), own);
+}
+
+std::unique_ptr<Inlet> open_shm_inlet(Descriptor socket, const Bell& own) {
+  return std::make_unique<ShmInlet>(std::move(socket), own);
+}
+
+}  // namespace plait
