@@ -46,6 +46,7 @@ test-peers: peers
 bench: peers
 	cmake --build build --parallel $(JOBS) --target bench_programs
 	$(BIN)/python bench/run.py
+	$(BIN)/python bench/all_reduce.py
 	build/bench/planner
 	build/bench/rendezvous
 	$(BIN)/python bench/faults.py

@@ -67,7 +67,7 @@ class SocketFabric final : public Fabric {
     } else if (call->is_local) {
       outlets_.push_back(open_shm_outlet(std::move(call->socket), *bell_, neighbours()));
     } else {
-      outlets_.push_back(open_tcp_outlet(std::move(call->socket), config_.heartbeat_seconds));
+      outlets_.push_back(open_tcp_outlet(std::move(call->socket)));
     }
     log_event(text("rank {} {} to rank {} by {}", config_.rank,
                    outcome == Outcome::kDone ? "connects" : "cannot connect", peer,
@@ -80,8 +80,9 @@ class SocketFabric final : public Fabric {
     if (!has_porter()) return nullptr;
     Descriptor socket = porter_->take(peer);
     if (!socket) return nullptr;
+    if (!is_local(socket)) set_up_tcp(socket, config_.heartbeat_seconds);
     inlets_[peer] = is_local(socket) ? open_shm_inlet(std::move(socket), *bell_)
-                                     : open_tcp_inlet(std::move(socket), config_.heartbeat_seconds);
+                                     : open_tcp_inlet(std::move(socket));
     return inlets_[peer].get();
   }
 
@@ -141,6 +142,7 @@ class SocketFabric final : public Fabric {
           return Outcome::kPending;
         }
         if (!call.socket || (call.is_local && !is_same_user(call.socket))) return Outcome::kRefused;
+        if (!call.is_local) set_up_tcp(call.socket, config_.heartbeat_seconds);
         call.handshake = Handshake::as_caller({key_, to.str()}, random_secret(), config_.rank);
       }
       const Outcome outcome = converse(*call.handshake, call.socket.get());

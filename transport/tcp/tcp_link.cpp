@@ -18,20 +18,7 @@ constexpr size_t kPiece = kStagingBytes;
 
 /// A socket, and the bytes between `first` and `last` that are on their way into or out of it.
 struct Connection {
-  Connection(Descriptor connected, double patience_seconds) : socket(std::move(connected)) {
-    const auto set = [&](int level, int option, int value) {
-      checked(setsockopt(socket.get(), level, option, &value, sizeof value), "set up a TCP socket");
-    };
-    set(IPPROTO_TCP, TCP_NODELAY, 1);
-    // The other kernel answers these probes, whatever its rank is doing. TCP_USER_TIMEOUT would
-    // also end a connection whose reader is only slow.
-    constexpr int kProbes = 4;
-    const int pause = static_cast<int>(std::clamp(patience_seconds / (kProbes + 1), 1.0, 3600.0));
-    set(SOL_SOCKET, SO_KEEPALIVE, 1);
-    set(IPPROTO_TCP, TCP_KEEPIDLE, pause);
-    set(IPPROTO_TCP, TCP_KEEPINTVL, pause);
-    set(IPPROTO_TCP, TCP_KEEPCNT, kProbes);
-  }
+  explicit Connection(Descriptor connected) : socket(std::move(connected)) {}
 
   std::byte* at(size_t offset) const { return staging.at(offset); }
 
@@ -153,12 +140,27 @@ class TcpInlet final : public Inlet {
 
 }  // namespace
 
-std::unique_ptr<Outlet> open_tcp_outlet(Descriptor socket, double patience_seconds) {
-  return std::make_unique<TcpOutlet>(Connection(std::move(socket), patience_seconds));
+void set_up_tcp(const Descriptor& socket, double patience_seconds) {
+  const auto set = [&](int level, int option, int value) {
+    checked(setsockopt(socket.get(), level, option, &value, sizeof value), "set up a TCP socket");
+  };
+  set(IPPROTO_TCP, TCP_NODELAY, 1);
+  // The other kernel answers these probes, whatever its rank is doing. TCP_USER_TIMEOUT would
+  // also end a connection whose reader is only slow.
+  constexpr int kProbes = 4;
+  const int pause = static_cast<int>(std::clamp(patience_seconds / (kProbes + 1), 1.0, 3600.0));
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+  set(IPPROTO_TCP, TCP_KEEPIDLE, pause);
+  set(IPPROTO_TCP, TCP_KEEPINTVL, pause);
+  set(IPPROTO_TCP, TCP_KEEPCNT, kProbes);
 }
 
-std::unique_ptr<Inlet> open_tcp_inlet(Descriptor socket, double patience_seconds) {
-  return std::make_unique<TcpInlet>(Connection(std::move(socket), patience_seconds));
+std::unique_ptr<Outlet> open_tcp_outlet(Descriptor socket) {
+  return std::make_unique<TcpOutlet>(Connection(std::move(socket)));
+}
+
+std::unique_ptr<Inlet> open_tcp_inlet(Descriptor socket) {
+  return std::make_unique<TcpInlet>(Connection(std::move(socket)));
 }
 
 }  // namespace plait
