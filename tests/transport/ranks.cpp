@@ -39,7 +39,7 @@ class Line {
 
   std::string hear() {
     while (inlet_->readable().empty()) std::this_thread::sleep_for(std::chrono::milliseconds(2));
-    const std::string words = reinterpret_cast<const char*>(inlet_->readable().data());
+    std::string words = reinterpret_cast<const char*>(inlet_->readable().data());
     inlet_->consume(inlet_->readable().size());
     return words;
   }
