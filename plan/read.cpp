@@ -111,7 +111,8 @@ class Reader {
     ops_.resize(in_.words_size());
     for (const stored::Placement& each : in_.placements()) {
       const Dims mesh = dims_of(each.mesh());
-      Meta(mesh, DType::kUInt8);  // Refuses negative sizes, and a product that overflows.
+      // A meta refuses negative sizes, and a product that overflows.
+      within("a mesh's size", Meta(mesh, DType::kUInt8).nbytes(), 1, world_size);
       placements_.emplace_back(device_named(each.device()),
                                std::vector(each.ranks().begin(), each.ranks().end()), mesh);
       below("a placement's rank", placements_.back().highest_rank(), world_size);

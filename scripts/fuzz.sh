@@ -32,6 +32,22 @@ target_frames() {
   head -c 157 /dev/zero > "$inputs/no-noise"
 }
 
+target_plan() {
+  # These hide their symbols, and so stand beside the library's. It gives the rest, such as gRPC.
+  make build
+  sources=(tests/graph/fuzz/plan.cpp {core,plan,ops,kernels,kernels/cpu/simd}/*.cpp
+           graph/{bound_plan,check,chunk,executor,load}.cpp worker/{decision,rule}.cpp)
+  for source in kernels/cpu/*.cpp; do
+    [[ $source == */parallel.cpp ]] || sources+=("$source")  # It needs GCC's OpenMP.
+  done
+  # A plan may read what nothing wrote, and wrap or overflow in its own arithmetic.
+  flags+=(-isystem build/generated -fvisibility=hidden -fwrapv -DHWY_COMPILE_ONLY_STATIC
+          -fno-sanitize=bool,float-cast-overflow)
+  libraries+=(-Lbuild -lplait "-Wl,-rpath,$PWD/build" -lprotobuf -lhwy -ldnnl)
+  options+=(-timeout=60)
+  .venv/bin/python tests/graph/fuzz/seeds.py "$inputs"
+}
+
 seconds=${1:?usage: fuzz.sh SECONDS [TARGET...]}
 shift
 mapfile -t known < <(compgen -A function target_ | sed 's/^target_//')

@@ -185,11 +185,11 @@ void bind_plan(nb::module_& module) {
 using Names = std::vector<std::tuple<std::string, Tensor, std::optional<double>>>;
 using ChunkPtr = std::shared_ptr<graph::Chunk>;
 
-void compile(Executor* self, Capture& capture, const graph::Passes& passes, Names names,
+void compile(Executor* self, Capture& capture, const graph::Passes& passes, const Names& names,
              int numbers, ChunkPtr chunk) {
   std::vector<graph::Named> named;
   named.reserve(names.size());
-  for (auto& [name, tensor, start] : names) named.push_back({std::move(name), tensor, start});
+  for (const auto& [name, tensor, start] : names) named.push_back({name, tensor, start});
   graph::BoundPlan bound =
       graph::bind_trace(capture, graph::compile(capture.worker(), capture.tape(), passes), named);
   bound.plan->numbers = numbers;
