@@ -7,8 +7,7 @@ BIN := .venv/bin
 CXX_FILES = $(shell find core kernels control transport boxing plan worker ops graph checkpoint \
                       cuda launcher python tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: gpu-bundle
-.PHONY: setup build demo test test-clusters test-peers peers lint format bench sanitize fuzz clean
+.PHONY: setup build gpu-bundle demo test test-clusters test-peers peers lint format bench sanitize fuzz clean
 
 setup: build
 

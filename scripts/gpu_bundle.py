@@ -55,7 +55,7 @@ def copy(source: Path, target: Path) -> None:
     if source.is_dir():
         shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"))
     else:
-        shutil.copy(source, target)
+        shutil.copy2(source, target)
 
 
 def package_folder(name: str) -> Path:

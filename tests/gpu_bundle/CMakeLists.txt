@@ -2,11 +2,13 @@
 cmake_minimum_required(VERSION 3.18)
 project(plait_binding LANGUAGES CXX)
 
+set(OPTIMIZATION 2 CACHE STRING "A rehearsal has 0, which compiles faster")
+
 get_filename_component(bundle ../.. ABSOLUTE)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_BUILD_TYPE Release)
-set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_FLAGS_RELEASE "-O${OPTIMIZATION} -DNDEBUG")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED PATHS ${bundle}/third_party/nanobind/cmake NO_DEFAULT_PATH)

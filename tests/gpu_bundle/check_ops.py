@@ -14,7 +14,8 @@ from ops.samples import SAMPLES
 from plait import _C
 from support import op_cases
 from support.graph_sweep import CASES
-from support.op_inputs import evaluate, input_names, make_input, output_weights
+from support.op_inputs import evaluate, input_names, make_input
+from support.spread import short_fractions
 
 # Of the largest value in a result. Both devices round, at other places.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
@@ -70,7 +71,8 @@ def results_on(device: str, compute: Callable) -> list:
     flow.manual_seed(1)
     results = compute(place)
     if tracked := [y for y in results if getattr(y, "requires_grad", False)]:
-        weights = [flow.tensor(np.array(output_weights(y.shape))).to(y.dtype) for y in tracked]
+        rng = np.random.default_rng(2)
+        weights = [flow.tensor(short_fractions(rng, tuple(y.shape))).to(y.dtype) for y in tracked]
         grads = [weight.to(y.device) for weight, y in zip(weights, tracked, strict=True)]
         flow.autograd.backward(tracked, grads)
     return [*results, *(x.grad for x in leaves)]

@@ -89,6 +89,7 @@ class Run:
         build = BUNDLE / f"build-{sys.implementation.cache_tag}"
         generator = ["-GNinja"] if shutil.which("ninja") else []
         configure = ["-S", HERE, "-B", build, *generator, f"-DPython_EXECUTABLE={python}"]
+        configure.append(f"-DOPTIMIZATION={0 if self.flags.rehearse else 2}")
         for command in (
             Command("configure", [cmake or "cmake", *configure]),
             Command("build", [cmake or "cmake", "--build", build, "--parallel", str(CORES)]),
