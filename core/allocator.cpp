@@ -60,11 +60,12 @@ Buffer::Buffer(Allocator& allocator, std::span<std::byte> memory, std::shared_pt
 
 Buffer::~Buffer() {
   if (!is_allocated_) data_ = nullptr;
-  // Another library may reuse its memory at once, on a stream of its own.
-  if (Stream& stream = allocator_.stream_; owner_ && stream.device() != nullptr) {
+  // On a GPU it is the stream that waits, so that the host may run ahead without taking more memory.
+  if (Stream& stream = allocator_.stream_; stream.device() != nullptr) {
     try {
       stream.wait(last_use_);
-      last_use_ = stream.record();
+      // Another library may reuse its memory at once, on a stream of its own.
+      last_use_ = owner_ ? stream.record() : Event();
     } catch (const Error&) {
       last_use_ = {};  // The GPU has failed, and runs nothing more.
     }
@@ -105,7 +106,8 @@ void Allocator::collect_busy() {
 }
 
 std::byte* Allocator::allocate(int64_t nbytes) {
-  if (!busy_.empty()) collect_busy();
+  // On a GPU the list is in the stream's order, and each question costs a call of the driver.
+  if (!busy_.empty() && (stream_.device() == nullptr || busy_[0].until.reached())) collect_busy();
   std::byte* data = nullptr;
   if (nbytes > kLargestSmall || stream_.device() != nullptr) {
     data = allocate_large(nbytes);

@@ -10,6 +10,7 @@
 #include "graph/report.h"
 #include "plan/validate.h"
 #include "worker/claims.h"
+#include "worker/gpu.h"
 
 namespace plait::graph {
 namespace {
@@ -130,12 +131,23 @@ int64_t memory_limit() {
       (machine.totalram + machine.totalswap) * machine.mem_unit, process.rlim_cur));
 }
 
+/// A plan for a GPU has all of that, and as much of the host's memory as its other buffers take.
+int64_t memory_limit(Worker& worker, const plan::Fragment& fragment) {
+  if (!worker.has_opened_gpu()) return memory_limit();
+  int64_t on_host = 0, on_gpu = 0;
+  for (const plan::Buffer& buffer : fragment.buffers) {
+    (buffer.meta.device() == DeviceType::kCpu ? on_host : on_gpu) += buffer.nbytes;
+  }
+  if (on_gpu == 0) return memory_limit();
+  return worker.gpu().device().memory().total + std::min(on_host, memory_limit());
+}
+
 void check_that_it_fits(Worker& worker, const plan::Fragment& fragment, const Placement& group) {
   struct Need {
     int64_t total, limit;
     Words largest;
   };
-  const Need mine{report_memory(fragment).total(), memory_limit(),
+  const Need mine{report_memory(fragment).total(), memory_limit(worker, fragment),
                   Words(largest_buffers(fragment))};
   const std::vector<Need> all =
       group ? gather_claims(worker, kName, group, mine) : std::vector{mine};

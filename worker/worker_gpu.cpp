@@ -81,7 +81,9 @@ void Worker::finish() {
 }
 
 void Worker::abandon() {
-  if (gpu_) transport_.nccl(gpu_->device()).communicators().abort("this rank has failed");
+  if (!gpu_) return;
+  Communicators& communicators = transport_.nccl(gpu_->device()).communicators();
+  if (!communicators.empty()) communicators.abort("this rank has failed");
 }
 
 void Worker::wait_with_gpu(const Event& event) {

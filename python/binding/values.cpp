@@ -91,9 +91,8 @@ void bind_generator(nb::module_& module) {
           "__init__",
           [](Generator* self, nb::handle device) {
             const std::string name = nb::str(device).c_str();
-            if (name != "auto" && !name.starts_with("cpu")) {
-              fail("Generator: this build of plait has no back end for {}; use \"cpu\"", name);
-            }
+            // Any generator serves both devices.
+            if (name != "auto") nb::module_::import_("plait._device").attr("is_gpu")("Generator", device);
             new (self) Generator();
           },
           "device"_a = "cpu")
