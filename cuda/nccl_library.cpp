@@ -13,6 +13,7 @@ namespace {
 /// The first version whose communicators need not block, and that can finalize them.
 constexpr int kOldestVersion = NCCL_VERSION(2, 14, 3);
 
+// NOLINTBEGIN(bugprone-macro-parentheses): each declares a member.
 #ifdef PLAIT_CUDA_ON_HOST
 #define PLAIT_NCCL_FUNCTION(name) decltype(&::name) name = &::name
 #else
@@ -33,6 +34,7 @@ void* find(const char* name) {
 #define PLAIT_NCCL_FUNCTION(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(find(#name))
 #endif
+// NOLINTEND(bugprone-macro-parentheses)
 
 ncclDataType_t type_of(DType dtype) {
   switch (dtype) {

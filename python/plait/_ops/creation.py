@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeGuard, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeGuard, Unpack, cast
 
 import numpy as np
 
@@ -277,7 +277,7 @@ def as_tensor(data: Any, dtype: _C.dtype | None = None, device: DeviceLike | Non
     if is_foreign(data) and not current_global_mode().is_enabled:
         data = from_dlpack(data)
     if isinstance(data, _C.TensorBase):
-        return moved(data, is_cuda, dtype)
+        return moved(cast("Tensor", data), is_cuda, dtype)
     return tensor(data, dtype=dtype, device=device)
 
 

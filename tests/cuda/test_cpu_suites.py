@@ -1,0 +1,108 @@
+"""The checks of other folders, run on "cuda". What they expect comes from the CPU."""
+
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import plait as flow
+from examples.gpt2_jobs import FINETUNE, RECORDED, losses_of, tiny_flags
+from ops.samples import SAMPLES
+from ops.test_every_signature import evaluate
+from plait import _C
+from python import layout_sweep
+from support import gpu, graph_training
+from support.on_ranks import as_test, scenario, scenarios_of
+from support.op_inputs import input_names
+from support.spread import sbps_for, spread
+
+pytestmark = gpu.needs_gpu
+
+
+def assert_same(results, expected, where):
+    for ours, theirs in zip(map(np.asarray, results), map(np.asarray, expected), strict=True):
+        if theirs.dtype.kind == "f":
+            tolerance = 1e-9 if theirs.dtype == np.float64 else 1e-5
+            assert_allclose(ours, theirs, tolerance, tolerance, err_msg=where, strict=True)
+        else:
+            np.testing.assert_array_equal(ours, theirs, where, strict=True)
+
+
+def run_scenarios(path, but=(), **replacements):
+    module = gpu.on_cuda(path, **replacements)
+    assert set(but) <= set(scenarios_of(module.__file__))
+    with gpu.by_default():
+        for name in scenarios_of(module.__file__):
+            if name not in but:
+                getattr(module, name)()
+
+
+@scenario(1)
+def every_function_with_its_gradient():
+    for cases in layout_sweep.CASES.values():
+        for expression in filter(input_names, cases):
+            expected = layout_sweep.run(expression, lambda x: x)
+            # The gradient of each result is given on the GPU.
+            there = expression.replace(".cpu()", ".cpu().cuda()")
+            results = layout_sweep.run(there, lambda x: x.cuda())
+            assert_same(results, expected, expression)
+
+
+@scenario(3)
+def every_primitive_on_random_layouts():
+    placement, draw = flow.placement("cuda", [2, 0, 1]), random.Random(0)
+
+    def place(array):
+        return spread(array, placement, draw.choice(sbps_for(array.ndim)))
+
+    for op in _C.all_ops():
+        for sample in SAMPLES[op.name]:
+
+            def function(*inputs, op=op, sample=sample):
+                if sample.through:
+                    return (sample.through(*inputs),)
+                return op.outputs(*inputs, **sample.options)
+
+            expected, results = (
+                evaluate(function, list(map(make, sample.inputs)), op.has_gradient, make)
+                for make in (flow.tensor, place)
+            )
+            assert_same(results, expected, op.name)
+
+
+@scenario(3)
+def collectives_and_data_parallel_training():
+    run_scenarios("global_tensors/test_comm.py")
+
+
+@scenario(4)
+def casts():
+    run_scenarios("global_tensors/test_casts.py")
+
+
+@scenario(4)
+def checkpoints():
+    # That one expects the placement that it reads to be the one that `load` gives: the CPU's.
+    but = ["one_rank_writes_and_reads_a_file_of_global_tensors"]
+    run_scenarios("checkpoint/test_on_ranks.py", but, on=gpu.on_cuda("checkpoint/states.py").on)
+
+
+@scenario(4)
+def training_graphs():
+    training = gpu.on_cuda("support/graph_training.py")
+    for options in (("dp", "tp"), ("pp", "zero2", "accumulate", "checkpoint"), ("zero3",)):
+        expected = graph_training.eager_losses(4 if "accumulate" in options else 1)
+        assert_allclose(training.graph_losses(options), expected, 1e-4, err_msg=str(options))
+    assert_allclose(training.graph_losses(("dp", "float16")), expected, 0.02)
+
+
+test_scenario = as_test(__file__, gpu.ON_GPU)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"), [(2, ["--parallel=tp"]), (2, ["--parallel=pp", "--graph"])]
+)
+def test_gpt2_gives_the_losses_of_pytorch(launch, ranks, flags):
+    job = launch(FINETUNE, ranks, "--device=cuda", *flags, *tiny_flags(), env=gpu.ON_GPU)
+    assert losses_of(job) == pytest.approx(RECORDED["finetune"]["losses"], rel=1e-5)
