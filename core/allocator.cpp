@@ -60,7 +60,8 @@ Buffer::Buffer(Allocator& allocator, std::span<std::byte> memory, std::shared_pt
 
 Buffer::~Buffer() {
   if (!is_allocated_) data_ = nullptr;
-  // On a GPU it is the stream that waits, so that the host may run ahead without taking more memory.
+  // On a GPU it is the stream that waits, so that the host may run ahead without taking more
+  // memory.
   if (Stream& stream = allocator_.stream_; stream.device() != nullptr) {
     try {
       stream.wait(last_use_);

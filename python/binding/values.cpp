@@ -92,7 +92,8 @@ void bind_generator(nb::module_& module) {
           [](Generator* self, nb::handle device) {
             const std::string name = nb::str(device).c_str();
             // Any generator serves both devices.
-            if (name != "auto") nb::module_::import_("plait._device").attr("is_gpu")("Generator", device);
+            if (name != "auto")
+              nb::module_::import_("plait._device").attr("is_gpu")("Generator", device);
             new (self) Generator();
           },
           "device"_a = "cpu")

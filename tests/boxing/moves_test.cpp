@@ -7,8 +7,9 @@
 #include <numeric>
 #include <random>
 
-#include "boxing/run.h"
+#include "boxing/gpu_run.h"
 #include "support/job.h"
+#include "support/streams.h"
 
 namespace plait::boxing {
 namespace {
@@ -69,7 +70,7 @@ Case draw_case(const Sweep& sweep, int index) {
     std::iota(ranks.begin(), ranks.end(), 0);
     if (below(3) > 0) std::shuffle(ranks.begin(), ranks.end(), random);
     ranks.resize(mesh.product());
-    return Placement(DeviceType::kCpu, ranks, mesh);
+    return Placement(suites_use_gpus ? DeviceType::kCuda : DeviceType::kCpu, ranks, mesh);
   };
   const auto draw_layout = [&](const Placement& placement) {
     std::vector<Sbp> sbp(placement.mesh().size());
@@ -152,13 +153,15 @@ void check_byte_bound(const Case& move, int rank, int64_t received) {
 }
 
 void check_moves(const Sweep& sweep) {
-  const int count = sweep.count, ranks = sweep.cluster.ranks();
+  // The doubles' streams are late, so a move takes them far longer.
+  const int count = suites_use_gpus ? sweep.count / 8 : sweep.count, ranks = sweep.cluster.ranks();
   std::vector results(count, std::vector<std::vector<int64_t>>(ranks));
   std::vector received(count, std::vector<int64_t>(ranks));
   const auto report =
       sweep.cluster.run([&](int rank, Transport& transport, const Machines& machines) {
-        const auto stream = sweep.delays ? std::make_unique<Stream>(std::chrono::microseconds(50))
-                                         : std::make_unique<Stream>();
+        const auto stream = sweep.delays && !suites_use_gpus
+                                ? std::make_unique<Stream>(std::chrono::microseconds(50))
+                                : stream_for(rank);
         for (int i = 0; i < count; ++i) {
           const auto [source, target] = draw_case(sweep, i);
           const Plan mine = plan(source, target, rank, machines);
@@ -172,7 +175,8 @@ void check_moves(const Sweep& sweep) {
                     View::dense(in_place ? output.data() : input.data(), DType::kInt64,
                                 region(source, rank).size),
                     View::dense(output.data(), DType::kInt64, region(mine.target, rank).size), id};
-          run(transport, *stream, {&move, 1}, {"test", nullptr}).wait();
+          const auto runner = suites_use_gpus ? run_on_gpu : run;
+          runner(transport, *stream, {&move, 1}, {"test", nullptr}, Reduction::kSum).wait();
           if (mine.holds_target) {
             EXPECT_EQ(move.id.value, 77) << mine.str();
           }

@@ -35,3 +35,14 @@ if(tests)
 endif()
 
 add_subdirectory(real_cudnn)
+
+# The transport and boxing suites again, through NCCL. There a send waits for its receiver, so the
+# tests of sends that do not are left out.
+add_executable(nccl_tests EXCLUDE_FROM_ALL suites/main.cpp $<TARGET_OBJECTS:transport_tests>
+                                           $<TARGET_OBJECTS:boxing_tests>)
+add_dependencies(test_programs nccl_tests)
+target_link_libraries(nccl_tests PRIVATE plait_cuda_on_host GTest::gtest GTest::gmock)
+target_compile_options(nccl_tests PRIVATE -O0)
+add_test(NAME nccl COMMAND nccl_tests --gtest_brief=1
+         "--gtest_filter=Transports/*/Shm:Moves.AreExact*-*DoesNotWaitForItsReceiver*:*APureSender*")
+set_tests_properties(nccl PROPERTIES TIMEOUT 900)

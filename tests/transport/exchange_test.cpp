@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "support/streams.h"
 #include "transport/ranks.h"
 #include "transport/transport.h"
 
@@ -34,8 +35,8 @@ class Exchanging : public testing::TestWithParam<TransportKind> {
     const auto verdict = run_ranks(world_size, GetParam(), [&](const JobConfig& config) {
       Member member(config);
       Transport transport(member);
-      Stream stream;
-      body(config.rank, [&](Exchange all) { transport.exchange(stream, std::move(all)).wait(); });
+      const auto stream = stream_for(config.rank);
+      body(config.rank, [&](Exchange all) { transport.exchange(*stream, std::move(all)).wait(); });
     });
     EXPECT_EQ(verdict ? verdict->report : "", "");
   }
@@ -149,9 +150,10 @@ TEST_P(Exchanging, SumsInTheListedOrderWhicheverPeerIsFirst) {
       return;
     }
     const View nothing = all.sliced(0, 0, 0);
-    if (rank == 1) exchange({.receives = {{2, kToken, nothing}}});
+    // On GPUs a send waits for its receiver, and the sum is taken when all addends are there.
+    if (rank == 1 && !suites_use_gpus) exchange({.receives = {{2, kToken, nothing}}});
     exchange({.sends = {{0, kToken, all}}});
-    if (rank == 2) exchange({.sends = {{1, kToken, nothing}}});
+    if (rank == 2 && !suites_use_gpus) exchange({.sends = {{1, kToken, nothing}}});
   });
 }
 

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include "support/streams.h"
 #include "transport/ranks.h"
 #include "transport/transport.h"
 
@@ -23,12 +24,12 @@ struct Rank {
 
   View first(int64_t count) { return View::dense(values.data(), DType::kInt32, {count}); }
   View all() { return first(std::ssize(values)); }
-  void exchange(Exchange exchange) { transport.exchange(stream, std::move(exchange)).wait(); }
+  void exchange(Exchange exchange) { transport.exchange(*stream, std::move(exchange)).wait(); }
 
   int number;
   Member member;
   Transport transport{member};
-  Stream stream;
+  std::unique_ptr<Stream> stream = stream_for(number);
   std::vector<int32_t> values = std::vector<int32_t>(4'000'000, number);
 };
 

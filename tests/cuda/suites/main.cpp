@@ -14,5 +14,6 @@ int main(int argc, char** argv) {
   plait::suites_use_gpus = true;
   plait::doubles::let_nccl_use_host_memory();
   const int status = RUN_ALL_TESTS();
-  return status != 0 || plait_double_count("broken rule") > 0 || plait_double_count("ncclSend") == 0;
+  return status != 0 || plait_double_count("broken rule") > 0 ||
+         plait_double_count("ncclSend") == 0;
 }
