@@ -28,7 +28,7 @@ set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cpp
      ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
-add_library(plait_cuda MODULE EXCLUDE_FROM_ALL ${sources})
+add_library(plait_cuda MODULE ${sources})
 target_compile_options(
   plait_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${host_options}>"
                      "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda;--fmad=false>")
@@ -41,3 +41,6 @@ target_link_libraries(plait_cuda PRIVATE plait CUDA::cudart_static CUDA::cublasL
                                          ${CMAKE_DL_LIBS})
 set_target_properties(plait_cuda PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON
                                             LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+if(SKBUILD)
+  install(TARGETS plait_cuda LIBRARY DESTINATION plait COMPONENT python)
+endif()

@@ -202,7 +202,7 @@ def test_ranks_that_disagree_are_reported_before_nccl_sees_it(jobs):
     assert jobs.line("differs") in job.err
 
 
-def test_two_sends_that_wait_for_each_other_are_a_deadlock(jobs):
+def test_sends_that_wait_for_each_other_are_reported(jobs):
     source = """
         x = flow.ones(4, device="cuda")
         flow.comm.all_reduce(x)

@@ -109,11 +109,12 @@ TEST_P(Exchanging, SendsARepeatedElementAndOddBytes) {
 
 TEST_P(Exchanging, ReducesInPlaceWithoutOvertakingItsSend) {
   run(2, [](int rank, const auto& exchange) {
-    std::vector<int32_t> values = counting(kHuge, rank, 1 + rank);
+    const int64_t count = suites_use_gpus ? 100'001 : kHuge;  // The doubles add slowly.
+    std::vector<int32_t> values = counting(count, rank, 1 + rank);
     const View all = view_of(values);
     exchange({{{1 - rank, kToken, all}},
               {{.peer = 1 - rank, .token = kToken, .data = all, .base = all, .after_send = 0}}});
-    EXPECT_TRUE(values == counting(kHuge, 1, 3));
+    EXPECT_TRUE(values == counting(count, 1, 3));
   });
 }
 

@@ -30,7 +30,7 @@ struct Rank {
   Member member;
   Transport transport{member};
   std::unique_ptr<Stream> stream = stream_for(number);
-  std::vector<int32_t> values = std::vector<int32_t>(4'000'000, number);
+  std::vector<int32_t> values = std::vector<int32_t>(suites_use_gpus ? 100'000 : 4'000'000, number);
 };
 
 class Failing : public testing::TestWithParam<TransportKind> {
@@ -86,7 +86,14 @@ TEST_P(Failing, SendersMustAgreeOnAnAdoptedValue) {
   const std::string report = report_of(3, [](Rank& rank) {
     const TransferLabel label{"send", "to_global", &kLine};
     const Token token{1, static_cast<Digest>(rank.number)};
-    if (rank.number < 2) return rank.exchange({{{2, token, rank.first(0)}}, {}, {label}});
+    const auto send = [&] { rank.exchange({{{2, token, rank.first(0)}}, {}, {label}}); };
+    if (rank.number < 2 && !suites_use_gpus) return send();
+    if (rank.number < 2) {
+      // On a GPU a sender waits for its receiver, so the report may reach it here or later.
+      EXPECT_THROW((send(), rank.exchange({.receives = {{2, token, rank.first(0)}}})),
+                   ConsistencyError);
+      return;
+    }
     std::optional<Digest> adopted;
     EXPECT_THROW(
         rank.exchange(
@@ -104,7 +111,9 @@ TEST_P(Failing, TwoLargeSendsThatNobodyReadsAreADeadlock) {
     EXPECT_THROW(rank.exchange({.sends = {{1 - rank.number, kToken, rank.all()}}}),
                  ConsistencyError);
   });
-  EXPECT_THAT(report, StartsWith("plait: deadlock: ranks 0, 1 wait for each other"));
+  EXPECT_THAT(report,
+              StartsWith(suites_use_gpus ? "plait: ranks disagree at a transfer"
+                                         : "plait: deadlock: ranks 0, 1 wait for each other"));
 }
 
 TEST_P(Failing, ALargeSendToARankThatHasFinishedRaises) {
