@@ -47,6 +47,8 @@ std::optional<Fault> find_left_early(const Roster& roster, bool launched, Clock:
     for (const wire::Awaited& awaited : seat.pulse.wait().awaited()) {
       const Seat& peer = roster[awaited.peer()];
       if (!is_gone(peer)) continue;
+      // All that a rendezvous needs of a rank is that it joins.
+      if (peer.joined && seat.pulse.wait().call().kind() == kRendezvous) continue;
       // A send that was blocked may have been taken since; the counts below tell.
       if (peer.has_final_counts()
               ? !awaited.sending() && !is_on_its_way(roster, rank, awaited)

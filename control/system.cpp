@@ -1,6 +1,5 @@
 #include "control/system.h"
 
-#include <netdb.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
@@ -60,22 +59,6 @@ AbstractName::AbstractName(std::string_view name) {
   storage.sun_family = AF_UNIX;
   const size_t length = name.copy(storage.sun_path + 1, sizeof storage.sun_path - 1);
   size = offsetof(sockaddr_un, sun_path) + 1 + length;
-}
-
-std::string resolve(const std::string& host) {
-  const addrinfo hints{.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(host.c_str(), nullptr, &hints, &found)) {
-    fail("cannot find the master address \"{}\": {}", host, gai_strerror(error));
-  }
-  const addrinfo* chosen = found;
-  while (chosen != nullptr && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
-  if (chosen == nullptr) chosen = found;
-  std::array<char, NI_MAXHOST> numeric{};
-  getnameinfo(chosen->ai_addr, chosen->ai_addrlen, numeric.data(), numeric.size(), nullptr, 0,
-              NI_NUMERICHOST);
-  freeaddrinfo(found);
-  return numeric.data();
 }
 
 bool is_loopback(const std::string& numeric_address) {

@@ -54,8 +54,6 @@ struct AbstractName {
   socklen_t size;
 };
 
-/// The numeric address of `host`; IPv4 if it has both kinds, so that all ranks pick the same.
-std::string resolve(const std::string& host);
 bool is_loopback(const std::string& numeric_address);
 std::string host_name();
 

@@ -236,6 +236,17 @@ TEST(Member, AWaitForTheMachinesNamesTheRankThatIsMissing) {
   EXPECT_TRUE(run_members(job, body, {.on_verdict = [&](const Verdict&) { gave_up.set_value(); }}));
 }
 
+TEST(Member, ARankMayJoinAndFinishWhileAnotherStillWaitsForTheMachines) {
+  const JobConfig job{.world_size = 3, .node_count = 0};
+  const auto verdict = run_members(job, [](const JobConfig& config) {
+    std::this_thread::sleep_for(config.rank * 500ms);
+    Member member(config);
+    member.join();
+    if (config.rank == 0) member.machines();
+  });
+  EXPECT_EQ(verdict ? verdict->report : "", "");
+}
+
 TEST(Coordinator, RefusesATakenPortByNumber) {
   const Coordinator first({.world_size = 2});
   EXPECT_THAT([&] { Coordinator({.world_size = 2, .master_port = first.port()}); },
