@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common import console, hub
 from common.console import BadInput, say
-from common.flags import AMOUNT, COUNT, SIZE, Parser, add_number, as_text
+from common.flags import AMOUNT, COUNT, SIZE, Parser, add_device, add_number, all_ranks, as_text
 from decoding import Decoder
 from model import GPT2
 from pretrained import Pretrained, open_tokenizer
@@ -31,6 +31,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument(
         "--plans", type=Path, metavar="DIR", required=True, help="where the plans are, or are to be"
     )
+    add_device(parser)
     group = parser.add_argument_group("compiling, which either flag asks for")
     group.add_argument("--model", help=f"a name on Hugging Face, or a folder ({DEFAULT_MODEL})")
     group.add_argument(
@@ -95,13 +96,14 @@ class Writer:
         self.vocabulary, self.end = saved["vocabulary"], saved["end"]
         self._cache_shape = saved["cache_shape"]
         self.positions: int = self._cache_shape[3]
+        moved = partial(nn.Graph.runtime_state_dict_to, device=flow.get_default_device())
         self._step = nn.Graph()
         self._step.enable_shared()
-        self._step.load_runtime_state_dict(saved["step"], warmup_with_run=False)
+        self._step.load_runtime_state_dict(moved(saved["step"]), warmup_with_run=False)
         self._prompts = {length: nn.Graph() for length in saved["prompts"]}
         for length, graph in self._prompts.items():
             graph.share_from(self._step)
-            graph.load_runtime_state_dict(saved["prompts"][length], warmup_with_run=False)
+            graph.load_runtime_state_dict(moved(saved["prompts"][length]), warmup_with_run=False)
 
     def logits(self, tokens: list[int]) -> Iterator[Tensor]:
         """Those of the token after `tokens`, to which the caller then adds one."""
@@ -134,6 +136,7 @@ def main() -> None:
     args = parse_flags()
     if flow.env.get_world_size() > 1:
         raise BadInput("this example is for one rank; start it with python")
+    flow.set_default_device(all_ranks(args).type)
     if args.model or args.lengths or not (args.plans / FILE).exists():
         compile_plans(args.model or DEFAULT_MODEL, args.lengths or DEFAULT_LENGTHS, args.plans)
     writer = open_plans(args.plans)
