@@ -25,6 +25,7 @@ demo: build
 	$(BIN)/plait launch -n 2 examples/gpt2/demo.py
 
 test: build
+	scripts/system-packages.sh test
 	cmake --build build --parallel $(JOBS) --target test_programs
 	ctest --test-dir build --output-on-failure
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup --ignore tests/peers \
@@ -51,6 +52,7 @@ bench: peers
 	$(BIN)/python bench/faults.py
 	$(BIN)/python bench/graphs.py
 	$(BIN)/python bench/plans.py
+	$(BIN)/python bench/dry_run.py
 
 gpu-bundle: build
 	cmake --build build --parallel $(JOBS) --target plait_cuda plait_cuda_on_host cuda_kernels_tests

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "graph/precision.h"
 #include "worker/autograd.h"
+#include "worker/dry_run.h"
 #include "worker/views.h"
 #include "worker/worker.h"
 
@@ -20,6 +21,24 @@ constexpr uintptr_t kFirstAddress = uintptr_t{1} << 60;
 uint32_t next_trace() {
   static std::atomic<uint32_t> count;
   return ++count;
+}
+
+void note_blocks(Entry& entry, size_t first_operand, std::span<const Tensor> tensors) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const GeometryPtr& geometry = tensors[i]->geometry;
+    if (geometry && geometry->takes_block) entry.blocks.emplace_back(first_operand + i, geometry);
+  }
+}
+
+int64_t bytes_under(const Tensor& variable) {
+  Worker& worker = variable.worker();
+  if (worker.dry_run() == nullptr || !(variable.is_global() || variable->geometry)) {
+    return variable->storage->buffer.nbytes();
+  }
+  if (variable->geometry && variable->geometry->takes_block && variable->trace == 0) {
+    worker.dry_run()->depends_on_rank();
+  }
+  return storage_bytes(variable, worker.rank());
 }
 
 }  // namespace
@@ -106,7 +125,7 @@ int Capture::buffer_of(const Tensor& tensor) {
                            .site = worker_.site(),
                            .meta = tensor.meta(),
                            .shape = tensor.view().shape,
-                           .nbytes = storage->buffer.nbytes()});
+                           .nbytes = bytes_under(tensor)});
   variables_.push_back({buffer, tensor.alias()});
   return buffer;
 }
@@ -202,6 +221,11 @@ void Capture::kernel(const Decision& decision, std::span<const Tensor> inputs,
             : operand(inputs[i]));
   }
   for (const Tensor& output : outputs) step.writes.push_back(operand(output));
+  if (DryRun* dry_run = worker_.dry_run()) {
+    note_blocks(entry, 0, inputs);
+    note_blocks(entry, inputs.size(), outputs);
+    if (op.rule.meta_only == kAll) dry_run->depends_on_addend(outputs[0].layout());
+  }
   step.axes = decision.attrs.axes;
   step.ints = decision.attrs.ints;
   step.dtype = decision.attrs.dtype;
@@ -222,12 +246,24 @@ void Capture::copy(const Tensor& source, const View& part, const Tensor& target)
   Entry& entry = append(Kind::kCopy, "copy", target);
   entry.step.reads = {operand(source, part)};
   entry.step.writes = {operand(target)};
+  if (DryRun* dry_run = worker_.dry_run()) {
+    const bool takes_region = !source.is_global() && target.is_global();
+    if (takes_region && source.shape() == target.shape() && source.view().is_contiguous()) {
+      entry.blocks.emplace_back(0, block_of(source, target.meta()));
+    } else if (takes_region) {
+      dry_run->depends_on_rank();
+    } else {
+      note_blocks(entry, 0, {&source, 1});
+    }
+    note_blocks(entry, 1, {&target, 1});
+  }
   name_results(entry);
 }
 
 void Capture::zero(const Tensor& target) {
   Entry& entry = append(Kind::kZero, "zeros", target);
   entry.step.writes = {operand(target)};
+  note_blocks(entry, 0, {&target, 1});
   name_results(entry);
 }
 
@@ -238,6 +274,8 @@ void Capture::transfer(std::span<const Transit> moves, const char* op, Reduction
   entry.leaves_placement = first.source.placement() != first.target.placement();
   entry.step.reduction = reduction;
   for (const Transit& move : moves) {
+    note_blocks(entry, entry.step.moves.size(), {&move.source, 1});
+    note_blocks(entry, moves.size() + entry.step.moves.size(), {&move.target, 1});
     entry.step.moves.push_back({move.plan->source, move.plan->target.layout()});
     entry.step.reads.push_back(operand(move.source));
     entry.step.writes.push_back(operand(move.target));

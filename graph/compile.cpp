@@ -10,6 +10,7 @@
 #include "graph/report.h"
 #include "plan/validate.h"
 #include "worker/claims.h"
+#include "worker/dry_run.h"
 #include "worker/gpu.h"
 
 namespace plait::graph {
@@ -80,6 +81,21 @@ plan::Fragment own_part(Tape& tape, int rank) {
   }
   for (int index : own_checkpoints) fragment.checkpoints.push_back(tape.checkpoints[index]);
   return fragment;
+}
+
+std::vector<DryRun::BlockOperand> block_operands(const Tape& tape, const plan::Fragment& fragment) {
+  std::vector<DryRun::BlockOperand> found;
+  int index = 0;
+  for (const Entry& entry : tape.entries) {
+    if (!entry.runs_here) continue;
+    for (const auto& [place, geometry] : entry.blocks) {
+      const plan::Operand& operand = operand_at(fragment.steps[index], place);
+      if (operand.buffer == plan::kNoBuffer || operand.view.numel() == 0) continue;
+      found.push_back({index, place, operand.offset, geometry});
+    }
+    ++index;
+  }
+  return found;
 }
 
 std::vector<plan::Message> messages_of(Worker& worker, const plan::Fragment& fragment) {
@@ -190,11 +206,21 @@ plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes) {
   if (passes.recompute) recompute_checkpoints(tape);
   if (passes.interleave_stages) interleave_stages(tape);
 
+  std::vector<plan::Turn> schedule = schedule_of(tape);
   plan::Fragment fragment = own_part(tape, worker.rank());
   fragment.digest = digest;
+  fragment.schedule = std::move(schedule);
   if (passes.work_in_place) work_in_place(fragment);
   place_in_chunk(fragment, passes.reuse_memory);
   plan::validate_memory(fragment);
+  const plan::Footprint mine = footprint_of(fragment);
+  fragment.footprints = group ? gather_claims(worker, kName, group, mine) : std::vector{mine};
+  if (DryRun* dry_run = worker.dry_run()) {
+    for (int i = 0; group && i < group.size(); ++i) fragment.footprints[i].rank = group.ranks()[i];
+    // The job that loads the plan checks its messages, and that it fits on its machines.
+    dry_run->set_block_operands(block_operands(tape, fragment));
+    return fragment;
+  }
   check_together(worker, fragment, group);
   return fragment;
 }

@@ -8,7 +8,7 @@ void drop_dead_steps(Tape& tape) {
   for (const plan::Buffer& buffer : tape.buffers) {
     is_needed.push_back(buffer.role != plan::Role::kChunk);
   }
-  std::vector<Entry> kept;
+  auto kept = tape.entries.rbegin();
   for (auto entry = tape.entries.rbegin(); entry != tape.entries.rend(); ++entry) {
     // Another rank may need a transfer that this one does not, as inside a custom op.
     bool is_live = entry->step.kind == plan::Step::Kind::kTransfer;
@@ -16,9 +16,10 @@ void drop_dead_steps(Tape& tape) {
     if (!is_live) continue;
     entry->for_each_operand(
         [&](const plan::Operand& used, bool) { is_needed[used.buffer] = true; });
-    kept.push_back(std::move(*entry));
+    if (kept != entry) *kept = std::move(*entry);
+    ++kept;
   }
-  tape.entries.assign(std::make_move_iterator(kept.rbegin()), std::make_move_iterator(kept.rend()));
+  tape.entries.erase(tape.entries.begin(), kept.base());
 }
 
 }  // namespace plait::graph

@@ -23,6 +23,9 @@ void recompute_checkpoints(Tape& tape);
 /// Orders the micro-batches so that each pipeline stage alternates forward and backward passes.
 void interleave_stages(Tape& tape);
 
+/// The order in which each stage takes its passes.
+std::vector<plan::Turn> schedule_of(const Tape& tape);
+
 /// Lets an elementwise op or an all-reduce write over an input that dies there.
 void work_in_place(plan::Fragment& fragment);
 

@@ -135,7 +135,10 @@ void recompute_checkpoints(Tape& tape) {
 
   std::vector<int> renamed(usage.size(), kNone);
   std::vector<Entry> entries;
-  for (Entry entry : tape.entries) {
+  entries.reserve(2 * tape.entries.size());
+  for (Entry& recorded : tape.entries) {
+    // A checkpoint's steps stay behind too, to be repeated from there.
+    Entry entry = recorded.checkpoint == kNone ? std::move(recorded) : Entry(recorded);
     for (plan::Operand& read : entry.step.reads) {
       if (entry.phase != Phase::kBackward || read.buffer == plan::kNoBuffer) continue;
       const int in = usage[read.buffer].made_in;

@@ -48,30 +48,11 @@ int64_t step_of_peak(const std::vector<Block>& blocks) {
   return peak;
 }
 
-void add_peak(Lines& lines, const plan::Fragment& fragment, const std::vector<Block>& blocks,
-              bool with_tensors) {
-  const int64_t peak = step_of_peak(blocks);
-  std::map<std::string, std::pair<int64_t, std::vector<const Buffer*>>> by_module;
-  for (const Buffer* buffer : largest_first(fragment, [&](const Buffer& one) {
-         // Of two tensors in one block at that step, the earlier one stands for it.
-         const bool is_later = one.in_place_of != plan::kNoBuffer && one.first == peak;
-         const int index = static_cast<int>(&one - fragment.buffers.data());
-         return fragment.buffers[fragment.block_of(index)].role == Role::kChunk &&
-                one.first <= peak && peak < one.end && !is_later;
-       })) {
-    auto& [nbytes, buffers] = by_module[buffer->module.empty() ? "(build)" : buffer->module];
-    nbytes += buffer->nbytes;
-    buffers.push_back(buffer);
-  }
-  std::vector<const decltype(by_module)::value_type*> modules;
-  modules.reserve(by_module.size());
-  for (const auto& module : by_module) modules.push_back(&module);
-  std::ranges::stable_sort(modules, std::greater(), [](auto* one) { return one->second.first; });
-  lines.push_back(text("live at the peak, at order {}:", peak));
-  for (const auto* module : modules) {
-    const auto& [nbytes, buffers] = module->second;
-    lines.push_back(
-        text("  {}  {} in {} tensors", module->first, spell_bytes(nbytes), buffers.size()));
+void add_peak(Lines& lines, const plan::Fragment& fragment, bool with_tensors) {
+  const Peak peak = find_peak(fragment);
+  lines.push_back(text("live at the peak, at order {}:", peak.step));
+  for (const auto& [module, nbytes, buffers] : peak.shares) {
+    lines.push_back(text("  {}  {} in {} tensors", module, spell_bytes(nbytes), buffers.size()));
     if (!with_tensors) continue;
     for (const Buffer* one : buffers)
       lines.push_back(text("    {}  {}", describe(*one), one->site));
@@ -126,8 +107,9 @@ void add_tensors(Lines& lines, const plan::Fragment& fragment) {
 std::string spell_bytes(int64_t nbytes) {
   if (nbytes < 1 << 10) return text("{} B", nbytes);
   if (nbytes < 1 << 20) return text("{:.2f} KiB", nbytes / 0x1p10);
-  return nbytes < 1 << 30 ? text("{:.2f} MiB", nbytes / 0x1p20)
-                          : text("{:.2f} GiB", nbytes / 0x1p30);
+  if (nbytes < 1 << 30) return text("{:.2f} MiB", nbytes / 0x1p20);
+  return nbytes < int64_t{1} << 40 ? text("{:.2f} GiB", nbytes / 0x1p30)
+                                   : text("{:.2f} TiB", nbytes / 0x1p40);
 }
 
 MemoryReport report_memory(const plan::Fragment& fragment) {
@@ -143,6 +125,33 @@ MemoryReport report_memory(const plan::Fragment& fragment) {
   return report;
 }
 
+plan::Footprint footprint_of(const plan::Fragment& fragment) {
+  const MemoryReport report = report_memory(fragment);
+  return {fragment.rank, report.chunk.nbytes, report.unreused.nbytes, report.variables.nbytes,
+          report.lower_bound};
+}
+
+Peak find_peak(const plan::Fragment& fragment) {
+  Peak peak{.step = step_of_peak(blocks_in_chunk(fragment))};
+  const auto is_live = [&](const Buffer& one) {
+    // Of two tensors in one block at that step, the earlier one stands for it.
+    const bool is_later = one.in_place_of != plan::kNoBuffer && one.first == peak.step;
+    const int index = static_cast<int>(&one - fragment.buffers.data());
+    return one.first <= peak.step && peak.step < one.end && !is_later &&
+           fragment.buffers[fragment.block_of(index)].role == Role::kChunk;
+  };
+  std::map<std::string, Peak::Share> by_module;
+  for (const Buffer* buffer : largest_first(fragment, is_live)) {
+    const std::string module = buffer->module.empty() ? "(build)" : buffer->module;
+    Peak::Share& share = by_module.try_emplace(module, Peak::Share{module}).first->second;
+    share.nbytes += buffer->nbytes;
+    share.buffers.push_back(buffer);
+  }
+  for (auto& [module, share] : by_module) peak.shares.push_back(std::move(share));
+  std::ranges::stable_sort(peak.shares, std::greater(), &Peak::Share::nbytes);
+  return peak;
+}
+
 Lines memory_log(const plan::Fragment& fragment, const std::string& graph, int level) {
   const MemoryReport report = report_memory(fragment);
   const auto part = [](const char* name, const MemoryReport::Part& one) {
@@ -155,7 +164,7 @@ Lines memory_log(const plan::Fragment& fragment, const std::string& graph, int l
       part("unreused", report.unreused), part("variables", report.variables)};
   const std::vector<Block> blocks = blocks_in_chunk(fragment);
   add_checkpoints(lines, fragment);
-  if (!blocks.empty()) add_peak(lines, fragment, blocks, level >= 2);
+  if (!blocks.empty()) add_peak(lines, fragment, level >= 2);
   if (level >= 2) add_blocks(lines, fragment, blocks);
   if (level >= 3) add_tensors(lines, fragment);
   return lines;

@@ -5,10 +5,17 @@
 
 #include "plan/fragment.h"
 #include "worker/generator.h"
+#include "worker/tensor.h"
 
 namespace plait::graph {
 
 using plan::Phase;
+
+/// Counts through a step's reads and then its writes.
+template <class Step>
+auto& operand_at(Step& step, size_t index) {
+  return index < step.reads.size() ? step.reads[index] : step.writes.at(index - step.reads.size());
+}
 
 struct Entry {
   plan::Step step;
@@ -22,6 +29,8 @@ struct Entry {
   int checkpoint = -1;
   /// Zero unless all ranks must have this very step.
   Digest digest = 0;
+  /// In a dry run, the operands that are blocks of a larger region; see DryRun::BlockOperand.
+  std::vector<std::pair<int, std::shared_ptr<const Geometry>>> blocks;
 
   template <class Visit>
   void for_each_operand(Visit visit) {

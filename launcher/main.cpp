@@ -30,6 +30,8 @@ Commands:
   doctor     Show what plait can use here or on other machines, and try an all-reduce
   launch     Run a script as a job of several ranks
   status     Show what each rank of a running job is doing
+  plan       Show the memory and traffic of a script's graph, for any number of ranks
+  inspect    Show a saved plan, as text or as a page
   export     Write a checkpoint's tensors whole, as one safetensors file
 
 `plait COMMAND --help` lists a command's options, and `plait --version` prints the version.
@@ -210,10 +212,10 @@ int status(const Arguments& arguments) {
   return result;
 }
 
-/// Checkpoints are read by the Python package, so this process becomes its interpreter.
-[[noreturn]] void export_checkpoint(Arguments arguments) {
+/// This process becomes the interpreter, for a command that the Python package carries out.
+[[noreturn]] void hand_over(const char* module, Arguments arguments) {
   // -P keeps files in the working folder from standing in for modules.
-  arguments.insert(arguments.begin(), {default_python(), "-P", "-m", "plait.checkpoint"});
+  arguments.insert(arguments.begin(), {default_python(), "-P", "-m", module});
   std::vector<char*> words;
   for (std::string& word : arguments) words.push_back(word.data());
   words.push_back(nullptr);
@@ -221,12 +223,22 @@ int status(const Arguments& arguments) {
   fail("cannot run {}: {}", arguments[0], std::generic_category().message(errno));
 }
 
+/// It is no rank, even if it was started inside a job.
+[[noreturn]] void hand_over_alone(const std::string& command, Arguments arguments) {
+  setenv("WORLD_SIZE", "1", 1);
+  setenv("RANK", "0", 1);
+  unsetenv(kLauncherVariable);
+  arguments.insert(arguments.begin(), command);
+  hand_over("plait._commands", std::move(arguments));
+}
+
 int run(const std::string& command, const Arguments& arguments) {
   if (command == "doctor") return doctor(arguments);
   if (command == "launch") return launch(arguments);
   if (command == kBriefedCommand) return launch_as_briefed();
   if (command == "status") return status(arguments);
-  if (command == "export") export_checkpoint(arguments);
+  if (command == "export") hand_over("plait.checkpoint", arguments);
+  if (command == "plan" || command == "inspect") hand_over_alone(command, arguments);
   if (command == "--version") {
     fmt::print("plait {}\n", PLAIT_VERSION);
   } else if (command == "--help" || command == "-h") {

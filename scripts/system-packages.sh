@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Debian packages that a job lacks. Usage: system-packages.sh build|lint|fuzz|clusters
+# Installs the Debian packages that a job lacks. Usage: system-packages.sh build|test|lint|fuzz|clusters
 set -euo pipefail
 
 case "${1:-}" in
@@ -8,12 +8,13 @@ case "${1:-}" in
             libcli11-dev libdnnl-dev libfmt-dev libgmock-dev libgoogle-glog-dev
             libgrpc++-dev libgtest-dev libhwy-dev libprotobuf-dev libssl-dev libxxhash-dev
             libopenmpi-dev nlohmann-json3-dev openmpi-bin protobuf-compiler protobuf-compiler-grpc) ;;
+  test) wanted=(chromium-headless-shell fonts-dejavu-core) ;;
   lint) wanted=(clang-format clang-tidy libomp-dev) ;;
   fuzz) wanted=(clang libclang-rt-dev) ;;
   clusters)
     wanted=(mpich munge openmpi-bin openssh-client openssh-server slurm-client slurmctld slurmd)
     has_daemons=1 ;;
-  *) echo "usage: $0 build|lint|fuzz|clusters" >&2; exit 2 ;;
+  *) echo "usage: $0 build|test|lint|fuzz|clusters" >&2; exit 2 ;;
 esac
 
 if ! command -v dpkg-query > /dev/null; then

@@ -5,6 +5,7 @@
 #include "worker/claims.h"
 #include "worker/consistency.h"
 #include "worker/decorators.h"
+#include "worker/dry_run.h"
 #include "worker/recorder.h"
 #include "worker/relayed.h"
 #include "worker/views.h"
@@ -150,6 +151,7 @@ Tensor local_to_global(Worker& worker, const Tensor& piece, const Layout& layout
   check_not_tracing(kName);
   if (piece && !piece.is_global()) refresh(piece);
   const Piece mine = describe(piece, layout);
+  if (!mine.is_given) check_not_dry(worker, kName, "the shape of its piece");
   const Piece whole = options.check_meta ? agree_on_whole(worker, mine, layout)
                                          : assume_whole(worker, mine, layout);
   const Meta meta(whole.shape, whole.dtype, layout);
@@ -181,7 +183,9 @@ Tensor from_whole(const Tensor& whole, const Layout& layout) {
   refresh(whole);
   const bool holds = placement.contains(worker.rank());
   Piece mine = describe(whole, layout);
-  const bool can_read = holds && whole->storage->trace == 0;
+  DryRun* dry_run = worker.dry_run();
+  if (dry_run != nullptr) dry_run->depends_on_addend(layout);
+  const bool can_read = holds && whole->storage->trace == 0 && dry_run == nullptr;
   if (can_read && placement.size() > 1) {
     mine.content = mix(content_digest(whole), whole.meta().digest(), mine.layout);
     mine.description = Words(text("{}  data {:06x}", mine.description, mine.content >> 40));
@@ -200,7 +204,7 @@ Tensor from_whole(const Tensor& whole, const Layout& layout) {
   if (this_thread.recorder != nullptr && whole->storage->buffer.is_foreign()) {
     // A graph reads its constant on each run, by when the caller's array may have changed.
     const Scoped untraced(this_thread.recorder, nullptr);
-    source = whole.dense_copy();
+    source = dry_run != nullptr ? dry_run->copy_constant(whole) : whole.dense_copy();
   }
   const Meta meta = whole.meta().with(layout);
   const TensorId seed{mix(digest_of(kOp), meta.digest()), mine.content};

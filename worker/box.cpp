@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "worker/autograd.h"
 #include "worker/decorators.h"
+#include "worker/geometry.h"
 #include "worker/recorder.h"
 #include "worker/worker.h"
 
@@ -33,6 +34,7 @@ void box_bucket(std::span<Tensor> tensors, const std::vector<size_t>& members, c
         plan.can_run_in_place() && source.is_exclusive()
             ? Tensor::on_storage(worker, plan.target, source->storage, source.view())
             : Tensor::allocate(worker, plan.target));
+    if (result->storage == source->storage) result->geometry = source->geometry;
     moves.push_back({&plan, source, result, source.id()});
   }
   transfer(moves, op);
@@ -69,6 +71,7 @@ Tensor box_for_reading(const Tensor& source, const boxing::Plan& plan, const cha
   if (!plan.is_slice()) return box(source, plan, op);
   Tensor block = Tensor::on_storage(source.worker(), plan.target, source->storage,
                                     boxing::slice(plan, source.view()));
+  if (source.worker().dry_run() != nullptr) block->geometry = block_of(source, plan.target);
   // Ranks that must make a new tensor here have a new history, and ids must match theirs.
   block->shared_history = std::make_shared<History>();
   name_result(block, source.id(), op);

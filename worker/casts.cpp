@@ -4,6 +4,7 @@
 #include "worker/autograd.h"
 #include "worker/box.h"
 #include "worker/decorators.h"
+#include "worker/dry_run.h"
 #include "worker/recorder.h"
 #include "worker/views.h"
 #include "worker/worker.h"
@@ -134,6 +135,9 @@ Tensor to_local(const Tensor& tensor) {
   Tensor local = tensor.is_held_here()
                      ? Tensor::on_storage(worker, meta, tensor->storage, tensor.view())
                      : worker.ops().full(worker, meta, 0);
+  if (worker.dry_run() != nullptr && this_thread.recorder != nullptr && tensor.is_held_here()) {
+    local->geometry = block_of(tensor, tensor.meta());
+  }
   if (tracks_gradient(tensor)) std::make_shared<ToLocalNode>(tensor)->add_output(local);
   return local;
 }
@@ -149,13 +153,19 @@ Tensor whole_value(const Tensor& tensor) {
 
 Tensor from_region(Worker& worker, const Tensor& region, const Meta& meta, TensorId id) {
   Tensor global;
-  if (meta.placement().contains(worker.rank())) {
+  if (worker.dry_run() != nullptr && this_thread.recorder == nullptr) {
+    // It is to stand for every rank's region, so it cannot lie on this rank's local tensor.
+    global = Tensor::allocate(worker, meta);
+    global->storage->is_blank |= meta.placement().ranks()[0] != worker.rank();
+    if (global.is_held_here()) pretend_to_move(region, global);
+  } else if (meta.placement().contains(worker.rank())) {
     Tensor dense = region;
     if (!region.view().is_contiguous() || region.device() != meta.device()) {
       dense = Tensor::allocate(worker, region.meta().with(Layout::local(meta.device())));
       copy_region(region, region.view(), dense);
     }
     global = Tensor::on_storage(worker, meta, dense->storage, dense.view());
+    global->geometry = dense->geometry;
     global->shared_history = std::make_shared<History>();
   } else {
     global = Tensor::allocate(worker, meta);

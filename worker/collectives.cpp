@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "worker/claims.h"
+#include "worker/dry_run.h"
 #include "worker/recorder.h"
 #include "worker/relayed.h"
 #include "worker/views.h"
@@ -17,6 +18,9 @@ void check_local(const char* op, const Tensor& tensor, bool is_written) {
   }
   refresh(tensor);
   if (is_written) check_writable(op, tensor, false);
+  const Worker& worker = tensor.worker();
+  tensor->storage->is_blank |=
+      is_written && worker.dry_run() != nullptr && worker.world().size() > 1;
 }
 
 void check_same_device(const char* op, DeviceType device, const Tensor& tensor) {
@@ -143,7 +147,8 @@ Tensor receive(Worker& worker, int peer, const Tensor& out, bool with_meta, cons
   check_peer(worker, "recv", peer);
   if (out) check_local("recv", out, true);
   Tensor result = out;
-  if (with_meta) {
+  if (with_meta && !out) check_not_dry(worker, "recv", "a shape");
+  if (with_meta && worker.dry_run() == nullptr) {
     Envelope envelope{};
     const int rank = worker.rank();
     tell(worker, op, peer, {&rank, 1}, envelope);

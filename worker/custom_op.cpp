@@ -58,6 +58,19 @@ Outcome check_results(const char* op, const std::vector<Tensor>& results, const 
   return outcome;
 }
 
+std::vector<Tensor> stand_ins(const std::vector<Tensor>& inputs, const Signature& signature,
+                              int rank) {
+  std::vector<Tensor> regions;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Dims size = region(inputs[i].meta().with(signature.inputs[i]), rank).size;
+    const Meta meta(size, inputs[i].dtype(), Layout::local(inputs[i].device()));
+    const Tensor& made = regions.emplace_back(Tensor::allocate(inputs[i].worker(), meta));
+    made->storage->is_blank = true;
+    made->requires_grad = inputs[i].requires_grad();
+  }
+  return regions;
+}
+
 /// Outside the placement the body does not run, but the backward pass must still reach the inputs.
 class PassOverNode : public Node {
  public:
@@ -122,6 +135,12 @@ std::vector<Tensor> CustomOp::operator()(const Body& body,
       outcome = check_results(name_, results, factors, signature, worker.rank());
     } else {
       pass_over = std::make_shared<PassOverNode>(name_, regions);
+      if (worker.dry_run() != nullptr) {
+        // No holder is there to tell, so the body runs on stand-ins for the first one's regions.
+        const int first = placement.ranks()[0];
+        outcome = check_results(name_, body(stand_ins(inputs, signature, first)), factors,
+                                signature, first);
+      }
     }
     tell(worker, name_, placement.ranks()[0], outside, outcome);
     Tensors globals;

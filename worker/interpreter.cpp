@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "worker/box.h"
 #include "worker/decorators.h"
+#include "worker/dry_run.h"
 #include "worker/op_node.h"
 #include "worker/recorder.h"
 #include "worker/views.h"
@@ -127,7 +128,9 @@ class Invocation {
     }
     if (donor != nullptr && donor->meta() == output.meta) {
       (*donor)->storage->history = {};
-      return Tensor::on_storage(worker_, output.meta, (*donor)->storage, donor->view());
+      Tensor heir = Tensor::on_storage(worker_, output.meta, (*donor)->storage, donor->view());
+      heir->geometry = (*donor)->geometry;
+      return heir;
     }
     return Tensor::allocate(worker_, output.meta, output.region);
   }
@@ -158,7 +161,7 @@ class Invocation {
       recorder->kernel(*decision_, boxed_, results, scalars_);
     } else if (decision_->holds_zeros) {
       zero_region(results[0]);
-    } else if (decision_->runs_here) {
+    } else if (decision_->runs_here && !leaves_blank(boxed_, results)) {
       SmallVector<View> in, out;
       for (const Tensor& input : boxed_) in.push_back(input.view());
       for (const Tensor& result : results) out.push_back(result.view());

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "kernels/elementwise.h"
+#include "worker/dry_run.h"
 #include "worker/thread_state.h"
 #include "worker/worker.h"
 
@@ -9,6 +10,7 @@ namespace plait {
 
 void copy_region(const Tensor& source, const View& part, const Tensor& target) {
   if (this_thread.recorder != nullptr) return this_thread.recorder->copy(source, part, target);
+  if (leaves_blank({&source, 1}, {&target, 1})) return;
   if (target.is_held_here() && !same_elements(part, target.view())) {
     target.worker().copy(part, source.device(), target.view(), target.device());
   }
@@ -16,12 +18,16 @@ void copy_region(const Tensor& source, const View& part, const Tensor& target) {
 
 void zero_region(const Tensor& target) {
   if (this_thread.recorder != nullptr) return this_thread.recorder->zero(target);
-  if (target.is_held_here())
+  if (target.is_held_here() && !leaves_blank({}, {&target, 1}))
     kernels::fill(target.worker().stream(target.device()), 0, target.view());
 }
 
 void transfer(std::span<Transit> moves, const char* op, Reduction reduction) {
   if (this_thread.recorder != nullptr) return this_thread.recorder->transfer(moves, op, reduction);
+  if (moves[0].source.worker().dry_run() != nullptr) {
+    for (const Transit& move : moves) pretend_to_move(move.source, move.target);
+    return;
+  }
   SmallVector<boxing::Move, 1> regions;
   for (const Transit& move : moves) {
     regions.push_back({move.plan, move.source.view(), move.target.view(), move.id});

@@ -1,6 +1,7 @@
 #include "worker/tensor.h"
 
 #include "core/region.h"
+#include "worker/dry_run.h"
 #include "worker/recorder.h"
 #include "worker/thread_state.h"
 #include "worker/worker.h"
@@ -18,11 +19,12 @@ Tensor Tensor::allocate(Worker& worker, const Meta& meta, const View& region) {
   const bool is_on_gpu = meta.device() != DeviceType::kCpu &&
                          (!meta.is_global() || meta.placement().contains(worker.rank()));
   const DeviceType device = is_on_gpu ? meta.device() : DeviceType::kCpu;
-  Tensor tensor = on_storage(
-      worker, meta,
-      recorder != nullptr ? recorder->allocate(meta, region)
-                          : std::make_shared<Storage>(worker.allocator(device), region.nbytes()),
-      region);
+  const auto make_storage = [&] {
+    if (recorder != nullptr) return recorder->allocate(meta, region);
+    if (DryRun* dry_run = worker.dry_run()) return dry_run->allocate(worker, meta, region);
+    return std::make_shared<Storage>(worker.allocator(device), region.nbytes());
+  };
+  Tensor tensor = on_storage(worker, meta, make_storage(), region);
   tensor->view.data = tensor->storage->buffer.data();
   return tensor;
 }
@@ -36,6 +38,7 @@ Tensor Tensor::on_storage(Worker& worker, Meta meta, std::shared_ptr<Storage> st
   tensor->storage = std::move(storage);
   tensor->view = view;
   if (this_thread.recorder != nullptr) tensor->trace = this_thread.recorder->trace();
+  if (DryRun* dry_run = worker.dry_run()) dry_run->follow(tensor);
   return tensor;
 }
 
@@ -69,6 +72,7 @@ std::shared_ptr<History> Tensor::share_history() const {
 
 Tensor Tensor::alias() const {
   Tensor same = on_storage(worker(), meta(), state_->storage, view());
+  same->geometry = state_->geometry;
   same->logical_strides = state_->logical_strides;
   same->birth = state_->birth;
   same->shared_history = state_->shared_history;
@@ -93,6 +97,8 @@ void Tensor::rebind(const Tensor& source) const {
   state_->meta = source.meta();
   state_->storage = source->storage;
   state_->view = source.view();
+  state_->geometry = source->geometry;
+  if (DryRun* dry_run = worker().dry_run()) dry_run->follow(*this);
   state_->logical_strides = source->logical_strides;
   state_->birth = source->birth;
   state_->shared_history = source->shared_history;

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "worker/autograd.h"
 #include "worker/box.h"
+#include "worker/geometry.h"
 #include "worker/interpreter.h"
 #include "worker/recorder.h"
 #include "worker/worker.h"
@@ -59,6 +60,7 @@ Tensor make_view(const Op& op, const Attrs& attrs, const Tensor& base, const Ten
     shares_memory = false;
   }
   Tensor result = Tensor::on_storage(base.worker(), meta, source->storage, view.value_or(View()));
+  if (base.worker().dry_run() != nullptr) result->geometry = viewed(source, op, attrs, meta);
   if (source->storage != base->storage) {
     source->storage->write_ban =
         "it is the region of a view that had to be boxed, so the write would not reach the base; "
@@ -104,6 +106,7 @@ void replay_view(const Tensor& view) {
     const Tensor again = call(link->op, {link->base}, link->attrs);
     view->storage = again->storage;
     view->view = again.view();
+    view->geometry = again->geometry;
     if (needs_edge) set_edge(view, again->edge);
   }
   link->seen = write_count(view);

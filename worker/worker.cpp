@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "transport/nccl/nccl_transport.h"
+#include "worker/events.h"
 #include "worker/gpu.h"
 #include "worker/thread_state.h"
 
@@ -46,6 +47,7 @@ TensorId Worker::next_assembled_id(const Placement& placement) {
 }
 
 void Worker::transfer(std::span<boxing::Move> moves, const char* op, Reduction reduction) {
+  if (dry_run_) return;
   const Site* line = nullptr;
   if (moves[0].plan->has_messages()) {
     line = site();
@@ -60,6 +62,7 @@ void Worker::transfer(std::span<boxing::Move> moves, const char* op, Reduction r
 }
 
 Event Worker::start_transfer(std::span<boxing::Move> moves, const char* op) {
+  if (dry_run_) return {};
   const Site* line = site();
   note(moves, line);
   if (moves[0].plan->source.device() != DeviceType::kCpu) {
@@ -72,7 +75,7 @@ Event Worker::start_transfer(std::span<boxing::Move> moves, const char* op) {
 }
 
 void Worker::exchange(Exchange exchange, DeviceType device) {
-  if (exchange.sends.empty() && exchange.receives.empty()) return;
+  if (dry_run_ || (exchange.sends.empty() && exchange.receives.empty())) return;
   follow_side_stream();
   Stream& stream = device == DeviceType::kCpu ? *stream_ : gpu_stream_for_transfer(false);
   if (Device* gpu = stream.device()) transport_.nccl(*gpu).convene(exchange.labels.at(0));
@@ -116,17 +119,22 @@ void Worker::note(const TransferEvent& event) {
 }
 
 void Worker::note(std::span<const boxing::Move> moves, const Site* site) {
+  if (traces_.empty()) return;
+  for (const TransferEvent& event : events_of(moves, site)) note(event);
+}
+
+Trace events_of(std::span<const boxing::Move> moves, const Site* site) {
   const boxing::Plan& first = *moves[0].plan;
-  if (traces_.empty() || !first.has_messages()) return;
+  if (!first.has_messages()) return {};
   TransferEvent event{first.kind_name(), first.group, 0, 0, site};
   for (const boxing::Move& move : moves) {
     event.nbytes += move.plan->source.nbytes();
     event.received += move.plan->received_bytes();
   }
   if (std::string_view(event.kind) == "recv" && !first.sends.empty()) {
-    note({"send", first.group, event.nbytes, 0, site});
+    return {{"send", first.group, event.nbytes, 0, site}, event};
   }
-  note(event);
+  return {event};
 }
 
 }  // namespace plait

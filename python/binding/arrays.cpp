@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "python/binding/binding.h"
+#include "worker/dry_run.h"
 #include "worker/gpu.h"
 #include "worker/recorder.h"
 #include "worker/views.h"
@@ -129,6 +130,7 @@ struct Loan {
 template <class Framework>
 nb::object lend(const Tensor& tensor, const View& view) {
   check_not_tracing("reading a value");
+  check_has_values(tensor);
   Worker& worker = tensor.worker();
   const bool is_cuda = tensor.device() == DeviceType::kCuda;
   if (!is_cuda) worker.synchronize(DeviceType::kCpu);
@@ -176,11 +178,14 @@ Tensor reinterpret(const Tensor& tensor, DType dtype) {
     fail("view: {} and {} differ in width", view.dtype, dtype);
   }
   view.dtype = dtype;
-  return Tensor::on_storage(tensor.worker(), Meta(view.shape, dtype, tensor.layout()),
-                            tensor->storage, view);
+  Tensor same = Tensor::on_storage(tensor.worker(), Meta(view.shape, dtype, tensor.layout()),
+                                   tensor->storage, view);
+  same->geometry = tensor->geometry;
+  return same;
 }
 
 Tensor untracked(const Tensor& tensor) {
+  if (tensor->storage->is_blank) return tensor.alias();
   return Tensor::borrow(tensor.worker(), local_view("untracked", tensor), tensor->storage,
                         tensor.device());
 }

@@ -55,6 +55,7 @@ void bind_job(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_gpu(nb::module_& module);
+void bind_planning(nb::module_& module);
 
 }  // namespace plait::python
 

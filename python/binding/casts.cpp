@@ -8,6 +8,7 @@
 #include "python/binding/binding.h"
 #include "worker/assemble.h"
 #include "worker/custom_op.h"
+#include "worker/dry_run.h"
 #include "worker/recorder.h"
 
 namespace plait::python {
@@ -53,6 +54,7 @@ void bind_casts(nb::module_& module) {
     return distribute(whole, read_layout(placement, sbp));
   });
   module.def("region_of", [](const Tensor& x) {
+    note_rank_is_read(x.worker());
     const Region held = region(x.meta(), x.worker().rank());
     return nb::make_tuple(to_tuple(held.offset), to_tuple(held.size));
   });

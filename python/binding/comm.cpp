@@ -58,6 +58,7 @@ void bind_comm(nb::module_& module) {
     return std::exchange(this_thread.implicit_forbidden, forbidden);
   });
   nb::class_<Pending>(module, "Pending").def("wait", [](const Pending& self) {
+    if (default_worker().dry_run() != nullptr) return;
     if (self.tensors.empty() || self.tensors[0].device() == DeviceType::kCpu) {
       return default_worker().wait(self.done);
     }

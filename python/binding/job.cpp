@@ -89,8 +89,19 @@ void bind_job(nb::module_& module) {
     const int share = find_posting().value_or(Posting{}).core_share;
     return share > 0 ? std::min(share, usable_cores()) : usable_cores();
   });
-  module.def("node_count", [] { return default_worker().member().machine_count(); });
-  module.def("machines", [] { return default_worker().member().machines(); });
+  module.def("node_count", [] {
+    Worker& worker = default_worker();
+    return worker.dry_run() != nullptr ? worker.config().node_count
+                                       : worker.member().machine_count();
+  });
+  module.def("machines", [] {
+    Worker& worker = default_worker();
+    if (worker.dry_run() == nullptr) return worker.member().machines();
+    std::vector<int> machines;
+    for (int rank : worker.world().ranks())
+      machines.push_back(rank / worker.config().node_sizes[0]);
+    return machines;
+  });
   module.def("embed_job", &embed);
   module.def("join_job", [] { default_worker().member().join(); });
   module.def("is_bystander", [] { return default_worker().member().is_bystander(); });

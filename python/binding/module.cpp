@@ -8,6 +8,7 @@
 #include "kernels/threads.h"
 #include "ops/registry.h"
 #include "python/binding/binding.h"
+#include "worker/dry_run.h"
 
 namespace plait::python {
 namespace {
@@ -18,11 +19,12 @@ struct CodeSites {
   std::unordered_map<int, Site> sites;
 };
 
+/// contextlib counts, as it stands between the user and the package's context managers.
 bool is_in_package(PyFrameObject* frame) {
   const auto globals = nb::steal<nb::dict>(PyFrame_GetGlobals(frame));
   std::string name;
   return nb::try_cast(globals.get("__name__", nb::none()), name) &&
-         (name == "plait" || name.starts_with("plait."));
+         (name == "plait" || name.starts_with("plait.") || name == "contextlib");
 }
 
 void wait_without_gil(const std::function<void()>& wait) {
@@ -56,9 +58,15 @@ void translate_errors(nb::module_& module) {
 }
 
 void bind_process(nb::module_& module) {
-  module.def("rank", [] { return default_worker().rank(); });
+  module.def("rank", [] {
+    note_rank_is_read(default_worker());
+    return default_worker().rank();
+  });
   module.def("world_size", [] { return default_worker().config().world_size; });
-  module.def("local_rank", [] { return default_worker().config().local_rank; });
+  module.def("local_rank", [] {
+    note_rank_is_read(default_worker());
+    return default_worker().config().local_rank;
+  });
   module.def("instruction_set", kernels::instruction_set);
   module.def("get_num_threads", kernels::thread_count);
   module.def("set_num_threads", [](int count) {
@@ -66,7 +74,8 @@ void bind_process(nb::module_& module) {
     kernels::set_thread_count(count);
   });
   const auto allocator = [](bool is_cuda) -> Allocator& {
-    return default_worker().allocator(device_type(is_cuda));
+    return default_worker().allocator(
+        device_type(is_cuda && default_worker().dry_run() == nullptr));
   };
   const auto on_cpu = nb::arg("is_cuda") = false;
   module.def(
@@ -142,4 +151,5 @@ NB_MODULE(_C, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_checkpoint(module);
   bind_graph(module);
   bind_gpu(module);
+  bind_planning(module);
 }

@@ -26,6 +26,8 @@ def load_into(target: Tensor, source: Saved) -> None:
     is mapped into memory is read once, however many ranks there are.
     """
     target = target.detach()
+    if _C.is_blank(target):
+        return
     if isinstance(source, Tensor) and source.is_global:
         value = source.detach()
         _C.copy_(target, value if target.is_global else _C.whole_value(value))

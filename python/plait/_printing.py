@@ -121,6 +121,6 @@ def _with_notes(text: str, notes: Sequence[str]) -> str:
 
 def describe(x: Tensor) -> str:
     """The logical value of a tensor, with whatever else it takes to make the same one."""
-    if _tracing.state.tracer is not None and x.numel():
+    if (_tracing.state.tracer is not None or _C.is_blank(x)) and x.numel():
         return _with_notes(_PREFIX + "...", [f"size={tuple(x.shape)}", *_notes(x)])
     return _with_notes(_PREFIX + (_body(numpy(x)) if x.numel() else "[]"), _notes(x))

@@ -10,7 +10,7 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C, _nests, _together
+from plait import _C, _dry_run, _nests, _together
 from plait._device import DeviceLike, is_gpu
 from plait._durable import write_atomically
 from plait._ops.layouts import BROADCAST
@@ -79,6 +79,8 @@ def save(obj: Any, path_or_buffer: File, global_dst_rank: int | None = None) -> 
     be global: all ranks call, and that one writes whole values. If it fails, what was at the path
     stays as it was. A flat dict of tensors makes a file that other libraries load.
     """
+    if isinstance(path_or_buffer, str | os.PathLike) and _dry_run.skips_saving(path_or_buffer):
+        return
 
     def prepare() -> tuple[bytes, list[Tensor]]:
         tensors, structure = _flatten(obj, global_dst_rank is not None)

@@ -30,6 +30,8 @@ def _receive(op: str, peer: int) -> Any:
 
 def gather(value: Any, op: str = _SAVING) -> list[Any]:
     """Every rank's JSON value on rank 0, and nothing on the others."""
+    if _C.is_dry_run():
+        return [json.loads(json.dumps(value))] * _C.world_size()
     if _C.rank() != 0:
         _send(op, value, 0)
         return []
@@ -39,6 +41,8 @@ def gather(value: Any, op: str = _SAVING) -> list[Any]:
 
 def scatter(values: list[Any], root: int = 0, op: str = _SAVING) -> Any:
     """This rank's entry of the root's list of JSON values."""
+    if _C.is_dry_run():
+        return values[0]
     if _C.rank() != root:
         return _receive(op, root)
     for peer, value in enumerate(values):
@@ -88,4 +92,4 @@ def on_all(step: Callable[[], _T]) -> _T:
 
 def on_one(step: Callable[[], _T], rank: int = 0) -> _T | None:
     """Runs `step` on one rank, while the others wait to hear whether it raised."""
-    return on_all(lambda: step() if _C.rank() == rank else None)
+    return on_all(lambda: step() if _C.rank() == rank or _C.is_dry_run() else None)

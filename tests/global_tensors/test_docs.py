@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
         "docs/global-tensors.md",
         "docs/graphs.md",
         "docs/cuda.md",
+        "docs/dry-run.md",
         "docs/memory.md",
         "docs/plans.md",
         "docs/arrays.md",

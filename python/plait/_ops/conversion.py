@@ -44,7 +44,10 @@ def copy_of_array(op: str, array: NDArray[Any], dtype: _C.dtype | None) -> Tenso
         dtype = _TENSOR_TYPES[array.dtype.newbyteorder("=")]
     with _tracing.paused(), np.errstate(over="ignore", invalid="ignore"):
         result = _C.empty(array.shape, dtype if dtype in NUMPY_TYPES else _C.dtype.float32)
-        np.copyto(_C.to_array(result), array, casting="unsafe")
+        if not _C.is_blank(result):
+            np.copyto(_C.to_array(result), array, casting="unsafe")
+        elif _tracing.state.tracer is not None:  # Even a dry run's plan needs its constants.
+            result = _C.from_array(array.astype(NUMPY_TYPES[result.dtype], order="C"))
     # A graph keeps the constant, and starts each call from a copy, which it may change.
     return _C.cast(result if _tracing.state.tracer is None else prim.clone(result), dtype)
 

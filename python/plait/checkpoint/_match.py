@@ -66,6 +66,8 @@ def _is_usable(node: Node) -> bool:
 
 def fill(reader: Reader, target: Tensor, name: str) -> Tensor:
     """Reads this rank's region of a saved tensor into `target`. Nothing is sent."""
+    if _C.is_blank(target):
+        return target
     if is_held_here(target):
         block = reader.read(name, Block(*_C.region_of(target)))
     else:

@@ -97,6 +97,8 @@ class Reader:
     def read(self, name: str, block: Block) -> Tensor:
         """A local copy of a block, which `verify` has passed."""
         result = _C.empty(block.size, self.dtype_of(name))
+        if _C.is_blank(result):
+            return result
         is_bfloat16 = result.dtype is _C.dtype.bfloat16
         values = _C.to_array(_C.reinterpret(result, _C.dtype.int16) if is_bfloat16 else result)
         for piece, stored, common in self._sources(name, block):

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from plait import _C, _durable, _together
+from plait import _C, _dry_run, _durable, _together
 from plait._tensor import Tensor
 from plait.checkpoint import _contents, _folder
 from plait.checkpoint._index import format_index
@@ -129,6 +129,10 @@ def save(
     Whatever happens, the folder holds its old checkpoint or the new one, whole; and if the save
     fails, every rank raises the same error. With `background` it returns after a copy in memory.
     """
+    if _dry_run.skips_saving(path):
+        skipped = PendingSave(_folder.Attempt(Path(path), "", []))
+        skipped._is_agreed = True
+        return skipped if background else None
     wait_for_earlier_save()
     # The process may change its working folder while a thread is writing.
     folder, (structure, given) = _together.on_all(

@@ -57,7 +57,7 @@ class StoredTensor:
         """Fills a tensor of any dtype and layout. Each rank reads its region; nothing is sent."""
         if tuple(target.shape) != self.shape:
             raise self._misfit(target.shape)
-        if self.dtype is _C.dtype.bfloat16:
+        if self.dtype is _C.dtype.bfloat16 and not _C.is_blank(target):
             offsets, sizes = _C.region_of(target)
             spans = (slice(first, first + n) for first, n in zip(offsets, sizes, strict=True))
             region: Any = (*spans, ...)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C
+from plait import _C, _dry_run
 from plait._durable import write_atomically
 from plait._ops.layouts import BROADCAST
 from plait._tensor import Tensor
@@ -66,6 +66,8 @@ def save_file(
     """
     if metadata is not None and not is_text_table(metadata):
         raise TypeError("save_file: metadata must map strings to strings")
+    if _dry_run.skips_saving(path):
+        return
     entries = arrange(tensors, shapes or {})
     header = format_header(entries, metadata)
     is_collective = any(tensor.is_global for tensor in tensors.values())

@@ -47,6 +47,8 @@ def _shared_structure(
     input: Any, placement: _C.placement, sbp_of: Callable[[Tensor], _casts.Sbps | None]
 ) -> Any:
     """Gives the first rank's structure to the ranks outside the placement that passed None."""
+    if _C.is_dry_run() and input is not None:
+        return input
     ranks = placement.ranks.reshape(-1).tolist()
     if _C.rank() not in ranks:
         send_bytes("to_global", bytes([input is None]), ranks[0])

@@ -9,12 +9,21 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
 
-from plait import _C, _tracing
+from plait import _C, _dry_run, _tracing
 from plait._device import DeviceLike
 from plait._device import device as Device
 from plait._tensor import Tensor
 from plait.amp import GradScaler, StaticGradScaler
-from plait.nn.graph import _arguments, _loader, _saving, _state, _turns
+from plait.nn.graph import (
+    _arguments,
+    _explain,
+    _job_plan,
+    _loader,
+    _outline,
+    _saving,
+    _state,
+    _turns,
+)
 from plait.nn.graph._compiler import Compiler
 from plait.nn.graph._config import GraphConfig, GraphModule
 from plait.nn.graph._family import Family
@@ -202,6 +211,8 @@ class Graph:
             )
         arguments = args, dict(sorted(kwargs.items()))
         signature, inputs = _arguments.signature_of(arguments), _arguments.tensors_in(arguments)
+        if _dry_run.script is not None:
+            return _dry_run.script.plan(self, *arguments)
         with self._turn(arguments, inputs):
             plan = self._latest = self._plan_for(signature, arguments, inputs)
             result = plan.run(inputs)
@@ -213,6 +224,8 @@ class Graph:
     def _compile_ahead(self, *args: Any) -> None:
         """All of a call but the run."""
         arguments: Any = args, {}
+        if _dry_run.script is not None:
+            return _dry_run.script.plan(self, *arguments)
         signature, inputs = _arguments.signature_of(arguments), _arguments.tensors_in(arguments)
         with self._turn(arguments, inputs):
             self._latest = self._plan_for(signature, arguments, inputs)
@@ -374,6 +387,9 @@ class Graph:
         `warmup_with_run`, a plan that changes nothing and sends nothing runs once on zeros.
         """
         self.config._check_open("load_runtime_state_dict")
+        if _dry_run.skips_loading(type(self).build is not Graph.build):
+            return
+        state_dict = _job_plan.own_part(state_dict)
         with _turns.lock:
             for plan in _loader.load(self._parts, self._family, state_dict, self._shares_chunk):
                 name = plan.executor.plan.name
@@ -399,6 +415,12 @@ class Graph:
         if self._latest is None:
             raise AssertionError("memory_report: the graph has no plan yet; call it first")
         return MemoryReport(self.name, self._latest.executor)
+
+    def explain(self) -> str:
+        """The plan of the latest call as text: memory by rank, traffic by line, and each step."""
+        if self._latest is None:
+            raise AssertionError("explain: the graph has no plan yet; call it first")
+        return _explain.explain(_outline.of_rank(self._latest.executor.plan.to_bytes()))
 
     def state_dict(self, destination: dict[str, Any] | None = None) -> dict[str, Any]:
         """Each module's state dict by its name; once it trains, the optimizers' state too."""

@@ -1,0 +1,177 @@
+// Reports on a stored plan, and the dry run.
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <set>
+
+#include "core/error.h"
+#include "graph/explain.h"
+#include "graph/report.h"
+#include "graph/tape.h"
+#include "plan/file.h"
+#include "python/binding/binding.h"
+#include "worker/dry_run.h"
+
+namespace plait::python {
+namespace {
+
+struct PlanView {
+  plan::Plan plan;
+};
+using Self = const PlanView&;
+using Memory = std::tuple<int64_t, int64_t, int64_t, int64_t>;
+
+/// A name in a file need not be UTF-8.
+nb::object to_str(std::string_view name) {
+  return nb::steal(PyUnicode_DecodeUTF8(name.data(), std::ssize(name), "backslashreplace"));
+}
+
+nb::list traffic_of(Self self, const std::vector<int>& ranks) {
+  nb::list by_rank;
+  for (const std::vector<graph::Traffic>& rows : graph::traffic_of(self.plan, ranks)) {
+    nb::list own;
+    for (const auto& [line, kind, calls, nbytes, received, far] : rows) {
+      own.append(nb::make_tuple(to_str(line), kind, calls, nbytes, received, far));
+    }
+    by_rank.append(own);
+  }
+  return by_rank;
+}
+
+const char* made_in(const plan::Fragment& fragment, const plan::Buffer& buffer) {
+  const plan::Phase phase = fragment.steps[buffer.first].phase;
+  if (phase == plan::Phase::kForward) return "forward";
+  if (phase != plan::Phase::kBackward) return "other";
+  return buffer.name.ends_with("-again") ? "recomputed" : "backward";
+}
+
+nb::list chunk_tensors(Self self) {
+  const plan::Fragment& fragment = self.plan.fragment;
+  nb::list tensors;
+  for (int index = 0; index < std::ssize(fragment.buffers); ++index) {
+    const plan::Buffer& one = fragment.buffers[index];
+    const plan::Buffer& block = fragment.buffers[fragment.block_of(index)];
+    if (one.nbytes == 0 || !one.is_used() || block.role != plan::Role::kChunk) continue;
+    const std::string layout =
+        one.meta.is_global() ? text("of {}, {}", one.meta.shape(), one.meta.layout().sbp_str())
+                             : "local";
+    tensors.append(nb::make_tuple(
+        to_str(one.name), nb::make_tuple(one.nbytes, block.offset, one.first, one.end),
+        nb::make_tuple(made_in(fragment, one), text("{} {}", one.meta.dtype(), one.shape), layout,
+                       to_str(name_of(one.site)))));
+  }
+  return tensors;
+}
+
+std::vector<std::string> devices_of(Self self) {
+  std::set<std::string_view> devices;
+  for (const plan::Buffer& buffer : self.plan.fragment.buffers) {
+    devices.insert(name_of(buffer.meta.device()));
+  }
+  return {devices.begin(), devices.end()};
+}
+
+/// Makes it the plan of a rank that is alike; see AlikeRanks.
+nb::bytes for_rank(Self self, int rank, uint64_t id, const std::vector<int64_t>& operands,
+                   const std::vector<int64_t>& offsets, const std::map<int, Memory>& memory) {
+  plan::Plan plan = self.plan;
+  plan.id = id;
+  plan.fragment.rank = rank;
+  for (size_t i = 0; i < offsets.size(); ++i) {
+    plan::Step& step = plan.fragment.steps.at(operands.at(2 * i));
+    graph::operand_at(step, operands.at(2 * i + 1)).offset = offsets[i];
+  }
+  for (plan::Footprint& each : plan.fragment.footprints) {
+    std::tie(each.chunk, each.unreused, each.variables, each.lower_bound) = memory.at(each.rank);
+  }
+  const std::string bytes = plan::to_bytes(plan);
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+void bind_view(nb::module_& module) {
+  nb::class_<PlanView>(module, "PlanView")
+      .def("__init__",
+           [](PlanView* self, const nb::bytes& data) {
+             new (self) PlanView{plan::from_bytes({data.c_str(), data.size()})};
+           })
+      .def_prop_ro("name", [](Self self) { return to_str(self.plan.name); })
+      .def_prop_ro("rank", [](Self self) { return self.plan.fragment.rank; })
+      .def_prop_ro("world_size", [](Self self) { return self.plan.world_size; })
+      .def_prop_ro("machines", [](Self self) { return self.plan.machines; })
+      .def_prop_ro("digest", [](Self self) { return self.plan.fragment.digest; })
+      .def_prop_ro("step_count", [](Self self) { return self.plan.fragment.steps.size(); })
+      .def("devices", devices_of)
+      .def("memory",
+           [](Self self) {
+             const plan::Footprint own = graph::footprint_of(self.plan.fragment);
+             return Memory(own.chunk, own.unreused, own.variables, own.lower_bound);
+           })
+      .def("footprints",
+           [](Self self) {
+             nb::list all;
+             for (const auto& [rank, chunk, unreused, variables, bound] :
+                  self.plan.fragment.footprints) {
+               all.append(nb::make_tuple(rank, chunk, unreused, variables, bound));
+             }
+             return all;
+           })
+      .def("schedule",
+           [](Self self) {
+             nb::list turns;
+             for (const auto& [stage, batch, is_backward, slot] : self.plan.fragment.schedule) {
+               turns.append(nb::make_tuple(stage.ranks(), batch, is_backward, slot));
+             }
+             return turns;
+           })
+      .def("peak",
+           [](Self self) {
+             const graph::Peak peak = graph::find_peak(self.plan.fragment);
+             nb::list shares;
+             for (const auto& [path, nbytes, buffers] : peak.shares) {
+               shares.append(nb::make_tuple(to_str(path), nbytes, buffers.size()));
+             }
+             return nb::make_tuple(peak.step, shares);
+           })
+      .def("steps",
+           [](Self self) {
+             nb::list lines;
+             for (const std::string& line : graph::list_steps(self.plan))
+               lines.append(to_str(line));
+             return lines;
+           })
+      .def("traffic", traffic_of)
+      .def("chunk_tensors", chunk_tensors)
+      .def("for_rank", for_rank);
+}
+
+void bind_dry_run(nb::module_& module) {
+  module.def("impersonate", [](int rank, int world_size, int machines) {
+    const int each = world_size / machines;
+    default_worker().impersonate({.rank = rank,
+                                  .world_size = world_size,
+                                  .local_rank = rank % each,
+                                  .node_count = machines,
+                                  .node_sizes = std::vector<int>(machines, each)});
+  });
+  module.def("is_dry_run", [] { return default_worker().dry_run() != nullptr; });
+  module.def("is_blank", [](const Tensor& x) { return x->storage->is_blank; });
+  module.def("make_blank", [](const Tensor& x) { x->storage->is_blank = true; });
+  module.def("find_alike_ranks", [](const std::vector<int>& candidates) {
+    PLAIT_ASSERT(default_worker().dry_run() != nullptr);
+    const AlikeRanks alike = default_worker().dry_run()->find_alike(candidates);
+    return std::tuple(alike.ranks, alike.operands, alike.offsets);
+  });
+}
+
+}  // namespace
+
+void bind_planning(nb::module_& module) {
+  bind_view(module);
+  bind_dry_run(module);
+  module.def("spell_bytes", graph::spell_bytes);
+}
+
+}  // namespace plait::python

@@ -1,0 +1,1 @@
+"""The subcommands that the `plait` command hands over to Python."""

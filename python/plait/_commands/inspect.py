@@ -1,0 +1,55 @@
+"""`plait inspect`: a saved plan as text, or as a page."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from plait._commands import _output
+from plait._serialization import load
+from plait.nn.graph import _job_plan, _outline, _saving
+from plait.nn.graph._explain import explain
+from plait.nn.graph._outline import Outline
+
+
+def _outlines(saved: Any, rank: int | None) -> list[Outline]:
+    if _job_plan.is_job_plan(saved):
+        job = _job_plan.JobPlan.from_dict(saved)
+        return [job.outline() if rank is None else _outline.of_rank(job.plan_of(rank))]
+    plans = _saving.plans_in(saved)
+    if rank is not None and plans[0].rank != rank:
+        raise ValueError(f"it has the plan of rank {plans[0].rank} alone, not that of rank {rank}")
+    return [_outline.of_rank(plan.to_bytes()) for plan in plans]
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "plait inspect", description="Shows a plan: its memory, traffic, schedule and steps."
+    )
+    parser.add_argument(
+        "file", metavar="FILE", help="from `plait plan -o`, or a saved runtime state dict"
+    )
+    parser.add_argument("--rank", type=int, help="show this rank's plan (the whole job's)")
+    parser.add_argument("--graph", metavar="NAME", help="which, of a file with several plans (all)")
+    parser.add_argument(
+        "--html", metavar="PAGE", nargs="?", const="", help="write a page instead (FILE.html)"
+    )
+    args = parser.parse_args(arguments)
+    with _output.errors_in_one_line("inspect"):
+        saved = load(args.file)
+        try:
+            outlines = _outlines(saved, args.rank)
+        except ValueError as error:
+            raise ValueError(f"{args.file}: {error}") from None
+        chosen = [each for each in outlines if args.graph in (None, each.name)]
+        if not chosen:
+            names = ", ".join(each.name for each in outlines)
+            raise ValueError(f"{args.file} has no graph {args.graph}; it holds {names}")
+        if args.html is None:
+            return _output.show("\n\n".join(map(explain, chosen)))
+        if len(chosen) > 1:
+            _output.show(f"of {len(chosen)} plans, the page has the largest; --graph picks another")
+        largest = max(chosen, key=lambda each: each.fullest.memory.total)
+        _output.write_page(
+            largest, _output.destination(args.html or f"{args.file}.html", args.file)
+        )

@@ -1,0 +1,179 @@
+"""`plait plan`: runs a script as far as its first graph call, for a job that does not exist."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import runpy
+import sys
+import traceback
+from types import TracebackType
+from typing import Any, NoReturn
+
+from plait import _C, _dry_run
+from plait._commands import _output
+from plait._serialization import save
+from plait.nn.graph import Graph
+from plait.nn.graph._all_ranks import compile_for_all_ranks
+from plait.nn.graph._explain import summary
+from plait.nn.graph._job_plan import JobPlan
+from plait.nn.graph._outline import Outline, named_ranks
+
+MOST_RANKS = 16384
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?)B|B)?")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= MOST_RANKS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {MOST_RANKS}")
+    return int(text)
+
+
+def _size(text: str) -> int:
+    if (match := _SIZE.fullmatch(text)) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GiB or 512MB")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " KMGT".index(prefix or " "))
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "plait plan",
+        usage="%(prog)s [OPTIONS] SCRIPT [ARGS]",
+        description="Runs SCRIPT in this process as far as its first graph call, with no tensor "
+        "data, and shows the memory and the traffic that the graph would have in a job.",
+        allow_abbrev=False,
+    )
+    add, add_size = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add_size("-n", dest="ranks", type=_count, default=1, help="ranks in the whole job (1)")
+    add_size(
+        "--nproc_per_node", "--nproc-per-node", metavar="N", type=_count, help="or on each machine"
+    )
+    add("--nnodes", metavar="N", type=_count, default=1, help="machines, with equal shares (1)")
+    add("-o", "--output", metavar="FILE", help="save the plans of all ranks, with no weights")
+    add("--html", metavar="PAGE", help="write the page of `plait inspect --html` too")
+    add("--memory", metavar="SIZE", type=_size, help="fail if a rank needs more, such as 80GiB")
+    add("--cuda", action="store_true", help="make plait.cuda.is_available() true")
+    add("-m", "--module", action="store_true", help="run SCRIPT as `python -m` does")
+    add("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    args = parser.parse_args(arguments)
+    if args.script[:1] == ["--"]:
+        del args.script[0]
+    if not args.script:
+        parser.error("there is no script to run")
+    if args.nproc_per_node:
+        args.ranks = args.nproc_per_node * args.nnodes
+    if args.ranks > MOST_RANKS:
+        parser.error(f"a dry run is of at most {MOST_RANKS} ranks, not {args.ranks}")
+    if args.ranks % args.nnodes:
+        parser.error(f"-n is the whole job's ranks, and {args.nnodes} machines cannot share them")
+    return args
+
+
+class _Planned(SystemExit):
+    """Ends the script, past its `except Exception` and through its `finally`."""
+
+
+def _without_own_frames(frames: TracebackType | None) -> TracebackType | None:
+    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        frames = frames.tb_next
+    return frames
+
+
+class _Command:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args, self._script = args, args.script[0]
+        self._job: JobPlan | None = None
+        self._was_called = False
+        self._stdout = sys.stdout
+        if not args.module:
+            with open(self._script, "rb"):
+                pass
+        self._file = args.output and _output.destination(args.output, self._script)
+        self._page = args.html and _output.destination(args.html, self._script)
+        if self._file and self._file == self._page:
+            raise ValueError("-o and --html name the same file")
+
+    def _plan(self, graph: Graph, args: Any, kwargs: Any) -> NoReturn:
+        if self._job is not None:
+            # The script has caught the end that it was given, and might go on for ever.
+            try:
+                self.report()
+            except SystemExit as failure:
+                print(failure.code, file=sys.stderr, flush=True)
+                os._exit(1)
+            os._exit(0)
+        self._was_called = True
+        self._job = compile_for_all_ranks(graph, args, kwargs, keeps_states=bool(self._file))
+        raise _Planned(0)
+
+    def run_script(self) -> None:
+        args = self._args
+        _C.impersonate(0, args.ranks, args.nnodes)
+        sizes = {"WORLD_SIZE": args.ranks, "LOCAL_WORLD_SIZE": args.ranks // args.nnodes}
+        os.environ.update(
+            {name: str(size) for name, size in sizes.items()}, RANK="0", LOCAL_RANK="0"
+        )
+        sys.argv = args.script
+        sys.path.insert(0, os.path.dirname(os.path.realpath(self._script)))
+        _dry_run.script = _dry_run.Script(self._plan, args.cuda)
+        try:
+            if args.module:
+                sys.path[0] = os.getcwd()
+                runpy.run_module(self._script, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(os.path.abspath(self._script), run_name="__main__")
+        except SystemExit as end:
+            if self._job is None and end.code:
+                if not isinstance(end.code, int):
+                    print(end.code, file=sys.stderr)
+                self._fail("exited with an error")
+        except Exception as error:
+            if self._job is None:
+                traceback.print_exception(error, error, _without_own_frames(error.__traceback__))
+                self._fail("failed")
+        if self._job is None and self._was_called:
+            self._fail("caught an error")
+        if self._job is None:
+            sys.exit(
+                f"plait plan: {self._script} ended without calling a graph, so there is nothing to "
+                "plan; only an nn.Graph has a plan"
+            )
+
+    def _fail(self, how: str) -> NoReturn:
+        when = "in" if self._was_called else "before"
+        sys.exit(f"plait plan: {self._script} {how} {when} its first graph call")
+
+    def report(self) -> None:
+        assert self._job is not None
+        sys.stdout = self._stdout
+        with _output.errors_in_one_line("plan"):
+            outline = self._job.outline()
+            _output.show(summary(outline))
+            if self._page:
+                _output.write_page(outline, self._page)
+            if self._file:
+                # The script's exit handlers may yet try to save.
+                script, _dry_run.script = _dry_run.script, None
+                try:
+                    save(self._job.to_dict(), self._file)
+                finally:
+                    _dry_run.script = script
+                _output.show(f"wrote {self._file}")
+        if self._args.memory is not None:
+            _check_that_it_fits(outline, self._args.memory)
+
+
+def _check_that_it_fits(outline: Outline, limit: int) -> None:
+    needs = f"{_C.spell_bytes(outline.fullest.memory.total)} of {_C.spell_bytes(limit)}"
+    if over := [rank for rank, memory in outline.memory.items() if memory.total > limit]:
+        sys.exit(f"plait plan: it does not fit on {named_ranks(over)}; the fullest needs {needs}")
+    _output.show(f"it fits: the fullest rank needs {needs}")
+
+
+def main(arguments: list[str]) -> None:
+    with _output.errors_in_one_line("plan"):
+        command = _Command(_parse(arguments))
+    command.run_script()
+    command.report()

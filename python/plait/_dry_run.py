@@ -1,0 +1,35 @@
+"""What the library needs to know of a script that `plait plan` is running."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+
+@dataclasses.dataclass(frozen=True)
+class Script:
+    plan: Callable[[Any, Any, Any], NoReturn]
+    """Takes the place of a graph's call, and is given the graph, the args and the kwargs."""
+    has_gpus: bool
+
+
+script: Script | None = None
+
+
+def skips_saving(path: object) -> bool:
+    """A dry run has no values, and must not write over the files of a real one."""
+    if script is not None:
+        print(f"plait plan: a dry run does not save {path}", file=sys.stderr)
+    return script is not None
+
+
+def skips_loading(has_build: bool) -> bool:
+    """A dry run compiles a graph afresh, even if the script gives it a saved plan."""
+    if script is not None and not has_build:
+        raise RuntimeError(
+            "load_runtime_state_dict: a dry run compiles a graph's build, and this one has none; "
+            "`plait inspect FILE` shows a saved plan"
+        )
+    return script is not None

@@ -1,0 +1,84 @@
+"""Compiles a graph for every rank of a dry run, with one trace for each group of alike ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from plait import _C
+from plait.nn.graph import _saving
+from plait.nn.graph._graph import Graph
+from plait.nn.graph._job_plan import JobPlan, Part
+from plait.nn.graph._outline import Memory
+from plait.nn.graph._plan import Plan
+from plait.nn.graph._report import MemoryReport
+
+
+@contextlib.contextmanager
+def _first_call_on(rank: int, graph: Graph) -> Iterator[None]:
+    """Afterwards the graph has not been compiled, and the script is rank 0 again."""
+    job = _C.world_size(), _C.node_count()
+    optimizers = graph._parts.optimizers
+    states = [{p: dict(state) for p, state in each.state.items()} for each in optimizers]
+    # What `build` prints is shown once.
+    muted = contextlib.redirect_stdout(io.StringIO()) if rank else contextlib.nullcontext()
+    try:
+        _C.impersonate(rank, *job)
+        with muted:
+            yield
+    except Exception as error:
+        error.add_note(f"This came from the trace for rank {rank}.")
+        raise
+    finally:
+        for optimizer, state in zip(optimizers, states, strict=True):
+            optimizer.state.clear()
+            optimizer.state.update(state)
+        graph._family.update, graph._plan_count = None, 0
+        _C.impersonate(0, *job)
+
+
+def _state_of(graph: Graph, plan: Plan) -> dict[str, Any]:
+    state = _saving.without_values(graph, plan)
+    for name in graph._parts.members().attributes():
+        state[_saving.STATES].pop(name, None)  # The real job's modules have their own.
+    for name, tensor in state[_saving.STATES].items():
+        if _C.is_blank(tensor) and tensor.numel():
+            lines = (
+                each.line for each in MemoryReport("", plan.executor).tensors if each.name == name
+            )
+            raise RuntimeError(
+                f"the plan cannot be saved: build reads {name}, at {next(lines, '?')}, which has "
+                "no values in a dry run; put it in one of the graph's modules, where the real job "
+                "will find it, or make it in build"
+            )
+    return state
+
+
+def _compile(graph: Graph, args: Any, kwargs: Any, others: list[int], keeps_state: bool) -> Part:
+    plan = graph._compile(args, kwargs)
+    ranks, operands, offsets = _C.find_alike_ranks(others)
+    state = _state_of(graph, plan) if keeps_state else {}  # This completes the plan's bytes.
+    return Part(
+        ranks,
+        Memory(*plan.executor.memory()),
+        np.array(operands, np.int64),
+        np.array(offsets, np.int64).reshape(len(ranks), len(operands) // 2),
+        plan.executor.plan.to_bytes(),
+        state,
+    )
+
+
+def compile_for_all_ranks(graph: Graph, args: Any, kwargs: Any, keeps_states: bool) -> JobPlan:
+    """Without `keeps_states` the result is only good for a report."""
+    parts: list[Part] = []
+    left = list(range(_C.world_size()))
+    while left:
+        with _first_call_on(left[0], graph):
+            parts.append(_compile(graph, args, kwargs, left, keeps_states))
+        left = sorted(set(left) - set(parts[-1].ranks))
+    return JobPlan(parts, secrets.randbits(62))

@@ -1,0 +1,70 @@
+#include "worker/geometry.h"
+
+#include <bit>
+
+#include "core/error.h"
+#include "core/region.h"
+
+namespace plait {
+namespace {
+
+/// Views keep track of offsets only if they have an address.
+constexpr uintptr_t kOrigin = uintptr_t{1} << 60;
+
+bool is_held(const Meta& meta, int rank) {
+  return !meta.is_global() || meta.placement().contains(rank);
+}
+
+View view_on(const Geometry* geometry, const Meta& meta, int rank) {
+  const Region held = region(geometry != nullptr ? geometry->to : meta, rank);
+  if (geometry == nullptr || !is_held(geometry->to, rank)) {
+    return View::dense(std::bit_cast<void*>(kOrigin), meta.dtype(), held.size);
+  }
+  const View source = view_on(geometry->earlier.get(), geometry->from, rank);
+  if (geometry->op == nullptr) {
+    Dims start = region(geometry->from, rank).offset;
+    for (int axis = 0; axis < start.size(); ++axis) start[axis] = held.offset[axis] - start[axis];
+    return source.block(start, held.size);
+  }
+  const std::optional<View> view = geometry->op->view(source, geometry->attrs, held.size);
+  if (!view) {
+    fail(
+        "a dry run cannot follow the {} that gives a {}: rank {} would have to copy where rank 0 "
+        "does not. Call contiguous() before it",
+        geometry->op->name, geometry->to, rank);
+  }
+  return *view;
+}
+
+}  // namespace
+
+GeometryPtr viewed(const Tensor& base, const Op& op, const Attrs& attrs, const Meta& result) {
+  const GeometryPtr& earlier = base->geometry;
+  if (!result.is_global() && !earlier) return nullptr;
+  return std::make_shared<const Geometry>(
+      Geometry{earlier, base.meta(), result, &op, attrs, earlier && earlier->takes_block});
+}
+
+GeometryPtr block_of(const Tensor& source, const Meta& result) {
+  const GeometryPtr& earlier = source->geometry;
+  const bool takes_block = result != source.meta() || (earlier && earlier->takes_block);
+  return std::make_shared<const Geometry>(
+      Geometry{earlier, source.meta(), result, nullptr, {}, takes_block});
+}
+
+Location locate(const GeometryPtr& geometry, const Meta& meta, int rank) {
+  Location location{view_on(geometry.get(), meta, rank)};
+  const auto address = std::bit_cast<uintptr_t>(std::exchange(location.view.data, nullptr));
+  if (location.view.numel() > 0) location.offset = static_cast<int64_t>(address - kOrigin);
+  return location;
+}
+
+int64_t storage_bytes(const Tensor& tensor, int rank) {
+  const Meta* dense = &tensor.meta();
+  for (const Geometry* step = tensor->geometry.get(); step != nullptr; step = step->earlier.get()) {
+    dense = &step->from;
+  }
+  return region(*dense, rank).numel() * size_of(dense->dtype());
+}
+
+}  // namespace plait
