@@ -34,7 +34,8 @@ def local_to_global(
     """Joins the ranks' local tensors into one global tensor. All ranks call it.
 
     Split pieces are joined in rank order and partial ones are summed. Along a broadcast axis the
-    first rank's data overwrites the others' input, unless `copy` is set.
+    first rank's data overwrites the others' input, unless `copy` is set or the input is an
+    intermediate result of autograd, which is copied.
     """
     if placement is None or sbp is None:
         raise ValueError("local_to_global: a local tensor needs both a placement and an sbp")

@@ -30,7 +30,7 @@ def empty_alike(like: Tensor, dtype: _C.dtype) -> Tensor:
     """An uninitialised tensor with the shape and the splits of `like`, and no partial sums."""
     if like.is_local:
         return _C.empty(like.shape, dtype, None, None, like.is_cuda)
-    return _C.empty(like.shape, dtype, like.placement, _whole_sbps(like))
+    return _C.empty(like.shape, dtype, like.placement, summed_sbps(like))
 
 
 def constant(
@@ -61,7 +61,8 @@ def is_split_along(x: Tensor, axes: Collection[int]) -> bool:
     return x.is_global and any(sbp.split_axis in axes for sbp in x.sbp)
 
 
-def _whole_sbps(x: Tensor) -> list[_C.sbp]:
+def summed_sbps(x: Tensor) -> list[_C.sbp]:
+    """The SBPs of a global tensor once its partial sums are added up."""
     return [BROADCAST if sbp == PARTIAL_SUM else sbp for sbp in x.sbp]
 
 
@@ -92,7 +93,7 @@ def without_partial(x: Tensor) -> Tensor:
     # The user did not ask for this transfer. Where that is forbidden, the next op says so.
     if _is_implicit_forbidden():
         return x
-    return _C.global_to_global(x, None, _whole_sbps(x), None, False)
+    return _C.global_to_global(x, None, summed_sbps(x), None, False)
 
 
 def refuse_if_any(bad: Tensor, message: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _C, _nests
-from plait._ops.layouts import BROADCAST, PARTIAL_SUM
+from plait._ops.layouts import PARTIAL_SUM, summed_sbps
 from plait._tensor import Tensor
 from plait.checkpoint._index import Counts, checksums_of
 from plait.nn import Module
@@ -83,8 +83,7 @@ def summed(tensor: Tensor) -> Tensor:
     """The tensor without partial sums. Every rank must call it."""
     if tensor.is_local or PARTIAL_SUM not in tensor.sbp:
         return tensor
-    sbps = [BROADCAST if sbp == PARTIAL_SUM else sbp for sbp in tensor.sbp]
-    return _C.global_to_global(tensor.detach(), None, sbps, None, False)
+    return _C.global_to_global(tensor.detach(), None, summed_sbps(tensor), None, False)
 
 
 def is_held_here(tensor: Tensor) -> bool:
