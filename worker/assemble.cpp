@@ -144,11 +144,16 @@ void spread_first_replica(const Tensor& global) {
   worker.exchange(std::move(exchange), global.device());
 }
 
+void check_is_global(const char* op, const Layout& layout) {
+  if (!layout.is_global()) fail<ValueError>("{}: the layout must have a placement", op);
+}
+
 }  // namespace
 
 Tensor local_to_global(Worker& worker, const Tensor& piece, const Layout& layout,
                        const AssembleOptions& options) {
   check_not_tracing(kName);
+  check_is_global(kName, layout);
   if (piece && !piece.is_global()) refresh(piece);
   const Piece mine = describe(piece, layout);
   if (!mine.is_given) check_not_dry(worker, kName, "the shape of its piece");
@@ -178,6 +183,7 @@ Tensor from_whole(const Tensor& whole, const Layout& layout) {
   constexpr const char* kOp = "tensor";
   Worker& worker = whole.worker();
   const Placement& placement = layout.placement();
+  check_is_global(kOp, layout);
   worker.check_usable(kOp, placement);
   if (whole.is_global()) fail("{}: the data must be local, but it is {}", kOp, whole.meta());
   refresh(whole);
@@ -224,6 +230,7 @@ Tensor from_whole(const Tensor& whole, const Layout& layout) {
 Tensor distribute(const Tensor& whole, const Layout& layout) {
   const Scoped no_grad(this_thread.grad_enabled, false);
   const Placement& placement = layout.placement();
+  check_is_global("shard", layout);
   whole.worker().check_usable("shard", placement);
   const Placement first(placement.device(), {placement.ranks()[0]}, {1});
   const Tensor on_first = local_to_global(whole.worker(), whole, Layout::broadcast(first));

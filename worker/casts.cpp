@@ -94,6 +94,10 @@ bool tracks_gradient(const Tensor& tensor) {
 Tensor to_global(const Tensor& tensor, const Layout& layout, const ToGlobalOptions& options) {
   constexpr const char* kName = "to_global";
   Worker& worker = tensor.worker();
+  if (tensor.is_global() != layout.is_global()) {
+    fail<ValueError>("to_global: it cannot move {} to {}; use local_to_global() or to_local()",
+                     tensor.meta(), layout);
+  }
   worker.check_usable(kName, layout.placement());
   // This refuses SBPs that do not fit the shape now, not in the backward pass.
   if (options.grad_layout) tensor.meta().with(*options.grad_layout);
