@@ -5,9 +5,12 @@ JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 600
 BIN := .venv/bin
 CXX_FILES = $(shell find core kernels control transport boxing plan worker ops graph checkpoint \
-                      cuda launcher python tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+                      api cuda launcher python tests bench -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+# These are built against an install, so the build cannot tell clang-tidy how they compile.
+CXX_EXAMPLES = $(wildcard examples/cpp/*.cpp)
 
-.PHONY: setup build gpu-bundle demo test test-clusters test-peers peers lint format bench sanitize fuzz clean
+.PHONY: setup build wheel gpu-bundle demo test test-clusters test-install test-clone test-peers \
+        peers lint format bench sanitize fuzz clean
 
 setup: build
 
@@ -20,6 +23,9 @@ setup: build
 
 build: .venv/ready
 	flock .venv/lock scripts/build.sh
+
+wheel: .venv/ready
+	flock .venv/lock scripts/wheel.sh
 
 demo: build
 	$(BIN)/plait launch -n 2 examples/gpt2/demo.py
@@ -36,6 +42,13 @@ test-clusters: build
 	scripts/system-packages.sh clusters
 	$(BIN)/pytest --quiet tests/cluster/real
 
+# As a new user would, outside the checkout. Both make a minimal Debian, which needs root.
+test-install: wheel
+	scripts/try-install.sh wheel torch git debian
+
+test-clone:
+	scripts/try-install.sh clone
+
 # PyTorch and transformers get an environment of their own, so that .venv never depends on them.
 peers: build
 	flock .venv/lock scripts/peers.sh
@@ -46,6 +59,7 @@ test-peers: peers
 bench: peers
 	cmake --build build --parallel $(JOBS) --target bench_programs
 	$(BIN)/python bench/run.py
+	$(BIN)/python bench/import_time.py
 	$(BIN)/python bench/all_reduce.py
 	build/bench/planner
 	build/bench/rendezvous
@@ -60,7 +74,7 @@ gpu-bundle: build
 
 lint: build
 	scripts/system-packages.sh lint
-	clang-format --dry-run --Werror $(CXX_FILES)
+	clang-format --dry-run --Werror $(CXX_FILES) $(CXX_EXAMPLES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -68,7 +82,7 @@ lint: build
 
 format: build
 	$(BIN)/python scripts/op_table.py
-	clang-format -i $(CXX_FILES)
+	clang-format -i $(CXX_FILES) $(CXX_EXAMPLES)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix --quiet
 
@@ -80,4 +94,4 @@ fuzz:
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
 clean:
-	rm -rf build build-* .venv .peers
+	rm -rf build build-* dist .venv .peers

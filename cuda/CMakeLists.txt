@@ -41,6 +41,3 @@ target_link_libraries(plait_cuda PRIVATE plait CUDA::cudart_static CUDA::cublasL
                                          ${CMAKE_DL_LIBS})
 set_target_properties(plait_cuda PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON
                                             LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-if(SKBUILD)
-  install(TARGETS plait_cuda LIBRARY DESTINATION plait COMPONENT python)
-endif()

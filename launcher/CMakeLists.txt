@@ -13,7 +13,3 @@ set(include_root ${PROJECT_BINARY_DIR}/layers/launcher)
 file(MAKE_DIRECTORY ${include_root})
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${include_root}/launcher SYMBOLIC)
 target_include_directories(plait_command PRIVATE ${include_root})
-
-if(SKBUILD)
-  install(TARGETS plait_command DESTINATION ${SKBUILD_SCRIPTS_DIR})
-endif()

@@ -73,7 +73,9 @@ Arguments take_script(const CLI::App& app, Arguments& arguments) {
 /// The interpreter of the environment that this command was installed in.
 std::string default_python() {
   const fs::path beside = fs::path(own_program()).parent_path() / "python";
-  return access(beside.c_str(), X_OK) == 0 ? beside.string() : "python3";
+  if (access(beside.c_str(), X_OK) == 0) return beside.string();
+  const char* told = std::getenv("PLAIT_PYTHON");  // by the entry point that pip installs
+  return told != nullptr && *told != 0 ? told : "python3";
 }
 
 void add_node_flags(CLI::App& app, NodeFlags& flags, LaunchOptions& options) {

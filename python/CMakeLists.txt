@@ -8,5 +8,3 @@ set_target_properties(_C PROPERTIES INSTALL_RPATH $ORIGIN)
 # A RUNPATH would hide the interpreter's own RPATH. Under conda the system's older libstdc++ would
 # then be loaded, and a PyTorch that is imported afterwards would miss its symbols.
 target_link_options(_C PRIVATE LINKER:--disable-new-dtags)
-
-install(TARGETS _C plait LIBRARY DESTINATION plait COMPONENT python)

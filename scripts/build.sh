@@ -10,15 +10,17 @@ if [[ .venv/installed -nt pyproject.toml && -f build/build.ninja ]]; then
   cmake --build build
   site=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
   cmake --install build --component python --prefix "$site" > /dev/null
-  # A copy and a rename, since a running job may be using the old launcher.
-  cp build/launcher/plait .venv/bin/plait.new
-  mv .venv/bin/plait.new .venv/bin/plait
 else
   echo "Building plait; the first time takes several minutes."
   .venv/bin/pip install --quiet --no-build-isolation --no-deps --editable . \
     --config-settings build-dir=build --config-settings cmake.define.PLAIT_BUILD_TESTS=ON
   touch .venv/installed
 fi
+
+# The program itself takes the place of pip's entry point. A copy and a rename, since a running job
+# may be using the old one.
+cp build/launcher/plait .venv/bin/plait.new
+mv .venv/bin/plait.new .venv/bin/plait
 
 # As pip does for an ordinary install. Where Python may not write bytecode, every rank would otherwise
 # compile the package at every start.

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the Debian packages that a job lacks. Usage: system-packages.sh build|test|lint|fuzz|clusters
+# Installs the Debian packages that a job lacks.
+# Usage: system-packages.sh build|test|lint|fuzz|debian|clusters
 set -euo pipefail
 
 case "${1:-}" in
@@ -11,10 +12,11 @@ case "${1:-}" in
   test) wanted=(chromium-headless-shell fonts-dejavu-core) ;;
   lint) wanted=(clang-format clang-tidy libomp-dev) ;;
   fuzz) wanted=(clang libclang-rt-dev) ;;
+  debian) wanted=(debootstrap git) ;;
   clusters)
     wanted=(mpich munge openmpi-bin openssh-client openssh-server slurm-client slurmctld slurmd)
     has_daemons=1 ;;
-  *) echo "usage: $0 build|test|lint|fuzz|clusters" >&2; exit 2 ;;
+  *) echo "usage: $0 build|test|lint|fuzz|debian|clusters" >&2; exit 2 ;;
 esac
 
 if ! command -v dpkg-query > /dev/null; then

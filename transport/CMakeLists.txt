@@ -14,7 +14,4 @@ if(MPI_CXX_FOUND)
   # Beside libplait.so, and with the way to a site's MPI that lies outside the loader's path.
   set_target_properties(plait_mpi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                                              INSTALL_RPATH_USE_LINK_PATH ON)
-  if(SKBUILD)
-    install(TARGETS plait_mpi LIBRARY DESTINATION plait COMPONENT python)
-  endif()
 endif()

@@ -1,0 +1,19 @@
+#pragma once
+
+// All that a C++ program needs. The headers that this one reaches are those that are installed.
+
+#include "api/rank.h"
+#include "api/saved_graph.h"
+#include "api/values.h"
+#include "core/error.h"
+#include "graph/executor.h"
+#include "graph/load.h"
+#include "ops/functions.h"
+#include "ops/registry.h"
+#include "plan/file.h"
+#include "worker/assemble.h"
+#include "worker/autograd.h"
+#include "worker/backward.h"
+#include "worker/casts.h"
+#include "worker/collectives.h"
+#include "worker/consistency.h"

@@ -1,0 +1,182 @@
+#include "api/saved_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "api/values.h"
+#include "checkpoint/checksum.h"
+#include "checkpoint/safetensors.h"
+#include "control/system.h"
+#include "core/error.h"
+#include "plan/file.h"
+
+namespace plait {
+namespace {
+
+using nlohmann::json;
+using Members = std::map<std::string, const json*>;
+
+constexpr int kDictVersion = 1;
+constexpr const char* kNoPlan =
+    "it holds no plan; write it with flow.save(graph.runtime_state_dict(), file)";
+
+class MappedFile {
+ public:
+  explicit MappedFile(const std::string& path) {
+    const Descriptor file(checked(open(path.c_str(), O_RDONLY | O_CLOEXEC), "open it"));
+    struct stat facts {};
+    checked(fstat(file.get(), &facts), "read it");
+    if (!S_ISREG(facts.st_mode)) fail("it is not a file");
+    if (facts.st_size == 0) return;
+    void* start = mmap(nullptr, facts.st_size, PROT_READ, MAP_PRIVATE, file.get(), 0);
+    checked(start == MAP_FAILED ? -1 : 0, "map it");
+    bytes_ = {static_cast<const char*>(start), static_cast<size_t>(facts.st_size)};
+  }
+  ~MappedFile() { munmap(const_cast<char*>(bytes_.data()), bytes_.size()); }
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+
+  std::string_view bytes() const { return bytes_; }
+
+ private:
+  std::string_view bytes_;
+};
+
+DType dtype_named(const std::string& code) {
+  constexpr std::array<std::string_view, kAllDTypes.size()> kCodes{
+      "BOOL", "U8", "I8", "I16", "I32", "I64", "F16", "BF16", "F32", "F64"};
+  for (size_t i = 0; i < kCodes.size(); ++i) {
+    if (kCodes[i] == code) return kAllDTypes[i];
+  }
+  fail("it has a tensor of dtype {}, which plait lacks", code);
+}
+
+/// Those with a string for a key. Any other value than a dict has none.
+Members members_of(const json& node) {
+  Members members;
+  if (!node.is_object() || node.at("kind") != "dict") return members;
+  const json& keys = node.at("keys");
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (keys.at(i).is_string()) members[keys.at(i)] = &node.at("items").at(i);
+  }
+  return members;
+}
+
+const json& member_or_null(const Members& members, const std::string& key) {
+  static const json null;
+  const auto found = members.find(key);
+  return found == members.end() ? null : *found->second;
+}
+
+const json& items_of(const json& node) { return node.is_null() ? node : node.at("items"); }
+
+/// The dict of each plan, that with the weights first.
+std::vector<Members> dicts_of_plans(const json& root) {
+  const Members top = members_of(root);
+  std::vector<Members> dicts;
+  if (top.contains("exe_plan")) {
+    dicts.push_back(top);
+    for (const json& other : items_of(member_or_null(top, "other_shapes"))) {
+      dicts.push_back(members_of(other));
+    }
+  } else if (!top.empty()) {
+    for (const json& each : root.at("items")) dicts.push_back(members_of(each));
+  }
+  const auto has_plan = [](const Members& dict) { return dict.contains("exe_plan"); };
+  if (dicts.empty() || !std::ranges::all_of(dicts, has_plan)) fail(kNoPlan);
+  return dicts;
+}
+
+class Reader {
+ public:
+  Reader(Worker& worker, std::string_view file)
+      : worker_(worker), file_(file), header_(checkpoint::read_header(file)) {
+    for (const checkpoint::Entry& entry : header_.entries) entries_[entry.name] = &entry;
+  }
+
+  std::vector<SavedPlan> read() const {
+    const std::string structure = metadata("plait.structure"), sum = metadata("plait.checksum");
+    if (structure.empty() || sum.empty()) fail(kNoPlan);
+    if (metadata("plait.version") != "1") fail("it has a newer format; upgrade plait");
+    if (sum != checksum_with(structure)) fail("it is damaged: its checksum does not match");
+    const json root = json::parse(structure);
+    std::vector<SavedPlan> plans;
+    for (const Members& dict : dicts_of_plans(root)) plans.push_back(read_plan(dict));
+    return plans;
+  }
+
+ private:
+  std::string metadata(std::string_view key) const {
+    for (const auto& [name, value] : header_.metadata) {
+      if (name == key) return value;
+    }
+    return "";
+  }
+
+  std::string_view bytes_of(const checkpoint::Entry& entry) const {
+    return file_.substr(header_.data_start + entry.begin, entry.end - entry.begin);
+  }
+
+  /// As plait/_serialization.py computes it.
+  std::string checksum_with(const std::string& structure) const {
+    json sums = json::array();
+    for (const auto& [name, entry] : entries_) {
+      sums.push_back(json::array({name, checkpoint::checksum(bytes_of(*entry))}));
+    }
+    return checkpoint::checksum(json::array({structure, sums}).dump(-1, ' ', true));
+  }
+
+  const checkpoint::Entry& entry_of(const json& node) const {
+    const auto found = entries_.find(node.at("name"));
+    if (found == entries_.end()) fail("it is damaged: it lacks a tensor that it names");
+    return *found->second;
+  }
+
+  Tensor tensor_of(const json& node) const {
+    const checkpoint::Entry& entry = entry_of(node);
+    Dims shape;
+    for (uint64_t size : entry.type.shape) shape.push_back(static_cast<int64_t>(size));
+    return from_bytes(worker_, std::as_bytes(std::span(bytes_of(entry))),
+                      dtype_named(entry.type.code), shape);
+  }
+
+  SavedPlan read_plan(const Members& dict) const {
+    if (member_or_null(dict, "format_version") != kDictVersion) {
+      fail("it has a newer format; upgrade plait");
+    }
+    SavedPlan saved{plan::from_bytes(bytes_of(entry_of(*dict.at("exe_plan"))))};
+    for (const char* key : {"states", "constants"}) {
+      for (const auto& [name, node] : members_of(member_or_null(dict, key))) {
+        saved.sources.values[name] = tensor_of(*node);
+      }
+    }
+    for (const json& state : items_of(member_or_null(dict, "generators"))) {
+      saved.sources.generators.emplace_back().set_state(items_of(state).get<Generator::State>());
+    }
+    return saved;
+  }
+
+  Worker& worker_;
+  std::string_view file_;
+  checkpoint::Header header_;
+  std::map<std::string, const checkpoint::Entry*> entries_;
+};
+
+}  // namespace
+
+std::vector<SavedPlan> read_saved_plans(Worker& worker, const std::string& file) {
+  try {
+    const MappedFile mapped(file);
+    return Reader(worker, mapped.bytes()).read();
+  } catch (const json::exception& error) {
+    fail<ValueError>("its structure is malformed: {}", error.what());
+  } catch (const Error& error) {
+    throw ValueError(error.what());
+  }
+}
+
+}  // namespace plait
