@@ -7,20 +7,16 @@ import statistics
 import subprocess
 import sys
 
-TARGET_MS = 50
-PROGRAM = """
-from time import perf_counter
-start = perf_counter()
-import numpy
-middle = perf_counter()
-import plait
-print(middle - start, perf_counter() - middle)
-"""
+TARGETS_MS = {"plait": 50}
+# plait imports its larger parts on first use, so they have rows of their own.
+MODULES = ["numpy", "plait", "plait.nn, plait.optim", "plait.nn.graph, plait.checkpoint"]
+STEP = "start = perf_counter(); import {}; print(perf_counter() - start)"
 
 
 def measure(python: str) -> list[float]:
-    """NumPy's import and what plait's adds, in milliseconds."""
-    output = subprocess.check_output([python, "-P", "-c", PROGRAM], text=True)
+    """What each import adds to those before it, in milliseconds."""
+    program = "\n".join(["from time import perf_counter", *map(STEP.format, MODULES)])
+    output = subprocess.check_output([python, "-P", "-c", program], text=True)
     return [float(seconds) * 1e3 for seconds in output.split()]
 
 
@@ -33,12 +29,12 @@ def main() -> None:
         parser.error("--repeats must be at least 1")
 
     measure(args.python)  # The first one may read from the disk.
-    numpy, plait = zip(*(measure(args.python) for _ in range(args.repeats)), strict=True)
-    print("| import            | median (ms) | least (ms) | target (ms) |")
-    print("| ----------------- | ----------: | ---------: | ----------: |")
-    for name, times, target in (("numpy", numpy, ""), ("plait, after that", plait, TARGET_MS)):
-        median = statistics.median(times)
-        print(f"| {name:<17} | {median:11.1f} | {min(times):10.1f} | {target:>11} |")
+    runs = [measure(args.python) for _ in range(args.repeats)]
+    print(f"| {'import, after those above':<32} | median (ms) | least (ms) | target (ms) |")
+    print(f"| {'-' * 32} | ----------: | ---------: | ----------: |")
+    for name, times in zip(MODULES, zip(*runs, strict=True), strict=True):
+        median, target = statistics.median(times), TARGETS_MS.get(name, "")
+        print(f"| {name:<32} | {median:11.1f} | {min(times):10.1f} | {target:>11} |")
 
 
 if __name__ == "__main__":

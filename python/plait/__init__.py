@@ -7,20 +7,18 @@ from math import e as e
 from math import inf as inf
 from math import nan as nan
 from math import pi as pi
+from typing import TYPE_CHECKING
 
-from plait import _C, _job
+from plait import _C, _job, _lazy
 from plait import amp as amp
 from plait import autograd as autograd
-from plait import checkpoint as checkpoint
 from plait import comm as comm
 from plait import cuda as cuda
 from plait import distributed as distributed
 from plait import env as env
 from plait import linalg as linalg
 from plait import memory as memory
-from plait import nn as nn
 from plait import ops as ops
-from plait import optim as optim
 from plait import sbp as sbp
 from plait import utils as utils
 from plait._C import ConsistencyError as ConsistencyError
@@ -63,9 +61,6 @@ from plait._ops.reductions import *
 from plait._ops.shape import *
 from plait._ops.subscripts import index_put as index_put
 from plait._printing import set_printoptions as set_printoptions
-from plait._serialization import load as load
-from plait._serialization import save as save
-from plait._shard import shard as shard
 from plait._size import Size as Size
 from plait._tensor import Tensor as Tensor
 from plait._typed_tensors import *
@@ -74,6 +69,21 @@ from plait.autograd import inference_mode as inference_mode
 from plait.autograd import is_grad_enabled as is_grad_enabled
 from plait.autograd import no_grad as no_grad
 from plait.autograd import set_grad_enabled as set_grad_enabled
+
+if TYPE_CHECKING:
+    from plait import checkpoint as checkpoint
+    from plait import nn as nn
+    from plait import optim as optim
+    from plait import safetensors as safetensors
+    from plait._serialization import load as load
+    from plait._serialization import save as save
+    from plait._shard import shard as shard
+del TYPE_CHECKING
+_lazy.offer(
+    __name__,
+    ["checkpoint", "nn", "optim", "safetensors"],
+    {"load": "_serialization", "save": "_serialization", "shard": "_shard"},
+)
 
 __version__ = "0.1.0"
 

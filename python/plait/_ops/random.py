@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import secrets
+import os
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -34,7 +34,7 @@ def manual_seed(seed: int) -> _C.Generator:
 
 def seed() -> int:
     """Seeds the default generator from the operating system, and returns the seed."""
-    return manual_seed(secrets.randbits(63)).initial_seed()
+    return manual_seed(int.from_bytes(os.urandom(8)) >> 1).initial_seed()
 
 
 def initial_seed() -> int:

@@ -3,6 +3,9 @@
 # Each family of modules lists its public names in `__all__`.
 # ruff: noqa: F403
 
+from typing import TYPE_CHECKING
+
+from plait import _lazy
 from plait.nn import functional as functional
 from plait.nn import init as init
 from plait.nn import parallel as parallel
@@ -16,6 +19,8 @@ from plait.nn.modules.module import Module as Module
 from plait.nn.modules.normalization import *
 from plait.nn.parameter import Parameter as Parameter
 
-# Graphs stand on the optimizers, which stand on all of the above.
-from plait.nn import graph as graph  # isort: skip
-from plait.nn.graph import Graph as Graph  # isort: skip
+if TYPE_CHECKING:
+    from plait.nn import graph as graph
+    from plait.nn.graph import Graph as Graph
+del TYPE_CHECKING
+_lazy.offer(__name__, ["graph"], {"Graph": "graph"})
