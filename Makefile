@@ -58,8 +58,10 @@ test-peers: peers
 
 bench: peers
 	cmake --build build --parallel $(JOBS) --target bench_programs
-	$(BIN)/python bench/run.py
 	$(BIN)/python bench/import_time.py
+	$(BIN)/python bench/speed.py --json build/speed.json
+	.peers/bin/python bench/peers/chart.py build/speed.json docs/images/speed.png
+	$(BIN)/python bench/gpt2_example.py
 	$(BIN)/python bench/all_reduce.py
 	build/bench/planner
 	build/bench/rendezvous

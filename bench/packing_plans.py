@@ -12,47 +12,14 @@ from pathlib import Path
 
 import plait as flow
 from plait import Tensor, nn
-from plait.nn import functional as F
 from plait.nn.graph import GraphModule
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / "examples"), str(ROOT / "examples" / "gpt2")]
 
+PEER_MODELS = runpy.run_path(str(ROOT / "bench" / "peers" / "models.py"))
+
 Task = tuple[nn.Module, list[Tensor]]  # A model that returns its loss, and a batch.
-
-
-class Bottleneck(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
-        super().__init__()
-        self.body = nn.Sequential(
-            *(normed(inputs, width, 1), nn.ReLU()),
-            *(normed(width, width, 3, stride), nn.ReLU()),
-            normed(width, 4 * width, 1),
-        )
-        self.skip = nn.Identity() if inputs == 4 * width else normed(inputs, 4 * width, 1, stride)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.body(x) + self.skip(x))
-
-
-class ResNet50(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.stem = nn.Sequential(normed(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
-        self.blocks, inputs = nn.Sequential(), 64
-        for width, count in ((64, 3), (128, 4), (256, 6), (512, 3)):
-            for i in range(count):
-                self.blocks.append(Bottleneck(inputs, width, 2 if i == 0 and width > 64 else 1))
-                inputs = 4 * width
-        self.head = nn.Linear(inputs, 1000)
-
-    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(self.head(self.blocks(self.stem(images)).mean((2, 3))), labels)
-
-
-def normed(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
 
 
 def tokens(*shape: int) -> Tensor:
@@ -60,12 +27,12 @@ def tokens(*shape: int) -> Tensor:
 
 
 def resnet(batch: int, side: int) -> Task:
-    return ResNet50(), [flow.zeros(batch, 3, side, side), tokens(batch)]
+    return PEER_MODELS["resnet"](flow), [flow.zeros(batch, 3, side, side), tokens(batch)]
 
 
 def gpt(layers: int, width: int, vocabulary: int, batch: int, sequence: int) -> Task:
-    make = runpy.run_path(str(ROOT / "bench" / "peers" / "models.py"))["gpt"]
-    return make(flow, layers, width, 4, sequence, vocabulary), [tokens(batch, sequence)] * 2
+    model = PEER_MODELS["gpt"](flow, layers, width, 4, sequence, vocabulary)
+    return model, [tokens(batch, sequence)] * 2
 
 
 def gpt2(batch: int, sequence: int) -> Task:

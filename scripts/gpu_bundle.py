@@ -25,7 +25,13 @@ BINARIES = {
 }
 SOURCES = (
     *("*.h", "python/binding/*", "python/plait/*", "examples/common/*", "examples/gpt2/*"),
-    *("tests/gpu_bundle/*", "tests/support/*.py", "tests/ops/samples.py", "bench/peers/gpu_*"),
+    *(
+        "tests/gpu_bundle/*",
+        "tests/support/*.py",
+        "tests/ops/samples.py",
+        "bench/peers/gpu_step.py",
+        "bench/peers/models.py",
+    ),
 )
 # The C and C++ runtimes must be those that the binding is compiled against, and NVIDIA's libraries
 # are too large to carry.

@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 
-import gpu_models
+import models
 
 WARM_STEPS, ROUNDS, ROUND_SECONDS = 4, 5, 0.2
 
@@ -32,10 +32,10 @@ def workload():
     fused = {} if is_plait else {"fused": True}
     if args.model == "gpt2":
         sizes = (1, 16, 2, 8, 67) if args.small else (12, 768, 12, 1024, 50257)
-        model = gpu_models.gpt2(fw, *sizes).to(device).to(dtype)
+        model = models.gpt2(fw, *sizes).to(device).to(dtype)
         batch = [fw.randint(sizes[4], (args.batch, sizes[3])).to(device) for _ in range(2)]
         return model, fw.optim.AdamW(model.parameters(), lr=1e-4, **fused), batch
-    model = gpu_models.resnet(fw, *(((1, 1), 2) if args.small else ())).to(device)
+    model = models.resnet(fw, *(((1, 1), 2) if args.small else ())).to(device)
     for layer in model.modules():
         if isinstance(layer, fw.nn.Conv2d | fw.nn.Linear):  # batch norm stays in float32
             layer.to(dtype)
