@@ -33,6 +33,12 @@ std::string describe(const Buffer& buffer) {
               buffer.meta.dtype());
 }
 
+/// A plan for a GPU may keep a few tensors on the host.
+DeviceType device_of(const plan::Fragment& fragment) {
+  const auto is_on_gpu = [](const Buffer& one) { return one.meta.device() == DeviceType::kCuda; };
+  return std::ranges::any_of(fragment.buffers, is_on_gpu) ? DeviceType::kCuda : DeviceType::kCpu;
+}
+
 /// The first step at which the most bytes of the chunk are live.
 int64_t step_of_peak(const std::vector<Block>& blocks) {
   std::map<int64_t, int64_t> changes;
@@ -158,8 +164,8 @@ Lines memory_log(const plan::Fragment& fragment, const std::string& graph, int l
     return text("  {:<9} {:>11} in {} blocks", name, spell_bytes(one.nbytes), one.blocks);
   };
   Lines lines{
-      text("graph {} on rank {}, device cpu: total memory {}", graph, fragment.rank,
-           spell_bytes(report.total())),
+      text("graph {} on rank {}, device {}: total memory {}", graph, fragment.rank,
+           name_of(device_of(fragment)), spell_bytes(report.total())),
       part("chunk", report.chunk) + text(", lower bound {}", spell_bytes(report.lower_bound)),
       part("unreused", report.unreused), part("variables", report.variables)};
   const std::vector<Block> blocks = blocks_in_chunk(fragment);

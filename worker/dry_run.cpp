@@ -42,7 +42,8 @@ void Worker::impersonate(const JobConfig& config) {
   }
   config_ = config;
   world_ = Placement::first_ranks(config.world_size);
-  decisions_ = DecisionCache(config.rank);
+  decisions_ = DecisionCache(config.rank,
+                             [each = config.node_sizes.at(0)](int rank) { return rank / each; });
   dry_run_->move_to(config.rank);
 }
 

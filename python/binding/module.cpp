@@ -19,12 +19,23 @@ struct CodeSites {
   std::unordered_map<int, Site> sites;
 };
 
-/// contextlib counts, as it stands between the user and the package's context managers.
-bool is_in_package(PyFrameObject* frame) {
+/// The name alone may be that of a user's module, and the folder also holds the installed packages.
+bool is_standard(const std::string& package, nb::handle file) {
+  const nb::handle names = PySys_GetObject("stdlib_module_names");
+  if (!names || !nb::cast<bool>(names.attr("__contains__")(package))) return false;
+  const nb::module_ os = nb::module_::import_("os");
+  const nb::object folder =
+      os.attr("path").attr("dirname")(nb::getattr(os, "__file__", nb::str("")));
+  return nb::cast<bool>(file.attr("startswith")(nb::make_tuple("<frozen ", folder + nb::str("/"))));
+}
+
+/// Python's own library counts: contextlib, copy or functools may stand between the user and plait.
+bool is_internal(PyFrameObject* frame, PyCodeObject* code) {
   const auto globals = nb::steal<nb::dict>(PyFrame_GetGlobals(frame));
   std::string name;
-  return nb::try_cast(globals.get("__name__", nb::none()), name) &&
-         (name == "plait" || name.starts_with("plait.") || name == "contextlib");
+  if (!nb::try_cast(globals.get("__name__", nb::none()), name)) return false;
+  const std::string package = name.substr(0, name.find('.'));
+  return package == "plait" || is_standard(package, code->co_filename);
 }
 
 void wait_without_gil(const std::function<void()>& wait) {
@@ -115,7 +126,7 @@ const Site* user_site() {
     auto entry = known->find(code);
     if (entry == known->end()) {
       code_object.inc_ref();  // its address must not come to mean other code
-      entry = known->emplace(code, CodeSites{is_in_package(frame), {}}).first;
+      entry = known->emplace(code, CodeSites{is_internal(frame, code), {}}).first;
     }
     if (!entry->second.is_internal) {
       const auto [site, is_new] = entry->second.sites.try_emplace(PyFrame_GetLasti(frame));

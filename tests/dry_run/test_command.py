@@ -157,3 +157,35 @@ def test_a_damaged_plan_or_one_for_another_job_is_refused(plait, script, tmp_pat
     offsets.zero_()
     with pytest.raises(ValueError, match="damaged"):
         flow.nn.Graph().load_runtime_state_dict(saved)
+
+
+@pytest.mark.parametrize("ranks", ["[0, 1, 2, 3]", "[3, 1]", "[[2, 3], [0, 1]]"])
+def test_a_loader_gives_batches_of_the_real_shape(plait, script, ranks):
+    """The rows do not divide evenly, and rank 0 may not be the first reader, or one at all."""
+    job = script(f"""
+        from plait.utils.data import DataLoader, TensorDataset
+        ranks = flow.placement("cpu", {ranks})
+        rows = TensorDataset(flow.ones(20, 3), flow.arange(20))
+        x, y = next(iter(DataLoader(rows, 7, placement=ranks)))
+        assert (x.shape, y.shape, y.dtype, x.sbp[0]) == ((7, 3), (7,), flow.int64, split(0))
+        nn.Graph.trace(lambda x: x.sum(0).relu())(x)
+        """)
+    assert re.search(r"job.py:7 +all_reduce", plait("plan", "-n", 4, job).stdout)
+
+
+def test_traffic_is_put_down_to_the_script_and_never_to_a_library(plait, script, tmp_path):
+    (tmp_path / "colorsys.py").write_text("def gather(x, sbp):\n    return x.to_global(sbp=sbp)\n")
+    job = script("""
+        import colorsys, contextlib, functools
+        x = flow.randn(4, 8, placement=flow.placement.all("cpu"), sbp=split(0))
+        gather = functools.partial(flow.to_global, sbp=broadcast)
+        def build(x):
+            with contextlib.ExitStack() as stack:
+                stack.callback(gather, x)
+            functools.singledispatch(gather)(x)
+            return colorsys.gather(x, broadcast)
+        nn.Graph.trace(build)(x)
+        """)
+    lines = re.findall(r"(\S+:\d+) +all_gather", plait("plan", "-n", 2, job).stdout)
+    # The last is a module of the user's, with the name of one of Python's.
+    assert sorted(lines) == ["colorsys.py:2", "job.py:6", "job.py:8"]

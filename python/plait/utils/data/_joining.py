@@ -63,8 +63,10 @@ class Joiner:
     def __init__(self, placement: _C.placement, sbp: Sbps | None, is_batched: bool) -> None:
         self.sbp = _checked_sbps(placement, sbp)
         as_read = tuple(s if is_batched and s == _BY_ROWS else BROADCAST for s in self.sbp)
-        self.share = Share(placement, as_read, _C.rank())
-        self.is_reader = _C.rank() in placement.ranks
+        # The one process of a dry run reads for the placement's first rank, whichever that is.
+        rank = int(placement.ranks.flat[0]) if _C.is_dry_run() else _C.rank()
+        self.share = Share(placement, as_read, rank)
+        self.is_reader = rank in placement.ranks
         self._is_split = _BY_ROWS in as_read
         mesh = zip(placement.ranks.shape, as_read, strict=True)
         self._parts = math.prod(size for size, each in mesh if each == _BY_ROWS)
@@ -114,11 +116,14 @@ class Joiner:
         placement, as_read, _ = self.share
         if rows is None:
             rows = _C.empty([0] * self._is_split + leaf["shape"], _C.dtype[leaf["dtype"]])
-        # The outlines have been compared, so only uneven parts need another exchange of shapes.
-        # A whole batch may be the dataset's own memory, which a replica must not overwrite.
-        whole = _C.local_to_global(
-            rows, placement, as_read, total % self._parts != 0, not self._is_split
-        )
+        if _C.is_dry_run() and self._parts > 1:  # Nobody has read the other ranks' rows.
+            whole = _C.empty([total, *leaf["shape"]], rows.dtype, placement, as_read)
+        else:
+            # The outlines have been compared, so only uneven parts need another exchange of shapes.
+            # A whole batch may be the dataset's own memory, which a replica must not overwrite.
+            whole = _C.local_to_global(
+                rows, placement, as_read, total % self._parts != 0, not self._is_split
+            )
         wanted = [
             BROADCAST if each.split_axis is None or each.split_axis >= whole.ndim else each
             for each in self.sbp
