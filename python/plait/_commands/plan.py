@@ -131,7 +131,8 @@ class _Command:
                 self._fail("exited with an error")
         except Exception as error:
             if self._job is None:
-                traceback.print_exception(error, error, _without_own_frames(error.__traceback__))
+                frames = _without_own_frames(error.__traceback__)
+                traceback.print_exception(error.with_traceback(frames))
                 self._fail("failed")
         if self._job is None and self._was_called:
             self._fail("caught an error")

@@ -225,7 +225,7 @@ class Graph:
         """All of a call but the run."""
         arguments: Any = args, {}
         if _dry_run.script is not None:
-            return _dry_run.script.plan(self, *arguments)
+            _dry_run.script.plan(self, *arguments)
         signature, inputs = _arguments.signature_of(arguments), _arguments.tensors_in(arguments)
         with self._turn(arguments, inputs):
             self._latest = self._plan_for(signature, arguments, inputs)

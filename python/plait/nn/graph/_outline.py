@@ -117,8 +117,8 @@ class Outline:
             for line, kind, *sums in rows:
                 self.traffic.setdefault((line, kind), {})[rank] = Transfers(*sums)
         if not self.schedule:
-            for stage, *turn in view.schedule():
-                self.schedule.setdefault(tuple(stage), []).append(Turn(*turn))
+            for stage, batch, is_backward, slot in view.schedule():
+                self.schedule.setdefault(tuple(stage), []).append(Turn(batch, is_backward, slot))
 
 
 def of_rank(plan: bytes) -> Outline:
