@@ -308,16 +308,17 @@ std::optional<Schedule> relayed_schedule(const Route& route, const Plan& plan, c
     }
   }
 
-  // Up to this many peers, a message to each is quicker than more rounds.
-  constexpr int kFewPeers = 8;
   const int64_t replicas = replicas_along(to.layout(), route.stays() ? route.crossed() : wide);
   const bool has_many_peers = std::max(replicas, route.addends()) > kFewPeers;
   const bool has_few_senders =
       !route.stays() && route.addends() == 1 && replicas > 3 * holders.size();
-  if (!has_many_peers && !has_few_senders) return std::nullopt;
+  const bool has_one_receiver =
+      takers.size() == 1 && route.addends() == holders.size() && holders.size() > kFewAddends;
+  const bool has_bottleneck = has_few_senders || has_one_receiver;
+  if (!has_many_peers && !has_bottleneck) return std::nullopt;
   const Scope scope = scope_of(route, from, to, rank, route.crossed());
   const int64_t ranks = std::ssize(scope.senders) + (route.stays() ? 0 : takers.size());
-  if (!(is_small(from, to, ranks) ? has_many_peers : has_few_senders)) return std::nullopt;
+  if (!(is_small(from, to, ranks) ? has_many_peers : has_bottleneck)) return std::nullopt;
   return relay(scope, rank, {}, round_of_tokens(plan));
 }
 

@@ -89,7 +89,10 @@ class Relay {
     form_cells();
     largest_ = intersect(Region::whole(largest_of(sources_)), Region::whole(largest_of(targets_)));
     is_small_ = is_small(scope.source, scope.target, std::ssize(parties_));
-    adds_ = sources_[0].sums[0].size > 1;
+    const int addends = sources_[0].sums[0].size;
+    adds_ = addends > 1;
+    is_shared_reduce_ = !is_small_ && scope.receivers.size() == 1 && addends > kFewAddends &&
+                        addends == std::ssize(scope.senders);
   }
 
   std::optional<Schedule> schedule(Round first) {
@@ -160,6 +163,7 @@ class Relay {
     int64_t carriers = replicas.size;
     if (is_small_ && replicas.crews.size() > 1) carriers = std::ssize(replicas.crews);
     if (is_small_ && !adds_) carriers = 1;
+    if (is_shared_reduce_) carriers = sources_[0].team.size;
     const double part =
         static_cast<double>(largest_.numel()) / static_cast<double>(largest_of(targets_).product());
     pieces_ = std::max(static_cast<int>(static_cast<double>(carriers) * part), 1);
@@ -183,6 +187,10 @@ class Relay {
           slots = std::max(slots, (std::ssize(targets_) * pieces_ + crew.size() - 1) / crew.size());
         }
       }
+    }
+    if (is_shared_reduce_) {
+      const int64_t sites = std::ssize(sites_for(sources_[0], targets_[0]));
+      slots = std::max(slots, (pieces_ + sites - 1) / sites);
     }
     const Dims whole = largest_.piece(axis_, pieces_, 0).size;
     Dims slice = whole, cuts = Dims::filled(whole.size(), 1);
@@ -224,7 +232,7 @@ class Relay {
       if (piece.numel() == 0) break;
       const int turn = (source + target) * pieces_ + index;
       if (!adds_) {
-        spread(piece, from.team, to.team, turn, is_wanted);
+        spread(piece, from.team, to.team, turn, is_wanted ? kInTarget : kInSource);
         continue;
       }
       const int64_t cycle = std::max<int64_t>(pieces_, std::ssize(sites));
@@ -232,14 +240,23 @@ class Relay {
       const Seat owner = site.pick(is_small_ && to.team.crews.size() > 1 ? 0 : turn);
       owner_.crews[0].machine = site.machine;
       owner_.crews[0].seats[0] = owner;
-      add_up(piece, addends_for(source, owner, turn), turn, is_wanted);
-      if (is_wanted) spread(piece, owner_, to.team, turn, true);
+      const Spot total = add_up(piece, addends_for(source, owner, turn), turn, is_wanted);
+      if (is_wanted || owner == me_) {
+        spread(piece, owner_, to.team, turn, is_wanted ? kInTarget : total);
+      }
     }
   }
 
   /// Where a sum is best made: on the machines that both want it and have an addend.
-  static std::vector<const Crew*> sites_for(const Cell& from, const Cell& to) {
+  std::vector<const Crew*> sites_for(const Cell& from, const Cell& to) const {
     std::vector<const Crew*> sites;
+    if (is_shared_reduce_) {
+      // One machine would take in a whole tensor from each of the others.
+      const Crew* near = from.team.crew_on(to.team.crews[0].machine);
+      if (near != nullptr && std::ssize(from.team.crews) <= kFewAddends) return {near};
+      for (const Crew& crew : from.team.crews) sites.push_back(&crew);
+      return sites;
+    }
     const Team& fewer = from.team.crews.size() < to.team.crews.size() ? from.team : to.team;
     for (const Crew& crew : fewer.crews) {
       const Crew* site = to.team.crew_on(crew.machine);
@@ -265,16 +282,16 @@ class Relay {
     add_star_edges(spread, !adds_ && pieces_ > 1, edges_);
   }
 
-  void spread(const Region& piece, const Team& holders, const Team& team, int turn,
-              bool is_wanted) {
+  void spread(const Region& piece, const Team& holders, const Team& team, int turn, Spot at) {
     draw(holders, team, turn);
     for (const auto& [round, from, to] : edges_) {
       const int peer = parties_[from == me_ ? to : from].rank;
-      list(kSpreading + round, from == me_, {peer, piece, is_wanted ? kInTarget : kInSource});
+      list(kSpreading + round, from == me_, {peer, piece, at});
     }
   }
 
-  void add_up(const Region& piece, const Team& addends, int turn, bool is_wanted) {
+  /// Returns where this rank holds what it has added up.
+  Spot add_up(const Region& piece, const Team& addends, int turn, bool is_wanted) {
     draw(owner_, addends, turn);
     std::ranges::stable_sort(edges_, std::greater(), &Edge::round);
     const bool has_addend = addends.has(parties_[me_].machine, me_);
@@ -299,6 +316,7 @@ class Relay {
     if (is_small_ && has_addend && owner_.crews[0].seats[0] == me_) {
       rounds_[kSpreading].copies.push_back({piece, kInMirror, kInTarget});
     }
+    return so_far.value_or(kInSource);
   }
 
   /// Small pieces that lie side by side travel as one message.
@@ -319,6 +337,8 @@ class Relay {
   /// No source cell has more in common with a target cell, along any axis.
   Region largest_;
   bool is_small_, adds_;
+  /// A large sum that one rank wants: each holder adds up a piece, and then passes it on.
+  bool is_shared_reduce_;
   int pieces_ = 1, axis_ = 0;
 
   Schedule schedule_{.is_relayed = true};

@@ -15,6 +15,10 @@ struct Scope {
 int axis_to_cut(const Dims& size, int64_t count);
 
 inline constexpr int64_t kMostSmallBytes = 1 << 20;
+/// Up to this many peers, a message to each is quicker than more rounds.
+inline constexpr int kFewPeers = 8;
+/// Up to this many addends, one rank or machine may as well take them all in.
+inline constexpr int kFewAddends = 3;
 
 /// Whether a move among that many ranks is bound by latency and not by bandwidth.
 bool is_small(const Meta& source, const Meta& target, int64_t ranks);

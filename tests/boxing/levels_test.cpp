@@ -137,6 +137,23 @@ TEST(Levels, ALargeMoveLoadsAllRanksAndMachinesAlike) {
   }
 }
 
+TEST(Levels, ALargeSumForOneRankLoadsNoRankWithEveryAddend) {
+  constexpr int64_t kWidth = 1 << 24, kBytes = 64 * kWidth;
+  const Layout parts(Placement::first_ranks(32), {kParts});
+  for (const int each : {1, 4, 16, 32}) {
+    SCOPED_TRACE(each);
+    const Traffic traffic =
+        traffic_of(machines_of(32, each), parts, Layout(on({5}), {kWhole}), 64, kWidth);
+    EXPECT_LE(std::ranges::max(traffic.sent), kBytes);
+    EXPECT_LE(std::ranges::max(traffic.received), 2 * kBytes);
+    EXPECT_LE(traffic.scratch, kScratchBytes);
+    std::map<int, int64_t> entering;
+    for (const auto& [pair, bytes] : traffic.between) entering[pair.second] += bytes;
+    for (const auto& [machine, bytes] : entering) EXPECT_LE(bytes, 2 * kBytes);
+    EXPECT_LE(traffic.crossing(), (each == 16 ? 1 : 32 / each) * kBytes);
+  }
+}
+
 TEST(Levels, ASmallMoveTakesALogarithmOfRoundsAndMessages) {
   constexpr int kRanks = 100, kLogarithm = 7;
   const Placement all = Placement::first_ranks(kRanks);

@@ -281,6 +281,35 @@ TEST(Moves, ABucketLargerThanTheScratchMemoryGoesInSlicesAndWaves) {
   EXPECT_EQ(report, "");
 }
 
+TEST(Moves, ALargeSumForOneRankIsExactInPlaceAndInSlices) {
+  const Placement holders(DeviceType::kCpu, {4, 0, 1, 2, 5}, {5});
+  const auto sum_on_each_root = [&](const std::vector<int>& sizes, int64_t size) {
+    return Cluster{sizes}.run([&](int rank, Transport& transport, const Machines& machines) {
+      const Meta parts({size}, DType::kInt64, Layout(holders, {Sbp::partial_sum()}));
+      Stream stream;
+      for (const int root : {0, 3, 5}) {
+        const Layout alone = Layout::broadcast(Placement(DeviceType::kCpu, {root}, {1}));
+        const Plan sum = plan(parts, alone, rank, machines);
+        std::vector<int64_t> values(size);
+        std::iota(values.begin(), values.end(), rank);
+        const View memory = View::dense(values.data(), DType::kInt64, {size});
+        Move move{&sum, memory, memory, {}};
+        run(transport, stream, {&move, 1}, {"test", nullptr});
+        int64_t wrong = 0;
+        for (int64_t i = 0; i < size; ++i) {
+          wrong += values[i] != (rank == root ? 5 * i + 12 : i + rank);
+        }
+        EXPECT_EQ(wrong, 0) << sum.str();
+      }
+    });
+  };
+  for (const std::vector<int>& sizes :
+       {std::vector{6}, {3, 3}, {1, 4, 1}, {3, 1, 2}, {1, 2, 1, 1, 1}, {1, 1, 1, 1, 1, 1}}) {
+    EXPECT_EQ(sum_on_each_root(sizes, 20'003), "");
+  }
+  EXPECT_EQ(sum_on_each_root({1, 4, 1}, 1'200'001), "");
+}
+
 TEST(Moves, ARelayNamesTheRankThatDiffersAndGivesNobodyASum) {
   const Placement all = Placement::first_ranks(6);
   for (const int64_t size : {1, 50'000}) {
