@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "worker/claims.h"
+#include "worker/doubling.h"
 #include "worker/dry_run.h"
 #include "worker/recorder.h"
 #include "worker/relayed.h"
@@ -130,6 +131,7 @@ void run_collective(Worker& worker, const Collective& collective) {
   for (const Parcel& parcel : collective.receives) count_write(parcel.tensor, {});
   if (relay_collective(worker, collective, call)) return;
   worker.note({collective.kind, worker.world(), collective.nbytes, received, site});
+  if (run_by_doubling(worker, collective, exchange.labels[0], call)) return;
   worker.exchange(std::move(exchange), device);
 }
 
@@ -168,6 +170,7 @@ Tensor receive(Worker& worker, int peer, const Tensor& out, bool with_meta, cons
 void barrier(Worker& worker) {
   check_not_tracing("barrier");
   worker.synchronize();
+  if (meet_by_doubling(worker)) return;
   gather_claims(worker, "barrier", worker.world(), std::byte{});
 }
 
