@@ -32,6 +32,11 @@ void allow_connections(int world_size) {
   setrlimit(RLIMIT_NOFILE, &files);
 }
 
+/// A launcher without --node_rank takes itself for node 0, and so never calls the real one.
+const char* advice_for_second_node_0(const JobConfig& config) {
+  return config.node_sizes.empty() ? "" : "; if this is not node 0, set its --node_rank";
+}
+
 std::vector<std::string> addresses_for(const JobConfig& config) {
   const std::string& master = config.master_address;
   // A pod's name may be published only once it runs, or be that of a service in front of it.
@@ -39,8 +44,9 @@ std::vector<std::string> addresses_for(const JobConfig& config) {
   std::vector<std::string> addresses = addresses_of(master);
   std::erase_if(addresses, std::not_fn(is_of_this_machine));
   if (addresses.empty()) {
-    fail("the master address must be one of the machine that runs rank 0, but {} is not one of {}",
-         master, host_name());
+    fail(
+        "the master address must be one of the machine that runs rank 0, but {} is not one of {}{}",
+        master, host_name(), advice_for_second_node_0(config));
   }
   // The machine's own name is often a loopback address here, and another one elsewhere.
   if (config.node_count != 1 && is_shared_name(master)) return {"::"};
@@ -69,7 +75,7 @@ Gate::Gate(const JobConfig& config)
     invitation_.token = invitation_.is_for_ranks ? fresh_token() : users_token();
   }
   allow_connections(config.world_size);
-  listen_at(addresses_for(config));
+  listen_at(config);
   if (config.master_port != 0 || config.launched || config.job_name.empty()) return;
   if (!beacons_.emplace_back(light_beacon(beacon_name(config.job_name)))) {
     fail("another process is already rank 0 of the job \"{}\"", config.job_name);
@@ -81,15 +87,16 @@ Gate::~Gate() {
   if (thread_.joinable()) thread_.join();
 }
 
-void Gate::listen_at(const std::vector<std::string>& addresses) {
+void Gate::listen_at(const JobConfig& config) {
   const bool is_any_port = port() == 0;
-  for (const std::string& address : addresses) {
+  for (const std::string& address : addresses_for(config)) {
     Descriptor listener = listener_at(address, port());
     if (!listener && is_any_port && !listeners_.empty()) continue;
     const bool is_everywhere = address == "::" || address == "0.0.0.0";
     const std::string place = text("port {} on {}", port(), is_everywhere ? host_name() : address);
     if (!listener && errno == EADDRINUSE) {
-      fail("{} is already in use; choose another master port", place);
+      fail("{} is already in use; choose another master port{}", place,
+           advice_for_second_node_0(config));
     }
     checked(listener.get(), "listen at " + place);
     invitation_.port = SocketAddress::near_end_of(listener.get()).port();

@@ -34,7 +34,7 @@ class Gate {
     size_t received = 0;
   };
 
-  void listen_at(const std::vector<std::string>& addresses);
+  void listen_at(const JobConfig& config);
   void serve();
   /// Drops those that have had their time, and says whether there is room for another.
   bool make_room();

@@ -76,6 +76,18 @@ def test_ranks_started_by_hand_need_no_token_but_a_wrong_one_is_refused(jobs):
     assert lines_of(first, second) == census_of(2)
 
 
+def test_without_the_launcher_a_token_or_the_starters_id_keeps_others_out(jobs):
+    def rank(number, env):
+        return jobs.by_hand(2, CENSUS, env, only=[number])[0]
+
+    torchrun = {"TORCHELASTIC_RUN_ID": "a", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2"}
+    for own, words in ({"PLAIT_JOB_TOKEN": "ours"}, "have its token"), (torchrun, "another job"):
+        port = dict.fromkeys(["MASTER_PORT", "PLAIT_MASTER_PORT"], str(free_port()))
+        first, stranger = rank(0, port | own), rank(1, port)
+        assert stranger.status == 1 and words in stranger.err
+        assert [rank(1, port | own).status, first.status] == [0, 0]
+
+
 def test_the_token_never_crosses_the_network_and_a_recording_admits_nobody(jobs):
     jobs.write(
         "import os, time\nprint('ready')\nwhile not os.path.exists('stop'): time.sleep(0.01)",

@@ -52,6 +52,8 @@ def test_nodes_that_do_not_fit_are_refused_by_name_and_the_job_goes_on(jobs):
     second = jobs.start(*node(1, port, "train.py"))
     second.await_lines("ready", 1)
     assert "has already joined with --node_rank 1" in refusal(node(1, port))
+    again = jobs.start(*node(0, port, "train.py"))
+    assert again.status == 1 and "if this is not node 0, set its --node_rank" in again.err
     status = jobs.start(PLAIT, "status", "--master_port", port)
     assert status.status == 0 and "(node 1)" in status.out
     (jobs.folder / "stop").touch()
