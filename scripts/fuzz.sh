@@ -65,7 +65,7 @@ for target; do
   mkdir -p "$inputs" "build-fuzz/$target-objects"
   flags=(-std=c++20 -O1 -g1 -I. -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
   libraries=(-lfmt)
-  options=(-max_total_time="$seconds" -verbosity=0 -print_final_stats=1)
+  options=(-max_total_time="$seconds" -verbosity=0 -print_funcs=0 -print_final_stats=1)
   "target_$target"
   objects=()
   for source in "${sources[@]}"; do
