@@ -1,6 +1,8 @@
 """Checkpoints and single files in a job of 4 ranks."""
 
+import contextlib
 import errno
+import os
 import resource
 import threading
 import time
@@ -108,6 +110,18 @@ def what_one_rank_gets_wrong_is_raised_on_all():
         with pytest.raises(CheckpointError, match="one folder"):
             checkpoint.save(folder / str(is_odd_one), {"x": x})
         assert not any(folder.iterdir())
+
+
+@scenario(4)
+def a_folder_that_one_rank_does_not_share_is_refused_at_the_call():
+    is_odd_one = flow.env.get_rank() == 2
+    with shared_folder() as folder:
+        (folder / "other machine").mkdir(exist_ok=True)
+        with contextlib.chdir(folder / "other machine" if is_odd_one else folder):
+            for background in False, True:
+                with pytest.raises(CheckpointError, match=r"rank 2 on .* all machines share"):
+                    checkpoint.save("run", {"step": 1}, background=background)
+                os.makedirs("run", exist_ok=True)
 
 
 @scenario(4)

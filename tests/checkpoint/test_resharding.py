@@ -36,6 +36,24 @@ def test_c1_empty_shards_and_adam_state_load_on_3_ranks_and_on_1(launch, tmp_pat
         np.testing.assert_allclose(weight.numpy(), trained.numpy(), atol=1e-6)
 
 
+def test_a_data_parallel_model_with_batch_norm_resumes_on_fewer_ranks(launch, tmp_path):
+    script = """
+        import plait as flow
+        from plait import nn
+
+        model = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(3, momentum=0.5))
+        model(flow.full((4, 3), 2.0 + flow.env.get_rank()))
+        own = nn.BatchNorm1d(3)
+        own(flow.full((4, 3), 2.0 + flow.env.get_rank()))
+        flow.checkpoint.save("saved", {"model": model, "own": own})
+    """
+    launch(script, 2)
+    model = flow.checkpoint.load(tmp_path / "saved", {"model": flow.nn.BatchNorm1d(3)})["model"]
+    assert model.running_mean.tolist() == [1, 1, 1]
+    with pytest.raises(flow.checkpoint.CheckpointError, match="differed between the 2 ranks"):
+        flow.checkpoint.load(tmp_path / "saved", {"own": flow.nn.BatchNorm1d(3)})
+
+
 # The files in data/v1 are never made again: every later plait has to read them as they are.
 
 

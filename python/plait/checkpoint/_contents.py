@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from plait import _C, _nests
 from plait._ops.layouts import PARTIAL_SUM, summed_sbps
 from plait._tensor import Tensor
+from plait.checkpoint._graphs import is_plain_graph, parts_of
 from plait.checkpoint._index import Counts, checksums_of
 from plait.nn import Module
+from plait.nn.parallel.distributed import _sharing_buffers
 from plait.safetensors._format import CODES
 from plait.safetensors._write import bytes_of
 
@@ -71,6 +73,8 @@ def flatten(state: Mapping[str, Any]) -> tuple[_nests.Node, dict[str, Tensor]]:
             return {"kind": "tensor", "name": names[id(value)]}
         if isinstance(value, _C.Generator):
             return generator_node(value)
+        if is_plain_graph(value):
+            return {"kind": "object", "items": [_nests.encode(parts_of(value), special, path)]}
         if is_stateful(value):
             own = value.state_dict(keep_vars=True) if is_plain_module(value) else value.state_dict()
             return {"kind": "object", "items": [_nests.encode(own, special, path)]}
@@ -91,15 +95,25 @@ def is_held_here(tensor: Tensor) -> bool:
     return tensor.is_local or _C.rank() in tensor.placement.ranks
 
 
-def region_bytes(tensor: Tensor) -> NDArray[np.uint8]:
-    """This rank's region in row-major order; on the tensor's own memory if it lies that way."""
+def region_bytes(tensor: Tensor, copy: bool = False) -> NDArray[np.uint8]:
+    """This rank's region in row-major order. Without `copy` it may be the tensor's own memory."""
     if not is_held_here(tensor):
         return np.empty(0, np.uint8)
-    local = _C.to_local(tensor.detach(), False) if tensor.is_global else tensor
+    local = _C.to_local(tensor.detach(), False) if tensor.is_global else tensor.detach()
+    if copy and not local.is_cuda:
+        # The allocator keeps this memory for the next save, where NumPy would map new pages.
+        source, local = local, _C.empty(local.shape, local.dtype)
+        _C.copy_(local, source)
     return bytes_of(local, _C.rank())
 
 
-def holding_of(tensor: Tensor) -> Holding:
+def holdings_of(tensors: dict[str, Tensor]) -> dict[str, Holding]:
+    """All but the buffers that this rank is about to replace by those of rank 0."""
+    replaced = {id(each) for module in _sharing_buffers for each in module.buffers() if _C.rank()}
+    return {name: _holding_of(each) for name, each in tensors.items() if id(each) not in replaced}
+
+
+def _holding_of(tensor: Tensor) -> Holding:
     """Describes this rank's region, which it reads once for the checksums."""
     offset, size = _C.region_of(tensor)
     checksums = checksums_of(region_bytes(tensor))

@@ -94,6 +94,19 @@ class Attempt(NamedTuple):
             self._draft.unlink(missing_ok=True)
             raise
 
+    def check_visible(self, rank: int) -> None:
+        """Raises unless this rank sees the draft. Elsewhere, its shard would go unnoticed."""
+        if not self._draft.exists():
+            # NFS remembers that a name was missing, until the folder above it is opened again.
+            for parent in reversed(self._draft.parents):
+                with contextlib.suppress(OSError):
+                    os.close(os.open(parent, os.O_RDONLY))
+        if not self._draft.exists():
+            raise CheckpointError(
+                f"{self.folder}: rank {rank} on {os.uname().nodename} does not see what rank 0 "
+                "wrote there; save to a folder that all machines share, and that no other job uses"
+            )
+
     def write_shard(self, rank: int, chunks: _durable.Chunks) -> None:
         """Step 2."""
         name = shard_name(self.tag, rank)

@@ -13,6 +13,7 @@ from plait import _together
 from plait._tensor import Tensor
 from plait._together import CheckpointError
 from plait.checkpoint._contents import check_state
+from plait.checkpoint._graphs import go_on_from
 from plait.checkpoint._match import Changes, Matcher, fill, members_of_value, with_members
 from plait.checkpoint._reader import Reader
 from plait.checkpoint._save import wait_for_earlier_save
@@ -70,9 +71,10 @@ def _check_same_save(reader: Reader, first_file: list[str]) -> None:
 def load(path: str | os.PathLike[str], state: dict[str, Any]) -> dict[str, Any]:
     """Fills `state` from a checkpoint, and restores the random state. All ranks call it.
 
-    Modules, optimizers, schedulers, generators and tensors are filled in place, in the layouts that
-    they have now, each rank reading only its regions. `state` gets the saved plain values, and is
-    returned. If the load fails, nothing has changed, and every rank raises the same error.
+    Modules, optimizers, schedulers, graphs, generators and tensors are filled in place, in the
+    layouts that they have now, each rank reading only its regions. `state` gets the saved plain
+    values, and is returned. If the load fails, nothing has changed, and every rank raises the same
+    error.
     """
     wait_for_earlier_save()
     reader = _together.on_all(lambda: _open(path, state))
@@ -95,5 +97,7 @@ def load(path: str | os.PathLike[str], state: dict[str, Any]) -> dict[str, Any]:
     _together.on_all(lambda: [fill(reader, *each) for each in matcher.changes.tensors])
     for generator, words in matcher.changes.generators:
         generator._set_state(words)
+    for graph, calls in matcher.changes.graphs:
+        go_on_from(graph, calls)
     state.update(values)
     return state

@@ -11,9 +11,12 @@ from plait._nests import Node, Path, dotted, kind_of
 from plait._tensor import Tensor
 from plait._together import CheckpointError
 from plait.checkpoint._contents import is_held_here, is_plain_module, is_stateful
+from plait.checkpoint._graphs import TRAINING, is_plain_graph, parts_of
 from plait.checkpoint._reader import Block, Reader
+from plait.nn import Graph
 from plait.optim import Optimizer
 from plait.optim.lr_scheduler import LRScheduler
+from plait.optim.optimizer import _form
 
 # Making a global tensor is a step of all ranks, so it is put off until all have passed the checks.
 Later: TypeAlias = Callable[[], Any]
@@ -36,6 +39,8 @@ class Changes:
     optimizers: list[tuple[Optimizer, SavedOptimizer]] = dataclasses.field(default_factory=list)
     tensors: list[tuple[Tensor, str]] = dataclasses.field(default_factory=list)
     generators: list[tuple[_C.Generator, list[int]]] = dataclasses.field(default_factory=list)
+    graphs: list[tuple[Graph, int]] = dataclasses.field(default_factory=list)
+    """Each with its count of calls."""
 
 
 def members_of_value(value: Any) -> dict[Any, Any]:
@@ -83,6 +88,8 @@ class Matcher:
         self.changes = Changes()
         self._reader = reader
         self._filled: set[tuple[int, str]] = set()
+        # The optimizers' tensors that graphs use, by id. To replace one would cost a compile.
+        self._planned: set[int] = set()
 
     def match_state(self, state: Mapping[str, Any]) -> dict[Any, Later]:
         """The new entries of `state`. It may leave out what is saved, but not the reverse."""
@@ -127,7 +134,9 @@ class Matcher:
         elif isinstance(target, _C.Generator):
             self._match_generator(target, node, path)
         elif is_plain_module(target):
-            self._match_members(target.state_dict(keep_vars=True), node, path)
+            self._match_members(target.state_dict(keep_vars=True), self._members(node, path), path)
+        elif is_plain_graph(target):
+            self._match_graph(target, node, path)
         elif _is_plain_optimizer(target):
             self._match_optimizer(target, node, path)
         elif is_stateful(target):
@@ -136,19 +145,42 @@ class Matcher:
                 self._check_kind(target, present, self._members(node, path), path)
             self.changes.objects.append((target, self._value(node, present, path)))
         elif _is_filled_in_place(target):
-            members = self._match_members(members_of_value(target), node, path)
+            members = self._match_members(members_of_value(target), self._members(node, path), path)
             return lambda: with_members(target, {key: later() for key, later in members.items()})
         else:
             return self._value(node, None, path)
         return lambda: target
 
-    def _match_members(self, targets: dict[Any, Any], node: Node, path: Path) -> dict[Any, Later]:
-        saved = self._members(node, path)
+    def _match_members(
+        self, targets: dict[Any, Any], saved: dict[Any, Node], path: Path
+    ) -> dict[Any, Later]:
         if missing := [key for key in targets if key not in saved]:
             self._refuse(path, f"was saved without {missing!r:.500}")
         if extra := [key for key in saved if key not in targets]:
             self._refuse(path, f"has no place for the saved {extra!r:.500}")
         return {key: self._match(targets[key], saved[key], (*path, key)) for key in targets}
+
+    def _match_graph(self, graph: Graph, node: Node, path: Path) -> None:
+        """Only the weights pass between a graph that trains and one that does not."""
+        parts, saved = parts_of(graph), self._members(node, path)
+        training, saved_training = parts.pop(TRAINING, None), saved.pop(TRAINING, None)
+        self._match_members(parts, saved, path)
+        if training is None or saved_training is None:
+            return
+        path = (*path, TRAINING)
+        saved = self._members(saved_training, path)
+        # Mixed precision may be switched on or off between two runs.
+        if "scaler" not in training or "scaler" not in saved:
+            training.pop("scaler", None)
+            saved.pop("scaler", None)
+        self._planned |= {
+            id(value)
+            for optimizer in graph._parts.optimizers
+            for state in optimizer.state.values()
+            for value in state.values()
+            if isinstance(value, Tensor)
+        }
+        self.changes.graphs.append((graph, self._match_members(training, saved, path)["calls"]()))
 
     def _verified(self, node: Node, like: Tensor, path: Path) -> str:
         """The name of the saved tensor, once the region that `like` holds is known to be sound."""
@@ -203,17 +235,22 @@ class Matcher:
         parameters = dict(zip(numbers, optimizer._parameters(), strict=True))
         state = {
             parameters[number]: self._parameter_state(
-                each, parameters[number], (*path, "state", number)
+                optimizer, parameters[number], each, (*path, "state", number)
             )
             for number, each in self._members(saved["state"], path).items()
         }
         settings = {"state": {}, "param_groups": groups}
         self.changes.optimizers.append((optimizer, SavedOptimizer(settings, state)))
 
-    def _parameter_state(self, node: Node, parameter: Tensor, path: Path) -> Later:
+    def _parameter_state(
+        self, optimizer: Optimizer, parameter: Tensor, node: Node, path: Path
+    ) -> Later:
         def entry(key: str, node: Node) -> Later:
             if kind_of(self._own(node, (*path, key))) != "tensor":
                 return self._value(node, None, (*path, key))
+            present = optimizer.state.get(parameter, {}).get(key, parameter)
+            if id(present) in self._planned and _form(present) == _form(parameter):
+                return self._match(present, node, (*path, key))
             name = self._verified(node, parameter, (*path, key))
             return lambda: fill(self._reader, _empty_like(parameter, parameter.dtype), name)
 

@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -105,11 +105,8 @@ def _shard_of(tensors: dict[str, Tensor], copy: bool) -> _durable.Chunks:
     entries = lay_out(
         {name: (CODES[each.dtype], _C.region_of(each)[1]) for name, each in tensors.items()}
     )
-    regions = (_contents.region_bytes(tensors[name]) for name in entries)
-    data: Iterable[memoryview] = (region.data for region in regions)
-    if copy:
-        data = [region.copy().data for region in regions]
-    return itertools.chain([format_header(entries, None)], data)
+    data = (_contents.region_bytes(tensors[name], copy).data for name in entries)
+    return itertools.chain([format_header(entries, None)], list(data) if copy else data)
 
 
 @overload
@@ -125,9 +122,10 @@ def save(
 ) -> PendingSave | None:
     """Saves `state` and the random state in the folder `path`. All ranks call it.
 
-    `state` is a dict of modules, optimizers, schedulers, generators, tensors and plain values.
-    Whatever happens, the folder holds its old checkpoint or the new one, whole; and if the save
-    fails, every rank raises the same error. With `background` it returns after a copy in memory.
+    `state` is a dict of modules, optimizers, schedulers, graphs, generators, tensors and plain
+    values. Whatever happens, the folder holds its old checkpoint or the new one, whole; and if the
+    save fails, every rank raises the same error. With `background` it returns after a copy in
+    memory.
     """
     if _dry_run.skips_saving(path):
         skipped = PendingSave(_folder.Attempt(Path(path), "", []))
@@ -139,14 +137,13 @@ def save(
         lambda: (Path(path).absolute(), _contents.flatten(state))
     )
     tensors = {name: _contents.summed(tensor) for name, tensor in given.items()}
-    holdings = _together.on_all(
-        lambda: {name: _contents.holding_of(tensor) for name, tensor in tensors.items()}
-    )
+    holdings = _together.on_all(lambda: _contents.holdings_of(tensors))
     random = _contents.generator_node(_C.default_generator())
     attempt, duties = _agree_on_duties(
         folder, Report(os.path.normpath(path), structure, random, holdings)
     )
 
+    _together.on_all(lambda: attempt.check_visible(_C.rank()))
     own = {stored_name: tensors[name] for stored_name, name in duties.items()}
     chunks = _together.on_all(lambda: _shard_of(own, copy=background))
     pending = PendingSave(attempt)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +12,8 @@ from plait.autograd import no_grad
 from plait.nn.modules.module import Module
 
 _Module = TypeVar("_Module", bound=Module)
+# A checkpoint keeps only rank 0's buffers of these, since the next forward replaces the others'.
+_sharing_buffers: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 class _Reducer:
@@ -112,4 +115,6 @@ def DistributedDataParallel(
             _copy_from_first_rank(module.buffers())
 
     module.register_forward_pre_hook(before_forward)
+    if broadcast_buffers:
+        _sharing_buffers.add(module)
     return module
