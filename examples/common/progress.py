@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 
 import plait as flow
 from common.console import BadInput, is_speaker
@@ -16,21 +17,31 @@ def describe(model: flow.nn.Module, parallel: str) -> str:
 
 
 @contextlib.contextmanager
-def progress(
-    steps: int, *, digits: int, report_every: int = 1, done: int = 0
-) -> Iterator[Callable[[int, float], None]]:
-    """Gives a function to call with each step, counted from 1, and its loss."""
+def _bar(steps: int, done: int) -> Iterator[tuple[Callable[[], object], Callable[[str], None]]]:
+    """Gives a function that counts a step, and one that prints a line above the bar."""
+    if find_spec("tqdm") is None:  # The demo is to run on a plain install.
+        yield lambda: None, print
+        return
     from tqdm import tqdm
 
     is_silent = not is_speaker() or done >= steps
     with tqdm(total=steps, initial=done, desc="training", unit="step", disable=is_silent) as bar:
+        yield bar.update, bar.write
+
+
+@contextlib.contextmanager
+def progress(
+    steps: int, *, digits: int, report_every: int = 1, done: int = 0
+) -> Iterator[Callable[[int, float], None]]:
+    """Gives a function to call with each step, counted from 1, and its loss."""
+    with _bar(steps, done) as (count, write):
 
         def report(step: int, loss: float) -> None:
             if not math.isfinite(loss):
                 advice = "try a smaller --lr" if step > 1 else "the weights are damaged"
                 raise BadInput(f"the loss is {loss} at step {step}; {advice}")
-            bar.update()
+            count()
             if is_speaker() and (step in (1, steps) or step % report_every == 0):
-                bar.write(f"step {step} loss {loss:.{digits}f}")
+                write(f"step {step} loss {loss:.{digits}f}")
 
         yield report

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+DEMO = ROOT / "examples" / "gpt2" / "demo.py"
+EXTRAS = ["huggingface_hub", "PIL", "safetensors", "tokenizers", "tqdm"]
 
 
 def test_a_build_names_all_its_missing_packages_at_once(tmp_path):
@@ -46,3 +48,18 @@ def test_the_entry_point_gives_the_ranks_its_own_python(tmp_path):
         text=True,
     )
     assert result.stdout.splitlines() == [sys.executable] * 2, result.stderr
+
+
+def test_the_demo_needs_only_numpy(launch):
+    job = launch(
+        f"""
+        import runpy, sys
+        sys.modules.update(dict.fromkeys({EXTRAS}))
+        sys.path.insert(0, {str(DEMO.parent)!r})
+        runpy.run_path({str(DEMO)!r}, run_name="__main__")
+        """,
+        2,
+        *("--steps", 2, "--sample-length", 4),
+    )
+    assert job.stdout.count("step 2 loss") == 1
+    assert "sample:" in job.stdout
