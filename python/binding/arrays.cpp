@@ -149,7 +149,7 @@ nb::object lend(const Tensor& tensor, const View& view) {
   return tensor->storage->write_ban != nullptr ? as.template operator()<nb::ro>() : as();
 }
 
-nb::object to_array(const Tensor& tensor) {
+Object<"NDArray[Any]"> to_array(const Tensor& tensor) {
   const View& view = local_view("numpy", tensor);
   if (view.dtype == DType::kBFloat16) fail<TypeError>("NumPy has no bfloat16; call float() first");
   if (tensor.device() != DeviceType::kCpu)
@@ -157,7 +157,7 @@ nb::object to_array(const Tensor& tensor) {
   return lend<nb::numpy>(tensor, view);
 }
 
-nb::object to_capsule(const Tensor& tensor, bool is_versioned, std::optional<uintptr_t> stream) {
+Object<"Any"> to_capsule(const Tensor& tensor, bool is_versioned, std::optional<uintptr_t> stream) {
   const View& view = local_view("__dlpack__", tensor);
   if (!is_versioned && tensor->storage->write_ban != nullptr) {
     throw nb::buffer_error(
@@ -190,7 +190,7 @@ Tensor untracked(const Tensor& tensor) {
                         tensor.device());
 }
 
-Tensor empty_strided(nb::handle sizes, nb::handle steps, DType dtype, bool is_cuda) {
+Tensor empty_strided(Ints sizes, Ints steps, DType dtype, bool is_cuda) {
   const Meta meta(read_dims(sizes), dtype, Layout::local(device_type(is_cuda)));
   const Dims strides = read_dims(steps);
   if (strides.size() != meta.ndim()) {
@@ -214,12 +214,18 @@ Tensor empty_strided(nb::handle sizes, nb::handle steps, DType dtype, bool is_cu
 }  // namespace
 
 void bind_arrays(nb::module_& module) {
-  module.def("from_array", from_array);
-  module.def("to_array", to_array);
-  module.def("from_capsule", from_capsule, nb::arg("capsule").none());
-  module.def("to_capsule", to_capsule, nb::arg(), nb::arg(), nb::arg().none());
-  module.def("untracked", untracked);
-  module.def("reinterpret", reinterpret);
+  module.def("from_array", from_array,
+             "A local tensor on the memory of an aligned NumPy array or a DLPack object.");
+  module.def("to_array", to_array,
+             "A NumPy array on the memory of a local tensor that is not bfloat16.");
+  module.def("from_capsule", from_capsule, nb::arg("capsule").none(),
+             "A local tensor on the memory of a DLPack capsule, which it uses up.");
+  module.def("to_capsule", to_capsule, nb::arg(), nb::arg(), nb::arg().none(),
+             "A DLPack capsule that keeps a local tensor's memory alive. The given CUDA stream "
+             "waits for it.");
+  module.def("untracked", untracked, "A local tensor's memory, with a count of writes of its own.");
+  module.def("reinterpret", reinterpret,
+             "A local tensor's memory as another dtype of the same width.");
   module.def("empty_strided", empty_strided);
 }
 

@@ -15,6 +15,7 @@ namespace plait::python {
 namespace {
 
 using MaybeTensors = std::vector<std::optional<Tensor>>;
+using AnyCallable = nb::typed<nb::callable, nb::object(...)>;
 
 /// The backward step of an `autograd.Function`.
 class FunctionNode : public Node {
@@ -67,8 +68,8 @@ class FunctionNode : public Node {
 std::vector<Tensor> record_function(const std::string& name, const std::vector<Tensor>& inputs,
                                     std::vector<Tensor> outputs,
                                     const std::vector<bool>& differentiable,
-                                    const std::vector<bool>& dirty, nb::callable backward,
-                                    nb::callable release) {
+                                    const std::vector<bool>& dirty, AnyCallable backward,
+                                    AnyCallable release) {
   const auto node = std::make_shared<FunctionNode>(lasting(name), inputs, std::move(backward),
                                                    std::move(release));
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -99,15 +100,24 @@ std::vector<Tensor> run_backward(const std::vector<Tensor>& roots, const MaybeTe
 }  // namespace
 
 void bind_autograd(nb::module_& module) {
-  nb::class_<Node>(module, "Node")
-      .def("name", [](const Node& node) { return text("{}_backward", node.name); })
+  nb::class_<Node>(module, "Node", "The backward step of one op, as `Tensor.grad_fn` gives it.")
+      .def(
+          "name", [](const Node& node) { return text("{}_backward", node.name); },
+          "The op's name, with \"_backward\".")
       .def("__repr__", [](const Node& node) { return text("<{}_backward>", node.name); });
-  module.def("is_grad_enabled", [] { return this_thread.grad_enabled; });
+  module.def(
+      "is_grad_enabled", [] { return this_thread.grad_enabled; },
+      "Whether this thread's ops are recorded for the backward pass.");
   module.def("set_grad_enabled", [](bool enabled) { this_thread.grad_enabled = enabled; });
-  module.def("backward", run_backward);
+  module.def("backward", run_backward,
+             nb::sig("def backward(roots: Sequence[Tensor], grads: Sequence[Tensor | None], "
+                     "retain_graph: bool, create_graph: bool, inputs: Sequence[Tensor], "
+                     "accumulate: bool, /) -> list[Tensor | None]"));
   module.def("record_function", record_function);
   module.def("after_backward", after_backward);
-  module.def("settle_grads", [](const std::vector<Tensor>& tensors) { settle_grads(tensors); });
+  module.def(
+      "settle_grads", [](const std::vector<Tensor>& tensors) { settle_grads(tensors); },
+      "Finishes the pending reductions of these gradients together, in buckets.");
 }
 
 }  // namespace plait::python

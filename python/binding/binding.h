@@ -5,12 +5,32 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 
+#include <algorithm>
+
 #include "ops/functions.h"
 #include "worker/worker.h"
 
 namespace plait::python {
 
 namespace nb = nanobind;
+
+/// A Python type, as `_C.pyi` is to spell it.
+template <size_t kSize>
+struct Spelling {
+  constexpr Spelling(const char (&words)[kSize]) { std::copy_n(words, kSize, text); }
+  char text[kSize]{};
+};
+template <Spelling>
+struct Spelled {};
+
+/// An `nb::object` and an `nb::handle` that tell the stub's generator their type. It is not
+/// checked.
+template <Spelling kType>
+using Object = nb::typed<nb::object, Spelled<kType>>;
+template <Spelling kType>
+using Handle = nb::typed<nb::handle, Spelled<kType>>;
+using Ints = Handle<"Sequence[SupportsIndex]">;
+using Sbps = Handle<"sbp | Sequence[sbp]">;
 
 /// The process's one worker. It is made on first use, from the environment.
 Worker& default_worker();
@@ -60,6 +80,11 @@ void bind_planning(nb::module_& module);
 }  // namespace plait::python
 
 namespace nanobind::detail {
+
+template <plait::python::Spelling kType>
+struct type_caster<plait::python::Spelled<kType>> {
+  static constexpr auto Name = const_name(kType.text);
+};
 
 template <>
 struct type_caster<plait::Tensor> {

@@ -15,9 +15,10 @@ namespace plait::python {
 namespace {
 
 using namespace nb::literals;
+using OffsetAndSize = Object<"tuple[tuple[int, ...], tuple[int, ...]]">;
 
-Tensor global_to_global(const Tensor& x, const std::optional<Placement>& placement, nb::handle sbp,
-                        nb::handle grad_sbp, bool copy) {
+Tensor global_to_global(const Tensor& x, const std::optional<Placement>& placement, Sbps sbp,
+                        Sbps grad_sbp, bool copy) {
   if (!x.is_global()) fail("global_to_global: the input must be global; use to_global()");
   const Placement& where = placement ? *placement : x.placement();
   const Layout layout = sbp.is_none() ? Layout(where, x.layout().sbp()) : read_layout(where, sbp);
@@ -31,8 +32,8 @@ Tensor global_to_global(const Tensor& x, const std::optional<Placement>& placeme
 void bind_casts(nb::module_& module) {
   module.def(
       "local_to_global",
-      [](const std::optional<Tensor>& x, const Placement& placement, nb::handle sbp,
-         bool check_meta, bool copy) {
+      [](const std::optional<Tensor>& x, const Placement& placement, Sbps sbp, bool check_meta,
+         bool copy) {
         return local_to_global(default_worker(), x.value_or(Tensor()), read_layout(placement, sbp),
                                {check_meta, copy});
       },
@@ -43,32 +44,50 @@ void bind_casts(nb::module_& module) {
     check_not_tracing("to_local");
     return copy ? ops::clone(to_local(x)) : to_local(x);
   });
-  module.def("whole_value", [](const Tensor& x) {
-    if (x.is_global()) check_not_tracing("reading a value");
-    return whole_value(x);
-  });
-  module.def("from_whole", [](const Tensor& whole, const Placement& placement, nb::handle sbp) {
-    return from_whole(whole, read_layout(placement, sbp));
-  });
-  module.def("distribute", [](const Tensor& whole, const Placement& placement, nb::handle sbp) {
-    return distribute(whole, read_layout(placement, sbp));
-  });
-  module.def("region_of", [](const Tensor& x) {
-    note_rank_is_read(x.worker());
-    const Region held = region(x.meta(), x.worker().rank());
-    return nb::make_tuple(to_tuple(held.offset), to_tuple(held.size));
-  });
-  module.def("region_in", [](nb::handle shape, const Placement& where, nb::handle sbp, int rank) {
-    const Region held = region(Meta(read_dims(shape), DType::kBool, read_layout(where, sbp)), rank);
-    return nb::make_tuple(to_tuple(held.offset), to_tuple(held.size));
-  });
-  module.def("load_region_", load_region);
+  module.def(
+      "whole_value",
+      [](const Tensor& x) {
+        if (x.is_global()) check_not_tracing("reading a value");
+        return whole_value(x);
+      },
+      "The logical value as a local tensor, on every rank. It may share the tensor's memory.");
+  module.def(
+      "from_whole",
+      [](const Tensor& whole, const Placement& placement, Sbps sbp) {
+        return from_whole(whole, read_layout(placement, sbp));
+      },
+      "A global copy of a local value, which must be the same on all ranks of the placement.");
+  module.def(
+      "distribute",
+      [](const Tensor& whole, const Placement& placement, Sbps sbp) {
+        return distribute(whole, read_layout(placement, sbp));
+      },
+      "A global copy of the local value that the placement's first rank has.");
+  module.def(
+      "region_of",
+      [](const Tensor& x) -> OffsetAndSize {
+        note_rank_is_read(x.worker());
+        const Region held = region(x.meta(), x.worker().rank());
+        return nb::make_tuple(to_tuple(held.offset), to_tuple(held.size));
+      },
+      "The offset and the size of the block that this rank holds.");
+  module.def(
+      "region_in",
+      [](Ints shape, const Placement& where, Sbps sbp, int rank) -> OffsetAndSize {
+        const Region held =
+            region(Meta(read_dims(shape), DType::kBool, read_layout(where, sbp)), rank);
+        return nb::make_tuple(to_tuple(held.offset), to_tuple(held.size));
+      },
+      "`region_of` for any rank of any layout, whether or not the job has such ranks.");
+  module.def("load_region_", load_region,
+             "Fills a tensor from the local `region_of` it in a whole value. Nothing is sent.");
 
   nb::class_<CustomOp>(module, "CustomOp")
       .def("__init__", [](CustomOp* self, const std::string& name,
                           const std::string& rule) { new (self) CustomOp(lasting(name), rule); })
       .def("__call__",
-           [](const CustomOp& self, const nb::callable& body, const std::vector<Tensor>& inputs) {
+           [](const CustomOp& self, const nb::typed<nb::callable, std::vector<Tensor>(...)>& body,
+              const std::vector<Tensor>& inputs) {
              const auto run = [&](const std::vector<Tensor>& regions) {
                return nb::cast<std::vector<Tensor>>(body(*nb::cast(regions)));
              };

@@ -33,7 +33,8 @@ class Borrowed {
 
 nb::tuple as_tuple(const checkpoint::Counts& counts) { return nb::tuple(nb::cast(counts)); }
 
-nb::tuple read_header(nb::handle file) {
+Object<"tuple[dict[str, tuple[str, tuple[int, ...], int, int]], list[tuple[str, str]], int]">
+read_header(nb::handle file) {
   const checkpoint::Header header = checkpoint::read_header(Borrowed(file).bytes());
   nb::dict entries;
   for (const auto& [name, type, begin, end] : header.entries) {
@@ -42,7 +43,8 @@ nb::tuple read_header(nb::handle file) {
   return nb::make_tuple(entries, header.metadata, header.data_start);
 }
 
-nb::tuple read_index(nb::handle file) {
+Object<"tuple[int, list[str], dict[str, tuple[str, tuple[int, ...], list[Any]]], str, str]">
+read_index(nb::handle file) {
   const checkpoint::Index index = checkpoint::read_index(Borrowed(file).bytes());
   nb::dict tensors;
   for (const auto& [name, type, pieces] : index.tensors) {
@@ -59,8 +61,10 @@ nb::tuple read_index(nb::handle file) {
 
 void bind_checkpoint(nb::module_& module) {
   module.attr("LONGEST_HEADER") = checkpoint::kLongestHeader;
-  module.def("read_safetensors_header", read_header);
-  module.def("read_checkpoint_index", read_index);
+  module.def("read_safetensors_header", read_header,
+             "Each tensor's dtype, shape and offsets; the metadata; and where the data starts.");
+  module.def("read_checkpoint_index", read_index,
+             "The fields of `plait.checkpoint._index.Index`, with the last two as text.");
   module.def("seal_checkpoint_index", [](nb::handle contents) {
     const std::string file = checkpoint::seal_index(Borrowed(contents).bytes());
     return nb::bytes(file.data(), file.size());

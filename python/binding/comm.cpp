@@ -32,12 +32,18 @@ std::vector<Parcel> parcels_of(const Parcels& pairs) {
 
 void bind_trace(nb::module_& module) {
   using Self = const TransferEvent&;
-  nb::class_<TransferEvent>(module, "Transfer")
-      .def_prop_ro("kind", [](Self self) { return self.kind; })
-      .def_prop_ro("ranks", [](Self self) { return self.group.ranks(); })
-      .def_ro("nbytes", &TransferEvent::nbytes)
-      .def_ro("received", &TransferEvent::received)
-      .def_prop_ro("line", [](Self self) { return name_of(self.site); })
+  nb::class_<TransferEvent>(module, "Transfer",
+                            "One collective or message that this rank took part in.")
+      .def_prop_ro(
+          "kind", [](Self self) { return self.kind; },
+          "Such as \"all_reduce\", \"all_gather\" or \"send\".")
+      .def_prop_ro(
+          "ranks", [](Self self) { return self.group.ranks(); }, "The ranks that took part.")
+      .def_ro("nbytes", &TransferEvent::nbytes, "The size of the logical tensors.")
+      .def_ro("received", &TransferEvent::received, "The bytes of data that came to this rank.")
+      .def_prop_ro(
+          "line", [](Self self) { return name_of(self.site); },
+          "The user's `file:line`; in backward, that of the forward op.")
       .def("__repr__", [](Self self) {
         return text("Transfer({}, ranks={}, nbytes={}, received={}, line={})", self.kind,
                     self.group, self.nbytes, self.received, self.site);
@@ -54,9 +60,10 @@ void bind_trace(nb::module_& module) {
 
 void bind_comm(nb::module_& module) {
   bind_trace(module);
-  module.def("forbid_implicit", [](bool forbidden) {
-    return std::exchange(this_thread.implicit_forbidden, forbidden);
-  });
+  module.def(
+      "forbid_implicit",
+      [](bool forbidden) { return std::exchange(this_thread.implicit_forbidden, forbidden); },
+      "Returns the setting that it replaces.");
   nb::class_<Pending>(module, "Pending").def("wait", [](const Pending& self) {
     if (default_worker().dry_run() != nullptr) return;
     if (self.tensors.empty() || self.tensors[0].device() == DeviceType::kCpu) {

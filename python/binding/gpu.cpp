@@ -24,9 +24,10 @@ int gpu_index() {
 }  // namespace
 
 void bind_gpu(nb::module_& module) {
-  module.def("check_gpu", [] {
-    default_worker().check_usable("cuda", Placement::first_ranks(1, DeviceType::kCuda));
-  });
+  module.def(
+      "check_gpu",
+      [] { default_worker().check_usable("cuda", Placement::first_ranks(1, DeviceType::kCuda)); },
+      "Raises a RuntimeError that says what is missing, unless \"cuda\" can be used.");
   module.def("gpu_count", count_gpus);
   module.def("gpu_index", gpu_index);
   module.def("gpu_name", [] { return default_worker().gpu().device().name(); });
@@ -50,8 +51,9 @@ void bind_gpu(nb::module_& module) {
       one->trim();
     }
   });
-  module.def("to_device",
-             [](const Tensor& x, bool is_cuda) { return to_device(x, device_type(is_cuda)); });
+  module.def(
+      "to_device", [](const Tensor& x, bool is_cuda) { return to_device(x, device_type(is_cuda)); },
+      "The tensor itself if it is there already.");
 }
 
 }  // namespace plait::python

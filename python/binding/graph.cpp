@@ -47,7 +47,8 @@ void bind_capture(nb::module_& module) {
       .def_rw("interleave_stages", &graph::Passes::interleave_stages)
       .def_rw("work_in_place", &graph::Passes::work_in_place)
       .def_rw("reuse_memory", &graph::Passes::reuse_memory);
-  nb::class_<Capture>(module, "Capture")
+  nb::class_<Capture>(module, "Capture",
+                      "Records this thread's work from now until `stop`; see graph/capture.h.")
       .def("__init__", [](Capture* self) { new (self) Capture(default_worker()); })
       .def("stop", &Capture::stop)
       .def("pause",
@@ -69,7 +70,7 @@ void bind_capture(nb::module_& module) {
       .def("leave_checkpoint", &Capture::leave_checkpoint)
       .def(
           "collect_gradient",
-          [](Capture& self, const Tensor& parameter, const std::string& name, nb::handle sbp,
+          [](Capture& self, const Tensor& parameter, const std::string& name, Sbps sbp,
              bool accumulates) {
             std::optional<Layout> layout;
             if (!sbp.is_none()) layout = read_layout(parameter.placement(), sbp);
@@ -88,7 +89,7 @@ void bind_capture(nb::module_& module) {
                         TensorList results) { return self.repeat(inputs, replacements, results); });
 }
 
-nb::list tensors_of(const plan::Fragment& fragment) {
+Object<"list[tuple[Any, ...]]"> tensors_of(const plan::Fragment& fragment) {
   constexpr const char* kRoles[] = {"chunk", "accumulator", "input", "output", "variable"};
   nb::list tensors;
   for (int index = 0; index < std::ssize(fragment.buffers); ++index) {
@@ -112,7 +113,8 @@ nb::tuple to_python(const Meta& meta) {
                         nb::tuple(sbps));
 }
 
-nb::list metas_of(const plan::Fragment& fragment, const std::vector<int>& buffers) {
+Object<"list[tuple[tuple[int, ...], dtype, str, placement | None, tuple[sbp, ...]]]"> metas_of(
+    const plan::Fragment& fragment, const std::vector<int>& buffers) {
   nb::list metas;
   for (int buffer : buffers) metas.append(to_python(fragment.buffers[buffer].meta));
   return metas;
@@ -139,7 +141,7 @@ bool is_pure(const plan::Plan& plan) {
 
 void bind_plan(nb::module_& module) {
   using plan::Plan;
-  nb::class_<Plan>(module, "Plan")
+  nb::class_<Plan>(module, "Plan", "One rank's compiled graph as plain data.")
       .def("__init__",
            [](Plan* self, nb::handle data) {
              const auto bytes = nb::steal<nb::bytes>(PyBytes_FromObject(data.ptr()));
@@ -162,12 +164,14 @@ void bind_plan(nb::module_& module) {
       .def_prop_ro("inputs", [](const Plan& x) { return metas_of(x.fragment, x.fragment.inputs); })
       .def_prop_ro("outputs",
                    [](const Plan& x) { return metas_of(x.fragment, x.fragment.outputs); })
-      .def_prop_ro("variables", [](const Plan& self) {
-        nb::dict buffers;
-        for (const plan::Variable& each : self.variables)
-          buffers[nb::cast(each.name)] = each.buffer;
-        return buffers;
-      });
+      .def_prop_ro(
+          "variables", [](const Plan& self) -> Object<"dict[str, int]"> {
+            nb::dict buffers;
+            for (const plan::Variable& each : self.variables)
+              buffers[nb::cast(each.name)] = each.buffer;
+            return buffers;
+          },
+          "The number of each one's buffer.");
   module.def("retarget_plan", [](const nb::bytes& data, bool to_cuda) {
     const std::string bytes = plan::retargeted({data.c_str(), data.size()},
                                                to_cuda ? DeviceType::kCuda : DeviceType::kCpu);
@@ -216,7 +220,8 @@ Tensor region_of(const Tensor& tensor) {
       tensor->storage, tensor.view());
 }
 
-nb::dict variables_of(const Executor& self, const std::vector<std::string>& names, bool regions) {
+Object<"dict[str, Tensor]"> variables_of(const Executor& self,
+                                         const std::vector<std::string>& names, bool regions) {
   const std::unordered_set<std::string_view> wanted(names.begin(), names.end());
   nb::dict tensors;
   for (size_t i = 0; i < self.bound().variables.size(); ++i) {
@@ -231,8 +236,8 @@ nb::dict variables_of(const Executor& self, const std::vector<std::string>& name
 void bind_executor(nb::module_& module) {
   nb::class_<graph::Chunk>(module, "Chunk").def(nb::init<>());
   nb::class_<Executor>(module, "Executor")
-      .def("__init__", compile)
-      .def("__init__", load)
+      .def("__init__", compile, "Compiles, with all the ranks of the graph.")
+      .def("__init__", load, "Loads, with all the ranks of the graph, and leaves the plan empty.")
       .def_prop_ro("plan", [](const Executor& self) { return self.bound().plan; })
       .def("variables", variables_of, "names"_a, "regions"_a = false)
       .def("generators", [](const Executor& self) { return self.bound().generators; })
@@ -245,12 +250,12 @@ void bind_executor(nb::module_& module) {
             return self.run(inputs, numbers, may_update);
           },
           "inputs"_a, "numbers"_a, "may_update"_a.none())
-      .def("memory",
-           [](const Executor& self) {
-             const graph::MemoryReport report = graph::report_memory(self.fragment());
-             return nb::make_tuple(report.chunk.nbytes, report.unreused.nbytes,
-                                   report.variables.nbytes, report.lower_bound);
-           })
+      .def(
+          "memory", [](const Executor& self) -> Object<"tuple[int, int, int, int]"> {
+            const graph::MemoryReport report = graph::report_memory(self.fragment());
+            return nb::make_tuple(report.chunk.nbytes, report.unreused.nbytes,
+                                  report.variables.nbytes, report.lower_bound);
+          })
       .def("tensors", [](const Executor& self) { return tensors_of(self.fragment()); })
       .def("memory_log", [](const Executor& self, const std::string& name, int level) {
         return graph::memory_log(self.fragment(), name, level);

@@ -23,7 +23,7 @@ void print(const std::string& message, bool is_error) {
   if (!message.empty()) write_all(is_error ? STDERR_FILENO : STDOUT_FILENO, message + "\n");
 }
 
-std::string embed(const nb::callable& locate) {
+std::string embed(const nb::typed<nb::callable, std::pair<std::string, std::string>()>& locate) {
   Member& member = default_worker().member();
   // The reference is never given back, as the member outlives the interpreter.
   const nb::handle function = locate.inc_ref();
@@ -72,7 +72,8 @@ std::optional<int> leave(const Parting& parting) {
 }  // namespace
 
 void bind_job(nb::module_& module) {
-  module.def("fail_at_exit", [] { fail_at_exit(EXIT_FAILURE); });
+  module.def(
+      "fail_at_exit", [] { fail_at_exit(EXIT_FAILURE); }, "Turns an exit status of 0 into 1.");
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);
@@ -82,8 +83,9 @@ void bind_job(nb::module_& module) {
   });
 
   // Some builds of Python, such as conda's, have no os.memfd_create.
-  module.def("memory_file",
-             [] { return checked(memfd_create("plait", MFD_CLOEXEC), "make a file"); });
+  module.def(
+      "memory_file", [] { return checked(memfd_create("plait", MFD_CLOEXEC), "make a file"); },
+      "The descriptor of a new, nameless file in memory.");
   module.def("has_posting", [] { return find_posting().value_or(Posting{}).world_size > 1; });
   module.def("core_share", [] {
     const int share = find_posting().value_or(Posting{}).core_share;
@@ -105,7 +107,9 @@ void bind_job(nb::module_& module) {
   module.def("embed_job", &embed);
   module.def("join_job", [] { default_worker().member().join(); });
   module.def("is_bystander", [] { return default_worker().member().is_bystander(); });
-  module.def("finish_job", [] { return leave({}); });
+  module.def(
+      "finish_job", [] { return leave({}); },
+      "Leaves the job, and gives the status that it failed with, if it did.");
   module.def("fail_job",
              [](const std::string& exception, const std::string& traceback, int status) {
                return leave({Parting::Kind::kRaised, exception, traceback, status});

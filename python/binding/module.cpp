@@ -47,6 +47,13 @@ void wait_without_gil(const std::function<void()>& wait) {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
+template <class Thrown>
+void add_error(nb::module_& module, const char* name, const char* doc) {
+  const nb::exception<Thrown> type(module, name, PyExc_RuntimeError);
+  type.attr("__module__") = "plait";
+  type.attr("__doc__") = doc;
+}
+
 void translate_errors(nb::module_& module) {
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
@@ -61,11 +68,12 @@ void translate_errors(nb::module_& module) {
       PyErr_SetObject(PyExc_SystemExit, nb::int_(aborted.status).ptr());
     }
   });
-  const auto in_package = [](nb::handle type) { type.attr("__module__") = "plait"; };
-  in_package(nb::exception<ConsistencyError>(module, "ConsistencyError", PyExc_RuntimeError));
-  in_package(nb::exception<PeerError>(module, "PeerError", PyExc_RuntimeError));
-  in_package(
-      nb::exception<RecursiveBoxingError>(module, "RecursiveBoxingError", PyExc_RuntimeError));
+  add_error<ConsistencyError>(module, "ConsistencyError",
+                              "Ranks disagree on a tensor or a call, or wait for each other.");
+  add_error<PeerError>(module, "PeerError",
+                       "Another rank has failed, left early or been lost, so the job is over.");
+  add_error<RecursiveBoxingError>(module, "RecursiveBoxingError",
+                                  "The body of a custom op tried to move a global tensor.");
 }
 
 void bind_process(nb::module_& module) {
@@ -79,11 +87,14 @@ void bind_process(nb::module_& module) {
     return default_worker().config().local_rank;
   });
   module.def("instruction_set", kernels::instruction_set);
-  module.def("get_num_threads", kernels::thread_count);
-  module.def("set_num_threads", [](int count) {
-    if (count < 1) fail("set_num_threads: expected a positive integer, but got {}", count);
-    kernels::set_thread_count(count);
-  });
+  module.def("get_num_threads", kernels::thread_count, "How many threads this rank's kernels use.");
+  module.def(
+      "set_num_threads",
+      [](int count) {
+        if (count < 1) fail("set_num_threads: expected a positive integer, but got {}", count);
+        kernels::set_thread_count(count);
+      },
+      "Sets how many threads this rank's kernels use.");
   const auto allocator = [](bool is_cuda) -> Allocator& {
     return default_worker().allocator(
         device_type(is_cuda && default_worker().dry_run() == nullptr));

@@ -16,6 +16,7 @@ namespace {
 
 using namespace nb::literals;
 using MaybeTensor = const std::optional<Tensor>&;
+using Scalars = Handle<"Sequence[bool | int | float]">;
 
 template <class T>
 SmallVector<T> read_all(const char* op, nb::handle items, const char* wanted) {
@@ -41,8 +42,8 @@ Attrs read_attrs(const Op& op, const Tensors& inputs, nb::handle axes, nb::handl
   return attrs;
 }
 
-Tensor call_op(const Op& op, const nb::args& operands, nb::handle axes, nb::handle ints,
-               nb::handle scalars, MaybeTensor out) {
+Tensor call_op(const Op& op, const nb::args& operands, Ints axes, Ints ints, Scalars scalars,
+               MaybeTensor out) {
   const auto numbers = read_all<Scalar>(op.name, scalars, "a number");
   if (op.map != nullptr) {
     return ops::apply(op, read_all<ops::Operand>(op.name, operands, "a tensor or a number"),
@@ -57,38 +58,46 @@ Tensor call_op(const Op& op, const nb::args& operands, nb::handle axes, nb::hand
 
 void bind_op_class(nb::module_& module) {
   const nb::tuple none;
-  nb::class_<Op>(module, "Op")
+  nb::class_<Op>(module, "Op", "A primitive; docs/ops.md lists them all.")
       .def_prop_ro("name", [](const Op& op) { return op.name; })
       .def_prop_ro("rule", [](const Op& op) { return op.rule.text; })
       .def_prop_ro("note", [](const Op& op) { return op.rule.note; })
-      .def_prop_ro("linear", [](const Op& op) { return op.rule.linear; })
+      .def_prop_ro(
+          "linear", [](const Op& op) { return op.rule.linear; },
+          "A bit for each input that may stay partial.")
       .def_prop_ro("is_elementwise", [](const Op& op) { return op.map != nullptr; })
       .def_prop_ro("is_view", [](const Op& op) { return op.view != nullptr; })
       .def_prop_ro("has_gradient", [](const Op& op) { return op.gradient != nullptr; })
       .def("__call__", call_op, "operands"_a, "axes"_a = none, "ints"_a = none, "scalars"_a = none,
-           "out"_a = nb::none())
+           "out"_a = nb::none(),
+           "The first output, written to `out` if given. Elementwise ops broadcast, promote and "
+           "take numbers.")
       .def(
           "outputs",
-          [](const Op& op, const nb::args& operands, nb::handle axes, nb::handle ints,
-             nb::handle scalars) {
+          [](const Op& op, const nb::args& operands, Ints axes, Ints ints,
+             Scalars scalars) -> Object<"tuple[Tensor, ...]"> {
             const Tensors inputs = read_all<Tensor>(op.name, operands, "a tensor");
             const Tensors results = call_all(op, inputs, read_attrs(op, inputs, axes, ints),
                                              read_all<Scalar>(op.name, scalars, "a number"));
             return nb::tuple(nb::cast(std::vector(results.begin(), results.end())));
           },
-          "operands"_a, "axes"_a = none, "ints"_a = none, "scalars"_a = none);
+          "operands"_a, "axes"_a = none, "ints"_a = none, "scalars"_a = none,
+          "All of the op's outputs.");
   module.def("op", ops::find, nb::rv_policy::reference);
   module.def("all_ops", ops::all, nb::rv_policy::reference);
-  module.def("result_type", [](const nb::args& operands) {
-    return ops::result_type(
-        read_all<ops::Operand>("result_type", operands, "a tensor or a number"));
-  });
+  module.def(
+      "result_type",
+      [](const nb::args& operands) {
+        return ops::result_type(
+            read_all<ops::Operand>("result_type", operands, "a tensor or a number"));
+      },
+      "The dtype that an elementwise op on these tensors and numbers would give.");
 }
 
 void bind_creation(nb::module_& module) {
   module.def(
       "empty",
-      [](nb::handle shape, DType dtype, const std::optional<Placement>& placement, nb::handle sbp,
+      [](Ints shape, DType dtype, const std::optional<Placement>& placement, Sbps sbp,
          bool is_cuda) {
         const Layout layout =
             placement ? read_layout(*placement, sbp) : Layout::local(device_type(is_cuda));
@@ -103,33 +112,37 @@ void bind_creation(nb::module_& module) {
   module.def("normal_", ops::normal, target, "mean"_a, "std"_a, generator);
   module.def("integers_", ops::integers, target, "low"_a, "high"_a, generator);
   module.def("dropout", ops::dropout, "x"_a, "p"_a, generator);
-  module.def("copy_", ops::assign);
-  module.def("cast", [](const Tensor& x, DType dtype) {
-    // A composite function casts its result back to its input's dtype. Under mixed precision a sum
-    // or a loss must stay wide, or its scaled gradient would overflow.
-    const auto* capture = dynamic_cast<const graph::Capture*>(this_thread.recorder);
-    const bool stays =
-        capture != nullptr && x.dtype() == DType::kFloat32 && capture->keeps_wide(dtype);
-    return stays ? x : ops::cast(x, dtype);
-  });
+  module.def("copy_", ops::assign,
+             "Broadcasts, casts and boxes the source to fit. Differentiable.");
+  module.def(
+      "cast",
+      [](const Tensor& x, DType dtype) {
+        // A composite function casts its result back to its input's dtype. Under mixed precision a
+        // sum or a loss must stay wide, or its scaled gradient would overflow.
+        const auto* capture = dynamic_cast<const graph::Capture*>(this_thread.recorder);
+        const bool stays =
+            capture != nullptr && x.dtype() == DType::kFloat32 && capture->keeps_wide(dtype);
+        return stays ? x : ops::cast(x, dtype);
+      },
+      "The tensor itself if it has that dtype.");
 }
 
 void bind_views(nb::module_& module) {
   const auto with_dims = [&](const char* name, Tensor (*function)(const Tensor&, const Dims&)) {
-    module.def(name, [function](const Tensor& x, nb::handle dims) {
-      return function(x, read_dims(dims));
-    });
+    module.def(name,
+               [function](const Tensor& x, Ints dims) { return function(x, read_dims(dims)); });
   };
   with_dims("reshape", ops::reshape);
   with_dims("view", ops::view);
   with_dims("permute", ops::permute);
   with_dims("expand", ops::expand);
   module.def("transpose", ops::transpose);
-  module.def("narrow", ops::narrow, "x"_a, "axis"_a, "start"_a, "count"_a, "step"_a = 1);
+  module.def("narrow", ops::narrow, "x"_a, "axis"_a, "start"_a, "count"_a, "step"_a = 1,
+             "`count` elements, from `start` >= 0 on, `step` >= 1 apart.");
 }
 
 void bind_layers(nb::module_& module) {
-  module.def("matmul", ops::matmul);
+  module.def("matmul", ops::matmul, "All of PyTorch's forms.");
   module.def(
       "linear",
       [](const Tensor& x, const Tensor& weight, MaybeTensor bias) {
@@ -141,14 +154,21 @@ void bind_layers(nb::module_& module) {
       [](const Tensor& a, const Tensor& b, int64_t summed_axes, MaybeTensor bias) {
         return ops::dot(a, b, summed_axes, bias.value_or(Tensor()));
       },
-      "a"_a, "b"_a, "summed_axes"_a, "bias"_a = nb::none());
-  module.def("attention", ops::attention);
-  module.def("batch_moments", ops::batch_moments);
-  module.def("cross_entropy_rows", ops::cross_entropy_rows);
+      "a"_a, "b"_a, "summed_axes"_a, "bias"_a = nb::none(),
+      "Sums the last axes of `a` against the first of `b`. No axes merge, so any split survives.");
+  module.def(
+      "attention", ops::attention,
+      "Takes q, k, v over [..., t, d] with equal leading axes, the scale, causal, and dropout.");
+  module.def(
+      "batch_moments", ops::batch_moments,
+      "The mean and biased variance of each channel, in at least float32 and with no gradient.");
+  module.def(
+      "cross_entropy_rows", ops::cross_entropy_rows,
+      "The loss of each row of logits[..., classes], in at least float32; 0 where it is ignored.");
 }
 
 void bind_updates(nb::module_& module) {
-  module.def("join_updates", [](const nb::callable& body) {
+  module.def("join_updates", [](const nb::typed<nb::callable, void()>& body) {
     Worker& worker = default_worker();
     const DeviceType device = worker.has_opened_gpu() ? DeviceType::kCuda : DeviceType::kCpu;
     kernels::join_updates(worker.stream(device), [&] { body(); });

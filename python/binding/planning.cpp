@@ -25,11 +25,12 @@ using Self = const PlanView&;
 using Memory = std::tuple<int64_t, int64_t, int64_t, int64_t>;
 
 /// A name in a file need not be UTF-8.
-nb::object to_str(std::string_view name) {
+Object<"str"> to_str(std::string_view name) {
   return nb::steal(PyUnicode_DecodeUTF8(name.data(), std::ssize(name), "backslashreplace"));
 }
 
-nb::list traffic_of(Self self, const std::vector<int>& ranks) {
+Object<"list[list[tuple[str, str, int, int, int, int]]]"> traffic_of(
+    Self self, const std::vector<int>& ranks) {
   nb::list by_rank;
   for (const std::vector<graph::Traffic>& rows : graph::traffic_of(self.plan, ranks)) {
     nb::list own;
@@ -48,7 +49,7 @@ const char* made_in(const plan::Fragment& fragment, const plan::Buffer& buffer) 
   return buffer.name.ends_with("-again") ? "recomputed" : "backward";
 }
 
-nb::list chunk_tensors(Self self) {
+Object<"list[tuple[str, tuple[int, ...], tuple[str, ...]]]"> chunk_tensors(Self self) {
   const plan::Fragment& fragment = self.plan.fragment;
   nb::list tensors;
   for (int index = 0; index < std::ssize(fragment.buffers); ++index) {
@@ -92,7 +93,9 @@ nb::bytes for_rank(Self self, int rank, uint64_t id, const std::vector<int64_t>&
 }
 
 void bind_view(nb::module_& module) {
-  nb::class_<PlanView>(module, "PlanView")
+  nb::class_<PlanView>(
+      module, "PlanView",
+      "What a report says of a stored plan. A ValueError if the bytes are not one.")
       .def("__init__",
            [](PlanView* self, const nb::bytes& data) {
              new (self) PlanView{plan::from_bytes({data.c_str(), data.size()})};
@@ -109,41 +112,41 @@ void bind_view(nb::module_& module) {
              const plan::Footprint own = graph::footprint_of(self.plan.fragment);
              return Memory(own.chunk, own.unreused, own.variables, own.lower_bound);
            })
-      .def("footprints",
-           [](Self self) {
-             nb::list all;
-             for (const auto& [rank, chunk, unreused, variables, bound] :
-                  self.plan.fragment.footprints) {
-               all.append(nb::make_tuple(rank, chunk, unreused, variables, bound));
-             }
-             return all;
-           })
-      .def("schedule",
-           [](Self self) {
-             nb::list turns;
-             for (const auto& [stage, batch, is_backward, slot] : self.plan.fragment.schedule) {
-               turns.append(nb::make_tuple(stage.ranks(), batch, is_backward, slot));
-             }
-             return turns;
-           })
-      .def("peak",
-           [](Self self) {
-             const graph::Peak peak = graph::find_peak(self.plan.fragment);
-             nb::list shares;
-             for (const auto& [path, nbytes, buffers] : peak.shares) {
-               shares.append(nb::make_tuple(to_str(path), nbytes, buffers.size()));
-             }
-             return nb::make_tuple(peak.step, shares);
-           })
-      .def("steps",
-           [](Self self) {
-             nb::list lines;
-             for (const std::string& line : graph::list_steps(self.plan))
-               lines.append(to_str(line));
-             return lines;
-           })
+      .def(
+          "footprints", [](Self self) -> Object<"list[tuple[int, int, int, int, int]]"> {
+            nb::list all;
+            for (const auto& [rank, chunk, unreused, variables, bound] :
+                 self.plan.fragment.footprints) {
+              all.append(nb::make_tuple(rank, chunk, unreused, variables, bound));
+            }
+            return all;
+          })
+      .def(
+          "schedule", [](Self self) -> Object<"list[tuple[list[int], int, bool, int]]"> {
+            nb::list turns;
+            for (const auto& [stage, batch, is_backward, slot] : self.plan.fragment.schedule) {
+              turns.append(nb::make_tuple(stage.ranks(), batch, is_backward, slot));
+            }
+            return turns;
+          })
+      .def(
+          "peak", [](Self self) -> Object<"tuple[int, list[tuple[str, int, int]]]"> {
+            const graph::Peak peak = graph::find_peak(self.plan.fragment);
+            nb::list shares;
+            for (const auto& [path, nbytes, buffers] : peak.shares) {
+              shares.append(nb::make_tuple(to_str(path), nbytes, buffers.size()));
+            }
+            return nb::make_tuple(peak.step, shares);
+          })
+      .def(
+          "steps", [](Self self) -> Object<"list[str]"> {
+            nb::list lines;
+            for (const std::string& line : graph::list_steps(self.plan)) lines.append(to_str(line));
+            return lines;
+          })
       .def("traffic", traffic_of)
-      .def("chunk_tensors", chunk_tensors)
+      .def("chunk_tensors", chunk_tensors,
+           "The name; the size, offset, first step and end; and the pass, shape, layout and line.")
       .def("for_rank", for_rank);
 }
 

@@ -27,7 +27,7 @@ const Layout& layout_of(const Tensor& tensor, const char* property) {
   return tensor.layout();
 }
 
-nb::object size_of_tensor(const Tensor& tensor) {
+Object<"Size"> size_of_tensor(const Tensor& tensor) {
   auto* type = reinterpret_cast<PyTypeObject*>(size_type.ptr());
   nb::object size = nb::steal(type->tp_alloc(type, tensor.ndim()));
   for (int axis = 0; axis < tensor.ndim(); ++axis) {
@@ -65,33 +65,62 @@ void bind_operator(nb::class_<TensorBase>& tensor, const char* method, const cha
 
 void bind_properties(nb::class_<TensorBase>& tensor) {
   using Self = const Tensor&;
-  tensor.def_prop_ro("shape", size_of_tensor)
-      .def_prop_ro("ndim", [](Self self) { return self.ndim(); })
-      .def_prop_ro("dtype", [](Self self) { return self.dtype(); })
-      .def_prop_ro("is_global", [](Self self) { return self.is_global(); })
-      .def_prop_ro("is_local", [](Self self) { return !self.is_global(); })
-      .def_prop_ro("is_cuda", [](Self self) { return self.device() == DeviceType::kCuda; })
-      .def_prop_ro("placement", [](Self self) { return layout_of(self, "placement").placement(); })
-      .def_prop_ro("sbp",
-                   [](Self self) {
-                     nb::list all;
-                     for (Sbp sbp : layout_of(self, "sbp").sbp()) all.append(nb::cast(Sbp(sbp)));
-                     return nb::tuple(all);
-                   })
+  tensor.def_prop_ro("shape", size_of_tensor, "The sizes of the whole, logical value.")
+      .def_prop_ro(
+          "ndim", [](Self self) { return self.ndim(); }, "The number of axes.")
+      .def_prop_ro(
+          "dtype", [](Self self) { return self.dtype(); }, "The type of the elements.")
+      .def_prop_ro(
+          "is_global", [](Self self) { return self.is_global(); },
+          "Whether the tensor is laid out over a placement.")
+      .def_prop_ro(
+          "is_local", [](Self self) { return !self.is_global(); },
+          "Whether the tensor belongs to this rank alone.")
+      .def_prop_ro(
+          "is_cuda", [](Self self) { return self.device() == DeviceType::kCuda; },
+          "Whether the tensor is on GPUs.")
+      .def_prop_ro(
+          "placement", [](Self self) { return layout_of(self, "placement").placement(); },
+          "The ranks that hold a global tensor.")
+      .def_prop_ro(
+          "sbp", [](Self self) -> Object<"tuple[sbp, ...]"> {
+            nb::list all;
+            for (Sbp sbp : layout_of(self, "sbp").sbp()) all.append(nb::cast(Sbp(sbp)));
+            return nb::tuple(all);
+          },
+          "How a global tensor lies along each axis of its placement.")
       .def_prop_ro("_version", [](Self self) { return self.version(); })
-      .def("_strides", [](Self self) { return to_tuple(self.logical_view().strides); })
-      .def("_set_data", set_data)
-      .def("numel", [](Self self) { return self.shape().product(); })
-      .def("data_ptr", [](Self self) { return reinterpret_cast<uintptr_t>(self.view().data); })
-      .def("is_contiguous", [](Self self) { return self.logical_view().is_contiguous(); })
-      .def("storage_offset",
-           [](Self self) -> int64_t {
-             const std::byte* start = self->storage->buffer.data();
-             if (start == nullptr || self.view().data == nullptr) return 0;
-             return (self.view().data - start) / size_of(self.dtype());
-           })
-      .def("global_id", [](Self self) { return global_id(self); })
-      .def("check_meta_consistency", [](Self self) { check_meta_consistency(self); });
+      .def(
+          "_strides", [](Self self) -> Object<"tuple[int, ...]"> {
+            return to_tuple(self.logical_view().strides);
+          },
+          "Those of the one-process tensor.")
+      .def("_set_data", set_data,
+           "Takes the memory and meta of another tensor; keeps grad and requires_grad.")
+      .def(
+          "numel", [](Self self) { return self.shape().product(); },
+          "The number of elements of the logical value.")
+      .def(
+          "data_ptr", [](Self self) { return reinterpret_cast<uintptr_t>(self.view().data); },
+          "The address of the first element that this rank holds.")
+      .def(
+          "is_contiguous", [](Self self) { return self.logical_view().is_contiguous(); },
+          "Whether one process would hold the elements densely, in row-major order.")
+      .def(
+          "storage_offset",
+          [](Self self) -> int64_t {
+            const std::byte* start = self->storage->buffer.data();
+            if (start == nullptr || self.view().data == nullptr) return 0;
+            return (self.view().data - start) / size_of(self.dtype());
+          },
+          "How many elements into its memory this rank's region starts.")
+      .def(
+          "global_id", [](Self self) { return global_id(self); },
+          "An integer that is equal on all ranks that made this global tensor in the same way.")
+      .def(
+          "check_meta_consistency", [](Self self) { check_meta_consistency(self); },
+          "Raises ConsistencyError on all ranks unless they agree on its shape, dtype, layout and "
+          "id.");
 }
 
 void bind_gradients(nb::class_<TensorBase>& tensor) {
@@ -103,26 +132,37 @@ void bind_gradients(nb::class_<TensorBase>& tensor) {
     }
     return self;
   };
-  tensor.def_prop_ro("is_leaf", [=](Self self) { return !tracked(self)->edge.node; })
-      .def_prop_ro("grad_fn", [=](Self self) { return tracked(self)->edge.node; })
+  tensor
+      .def_prop_ro(
+          "is_leaf", [=](Self self) { return !tracked(self)->edge.node; },
+          "Whether no recorded op made the tensor, so that gradients gather in its `grad`.")
+      .def_prop_ro(
+          "grad_fn", [=](Self self) { return tracked(self)->edge.node; },
+          nb::sig("def grad_fn(self, /) -> Node | None"),
+          "The backward step of the op that made the tensor, or None for a leaf.")
       .def_prop_rw(
           "requires_grad", [=](Self self) { return tracked(self).requires_grad(); },
-          set_requires_grad)
+          set_requires_grad, "Whether ops on the tensor are recorded for the backward pass.")
       .def_prop_rw(
           "grad", read_grad,
           [](Self self, const std::optional<Tensor>& grad) {
             set_grad(self, grad.value_or(Tensor()));
           },
-          nb::for_setter(nb::arg("grad").none()))
-      .def_prop_ro("_has_grad", has_grad)
-      .def("_zero_grad", zero_grad)
-      .def("_add_hook",
-           [](Self self, const std::function<std::optional<Tensor>(const Tensor&)>& hook) {
-             return add_grad_hook(self,
-                                  [hook](Self grad) { return hook(grad).value_or(Tensor()); });
-           })
+          nb::for_getter(nb::sig("def grad(self, /) -> Tensor | None")),
+          nb::for_setter(nb::arg("grad").none()),
+          "The gradient, in this tensor's layout, or None. Reading it finishes a pending "
+          "reduction.")
+      .def_prop_ro("_has_grad", has_grad, "`grad is not None`, without communicating.")
+      .def("_zero_grad", zero_grad,
+           "Zeroes the gradient in place, if there is one, without communicating.")
+      .def(
+          "_add_hook",
+          [](Self self, const std::function<std::optional<Tensor>(const Tensor&)>& hook) {
+            return add_grad_hook(self, [hook](Self grad) { return hook(grad).value_or(Tensor()); });
+          },
+          "Returns the function that removes it.")
       .def("_add_post_accumulate_hook",
-           [](Self self, const nb::callable& hook) {
+           [](Self self, const nb::typed<nb::callable, void(Tensor)>& hook) {
              if (!self.requires_grad() || self->edge.node) {
                fail(
                    "register_post_accumulate_grad_hook: the tensor must be a leaf that requires "
@@ -130,8 +170,9 @@ void bind_gradients(nb::class_<TensorBase>& tensor) {
              }
              return grad_slot(self).after_accumulation.add([hook](Self owner) { hook(owner); });
            })
-      .def("detach", ops::detach)
-      .def("retain_grad", retain_grad);
+      .def("detach", ops::detach, "A tensor on the same memory that autograd does not follow.")
+      .def("retain_grad", retain_grad,
+           "Makes backward fill `grad` although the tensor is no leaf.");
 }
 
 }  // namespace
@@ -164,15 +205,21 @@ nb::handle wrap(const Tensor& tensor) noexcept {
 void bind_tensor(nb::module_& module) {
   nb::class_<TensorBase> tensor(module, "TensorBase");
   base_type = tensor_type = tensor;
-  module.def("register_types", [](nb::handle tensor_class, nb::handle size_class) {
-    tensor_type = tensor_class.inc_ref();
-    size_type = size_class.inc_ref();
-  });
-  tensor.def("__init__", [](nb::pointer_and_handle<TensorBase> self, const Tensor& source) {
-    const Tensor leaf = leaf_on(source);
-    new (self.p) TensorBase(leaf);
-    leaf->host_object = self.h.ptr();
-  });
+  module.def(
+      "register_types",
+      [](nb::handle tensor_class, nb::handle size_class) {
+        tensor_type = tensor_class.inc_ref();
+        size_type = size_class.inc_ref();
+      },
+      "Names the classes that results are made of.");
+  tensor.def(
+      "__init__",
+      [](nb::pointer_and_handle<TensorBase> self, const Tensor& source) {
+        const Tensor leaf = leaf_on(source);
+        new (self.p) TensorBase(leaf);
+        leaf->host_object = self.h.ptr();
+      },
+      "A leaf that shares the memory of a tensor, and does not require grad.");
   bind_properties(tensor);
   bind_gradients(tensor);
   bind_operator<false>(tensor, "__add__", "add");

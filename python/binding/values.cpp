@@ -20,19 +20,27 @@ nb::object placement_helper(const char* name) {
 }
 
 void bind_dtype(nb::module_& module) {
-  nb::enum_<DType> dtype(module, "dtype");
+  nb::enum_<DType> dtype(module, "dtype",
+                         "The type of a tensor's elements, such as `plait.float32`.");
   for (DType one : kAllDTypes) dtype.value(name_of(one).data(), one);
   const auto spell = [](DType self) { return text("plait.{}", self); };
-  dtype.def_prop_ro("is_floating_point", [](DType self) { return is_floating(self); })
-      .def_prop_ro("itemsize", [](DType self) { return size_of(self); });
+  dtype
+      .def_prop_ro(
+          "is_floating_point", [](DType self) { return is_floating(self); },
+          nb::sig("def is_floating_point(self, /) -> builtins.bool"),
+          "Whether it is one of the four floating types.")
+      .def_prop_ro(
+          "itemsize", [](DType self) { return size_of(self); }, "The bytes of one element.");
   for (const char* name : {"__repr__", "__str__"}) {
     dtype.attr(name) = nb::cpp_function(spell, nb::is_method());
   }
-  module.def("promote_types", promote);
+  module.def("promote_types", promote, "The narrowest dtype that both promote to, as in PyTorch.");
 }
 
 void bind_placement(nb::module_& module) {
-  nb::class_<Placement>(module, "placement")
+  nb::class_<Placement>(
+      module, "placement",
+      "A device type and an array of ranks, as in `placement(\"cpu\", [[0, 1], [2, 3]])`.")
       .def("__init__",
            [](Placement* self, const nb::args& args, const nb::kwargs& kwargs) {
              const nb::object parsed = placement_helper("parse")(*args, **kwargs);
@@ -41,13 +49,18 @@ void bind_placement(nb::module_& module) {
                                   nb::cast<std::vector<int>>(parsed[1]), read_dims(parsed[2]));
            })
       .def_static(
-          "all", [](nb::handle type) { return placement_helper("all_devices")(type); }, "type"_a)
-      .def_prop_ro("type",
-                   [](const Placement& self) { return std::string(name_of(self.device())); })
-      .def_prop_ro("ranks",
-                   [](const Placement& self) {
-                     return placement_helper("as_array")(self.ranks(), to_tuple(self.mesh()));
-                   })
+          "all", [](Handle<"str"> type) -> Object<"placement"> {
+            return placement_helper("all_devices")(type);
+          },
+          "type"_a, "Every rank of the job, in a line.")
+      .def_prop_ro(
+          "type", [](const Placement& self) { return std::string(name_of(self.device())); },
+          "The device type, \"cpu\" or \"cuda\".")
+      .def_prop_ro(
+          "ranks", [](const Placement& self) -> Object<"NDArray[numpy.int64]"> {
+            return placement_helper("as_array")(self.ranks(), to_tuple(self.mesh()));
+          },
+          "The ranks, as an array with an axis for each SBP.")
       .def(nb::self == nb::self)  // NOLINT(misc-redundant-expression)
       .def("__hash__", [](const Placement& self) { return self.digest() >> 3; })
       .def("__reduce__",
@@ -61,18 +74,24 @@ void bind_placement(nb::module_& module) {
 }
 
 void bind_sbp(nb::module_& module) {
-  nb::class_<Sbp>(module, "sbp")
-      .def("__init__",
-           [](Sbp* self, int code) {
-             if (code < Sbp::partial_sum().code() || code >= kMaxDims) {
-               fail<ValueError>("{} is the code of no SBP", code);
-             }
-             new (self) Sbp(Sbp::split(code));
-           })
-      .def("__call__", [](nb::handle self) { return nb::borrow(self); })
+  nb::class_<Sbp>(module, "sbp",
+                  "How a tensor lies along one axis of a placement: `split(dim)`, `broadcast` or "
+                  "`partial_sum`.")
+      .def(
+          "__init__",
+          [](Sbp* self, int code) {
+            if (code < Sbp::partial_sum().code() || code >= kMaxDims) {
+              fail<ValueError>("{} is the code of no SBP", code);
+            }
+            new (self) Sbp(Sbp::split(code));
+          },
+          "An axis to split, or -1 for broadcast, or -2 for partial_sum.")
+      .def(
+          "__call__", [](nb::handle self) -> Object<"Self"> { return nb::borrow(self); })
       .def_prop_ro(
           "split_axis",
-          [](Sbp self) { return self.is_split() ? std::optional(self.axis()) : std::nullopt; })
+          [](Sbp self) { return self.is_split() ? std::optional(self.axis()) : std::nullopt; },
+          "The tensor's axis that is split, or None for the other SBPs.")
       .def(nb::self == nb::self)  // NOLINT(misc-redundant-expression)
       .def("__hash__", [](Sbp self) { return self.code() + 2; })
       .def("__reduce__",
@@ -86,7 +105,9 @@ void bind_sbp(nb::module_& module) {
 }
 
 void bind_generator(nb::module_& module) {
-  nb::class_<Generator>(module, "Generator", nb::dynamic_attr())
+  nb::class_<Generator>(module, "Generator", nb::dynamic_attr(),
+                        "A stream of random numbers, for both devices, whose values do not depend "
+                        "on a tensor's layout.")
       .def(
           "__init__",
           [](Generator* self, nb::handle device) {
@@ -98,16 +119,18 @@ void bind_generator(nb::module_& module) {
           },
           "device"_a = "cpu")
       .def(
-          "manual_seed",
-          [](nb::handle self, nb::handle seed) {
+          "manual_seed", [](nb::handle self, Handle<"SupportsInt"> seed) -> Object<"Self"> {
             const nb::object number = nb::steal(PyNumber_Long(seed.ptr()));
             if (!number) throw nb::python_error();
             nb::cast<Generator&>(self).seed(PyLong_AsUnsignedLongLongMask(number.ptr()));
             return nb::borrow(self);
           },
-          "seed"_a)
-      .def("initial_seed", &Generator::initial_seed)
-      .def("_state", [](const Generator& self) { return nb::tuple(nb::cast(self.state())); })
+          "seed"_a, "Starts the stream again from `seed`, and returns the generator.")
+      .def("initial_seed", &Generator::initial_seed, "The seed that the stream started from.")
+      .def(
+          "_state", [](const Generator& self) -> Object<"tuple[int, int, int, int]"> {
+            return nb::tuple(nb::cast(self.state()));
+          })
       .def("_swap", [](Generator& self, Generator& other) { std::swap(self, other); })
       .def("_set_state", &Generator::set_state);
   module.def(
