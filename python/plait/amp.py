@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 
+__all__ = ["GradScaler", "StaticGradScaler"]
+
 
 class StaticGradScaler:
     """Multiplies the loss by a fixed factor, and divides the gradients by it."""

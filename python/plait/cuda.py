@@ -3,6 +3,12 @@
 from plait import _C, _dry_run, memory
 from plait._device import DeviceLike, is_gpu
 
+__all__ = [
+    "current_device", "device_count", "empty_cache", "get_device_name", "is_available",
+    "is_bf16_supported", "manual_seed", "manual_seed_all", "max_memory_allocated", "mem_get_info",
+    "memory_allocated", "memory_reserved", "reset_peak_memory_stats", "set_device", "synchronize",
+]  # fmt: skip
+
 
 def _check_own(op: str, device: DeviceLike | None) -> None:
     if not is_gpu(op, "cuda" if device is None else device):

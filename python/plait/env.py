@@ -5,6 +5,8 @@ import os
 from plait import _C
 from plait._placement import all_devices
 
+__all__ = ["all_device_placement", "get_local_rank", "get_node_size", "get_rank", "get_world_size"]
+
 
 def get_rank() -> int:
     """This process's number, from 0."""

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from plait import _C
 from plait._device import DeviceLike, is_gpu
 
+__all__ = ["held", "pack", "peak", "reset_peak"]
+
 
 def peak(device: DeviceLike = "cpu") -> int:
     """The most bytes of tensors that this rank has held at once on a device."""

@@ -12,6 +12,8 @@ from plait.sbp import broadcast, partial_sum
 if TYPE_CHECKING:
     from plait._tensor import Tensor
 
+__all__ = ["Function", "FunctionCtx"]
+
 
 def _zeros_maker(like: Tensor) -> Callable[[], Tensor]:
     """It holds the tensor's meta, not its memory."""

@@ -6,6 +6,8 @@ from plait import _C
 from plait._ops.arguments import check_tensor
 from plait._tensor import Tensor
 
+__all__ = ["Parameter"]
+
 
 class Parameter(Tensor):
     """A leaf on the memory of `data`, which a module registers when it is assigned to it."""

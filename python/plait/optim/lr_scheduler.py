@@ -14,6 +14,12 @@ from typing import Any, SupportsFloat
 
 from plait.optim.optimizer import Optimizer
 
+__all__ = [
+    "ChainedScheduler", "ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts",
+    "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "MultiStepLR", "PolynomialLR",
+    "ReduceLROnPlateau", "SequentialLR", "StepLR",
+]  # fmt: skip
+
 
 class LRScheduler:
     """The base class. A subclass defines `get_lr` for the step `last_epoch`."""

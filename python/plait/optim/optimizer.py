@@ -16,6 +16,8 @@ from plait._tensor import Tensor
 from plait.autograd import enable_grad, no_grad
 from plait.nn.utils import clip_grad_norm_
 
+__all__ = ["Optimizer"]
+
 Group: TypeAlias = dict[str, Any]
 State: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]

@@ -21,6 +21,9 @@ _PASSES = (
 class GraphConfig:
     """`graph.config`. Set it before the graph's first call."""
 
+    training: bool
+    """Whether the graph has an optimizer."""
+
     def __init__(self) -> None:
         self.training = False
         self.narrow_dtype: _C.dtype | None = None
@@ -89,11 +92,10 @@ class GraphModule:
     # A module may be in several graphs. These are the settings of the one it was just reached from.
     _reached_from: ClassVar[weakref.ref[GraphConfig] | None] = None
 
-    def __init__(self) -> None:
-        self.activation_checkpointing = False
-        """Whether the backward pass computes the module's activations again, to save memory."""
-        self.stage_id: int | None = None
-        self.stage_placement: _C.placement | None = None
+    activation_checkpointing: bool = False
+    """Whether the backward pass computes the module's activations again, to save memory."""
+    stage_id: int | None = None
+    stage_placement: _C.placement | None = None
 
     def set_stage(self, stage_id: int | None = None, placement: _C.placement | None = None) -> None:
         """Moves the module's inputs to `placement`. The schedule follows placements, not ids."""

@@ -30,6 +30,17 @@ class PlannedTensor(NamedTuple):
 class MemoryReport:
     """The bytes that one call of a graph holds on this rank. It prints as the memory log."""
 
+    total: int
+    chunk: int
+    """The one block in which the intermediate tensors take turns."""
+    unreused: int
+    """Gradient accumulators, inputs and results."""
+    variables: int
+    """Parameters, buffers, optimizer state and captured tensors."""
+    lower_bound: int
+    """The most bytes of the chunk that are live at once."""
+    tensors: list[PlannedTensor]
+
     def __init__(self, graph: str, executor: _C.Executor) -> None:
         self.chunk, self.unreused, self.variables, self.lower_bound = executor.memory()
         self.total = self.chunk + self.unreused + self.variables

@@ -56,6 +56,7 @@ class Module:
         )
 
     def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What the module computes. Call the module itself, so that its hooks run too."""
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
     # Declared as an attribute, so that a subclass may give it any signature.

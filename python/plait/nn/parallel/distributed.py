@@ -11,6 +11,8 @@ from plait._tensor import Tensor
 from plait.autograd import no_grad
 from plait.nn.modules.module import Module
 
+__all__ = ["DistributedDataParallel"]
+
 _Module = TypeVar("_Module", bound=Module)
 # A checkpoint keeps only rank 0's buffers of these, since the next forward replaces the others'.
 _sharing_buffers: weakref.WeakSet[Module] = weakref.WeakSet()

@@ -13,6 +13,11 @@ from plait import _C
 from plait._tensor import Tensor
 from plait.utils.data._seeds import permutation
 
+__all__ = [
+    "ChainDataset", "ConcatDataset", "Dataset", "IterableDataset", "StackDataset", "Subset",
+    "TensorDataset", "random_split",
+]  # fmt: skip
+
 _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
 

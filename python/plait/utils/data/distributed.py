@@ -10,6 +10,8 @@ from plait import _C
 from plait.utils.data._seeds import permutation
 from plait.utils.data.sampler import Sampler
 
+__all__ = ["DistributedSampler"]
+
 
 class DistributedSampler(Sampler[int]):
     """Every `num_replicas`-th index of an order that all ranks share, from the `rank`-th on.

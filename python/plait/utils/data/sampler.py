@@ -13,6 +13,11 @@ from plait._ops.conversion import local_copy
 from plait._ops.random import multinomial, randint
 from plait.utils.data._seeds import permutation
 
+__all__ = [
+    "BatchSampler", "RandomSampler", "Sampler", "SequentialSampler", "SubsetRandomSampler",
+    "WeightedRandomSampler",
+]  # fmt: skip
+
 _T_co = TypeVar("_T_co", covariant=True)
 
 
