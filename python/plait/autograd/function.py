@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from plait import _C
+from plait._ops.layouts import summed_sbps
 from plait.autograd._grad_mode import no_grad
-from plait.sbp import broadcast, partial_sum
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
@@ -19,7 +19,7 @@ def _zeros_maker(like: Tensor) -> Callable[[], Tensor]:
     """It holds the tensor's meta, not its memory."""
     shape, dtype, is_cuda = like.shape, like.dtype, like.is_cuda
     placement = like.placement if like.is_global else None
-    sbps = [broadcast if one == partial_sum else one for one in like.sbp] if placement else None
+    sbps = summed_sbps(like) if placement else None
 
     def make() -> Tensor:
         zeros = _C.empty(shape, dtype, placement, sbps, is_cuda)

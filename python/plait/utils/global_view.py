@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import copy as copying
 import pickle
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from plait import _C, _casts
 from plait._global_mode import current_global_mode, global_mode
+from plait._leaves import map_leaves
 from plait._tensor import Tensor
 from plait.comm._bytes import receive_bytes, send_bytes
 
@@ -18,21 +19,11 @@ __all__ = ["current_global_mode", "global_mode", "to_global", "to_local"]
 _SbpChoice = _casts.Sbps | Callable[[Any, Tensor], _casts.Sbps] | None
 
 
-class _Absent(NamedTuple):
+@dataclass
+class _Absent:
     """Stands for a tensor on a rank that was only told the structure."""
 
     sbp: _casts.Sbps | None
-
-
-def _map_leaves(nest: Any, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(nest, dict):
-        mapped = copying.copy(nest)
-        mapped.update((key, _map_leaves(value, convert)) for key, value in nest.items())
-        return mapped
-    if isinstance(nest, list | tuple) and not isinstance(nest, _Absent):
-        items = [_map_leaves(item, convert) for item in nest]
-        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
-    return convert(nest)
 
 
 def _passed_through(op: str, leaf: Any, warn: bool) -> Any:
@@ -56,7 +47,7 @@ def _shared_structure(
     if _C.rank() == ranks[0]:
         for peer in sorted(set(range(_C.world_size())) - set(ranks)):
             if receive_bytes("to_global", peer)[0]:
-                outline = _map_leaves(
+                outline = map_leaves(
                     input, lambda leaf: _Absent(sbp_of(leaf)) if isinstance(leaf, Tensor) else leaf
                 )
                 send_bytes("to_global", pickle.dumps(outline), peer)
@@ -89,11 +80,11 @@ def to_global(
 
     can_be_shared = isinstance(placement, _C.placement) and placement.ranks.max() < _C.world_size()
     leaves: list[Any] = []
-    _map_leaves(input, leaves.append)
+    map_leaves(input, leaves.append)
     # Every rank has a global tensor, so then none needs to be told anything.
     can_be_shared &= not any(isinstance(leaf, Tensor) and leaf.is_global for leaf in leaves)
     nest = _shared_structure(input, placement, sbp_of) if placement and can_be_shared else input
-    return _map_leaves(nest, convert)
+    return map_leaves(nest, convert)
 
 
 def to_local(input: Any, *, copy: bool = False) -> Any:
@@ -104,4 +95,4 @@ def to_local(input: Any, *, copy: bool = False) -> Any:
             return _casts.to_local(leaf, copy=copy)
         return _passed_through("to_local", leaf, True)
 
-    return _map_leaves(input, convert)
+    return map_leaves(input, convert)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict, namedtuple
+from collections import OrderedDict, namedtuple
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 from plait import _nests
+from plait._leaves import map_leaves
 from plait._tensor import Tensor
 
 
@@ -26,17 +27,7 @@ def tensors_in(nest: Any) -> list[Tensor]:
 
 def with_leaves(nest: Any, leaves: Iterator[Any], kind: type = Tensor) -> Any:
     """A copy of `nest` in which each instance of `kind` is replaced by the next of `leaves`."""
-    if isinstance(nest, kind):
-        return next(leaves)
-    if isinstance(nest, dict):
-        items = {key: with_leaves(value, leaves, kind) for key, value in nest.items()}
-        if isinstance(nest, defaultdict):
-            return defaultdict(nest.default_factory, items)
-        return type(nest)(items)
-    if isinstance(nest, tuple | list):
-        parts = [with_leaves(item, leaves, kind) for item in nest]
-        return type(nest)(*parts) if hasattr(nest, "_fields") else type(nest)(parts)
-    return nest
+    return map_leaves(nest, lambda leaf: next(leaves) if isinstance(leaf, kind) else leaf)
 
 
 def signature_of(nest: Any) -> Hashable:

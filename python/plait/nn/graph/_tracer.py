@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from plait import _C, _tracing
+from plait._ops.layouts import empty_alike
 from plait._tensor import Tensor
 from plait.nn.graph import _arguments
 from plait.nn.graph._formulas import Numbers, Progress
 from plait.nn.graph._parts import Parts
 from plait.nn.graph._varying import Varying
 from plait.nn.modules.module import Module
-from plait.sbp import broadcast, partial_sum
 
 
 class Tracer:
@@ -127,10 +127,6 @@ def _moved(x: Tensor, stage: _C.placement) -> Tensor:
 
 
 def _filled_like(root: Tensor, value: Any) -> Tensor:
-    if root.is_local:
-        seed = _C.empty(root.shape, root.dtype, None, None, root.is_cuda)
-    else:
-        sbps = [broadcast if sbp == partial_sum else sbp for sbp in root.sbp]
-        seed = _C.empty(root.shape, root.dtype, root.placement, sbps)
+    seed = empty_alike(root, root.dtype)
     _C.fill_(seed, value)
     return seed
