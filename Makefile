@@ -84,6 +84,7 @@ lint: build
 
 format: build
 	$(BIN)/python scripts/op_table.py
+	$(BIN)/python scripts/stub.py
 	clang-format -i $(CXX_FILES) $(CXX_EXAMPLES)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix --quiet

@@ -1,41 +1,56 @@
 """Writes python/plait/_C.pyi again, from the binding that is built."""
 
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
-from nanobind.stubgen import StubGen
+from nanobind.stubgen import StubGen  # type: ignore[import-untyped]
 
 from plait import _C
 
 STUB = Path(__file__).parent.parent / "python" / "plait" / "_C.pyi"
 HEADER = """\
 # `make format` generates this from python/binding/, with scripts/stub.py.
+# mypy: disable-error-code="no-untyped-def, override, type-arg"
 # ruff: noqa
 # fmt: off
 
 import builtins
-from collections.abc import Sequence
-from typing import Any, Self, SupportsIndex, SupportsInt
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, SupportsInt
 
 import numpy
 from numpy.typing import NDArray
 
-import plait._C
-from plait._size import Size
-from plait._tensor import Tensor
+# Guarded, so that mypy takes these last. It needs the types of the functions before Tensor's.
+if TYPE_CHECKING:
+    import plait._C
+    import plait._device
+    from plait._size import Size
+    from plait._tensor import Tensor
 
 """
+CORRECTIONS = {
+    r"^import plait.*\n": "",
+    # Members of the same class hide these types.
+    r"(\) -> (?:tuple\[)?)(dtype|placement|sbp)\b": r"\1plait._C.\2",
+    r"(is_floating_point\(self\) -> )bool": r"\1builtins.bool",
+    r"(__\(self, arg: Tensor \| )bool \| int \| float": r"\1float | numpy.number[Any]",
+}
 
 
 def generated() -> str:
     generator = StubGen(_C, include_private=True)
-    generator.put(_C)
-
-    # In a tensor's class, the properties with these names hide the types.
-    def qualified(result: re.Match[str]) -> str:
-        return re.sub(r"\b(dtype|placement|sbp)\b", r"plait._C.\1", result[0])
-
-    return HEADER + re.sub(r"\) -> .*:", qualified, generator.get())
+    with ExitStack() as undo:
+        # The errors say that they are of `plait`, so stubgen would import them from there.
+        for value in vars(_C).values():
+            if isinstance(value, type) and issubclass(value, Exception):
+                undo.callback(setattr, value, "__module__", value.__module__)
+                value.__module__ = _C.__name__
+        generator.put(_C)
+    stub = generator.get()
+    for pattern, replacement in CORRECTIONS.items():
+        stub = re.sub(pattern, replacement, stub, flags=re.MULTILINE)
+    return f"{HEADER}{stub}"
 
 
 if __name__ == "__main__":

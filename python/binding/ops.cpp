@@ -65,7 +65,6 @@ void bind_op_class(nb::module_& module) {
       .def_prop_ro(
           "linear", [](const Op& op) { return op.rule.linear; },
           "A bit for each input that may stay partial.")
-      .def_prop_ro("is_elementwise", [](const Op& op) { return op.map != nullptr; })
       .def_prop_ro("is_view", [](const Op& op) { return op.view != nullptr; })
       .def_prop_ro("has_gradient", [](const Op& op) { return op.gradient != nullptr; })
       .def("__call__", call_op, "operands"_a, "axes"_a = none, "ints"_a = none, "scalars"_a = none,

@@ -19,22 +19,31 @@ nb::object placement_helper(const char* name) {
   return nb::module_::import_("plait._placement").attr(name);
 }
 
+nb::object random_helper(const char* name) {
+  return nb::module_::import_("plait._ops.random").attr(name);
+}
+
 void bind_dtype(nb::module_& module) {
   nb::enum_<DType> dtype(module, "dtype",
                          "The type of a tensor's elements, such as `plait.float32`.");
-  for (DType one : kAllDTypes) dtype.value(name_of(one).data(), one);
+  for (DType one : kAllDTypes) {
+    const char* kind = is_floating(one)      ? "Floating-point numbers"
+                       : one == DType::kBool ? "Truth values"
+                                             : "Integers";
+    dtype.value(name_of(one).data(), one, text("{} of {} bits.", kind, 8 * size_of(one)).c_str());
+  }
   const auto spell = [](DType self) { return text("plait.{}", self); };
   dtype
       .def_prop_ro(
           "is_floating_point", [](DType self) { return is_floating(self); },
-          nb::sig("def is_floating_point(self, /) -> builtins.bool"),
           "Whether it is one of the four floating types.")
       .def_prop_ro(
           "itemsize", [](DType self) { return size_of(self); }, "The bytes of one element.");
   for (const char* name : {"__repr__", "__str__"}) {
     dtype.attr(name) = nb::cpp_function(spell, nb::is_method());
   }
-  module.def("promote_types", promote, "The narrowest dtype that both promote to, as in PyTorch.");
+  module.def("promote_types", promote, "type1"_a, "type2"_a,
+             "The narrowest dtype that both promote to, as in PyTorch.");
 }
 
 void bind_placement(nb::module_& module) {
@@ -131,6 +140,20 @@ void bind_generator(nb::module_& module) {
           "_state", [](const Generator& self) -> Object<"tuple[int, int, int, int]"> {
             return nb::tuple(nb::cast(self.state()));
           })
+      .def_prop_ro(
+          "device", [](const Generator&) -> Object<"plait._device.device"> {
+            return nb::module_::import_("plait._device").attr("CPU");
+          },
+          "The CPU, although the generator serves both devices.")
+      .def(
+          "get_state",
+          [](nb::handle self) -> Object<"Tensor"> { return random_helper("state_of")(self); },
+          "The state, as a local tensor of bytes.")
+      .def(
+          "set_state", [](nb::handle self, Handle<"Tensor"> state) -> Object<"Self"> {
+            return random_helper("restore")(self, state);
+          },
+          "new_state"_a, "Returns to a state from `get_state`.")
       .def("_swap", [](Generator& self, Generator& other) { std::swap(self, other); })
       .def("_set_state", &Generator::set_state);
   module.def(

@@ -1,616 +1,868 @@
-"""The binding of the C++ runtime. Every function takes local and global tensors alike."""
+# `make format` generates this from python/binding/, with scripts/stub.py.
+# mypy: disable-error-code="no-untyped-def, override, type-arg"
+# ruff: noqa
+# fmt: off
 
-import enum
-from collections.abc import Callable, Mapping, Sequence
-from mmap import mmap
-from typing import Any, Self, SupportsIndex, TypeAlias, overload
+import builtins
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, SupportsInt
 
-import numpy as np
+import numpy
 from numpy.typing import NDArray
 
-from plait._size import Size
-from plait._tensor import Tensor
+# Guarded, so that mypy takes these last. It needs the types of the functions before Tensor's.
+if TYPE_CHECKING:
+    import plait._C
+    import plait._device
+    from plait._size import Size
+    from plait._tensor import Tensor
 
-_Number: TypeAlias = bool | int | float
-_Operand: TypeAlias = TensorBase | _Number
-_Ints: TypeAlias = Sequence[SupportsIndex]
-_Sbps: TypeAlias = sbp | Sequence[sbp]
-_Placement: TypeAlias = placement
-_Sbp: TypeAlias = sbp
-_DType: TypeAlias = dtype
+from collections.abc import Callable, Mapping, Sequence
+import enum
+from typing import overload
 
-class ConsistencyError(RuntimeError): ...
-class PeerError(RuntimeError): ...
-class RecursiveBoxingError(RuntimeError): ...
+import numpy
 
-def register_types(tensor: type[Tensor], size: type[Size]) -> None:
-    """Names the classes that results are made of."""
 
-# Values
+
+class ConsistencyError(RuntimeError):
+    """Ranks disagree on a tensor or a call, or wait for each other."""
+
+class PeerError(RuntimeError):
+    """Another rank has failed, left early or been lost, so the job is over."""
+
+class RecursiveBoxingError(RuntimeError):
+    """The body of a custom op tried to move a global tensor."""
+
+def rank() -> int: ...
+
+def world_size() -> int: ...
+
+def local_rank() -> int: ...
+
+def instruction_set() -> str: ...
+
+def get_num_threads() -> int:
+    """How many threads this rank's kernels use."""
+
+def set_num_threads(arg: int, /) -> None:
+    """Sets how many threads this rank's kernels use."""
+
+def memory_peak(is_cuda: bool = False) -> int: ...
+
+def memory_held(is_cuda: bool = False) -> int: ...
+
+def memory_mapped(is_cuda: bool = False) -> int: ...
+
+def reset_memory_peak(is_cuda: bool = False) -> None: ...
 
 class dtype(enum.Enum):
-    bool = ...
-    uint8 = ...
-    int8 = ...
-    int16 = ...
-    int32 = ...
-    int64 = ...
-    float16 = ...
-    bfloat16 = ...
-    float32 = ...
-    float64 = ...
-    @property
-    def is_floating_point(self) -> Any: ...
-    @property
-    def itemsize(self) -> int: ...
+    """The type of a tensor's elements, such as `plait.float32`."""
 
-def promote_types(a: dtype, b: dtype) -> dtype: ...
-def result_type(*operands: _Operand) -> dtype: ...
+    def __str__(self) -> str: ...
+
+    def __repr__(self) -> str: ...
+
+    bool = 0
+    """Truth values of 8 bits."""
+
+    uint8 = 1
+    """Integers of 8 bits."""
+
+    int8 = 2
+    """Integers of 8 bits."""
+
+    int16 = 3
+    """Integers of 16 bits."""
+
+    int32 = 4
+    """Integers of 32 bits."""
+
+    int64 = 5
+    """Integers of 64 bits."""
+
+    float16 = 6
+    """Floating-point numbers of 16 bits."""
+
+    bfloat16 = 7
+    """Floating-point numbers of 16 bits."""
+
+    float32 = 8
+    """Floating-point numbers of 32 bits."""
+
+    float64 = 9
+    """Floating-point numbers of 64 bits."""
+
+    @property
+    def is_floating_point(self) -> builtins.bool:
+        """Whether it is one of the four floating types."""
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one element."""
+
+def promote_types(type1: dtype, type2: dtype) -> plait._C.dtype:
+    """The narrowest dtype that both promote to, as in PyTorch."""
 
 class placement:
-    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+    """
+    A device type and an array of ranks, as in `placement("cpu", [[0, 1], [2, 3]])`.
+    """
+
+    def __init__(self, *args, **kwargs) -> None: ...
+
     @staticmethod
-    def all(type: str) -> placement: ...
+    def all(type: str) -> plait._C.placement:
+        """Every rank of the job, in a line."""
+
     @property
-    def type(self) -> str: ...
+    def type(self) -> str:
+        """The device type, "cpu" or "cuda"."""
+
     @property
-    def ranks(self) -> NDArray[np.int64]: ...
+    def ranks(self) -> NDArray[numpy.int64]:
+        """The ranks, as an array with an axis for each SBP."""
+
+    def __eq__(self, arg: placement, /) -> bool: ...
+
+    def __hash__(self) -> int: ...
+
+    def __reduce__(self) -> tuple: ...
+
+    def __repr__(self) -> str: ...
 
 class sbp:
-    def __init__(self, code: int) -> None:
+    """
+    How a tensor lies along one axis of a placement: `split(dim)`, `broadcast` or `partial_sum`.
+    """
+
+    def __init__(self, arg: int, /) -> None:
         """An axis to split, or -1 for broadcast, or -2 for partial_sum."""
 
     def __call__(self) -> Self: ...
+
     @property
-    def split_axis(self) -> int | None: ...
+    def split_axis(self) -> int | None:
+        """The tensor's axis that is split, or None for the other SBPs."""
+
+    def __eq__(self, arg: sbp, /) -> bool: ...
+
+    def __hash__(self) -> int: ...
+
+    def __reduce__(self) -> tuple: ...
+
+    def __repr__(self) -> str: ...
 
 class Generator:
-    def __init__(self, device: object = "cpu") -> None: ...
-    def manual_seed(self, seed: int) -> Self: ...
-    def initial_seed(self) -> int: ...
+    """
+    A stream of random numbers, for both devices, whose values do not depend on a tensor's layout.
+    """
+
+    def __init__(self, device: object = 'cpu') -> None: ...
+
+    def manual_seed(self, seed: SupportsInt) -> Self:
+        """Starts the stream again from `seed`, and returns the generator."""
+
+    def initial_seed(self) -> int:
+        """The seed that the stream started from."""
+
     def _state(self) -> tuple[int, int, int, int]: ...
-    def _swap(self, other: Generator) -> None: ...
-    def _set_state(self, state: Sequence[int]) -> None: ...
+
+    @property
+    def device(self) -> plait._device.device:
+        """The CPU, although the generator serves both devices."""
+
+    def get_state(self) -> Tensor:
+        """The state, as a local tensor of bytes."""
+
+    def set_state(self, new_state: Tensor) -> Self:
+        """Returns to a state from `get_state`."""
+
+    def _swap(self, arg: Generator, /) -> None: ...
+
+    def _set_state(self, arg: Sequence[int], /) -> None: ...
 
 def default_generator() -> Generator: ...
 
-# Tensors
+class Node:
+    """The backward step of one op, as `Tensor.grad_fn` gives it."""
+
+    def name(self) -> str:
+        """The op's name, with "_backward"."""
+
+    def __repr__(self) -> str: ...
+
+def is_grad_enabled() -> bool:
+    """Whether this thread's ops are recorded for the backward pass."""
+
+def set_grad_enabled(arg: bool, /) -> None: ...
+
+def backward(roots: Sequence[Tensor], grads: Sequence[Tensor | None], retain_graph: bool, create_graph: bool, inputs: Sequence[Tensor], accumulate: bool, /) -> list[Tensor | None]: ...
+
+def record_function(arg0: str, arg1: Sequence[Tensor], arg2: Sequence[Tensor], arg3: Sequence[bool], arg4: Sequence[bool], arg5: Callable[..., object], arg6: Callable[..., object], /) -> list[Tensor]: ...
+
+def after_backward(arg: Callable[[], None], /) -> None: ...
+
+def settle_grads(arg: Sequence[Tensor], /) -> None:
+    """
+    Finishes the pending reductions of these gradients together, in buckets.
+    """
 
 class TensorBase:
-    def __init__(self, source: TensorBase) -> None:
-        """A leaf that shares the memory of `source` and does not require grad."""
+    def __init__(self, arg: Tensor, /) -> None:
+        """A leaf that shares the memory of a tensor, and does not require grad."""
 
     @property
-    def shape(self) -> Size: ...
+    def shape(self) -> Size:
+        """The sizes of the whole, logical value."""
+
     @property
-    def ndim(self) -> int: ...
+    def ndim(self) -> int:
+        """The number of axes."""
+
     @property
-    def dtype(self) -> _DType: ...
+    def dtype(self) -> plait._C.dtype:
+        """The type of the elements."""
+
     @property
-    def is_global(self) -> bool: ...
+    def is_global(self) -> bool:
+        """Whether the tensor is laid out over a placement."""
+
     @property
-    def is_local(self) -> bool: ...
+    def is_local(self) -> bool:
+        """Whether the tensor belongs to this rank alone."""
+
     @property
-    def is_cuda(self) -> bool: ...
+    def is_cuda(self) -> bool:
+        """Whether the tensor is on GPUs."""
+
     @property
-    def placement(self) -> _Placement: ...
+    def placement(self) -> plait._C.placement:
+        """The ranks that hold a global tensor."""
+
     @property
-    def sbp(self) -> tuple[_Sbp, ...]: ...
+    def sbp(self) -> tuple[plait._C.sbp, ...]:
+        """How a global tensor lies along each axis of its placement."""
+
     @property
-    def is_leaf(self) -> bool: ...
+    def _version(self) -> int: ...
+
+    def _strides(self) -> tuple[int, ...]:
+        """Those of the one-process tensor."""
+
+    def _set_data(self, arg: Tensor, /) -> None:
+        """
+        Takes the memory and meta of another tensor; keeps grad and requires_grad.
+        """
+
+    def numel(self) -> int:
+        """The number of elements of the logical value."""
+
+    def data_ptr(self) -> int:
+        """The address of the first element that this rank holds."""
+
+    def is_contiguous(self) -> bool:
+        """
+        Whether one process would hold the elements densely, in row-major order.
+        """
+
+    def storage_offset(self) -> int:
+        """How many elements into its memory this rank's region starts."""
+
+    def global_id(self) -> int:
+        """
+        An integer that is equal on all ranks that made this global tensor in the same way.
+        """
+
+    def check_meta_consistency(self) -> None:
+        """
+        Raises ConsistencyError on all ranks unless they agree on its shape, dtype, layout and id.
+        """
+
     @property
-    def grad_fn(self) -> Node | None: ...
-    requires_grad: bool
-    grad: Tensor | None
-    """Reading it finishes a pending reduction, and gives it this tensor's layout."""
+    def is_leaf(self) -> bool:
+        """
+        Whether no recorded op made the tensor, so that gradients gather in its `grad`.
+        """
+
+    @property
+    def grad_fn(self, /) -> Node | None:
+        """The backward step of the op that made the tensor, or None for a leaf."""
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether ops on the tensor are recorded for the backward pass."""
+
+    @requires_grad.setter
+    def requires_grad(self, arg: bool, /) -> None: ...
+
+    @property
+    def grad(self, /) -> Tensor | None:
+        """
+        The gradient, in this tensor's layout, or None. Reading it finishes a pending reduction.
+        """
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None: ...
+
     @property
     def _has_grad(self) -> bool:
         """`grad is not None`, without communicating."""
 
-    @property
-    def _version(self) -> int: ...
-    def _strides(self) -> tuple[int, ...]:
-        """Those of the one-process tensor."""
-
-    def _set_data(self, source: TensorBase) -> None:
-        """Takes the memory, shape, dtype and layout of `source`; keeps grad and requires_grad."""
-
     def _zero_grad(self) -> None:
         """Zeroes the gradient in place, if there is one, without communicating."""
 
-    def _add_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Callable[[], None]:
+    def _add_hook(self, arg: Callable[[Tensor], Tensor | None], /) -> Callable[[], None]:
         """Returns the function that removes it."""
 
-    def _add_post_accumulate_hook(self, hook: Callable[[Tensor], None]) -> Callable[[], None]: ...
-    def numel(self) -> int: ...
-    def data_ptr(self) -> int: ...
-    def is_contiguous(self) -> bool: ...
-    def storage_offset(self) -> int: ...
-    def detach(self) -> Tensor: ...
-    def retain_grad(self) -> None: ...
-    def global_id(self) -> int: ...
-    def check_meta_consistency(self) -> None: ...
-    def __add__(self, other: _Operand) -> Tensor: ...
-    def __radd__(self, other: _Operand) -> Tensor: ...
-    def __sub__(self, other: _Operand) -> Tensor: ...
-    def __rsub__(self, other: _Operand) -> Tensor: ...
-    def __mul__(self, other: _Operand) -> Tensor: ...
-    def __rmul__(self, other: _Operand) -> Tensor: ...
-    def __truediv__(self, other: _Operand) -> Tensor: ...
-    def __rtruediv__(self, other: _Operand) -> Tensor: ...
-    def __matmul__(self, other: TensorBase) -> Tensor: ...
+    def _add_post_accumulate_hook(self, arg: Callable[[Tensor], None], /) -> Callable[[], None]: ...
 
-# Making tensors, and getting values out
+    def detach(self) -> Tensor:
+        """A tensor on the same memory that autograd does not follow."""
 
-def empty(
-    shape: _Ints,
-    dtype: dtype,
-    placement: placement | None = None,
-    sbp: _Sbps | None = None,
-    is_cuda: bool = False,
-) -> Tensor: ...
-def empty_strided(shape: _Ints, strides: _Ints, dtype: dtype, is_cuda: bool) -> Tensor: ...
-def from_array(array: Any) -> Tensor:
-    """A local tensor on the memory of an aligned NumPy array or a DLPack object."""
+    def retain_grad(self) -> None:
+        """Makes backward fill `grad` although the tensor is no leaf."""
 
-def to_array(tensor: TensorBase) -> NDArray[Any]:
+    def __add__(self, arg: Tensor | float | numpy.number[Any], /) -> Tensor: ...
+
+    def __radd__(self, arg: Tensor | float | numpy.number[Any], /) -> Tensor: ...
+
+    def __sub__(self, arg: Tensor | float | numpy.number[Any], /) -> Tensor: ...
+
+    def __rsub__(self, arg: Tensor | float | numpy.number[Any], /) -> Tensor: ...
+
+    def __mul__(self, arg: Tensor | float | numpy.number[Any], /) -> Tensor: ...
+
+    def __rmul__(self, arg: Tensor | float | numpy.number[Any], /) -> Tensor: ...
+
+    def __truediv__(self, arg: Tensor | float | numpy.number[Any], /) -> Tensor: ...
+
+    def __rtruediv__(self, arg: Tensor | float | numpy.number[Any], /) -> Tensor: ...
+
+    def __matmul__(self, arg: Tensor, /) -> Tensor: ...
+
+def register_types(arg0: object, arg1: object, /) -> None:
+    """Names the classes that results are made of."""
+
+def from_array(arg: object, /) -> Tensor:
+    """
+    A local tensor on the memory of an aligned NumPy array or a DLPack object.
+    """
+
+def to_array(arg: Tensor, /) -> NDArray[Any]:
     """A NumPy array on the memory of a local tensor that is not bfloat16."""
 
-def from_capsule(capsule: object) -> Tensor:
+def from_capsule(capsule: object | None) -> Tensor:
     """A local tensor on the memory of a DLPack capsule, which it uses up."""
 
-def to_capsule(tensor: TensorBase, is_versioned: bool, stream: int | None) -> Any:
-    """A DLPack capsule that keeps a local tensor's memory alive. The CUDA `stream` waits for it."""
+def to_capsule(arg0: Tensor, arg1: bool, arg2: int | None) -> Any:
+    """
+    A DLPack capsule that keeps a local tensor's memory alive. The given CUDA stream waits for it.
+    """
 
-def untracked(tensor: TensorBase) -> Tensor:
+def untracked(arg: Tensor, /) -> Tensor:
     """A local tensor's memory, with a count of writes of its own."""
 
-def reinterpret(tensor: TensorBase, dtype: dtype) -> Tensor:
+def reinterpret(arg0: Tensor, arg1: dtype, /) -> Tensor:
     """A local tensor's memory as another dtype of the same width."""
 
-def from_whole(whole: TensorBase, placement: placement, sbp: _Sbps) -> Tensor:
-    """A global copy of a local value, which must be the same on all ranks of the placement."""
-
-def region_of(tensor: TensorBase) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The offset and the size of the block that this rank holds."""
-
-def region_in(
-    shape: _Ints, placement: placement, sbp: _Sbps, rank: int
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The same for any rank of any layout, whether or not the job has such ranks."""
-
-def load_region_(target: TensorBase, block: TensorBase) -> None:
-    """Fills `target` from the local `region_of(target)` of a whole value. Nothing is sent."""
-
-def whole_value(tensor: TensorBase) -> Tensor:
-    """The logical value as a local tensor, on every rank. It may share memory with `tensor`."""
-
-# In-place fills. Each takes every layout, and gives the same logical value on all of them.
-
-def fill_(target: TensorBase, value: _Number) -> None: ...
-def arange_(target: TensorBase, start: _Number, step: _Number) -> None: ...
-def uniform_(target: TensorBase, low: float, high: float, generator: Generator | None) -> None: ...
-def normal_(target: TensorBase, mean: float, std: float, generator: Generator | None) -> None: ...
-def integers_(target: TensorBase, low: int, high: int, generator: Generator | None) -> None: ...
-def copy_(target: TensorBase, source: TensorBase) -> None:
-    """Broadcasts, casts and boxes `source` to fit. Differentiable."""
-
-# Views. Axes may count from the end. A write through a view reaches its base on every layout.
-
-def reshape(x: TensorBase, shape: _Ints) -> Tensor: ...
-def view(x: TensorBase, shape: _Ints) -> Tensor: ...
-def permute(x: TensorBase, order: _Ints) -> Tensor: ...
-def transpose(x: TensorBase, first: int, second: int) -> Tensor: ...
-def expand(x: TensorBase, shape: _Ints) -> Tensor: ...
-def narrow(x: TensorBase, axis: int, start: int, count: int, step: int = 1) -> Tensor:
-    """`count` elements, from `start` >= 0 on, `step` >= 1 apart."""
-
-# Ops
+def empty_strided(arg0: Sequence[SupportsIndex], arg1: Sequence[SupportsIndex], arg2: dtype, arg3: bool, /) -> Tensor: ...
 
 class Op:
     """A primitive; docs/ops.md lists them all."""
 
     @property
     def name(self) -> str: ...
+
     @property
     def rule(self) -> str: ...
+
     @property
     def note(self) -> str: ...
+
     @property
     def linear(self) -> int:
         """A bit for each input that may stay partial."""
 
     @property
-    def is_elementwise(self) -> bool: ...
-    @property
     def is_view(self) -> bool: ...
+
     @property
     def has_gradient(self) -> bool: ...
-    def __call__(
-        self,
-        *operands: _Operand,
-        axes: _Ints = (),
-        ints: _Ints = (),
-        scalars: Sequence[_Number] = (),
-        out: TensorBase | None = None,
-    ) -> Tensor:
-        """The first output. With `out`, which may be an operand, it writes there and returns it.
 
-        An elementwise op also takes numbers, broadcasts, and promotes types as PyTorch does.
+    def __call__(self, *operands, axes: Sequence[SupportsIndex] = (), ints: Sequence[SupportsIndex] = (), scalars: Sequence[bool | int | float] = (), out: Tensor | None = None) -> Tensor:
+        """
+        The first output, written to `out` if given. Elementwise ops broadcast, promote and take numbers.
         """
 
-    def outputs(
-        self,
-        *operands: TensorBase,
-        axes: _Ints = (),
-        ints: _Ints = (),
-        scalars: Sequence[_Number] = (),
-    ) -> tuple[Tensor, ...]: ...
+    def outputs(self, *operands, axes: Sequence[SupportsIndex] = (), ints: Sequence[SupportsIndex] = (), scalars: Sequence[bool | int | float] = ()) -> tuple[Tensor, ...]:
+        """All of the op's outputs."""
 
-def op(name: str) -> Op: ...
+def op(arg: str, /) -> Op: ...
+
 def all_ops() -> list[Op]: ...
-def cast(x: TensorBase, dtype: dtype) -> Tensor:
-    """`x` itself if it has that dtype."""
 
-def matmul(a: TensorBase, b: TensorBase) -> Tensor:
+def result_type(*args) -> plait._C.dtype:
+    """
+    The dtype that an elementwise op on these tensors and numbers would give.
+    """
+
+def empty(shape: Sequence[SupportsIndex], dtype: dtype, placement: placement | None = None, sbp: sbp | Sequence[sbp] | None = None, is_cuda: bool = False) -> Tensor: ...
+
+def fill_(arg0: Tensor, arg1: bool | int | float, /) -> None: ...
+
+def arange_(arg0: Tensor, arg1: bool | int | float, arg2: bool | int | float, /) -> None: ...
+
+def uniform_(target: Tensor, low: float, high: float, generator: Generator | None) -> None: ...
+
+def normal_(target: Tensor, mean: float, std: float, generator: Generator | None) -> None: ...
+
+def integers_(target: Tensor, low: int, high: int, generator: Generator | None) -> None: ...
+
+def dropout(x: Tensor, p: float, generator: Generator | None) -> Tensor: ...
+
+def copy_(arg0: Tensor, arg1: Tensor, /) -> None:
+    """Broadcasts, casts and boxes the source to fit. Differentiable."""
+
+def cast(arg0: Tensor, arg1: dtype, /) -> Tensor:
+    """The tensor itself if it has that dtype."""
+
+def reshape(arg0: Tensor, arg1: Sequence[SupportsIndex], /) -> Tensor: ...
+
+def view(arg0: Tensor, arg1: Sequence[SupportsIndex], /) -> Tensor: ...
+
+def permute(arg0: Tensor, arg1: Sequence[SupportsIndex], /) -> Tensor: ...
+
+def expand(arg0: Tensor, arg1: Sequence[SupportsIndex], /) -> Tensor: ...
+
+def transpose(arg0: Tensor, arg1: int, arg2: int, /) -> Tensor: ...
+
+def narrow(x: Tensor, axis: int, start: int, count: int, step: int = 1) -> Tensor:
+    """`count` elements, from `start` >= 0 on, `step` >= 1 apart."""
+
+def matmul(arg0: Tensor, arg1: Tensor, /) -> Tensor:
     """All of PyTorch's forms."""
 
-def linear(x: TensorBase, weight: TensorBase, bias: TensorBase | None) -> Tensor: ...
-def dot(a: TensorBase, b: TensorBase, summed_axes: int, bias: TensorBase | None = None) -> Tensor:
-    """Sums the last axes of `a` against the first of `b`. No axes merge, so any split survives."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
-def dropout(x: TensorBase, p: float, generator: Generator | None) -> Tensor: ...
-def attention(
-    q: TensorBase, k: TensorBase, v: TensorBase, scale: float, causal: bool, dropout: float
-) -> Tensor:
-    """Over [..., t, d], with equal leading axes."""
+def dot(a: Tensor, b: Tensor, summed_axes: int, bias: Tensor | None = None) -> Tensor:
+    """
+    Sums the last axes of `a` against the first of `b`. No axes merge, so any split survives.
+    """
 
-def batch_moments(x: TensorBase) -> tuple[Tensor, Tensor]:
-    """The mean and biased variance of each channel, in at least float32 and with no gradient."""
+def attention(arg0: Tensor, arg1: Tensor, arg2: Tensor, arg3: float, arg4: bool, arg5: float, /) -> Tensor:
+    """
+    Takes q, k, v over [..., t, d] with equal leading axes, the scale, causal, and dropout.
+    """
 
-def cross_entropy_rows(logits: TensorBase, target: TensorBase, ignored: int) -> Tensor:
-    """The loss of each row of logits[..., classes], in at least float32; 0 where it is ignored."""
+def batch_moments(arg: Tensor, /) -> tuple[Tensor, Tensor]:
+    """
+    The mean and biased variance of each channel, in at least float32 and with no gradient.
+    """
 
-def adam_(
-    parameter: TensorBase,
-    grad: TensorBase,
-    average: TensorBase,
-    square_average: TensorBase,
-    lr: float,
-    beta1: float,
-    beta2: float,
-    epsilon: float,
-    weight_decay: float,
-    step: int,
-    decoupled: bool,
-) -> None: ...
-def join_updates(body: Callable[[], None], /) -> None: ...
-def sgd_(
-    parameter: TensorBase,
-    grad: TensorBase,
-    velocity: TensorBase | None,
-    lr: float,
-    momentum: float,
-    dampening: float,
-    weight_decay: float,
-    nesterov: bool,
-    first_step: bool,
-) -> None: ...
+def cross_entropy_rows(arg0: Tensor, arg1: Tensor, arg2: int, /) -> Tensor:
+    """
+    The loss of each row of logits[..., classes], in at least float32; 0 where it is ignored.
+    """
 
-# Casts between layouts
+def join_updates(arg: Callable[[], None], /) -> None: ...
 
-def local_to_global(
-    x: TensorBase | None, placement: placement, sbp: _Sbps, check_meta: bool, copy: bool
-) -> Tensor: ...
-def global_to_global(
-    x: TensorBase,
-    placement: placement | None,
-    sbp: _Sbps | None,
-    grad_sbp: _Sbps | None,
-    copy: bool,
-) -> Tensor: ...
-def to_local(x: TensorBase, copy: bool) -> Tensor: ...
-def distribute(whole: TensorBase, placement: placement, sbp: _Sbps) -> Tensor:
+def adam_(arg0: Tensor, arg1: Tensor, arg2: Tensor, arg3: Tensor, arg4: bool | int | float, arg5: bool | int | float, arg6: bool | int | float, arg7: bool | int | float, arg8: bool | int | float, arg9: bool | int | float, arg10: bool, /) -> None: ...
+
+def sgd_(parameter: Tensor, grad: Tensor, velocity: Tensor | None, lr: bool | int | float, momentum: bool | int | float, dampening: bool | int | float, weight_decay: bool | int | float, nesterov: bool, first_step: bool | int | float) -> None: ...
+
+def local_to_global(x: Tensor | None, placement: placement, sbp: sbp | Sequence[sbp], check_meta: bool, copy: bool) -> Tensor: ...
+
+def global_to_global(x: Tensor, placement: placement | None, sbp: sbp | Sequence[sbp] | None, grad_sbp: sbp | Sequence[sbp] | None, copy: bool) -> Tensor: ...
+
+def to_local(arg0: Tensor, arg1: bool, /) -> Tensor: ...
+
+def whole_value(arg: Tensor, /) -> Tensor:
+    """
+    The logical value as a local tensor, on every rank. It may share the tensor's memory.
+    """
+
+def from_whole(arg0: Tensor, arg1: placement, arg2: sbp | Sequence[sbp], /) -> Tensor:
+    """
+    A global copy of a local value, which must be the same on all ranks of the placement.
+    """
+
+def distribute(arg0: Tensor, arg1: placement, arg2: sbp | Sequence[sbp], /) -> Tensor:
     """A global copy of the local value that the placement's first rank has."""
 
+def region_of(arg: Tensor, /) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The offset and the size of the block that this rank holds."""
+
+def region_in(arg0: Sequence[SupportsIndex], arg1: placement, arg2: sbp | Sequence[sbp], arg3: int, /) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """
+    `region_of` for any rank of any layout, whether or not the job has such ranks.
+    """
+
+def load_region_(arg0: Tensor, arg1: Tensor, /) -> None:
+    """
+    Fills a tensor from the local `region_of` it in a whole value. Nothing is sent.
+    """
+
 class CustomOp:
-    def __init__(self, name: str, rule: str) -> None: ...
-    def __call__(
-        self, body: Callable[..., Sequence[Tensor]], inputs: Sequence[TensorBase]
-    ) -> list[Tensor]: ...
+    def __init__(self, arg0: str, arg1: str, /) -> None: ...
 
-# Autograd
-
-class Node:
-    def name(self) -> str: ...
-
-def is_grad_enabled() -> bool: ...
-def set_grad_enabled(enabled: bool) -> None: ...
-def backward(
-    roots: Sequence[TensorBase],
-    grads: Sequence[TensorBase | None],
-    retain_graph: bool,
-    create_graph: bool,
-    inputs: Sequence[TensorBase],
-    accumulate: bool,
-) -> list[Tensor | None]: ...
-def record_function(
-    name: str,
-    inputs: Sequence[TensorBase],
-    outputs: Sequence[TensorBase],
-    differentiable: Sequence[bool],
-    dirty: Sequence[bool],
-    backward: Callable[
-        [list[Tensor | None], Callable[[Tensor, int], Tensor]], Sequence[Tensor | None]
-    ],
-    release: Callable[[], None],
-) -> list[Tensor]: ...
-def after_backward(callback: Callable[[], None]) -> None: ...
-def settle_grads(parameters: Sequence[TensorBase]) -> None:
-    """Finishes the pending reductions of these gradients together, in buckets."""
-
-# Graphs
-
-class Phase(enum.Enum):
-    prologue = ...
-    forward = ...
-    backward = ...
-    collect = ...
-    epilogue = ...
-    update = ...
-
-class Passes:
-    """A flag for each pass, by its name."""
-
-class Capture:
-    """Records this thread's work from now until `stop`; see graph/capture.h."""
-
-    def stop(self) -> None: ...
-    def pause(self, paused: bool) -> None: ...
-    def add_input(self, like: TensorBase) -> Tensor: ...
-    def add_output(self, tensor: TensorBase) -> None: ...
-    def has_met(self, tensor: TensorBase) -> bool: ...
-    def has_made(self, tensor: TensorBase) -> bool: ...
-    def name_variable(self, tensor: TensorBase, name: str) -> bool: ...
-    def set_phase(self, phase: Phase, micro_batch: int = 0) -> None: ...
-    def set_narrow_dtype(self, dtype: dtype) -> None: ...
-    def set_scope(self, path: str) -> str: ...
-    def enter_checkpoint(self) -> None: ...
-    def leave_checkpoint(self) -> None: ...
-    def collect_gradient(
-        self, parameter: TensorBase, name: str, sbp: _Sbps | None, accumulates: bool
-    ) -> None: ...
-    def return_gradients(self) -> None: ...
-    def begin_update(self, gradients: Sequence[Tensor]) -> RecordedUpdate: ...
-    def end_update(self, update: RecordedUpdate) -> bool: ...
-    def repeat_update(self, update: RecordedUpdate, gradients: Sequence[Tensor]) -> bool: ...
-    def repeat(
-        self, inputs: Sequence[Tensor], replacements: Sequence[Tensor], results: Sequence[Tensor]
-    ) -> list[Tensor]: ...
-
-class RecordedUpdate:
-    def is_current(self) -> bool: ...
-
-class Chunk: ...
-
-_Meta: TypeAlias = tuple[tuple[int, ...], dtype, str, placement | None, tuple[sbp, ...]]
-
-class Plan:
-    """One rank's compiled graph as plain data."""
-
-    name: str
-    host: str
-    id: int
-    world_size: int
-    rank: int
-    ranks: list[int]
-    is_pure: bool
-    inputs: list[_Meta]
-    outputs: list[_Meta]
-    variables: dict[str, int]
-    """The number of each one's buffer."""
-    def __init__(self, data: Any) -> None: ...
-    def to_bytes(self) -> bytes: ...
-    def check_world_size(self) -> None: ...
-
-class Executor:
-    plan: Plan
-    @overload
-    def __init__(
-        self,
-        capture: Capture,
-        passes: Passes,
-        names: Sequence[tuple[str, Tensor, float | None]],
-        numbers: int,
-        chunk: Chunk,
-        /,
-    ) -> None:
-        """Compiles, with all the ranks of the graph."""
-
-    @overload
-    def __init__(
-        self,
-        stored: Plan,
-        held: dict[str, Tensor],
-        values: dict[str, Tensor],
-        generators: Sequence[Generator],
-        stamp: str,
-        chunk: Chunk,
-        /,
-    ) -> None:
-        """Loads, with all the ranks of the graph, and leaves `stored` empty."""
-
-    def variables(self, names: Sequence[str], regions: bool = False) -> dict[str, Tensor]: ...
-    def generators(self) -> list[Generator]: ...
-    def accepts(self, inputs: Sequence[Tensor]) -> bool: ...
-    def is_current(self) -> bool: ...
-    def run(
-        self,
-        inputs: Sequence[Tensor],
-        numbers: Sequence[_Number],
-        may_update: Callable[[list[Tensor]], bool] | None,
-    ) -> list[Tensor]: ...
-    def memory(self) -> tuple[int, int, int, int]: ...
-    def tensors(self) -> list[tuple[Any, ...]]: ...
-    def memory_log(self, graph: str, level: int) -> list[str]: ...
-
-def retarget_plan(data: bytes, to_cuda: bool) -> bytes: ...
-def refuse_plan(ranks: Sequence[int], reason: str) -> None: ...
-def tell_turn(ranks: Sequence[int], key: int) -> int: ...
-
-_Memory: TypeAlias = tuple[int, int, int, int]
-
-class PlanView:
-    """What a report says of a stored plan. A ValueError if the bytes are not one."""
-
-    def __init__(self, data: bytes) -> None: ...
-    @property
-    def name(self) -> str: ...
-    @property
-    def rank(self) -> int: ...
-    @property
-    def world_size(self) -> int: ...
-    @property
-    def machines(self) -> int: ...
-    @property
-    def digest(self) -> int: ...
-    @property
-    def step_count(self) -> int: ...
-    def devices(self) -> list[str]: ...
-    def memory(self) -> _Memory: ...
-    def footprints(self) -> list[tuple[int, int, int, int, int]]: ...
-    def schedule(self) -> list[tuple[list[int], int, bool, int]]: ...
-    def peak(self) -> tuple[int, list[tuple[str, int, int]]]: ...
-    def steps(self) -> list[str]: ...
-    def traffic(self, ranks: Sequence[int]) -> list[list[tuple[str, str, int, int, int, int]]]: ...
-    def chunk_tensors(self) -> list[tuple[str, tuple[int, ...], tuple[str, ...]]]:
-        """The name; the size, offset, first step and end; and the pass, shape, layout and line."""
-
-    def for_rank(
-        self,
-        rank: int,
-        job_id: int,
-        operands: Sequence[int],
-        offsets: Sequence[int],
-        memory: Mapping[int, _Memory],
-    ) -> bytes: ...
-
-def spell_bytes(nbytes: int, /) -> str: ...
-
-# A dry run; see worker/dry_run.h.
-
-def impersonate(rank: int, world_size: int, machines: int, /) -> None: ...
-def is_dry_run() -> bool: ...
-def is_blank(tensor: TensorBase, /) -> bool: ...
-def make_blank(tensor: TensorBase, /) -> None: ...
-def find_alike_ranks(candidates: Sequence[int], /) -> tuple[list[int], list[int], list[int]]: ...
-def pack(buffers: Sequence[tuple[int, int, int]], seconds: float | None) -> list[int]: ...
-def user_line() -> str: ...
-def log_verbosity() -> int: ...
-def log(line: str) -> None: ...
-
-# Communication
+    def __call__(self, arg0: Callable[..., Sequence[Tensor]], arg1: Sequence[Tensor], /) -> list[Tensor]: ...
 
 class Transfer:
+    """One collective or message that this rank took part in."""
+
     @property
-    def kind(self) -> str: ...
+    def kind(self) -> str:
+        """Such as "all_reduce", "all_gather" or "send"."""
+
     @property
-    def ranks(self) -> list[int]: ...
+    def ranks(self) -> list[int]:
+        """The ranks that took part."""
+
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """The size of the logical tensors."""
+
     @property
-    def received(self) -> int: ...
+    def received(self) -> int:
+        """The bytes of data that came to this rank."""
+
     @property
-    def line(self) -> str: ...
+    def line(self) -> str:
+        """The user's `file:line`; in backward, that of the forward op."""
+
+    def __repr__(self) -> str: ...
 
 class Trace:
+    def __init__(self) -> None: ...
+
     def start(self) -> None: ...
+
     def stop(self) -> None: ...
+
     @property
     def events(self) -> list[Transfer]: ...
+
+def forbid_implicit(arg: bool, /) -> bool:
+    """Returns the setting that it replaces."""
 
 class Pending:
     def wait(self) -> None: ...
 
-def forbid_implicit(forbidden: bool) -> bool:
-    """Returns the setting that it replaces."""
+def all_reduce(arg: Sequence[Tensor], /) -> None: ...
 
-def all_reduce(tensors: Sequence[TensorBase]) -> None: ...
-def start_all_reduce(tensors: Sequence[TensorBase]) -> Pending: ...
-def collective(
-    name: str,
-    kind: str,
-    nbytes: int,
-    sends: Sequence[tuple[int, TensorBase]],
-    receives: Sequence[tuple[int, TensorBase]],
-    summed: bool,
-    root: int,
-) -> None: ...
-def send(x: TensorBase, peer: int, with_meta: bool, op: str = ...) -> None: ...
-def receive(peer: int, out: TensorBase | None, with_meta: bool, op: str = ...) -> Tensor: ...
+def start_all_reduce(arg: Sequence[Tensor], /) -> Pending: ...
+
+def collective(arg0: str, arg1: str, arg2: int, arg3: Sequence[tuple[int, Tensor]], arg4: Sequence[tuple[int, Tensor]], arg5: bool, arg6: int, /) -> None: ...
+
+def send(x: Tensor, peer: int, with_meta: bool, op: str = 'send or recv') -> None: ...
+
+def receive(peer: int, out: Tensor | None, with_meta: bool, op: str = 'send or recv') -> Tensor: ...
+
 def barrier() -> None: ...
 
-# File formats. A reader raises ValueError, with the cause, for what is not valid.
-
-_Counts: TypeAlias = tuple[int, ...]
-_Pieces: TypeAlias = list[tuple[int, _Counts, _Counts, str]]
-LONGEST_HEADER: int
-
-def read_safetensors_header(
-    file: mmap, /
-) -> tuple[dict[str, tuple[str, _Counts, int, int]], list[tuple[str, str]], int]:
-    """Each tensor's dtype, shape and offsets; the metadata; and where the data starts."""
-
-def read_checkpoint_index(
-    file: mmap, /
-) -> tuple[int, list[str], dict[str, tuple[str, _Counts, _Pieces]], str, str]:
-    """The fields of `plait.checkpoint._index.Index`, with the last two as text."""
-
-def seal_checkpoint_index(contents: bytes, /) -> bytes: ...
-def checksum(data: NDArray[np.uint8], /) -> str: ...
 def fail_at_exit() -> None:
     """Turns an exit status of 0 into 1."""
-
-# The process
-
-def rank() -> int: ...
-def world_size() -> int: ...
-def local_rank() -> int: ...
-def node_count() -> int: ...
-def machines() -> list[int]: ...
-def has_posting() -> bool: ...
-def core_share() -> int: ...
-def instruction_set() -> str: ...
-def get_num_threads() -> int: ...
-def set_num_threads(count: int) -> None: ...
-def memory_peak(is_cuda: bool = False) -> int: ...
-def memory_held(is_cuda: bool = False) -> int: ...
-def memory_mapped(is_cuda: bool = False) -> int: ...
-def reset_memory_peak(is_cuda: bool = False) -> None: ...
-
-# The GPU.
-
-def check_gpu() -> None:
-    """Raises a RuntimeError that says what is missing, unless "cuda" can be used."""
-
-def gpu_count() -> int: ...
-def gpu_index() -> int: ...
-def gpu_name() -> str: ...
-def gpu_memory() -> tuple[int, int]: ...
-def gpu_stream() -> int: ...
-def synchronize() -> None: ...
-def empty_gpu_cache() -> None: ...
-def to_device(x: TensorBase, is_cuda: bool) -> Tensor:
-    """`x` itself if it is there already."""
-
-# The job. The last three leave it, and give the status that it failed with, if it did.
 
 def memory_file() -> int:
     """The descriptor of a new, nameless file in memory."""
 
-def embed_job(locate: Callable[[], tuple[str, str]], /) -> str: ...
+def has_posting() -> bool: ...
+
+def core_share() -> int: ...
+
+def node_count() -> int: ...
+
+def machines() -> list[int]: ...
+
+def embed_job(arg: Callable[[], tuple[str, str]], /) -> str: ...
+
 def join_job() -> None: ...
+
 def is_bystander() -> bool: ...
-def finish_job() -> int | None: ...
-def fail_job(exception: str, traceback: str, status: int, /) -> int | None: ...
-def abort_job(message: str, status: int, /) -> int | None: ...
+
+def finish_job() -> int | None:
+    """Leaves the job, and gives the status that it failed with, if it did."""
+
+def fail_job(arg0: str, arg1: str, arg2: int, /) -> int | None: ...
+
+def abort_job(arg0: str, arg1: int, /) -> int | None: ...
+
+LONGEST_HEADER: int = 100000000
+
+def read_safetensors_header(arg: object, /) -> tuple[dict[str, tuple[str, tuple[int, ...], int, int]], list[tuple[str, str]], int]:
+    """
+    Each tensor's dtype, shape and offsets; the metadata; and where the data starts.
+    """
+
+def read_checkpoint_index(arg: object, /) -> tuple[int, list[str], dict[str, tuple[str, tuple[int, ...], list[Any]]], str, str]:
+    """
+    The fields of `plait.checkpoint._index.Index`, with the last two as text.
+    """
+
+def seal_checkpoint_index(arg: object, /) -> bytes: ...
+
+def checksum(arg: object, /) -> str: ...
+
+class RecordedUpdate:
+    def is_current(self) -> bool: ...
+
+class Phase(enum.Enum):
+    prologue = 0
+
+    collect = 3
+
+    forward = 1
+
+    backward = 2
+
+    epilogue = 4
+
+    update = 5
+
+class Passes:
+    def __init__(self) -> None: ...
+
+    @property
+    def drop_dead_steps(self) -> bool: ...
+
+    @drop_dead_steps.setter
+    def drop_dead_steps(self, arg: bool, /) -> None: ...
+
+    @property
+    def recompute(self) -> bool: ...
+
+    @recompute.setter
+    def recompute(self, arg: bool, /) -> None: ...
+
+    @property
+    def interleave_stages(self) -> bool: ...
+
+    @interleave_stages.setter
+    def interleave_stages(self, arg: bool, /) -> None: ...
+
+    @property
+    def work_in_place(self) -> bool: ...
+
+    @work_in_place.setter
+    def work_in_place(self, arg: bool, /) -> None: ...
+
+    @property
+    def reuse_memory(self) -> bool: ...
+
+    @reuse_memory.setter
+    def reuse_memory(self, arg: bool, /) -> None: ...
+
+class Capture:
+    """Records this thread's work from now until `stop`; see graph/capture.h."""
+
+    def __init__(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+    def pause(self, arg: bool, /) -> None: ...
+
+    def add_input(self, arg: Tensor, /) -> Tensor: ...
+
+    def add_output(self, arg: Tensor, /) -> None: ...
+
+    def has_made(self, arg: Tensor, /) -> bool: ...
+
+    def has_met(self, arg: Tensor, /) -> bool: ...
+
+    def name_variable(self, arg0: Tensor, arg1: str, /) -> bool: ...
+
+    def set_phase(self, phase: Phase, micro_batch: int = 0) -> None: ...
+
+    def set_narrow_dtype(self, arg: dtype, /) -> None: ...
+
+    def set_scope(self, arg: str, /) -> str: ...
+
+    def enter_checkpoint(self) -> None: ...
+
+    def leave_checkpoint(self) -> None: ...
+
+    def collect_gradient(self, parameter: Tensor, name: str, sbp: sbp | Sequence[sbp] | None, accumulates: bool) -> None: ...
+
+    def return_gradients(self) -> None: ...
+
+    def begin_update(self, arg: Sequence[Tensor], /) -> RecordedUpdate: ...
+
+    def end_update(self, arg: RecordedUpdate, /) -> bool: ...
+
+    def repeat_update(self, arg0: RecordedUpdate, arg1: Sequence[Tensor], /) -> bool: ...
+
+    def repeat(self, arg0: Sequence[Tensor], arg1: Sequence[Tensor], arg2: Sequence[Tensor], /) -> list[Tensor]: ...
+
+class Plan:
+    """One rank's compiled graph as plain data."""
+
+    def __init__(self, arg: object, /) -> None: ...
+
+    def to_bytes(self) -> bytes: ...
+
+    def check_world_size(self) -> None: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @name.setter
+    def name(self, arg: str, /) -> None: ...
+
+    @property
+    def host(self) -> str: ...
+
+    @host.setter
+    def host(self, arg: str, /) -> None: ...
+
+    @property
+    def id(self) -> int: ...
+
+    @id.setter
+    def id(self, arg: int, /) -> None: ...
+
+    @property
+    def world_size(self) -> int: ...
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def ranks(self) -> list[int]: ...
+
+    @property
+    def is_pure(self) -> bool: ...
+
+    @property
+    def inputs(self) -> list[tuple[tuple[int, ...], dtype, str, placement | None, tuple[sbp, ...]]]: ...
+
+    @property
+    def outputs(self) -> list[tuple[tuple[int, ...], dtype, str, placement | None, tuple[sbp, ...]]]: ...
+
+    @property
+    def variables(self) -> dict[str, int]:
+        """The number of each one's buffer."""
+
+def retarget_plan(arg0: bytes, arg1: bool, /) -> bytes: ...
+
+def refuse_plan(arg0: Sequence[int], arg1: str, /) -> None: ...
+
+def tell_turn(arg0: Sequence[int], arg1: int, /) -> int: ...
+
+class Chunk:
+    def __init__(self) -> None: ...
+
+class Executor:
+    @overload
+    def __init__(self, arg0: Capture, arg1: Passes, arg2: Sequence[tuple[str, Tensor, float | None]], arg3: int, arg4: Chunk, /) -> None:
+        """Compiles, with all the ranks of the graph."""
+
+    @overload
+    def __init__(self, arg0: Plan, arg1: Mapping[str, Tensor], arg2: Mapping[str, Tensor], arg3: Sequence[Generator], arg4: str, arg5: Chunk, /) -> None:
+        """Loads, with all the ranks of the graph, and leaves the plan empty."""
+
+    @property
+    def plan(self) -> Plan: ...
+
+    def variables(self, names: Sequence[str], regions: bool = False) -> dict[str, Tensor]: ...
+
+    def generators(self) -> list[Generator]: ...
+
+    def accepts(self, arg: Sequence[Tensor], /) -> bool: ...
+
+    def is_current(self) -> bool: ...
+
+    def run(self, inputs: Sequence[Tensor], numbers: Sequence[bool | int | float], may_update: Callable[[Sequence[Tensor]], bool] | None) -> list[Tensor]: ...
+
+    def memory(self) -> tuple[int, int, int, int]: ...
+
+    def tensors(self) -> list[tuple[Any, ...]]: ...
+
+    def memory_log(self, arg0: str, arg1: int, /) -> list[str]: ...
+
+def user_line() -> str: ...
+
+def log_verbosity() -> int: ...
+
+def log(arg: str, /) -> None: ...
+
+def pack(buffers: Sequence[tuple[int, int, int]], seconds: float | None) -> list[int]: ...
+
+def check_gpu() -> None:
+    """
+    Raises a RuntimeError that says what is missing, unless "cuda" can be used.
+    """
+
+def gpu_count() -> int: ...
+
+def gpu_index() -> int: ...
+
+def gpu_name() -> str: ...
+
+def gpu_memory() -> tuple[int, int]: ...
+
+def gpu_stream() -> int: ...
+
+def synchronize() -> None: ...
+
+def empty_gpu_cache() -> None: ...
+
+def to_device(arg0: Tensor, arg1: bool, /) -> Tensor:
+    """The tensor itself if it is there already."""
+
+class PlanView:
+    """
+    What a report says of a stored plan. A ValueError if the bytes are not one.
+    """
+
+    def __init__(self, arg: bytes, /) -> None: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def world_size(self) -> int: ...
+
+    @property
+    def machines(self) -> int: ...
+
+    @property
+    def digest(self) -> int: ...
+
+    @property
+    def step_count(self) -> int: ...
+
+    def devices(self) -> list[str]: ...
+
+    def memory(self) -> tuple[int, int, int, int]: ...
+
+    def footprints(self) -> list[tuple[int, int, int, int, int]]: ...
+
+    def schedule(self) -> list[tuple[list[int], int, bool, int]]: ...
+
+    def peak(self) -> tuple[int, list[tuple[str, int, int]]]: ...
+
+    def steps(self) -> list[str]: ...
+
+    def traffic(self, arg: Sequence[int], /) -> list[list[tuple[str, str, int, int, int, int]]]: ...
+
+    def chunk_tensors(self) -> list[tuple[str, tuple[int, ...], tuple[str, ...]]]:
+        """
+        The name; the size, offset, first step and end; and the pass, shape, layout and line.
+        """
+
+    def for_rank(self, arg0: int, arg1: int, arg2: Sequence[int], arg3: Sequence[int], arg4: Mapping[int, tuple[int, int, int, int]], /) -> bytes: ...
+
+def impersonate(arg0: int, arg1: int, arg2: int, /) -> None: ...
+
+def is_dry_run() -> bool: ...
+
+def is_blank(arg: Tensor, /) -> bool: ...
+
+def make_blank(arg: Tensor, /) -> None: ...
+
+def find_alike_ranks(arg: Sequence[int], /) -> tuple[list[int], list[int], list[int]]: ...
+
+def spell_bytes(arg: int, /) -> str: ...

@@ -40,7 +40,7 @@ def _operator(op: _C.Op, *, reflected: bool = False) -> Callable[[Tensor, Any], 
     def method(self: Tensor, other: Any) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        return op(other, self) if reflected else op(self, other)  # type: ignore[arg-type]
+        return op(other, self) if reflected else op(self, other)
 
     return method
 

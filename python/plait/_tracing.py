@@ -40,7 +40,7 @@ def first_update() -> Any:
     return True if state.tracer is None else state.tracer.first_update()
 
 
-def fill_once(tensor: _C.TensorBase, value: float) -> None:
+def fill_once(tensor: Tensor, value: float) -> None:
     """Fills new state now; or before a graph's first run, once its plan is known to fit."""
     if state.tracer is None:
         _C.fill_(tensor, value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from plait import _C
 from plait._ops.creation import Options, typed_tensor
@@ -46,6 +46,10 @@ DoubleTensor = TensorType("Double", _C.dtype.float64)
 _ALL = [each for each in list(globals().values()) if isinstance(each, TensorType)]
 
 
+@overload
+def type_or_cast(input: Tensor, dtype: None = None) -> str: ...
+@overload
+def type_or_cast(input: Tensor, dtype: _C.dtype | TensorType | str) -> Tensor: ...
 def type_or_cast(input: Tensor, dtype: _C.dtype | TensorType | str | None = None) -> Any:
     """The name of the tensor's type, or, given a dtype, a type or its name, the tensor in that."""
     if dtype is None:

@@ -4,7 +4,6 @@ import ast
 import enum
 import importlib
 import inspect
-import pkgutil
 import re
 import subprocess
 import sys
@@ -20,9 +19,10 @@ PLAIT = Path(sys.executable).with_name("plait")
 NOT_PROMISED = ("plait.nn.modules", "plait.ops", "plait.distributed.launch")
 # Programs get these from plait, and do not construct them.
 MADE_BY_PLAIT = {
-    "FunctionCtx", "MemoryReport", "PendingSave", "StoredTensor", "TensorFile", "WorkerInfo", "sbp",
+    "FunctionCtx", "MemoryReport", "PendingSave", "PlannedTensor", "StoredTensor", "TensorFile",
+    "Transfer", "WorkerInfo", "sbp",
 }  # fmt: skip
-PROTOCOL = re.compile(r"__(?!new|init|getattr|setattr|delattr|dir|reduce|[gs]etstate)[a-z_]+__")
+PROTOCOL = re.compile(r"__(?!new|init|\w+attr|dir|reduce|repr|[gs]etstate|getnewargs)[a-z_]+__")
 
 
 def is_ours(value):
@@ -31,7 +31,9 @@ def is_ours(value):
 
 def modules():
     """Those nearest the top come first, so that a class is listed under its usual name."""
-    names = ["plait", *(each.name for each in pkgutil.walk_packages(plait.__path__, "plait."))]
+    package = Path(plait.__file__).parent
+    paths = sorted(each.relative_to(package.parent).parts for each in package.rglob("*.py"))
+    names = [".".join(path).removesuffix(".py").removesuffix(".__init__") for path in paths]
     names = [name for name in names if "._" not in name and not name.startswith(NOT_PROMISED)]
     return [importlib.import_module(name) for name in sorted(names, key=lambda n: n.count("."))]
 
@@ -59,7 +61,7 @@ def is_native(function):
 def signature_of(function):
     """Without annotations, which may become more exact at any time."""
     if is_native(function):
-        [definition] = ast.parse(f"def {function.__doc__.splitlines()[0]}: ...").body
+        [definition] = ast.parse(f"def f{function.__doc__.splitlines()[0]}: ...").body
         for argument in ast.walk(definition.args):
             argument.annotation = None
         return f"({ast.unparse(definition.args)})"
@@ -101,7 +103,7 @@ def flags():
     for command in sorted(re.findall(r"^  (\w+)  ", help_of(), re.MULTILINE)):
         yield f"plait {command}"
         options = re.findall(r"^  (-\S.*?)(?:  |$)", help_of(command), re.MULTILINE)
-        for flag in sorted(re.findall(r"(?<![\w-])--?[a-z][\w-]*", " ".join(options))):
+        for flag in sorted(set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", " ".join(options)))):
             yield f"plait {command} {flag}"
 
 
@@ -114,7 +116,8 @@ def lines(inherited):
         bases = [] if inherited or owner is None else classes.intersection(owner.__mro__[1:])
         if not any(getattr(base, key, path) is getattr(owner, key, path) for base in bases):
             parents = [] if not isinstance(value, type) else value.__mro__[1:]
-            yield path + shape_of(value)
+            # Python calls a protocol's methods by position, so their names for arguments are free.
+            yield path if key.startswith("__") else path + shape_of(value)
             yield from (f"{path} < {base.__name__}" for base in parents if base in classes)
     yield from flags()
 

@@ -51,8 +51,14 @@ def test_the_stub_is_that_of_the_binding():
     def definitions(stub):
         """Versions of nanobind differ in their imports and their spacing."""
         body = ast.parse(stub).body
-        return [ast.unparse(one) for one in body if not isinstance(one, ast.Import | ast.ImportFrom)]
+        return [
+            ast.unparse(one) for one in body if not isinstance(one, ast.Import | ast.ImportFrom)
+        ]
 
     script = runpy.run_path(Path(__file__).parents[2] / "scripts" / "stub.py")
     written = script["STUB"].read_text()
     assert definitions(written) == definitions(script["generated"]()), "run `make format`"
+
+
+def test_the_script_that_mypy_checks_also_runs():
+    runpy.run_path(Path(__file__).with_name("typed_script.py"), run_name="__main__")

@@ -61,12 +61,12 @@ def tensors(ranks: flow.placement) -> None:
     assert_type(x.topk(2).values, Tensor)
     assert_type(flow.cat([x, flow.where(x > 0, x, 0.0)], dim=1), Tensor)
     assert_type(flow.einsum("ij,jk->ik", x, x), Tensor)
-    assert_type(flow.maximum(x, x).to(flow.float64), Tensor)
+    assert_type(flow.mul(2, x).to(flow.float64), Tensor)
     assert_type(flow.from_numpy(np.zeros(2)).type(flow.float32), Tensor)
     assert_type(doubled(x, times=3), Tensor)
     x += 1
     x[0] = 0
-    assert_type(flow.Generator().manual_seed(1), flow.Generator)
+    assert_type(flow.Generator().manual_seed(1).get_state(), Tensor)
 
 
 def training(ranks: flow.placement) -> None:

@@ -122,6 +122,8 @@ __all__ = [
 ]  # fmt: skip
 
 Function: TypeAlias = "Callable[Concatenate[Tensor, ...], Tensor]"
+# Either operand may be a number.
+Binary: TypeAlias = "Callable[..., Tensor]"
 
 
 def _unary(name: str, doc: str) -> Function:
@@ -135,7 +137,7 @@ def _unary(name: str, doc: str) -> Function:
     return function
 
 
-def _binary(name: str, doc: str) -> Function:
+def _binary(name: str, doc: str) -> Binary:
     primitive = _C.op(name)
 
     def function(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
@@ -182,24 +184,24 @@ isnan: Function = _unary("isnan", "Whether each element is NaN.")
 isinf: Function = _unary("isinf", "Whether each element is infinite.")
 bitwise_not: Function = _unary("bitwise_not", "The complement of each integer or bool.")
 
-mul: Function = _binary("mul", "The product.")
-floor_divide: Function = _binary("floor_divide", "The quotient, rounded down.")
-remainder: Function = _binary("remainder", "The remainder, with the sign of the divisor.")
-fmod: Function = _binary("fmod", "The remainder, with the sign of the dividend.")
-maximum: Function = _binary("maximum", "The larger of each pair.")
-minimum: Function = _binary("minimum", "The smaller of each pair.")
-atan2: Function = _binary("atan2", "The angle of the point (other, input).")
-eq: Function = _binary("eq", "input == other.")
-ne: Function = _binary("ne", "input != other.")
-lt: Function = _binary("lt", "input < other.")
-le: Function = _binary("le", "input <= other.")
-gt: Function = _binary("gt", "input > other.")
-ge: Function = _binary("ge", "input >= other.")
-bitwise_and: Function = _binary("bitwise_and", "input & other.")
-bitwise_or: Function = _binary("bitwise_or", "input | other.")
-bitwise_xor: Function = _binary("bitwise_xor", "input ^ other.")
-bitwise_left_shift: Function = _binary("bitwise_left_shift", "input << other.")
-bitwise_right_shift: Function = _binary("bitwise_right_shift", "input >> other.")
+mul: Binary = _binary("mul", "The product.")
+floor_divide: Binary = _binary("floor_divide", "The quotient, rounded down.")
+remainder: Binary = _binary("remainder", "The remainder, with the sign of the divisor.")
+fmod: Binary = _binary("fmod", "The remainder, with the sign of the dividend.")
+maximum: Binary = _binary("maximum", "The larger of each pair.")
+minimum: Binary = _binary("minimum", "The smaller of each pair.")
+atan2: Binary = _binary("atan2", "The angle of the point (other, input).")
+eq: Binary = _binary("eq", "input == other.")
+ne: Binary = _binary("ne", "input != other.")
+lt: Binary = _binary("lt", "input < other.")
+le: Binary = _binary("le", "input <= other.")
+gt: Binary = _binary("gt", "input > other.")
+ge: Binary = _binary("ge", "input >= other.")
+bitwise_and: Binary = _binary("bitwise_and", "input & other.")
+bitwise_or: Binary = _binary("bitwise_or", "input | other.")
+bitwise_xor: Binary = _binary("bitwise_xor", "input ^ other.")
+bitwise_left_shift: Binary = _binary("bitwise_left_shift", "input << other.")
+bitwise_right_shift: Binary = _binary("bitwise_right_shift", "input >> other.")
 
 
 def _scaled(op: str, input: Operand, other: Operand, alpha: Number) -> Operand:

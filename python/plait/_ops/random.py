@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from plait import _C
-from plait._device import CPU
 from plait._dtypes import finfo, iinfo
 from plait._ops import primitives as prim
 from plait._ops.arguments import Ints, check_floating, ints_of, sizes_of, widened
@@ -42,32 +41,28 @@ def initial_seed() -> int:
     return _C.default_generator().initial_seed()
 
 
-def _get_state(generator: _C.Generator) -> Tensor:
-    """The state, as a local tensor of bytes."""
+def state_of(generator: _C.Generator) -> Tensor:
+    """The body of `Generator.get_state`."""
     words = np.array(generator._state(), dtype="<u8")
     return copy_of_array("get_state", words.view(np.uint8), None)
 
 
-def _set_state(generator: _C.Generator, new_state: Tensor) -> _C.Generator:
-    """Returns to a state from `get_state`."""
-    if new_state.dtype is not _C.dtype.uint8 or new_state.shape != _get_state(generator).shape:
+def restore(generator: _C.Generator, new_state: Tensor) -> _C.Generator:
+    """The body of `Generator.set_state`."""
+    if new_state.dtype is not _C.dtype.uint8 or new_state.shape != state_of(generator).shape:
         raise RuntimeError("set_state: this tensor did not come from get_state or get_rng_state")
     generator._set_state(np.frombuffer(numpy(new_state).tobytes(), "<u8").tolist())
     return generator
 
 
-for _name, _member in (("get_state", _get_state), ("set_state", _set_state), ("device", CPU)):
-    setattr(_C.Generator, _name, _member)
-
-
 def get_rng_state() -> Tensor:
     """The state of the default generator, as a local tensor of bytes."""
-    return _get_state(_C.default_generator())
+    return state_of(_C.default_generator())
 
 
 def set_rng_state(new_state: Tensor) -> None:
     """Returns the default generator to a state from `get_rng_state`."""
-    _set_state(_C.default_generator(), new_state)
+    restore(_C.default_generator(), new_state)
 
 
 def uniform_(

@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Sequence
 from types import EllipsisType, NoneType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,7 +59,8 @@ def _parse_entry(entry: Any) -> Any:
         return operator.index(entry)
     if entry.dtype.is_floating_point:
         raise IndexError(f"index: an index tensor must be integer or bool, not {entry.dtype}")
-    return _C.cast(entry, _C.dtype.bool if entry.dtype in _MASK_TYPES else _C.dtype.int64)
+    wanted = _C.dtype.bool if entry.dtype in _MASK_TYPES else _C.dtype.int64
+    return _C.cast(cast("Tensor", entry), wanted)
 
 
 def _is_mask(entry: Any) -> bool:

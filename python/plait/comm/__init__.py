@@ -1,5 +1,6 @@
 """Collectives on local tensors, and ways to see or forbid the transfers of global ones."""
 
+from plait._C import Transfer
 from plait.comm._collectives import (
     all_gather,
     all_gather_into_tensor,
@@ -19,6 +20,7 @@ from plait.comm._trace import Trace, forbid_implicit, trace
 
 __all__ = [
     "Trace",
+    "Transfer",
     "all_gather",
     "all_gather_into_tensor",
     "all_reduce",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait import _C
@@ -52,7 +52,7 @@ class Plan:
         self.fill_new_state()
         overflowed = False
 
-        def gradients_are_finite(outputs: list[Tensor]) -> bool:
+        def gradients_are_finite(outputs: Sequence[Tensor]) -> bool:
             nonlocal overflowed
             overflowed = not math.isfinite(outputs[-1].item())
             return not overflowed
