@@ -34,8 +34,8 @@ struct Block {
 };
 
 /// What the kernels know of the rows of scores.
-struct Rows {
-  Rows(const View& q, const View& k, const AttentionOptions& options)
+struct ScoreRows {
+  ScoreRows(const View& q, const View& k, const AttentionOptions& options)
       : heads(extent(q.shape, 0, q.ndim() - 2)),
         queries(q.shape[q.ndim() - 2]),
         keys(k.shape[k.ndim() - 2]),
@@ -113,7 +113,7 @@ struct Rows {
 /// `weights` may be the memory of `scores`.
 template <class S, class T = Computed<S>>
 __global__ void __launch_bounds__(kMaxTeamSize)
-    weigh(const __grid_constant__ Rows rows, Block block, const T* scores, S* weights,
+    weigh(const __grid_constant__ ScoreRows rows, Block block, const T* scores, S* weights,
           T* log_sums) {
   const auto scale = static_cast<T>(rows.scale);
   each_team_row(block.heads * block.queries, [&](int64_t row, bool is_real) {
@@ -147,7 +147,7 @@ struct GradRows {
 
 template <class S>
 __global__ void __launch_bounds__(kMaxTeamSize)
-    differentiate(const __grid_constant__ Rows rows, Block block, GradRows<S> at) {
+    differentiate(const __grid_constant__ ScoreRows rows, Block block, GradRows<S> at) {
   using T = Computed<S>;
   const auto scale = static_cast<T>(rows.scale);
   each_team_row(block.heads * block.queries, [&](int64_t row, bool is_real) {
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(kMaxTeamSize)
 template <class S, class T = Computed<S>>
 class Scores {
  public:
-  Scores(Stream& stream, const Rows& rows)
+  Scores(Stream& stream, const ScoreRows& rows)
       : wide_(stream, rows.most_rows() * rows.step),
         narrow_(stream, std::is_same_v<S, T> ? 0 : rows.most_rows() * rows.step) {}
 
@@ -202,7 +202,7 @@ void cuda::attention(Stream& stream, const View& q, const View& k, const View& v
   if (log_sum.numel() == 0) return;
   if (k.numel() > 0 && v.numel() > 0 && cudnn::attention(stream, q, k, v, options, out, log_sum))
     return;
-  const Rows rows(q, k, options);
+  const ScoreRows rows(q, k, options);
   const Input queries(stream, q), keys(stream, k), values(stream, v);
   with_stored_floating_type(q.dtype, [&]<class S>() {
     using T = Computed<S>;
@@ -231,7 +231,7 @@ void cuda::attention_grad(Stream& stream, const View& dout, const View& q, const
       cudnn::attention_grad(stream, dout, q, k, v, out, log_sum, options, dq, dk, dv)) {
     return;
   }
-  const Rows rows(q, k, options);
+  const ScoreRows rows(q, k, options);
   const Input grads(stream, dout), queries(stream, q), keys(stream, k), values(stream, v);
   const Input results(stream, out), log_sums(stream, log_sum);
   // A head that takes several blocks adds up their shares in the wide dtype.

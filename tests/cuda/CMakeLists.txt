@@ -1,17 +1,15 @@
 # The plug-in's own sources, compiled for the host and linked to doubles of NVIDIA's libraries.
 get_target_property(sources plait_cuda SOURCES)
-get_target_property(headers plait_cuda INCLUDE_DIRECTORIES)
+get_target_property(headers plait_cuda_calls INCLUDE_DIRECTORIES)
 file(GLOB doubles CONFIGURE_DEPENDS doubles/*.cpp)
 add_library(plait_cuda_on_host SHARED EXCLUDE_FROM_ALL ${sources} ${doubles})
 add_dependencies(test_programs plait_cuda_on_host)
 
 list(FILTER sources INCLUDE REGEX "\\.cu$")
-if(sources)
-  # A GPU faults on an access that is not aligned, which the host would let pass.
-  set_source_files_properties(
-    ${sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
-                          "-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
-endif()
+# A GPU faults on an access that is not aligned, which the host would let pass.
+set_source_files_properties(
+  ${sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
+                        "-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
 # It switches stacks, which the sanitizers cannot follow, and every emulated thread goes through it.
 set_source_files_properties(doubles/device_code.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 target_compile_definitions(plait_cuda_on_host PUBLIC PLAIT_CUDA_ON_HOST)
@@ -19,7 +17,8 @@ target_compile_options(plait_cuda_on_host PRIVATE -O0 -fwrapv -ffp-contract=off 
 target_include_directories(plait_cuda_on_host SYSTEM PUBLIC ${headers})
 target_include_directories(plait_cuda_on_host PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_include_directories(plait_cuda_on_host PRIVATE doubles) # for <cub/...>
-target_link_libraries(plait_cuda_on_host PUBLIC plait PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(plait_cuda_on_host PUBLIC plait PRIVATE plait_cuda_calls Threads::Threads
+                                                              ${CMAKE_DL_LIBS})
 # The doubles stand in even where the process has also loaded the real libraries.
 target_link_options(plait_cuda_on_host PRIVATE LINKER:-Bsymbolic-functions
                     INTERFACE LINKER:--no-as-needed)

@@ -8,12 +8,9 @@ if(NOT DRIVER_STUB)
 endif()
 file(CREATE_LINK ${DRIVER_STUB} ${CMAKE_CURRENT_BINARY_DIR}/libcuda.so.1 SYMBOLIC)
 
-set(kernels ${PROJECT_SOURCE_DIR}/kernels/cuda)
-add_executable(real_cudnn_tests EXCLUDE_FROM_ALL plans_test.cpp ${kernels}/cudnn_graph.cpp
-                                                 ${kernels}/cudnn_patterns.cpp)
+add_executable(real_cudnn_tests EXCLUDE_FROM_ALL plans_test.cpp)
 add_dependencies(test_programs real_cudnn_tests)
-target_include_directories(real_cudnn_tests SYSTEM PRIVATE ${headers})
-target_link_libraries(real_cudnn_tests PRIVATE plait ${CUDNN_LIBRARY} GTest::gtest_main)
+target_link_libraries(real_cudnn_tests PRIVATE plait_cuda_calls ${CUDNN_LIBRARY} GTest::gtest_main)
 target_compile_options(real_cudnn_tests PRIVATE -O0)
 add_test(NAME real_cudnn COMMAND real_cudnn_tests --gtest_brief=1)
 set_tests_properties(
