@@ -150,6 +150,8 @@ void GpuSchedule::run_stretch(size_t first, Digest addresses, const Launch& laun
     for (size_t step = first; step < stretch.end; ++step) launch(step, false);
     stream.native();  // This starts any launch that was held back, which a capture must include.
   };
+  // Another thread waits in the middle of a copy, whose scratch memory a replay might write.
+  if (stream.scratch().held() > 0) return launch_all();
   if (std::exchange(stretch.seen, addresses) != addresses) {
     stretch.graph.reset();
   } else if (!stretch.graph && stretch.can_be_captured) {

@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -93,6 +95,24 @@ def a_model_without_transfers_is_nearly_one_launch():
         assert y.item() == pytest.approx(model(x.cpu()).item(), rel=1e-5)
     # The first kernel reads the input and the last writes the output.
     assert counts == {"launch": 3, "graph launch": 1}
+
+
+@scenario(2)
+def a_replay_spares_the_copy_that_another_thread_waits_for():
+    graph = flow.nn.Graph.trace(lambda x: (x + 1).expand(1500, 1500).T.sum(0).tanh().neg() + 1)
+    x = flow.ones(1500, device="cuda")
+    # It is packed in scratch memory, and comes over in two pages.
+    values = np.arange(2 * 1_100_000, dtype=np.int32).reshape(2, -1)
+    strided = flow.tensor(values, device="cuda").T
+    for _ in range(3):
+        graph(x).tolist()
+    before = gpu.count("launch")
+    with ThreadPoolExecutor(1) as pool, gpu.held():
+        copied = pool.submit(strided.numpy)
+        while gpu.count("launch") < before + 2:
+            time.sleep(0.001)
+        graph(x)
+    assert_array_equal(copied.result(), values.T)
 
 
 @scenario(2)
