@@ -74,9 +74,14 @@ Owned<cublasLtMatrixLayoutOpaque_t> layout_of(const View& x) {
   return layout;
 }
 
+/// What the start of every matrix is aligned to.
+int64_t alignment_of_each(const View& x) {
+  return alignment_of(x.data, Lines::in(x).batch_step * size_of(x.dtype));
+}
+
 /// The heuristics take no alignment for the bias, whose loads are as wide as the result's stores.
 int64_t result_alignment(const Product& p) {
-  return std::min(alignment_of(p.out.data), alignment_of(p.bias ? p.bias->data : nullptr));
+  return std::min(alignment_of_each(p.out), alignment_of(p.bias ? p.bias->data : nullptr));
 }
 
 class Plan {
@@ -133,9 +138,9 @@ class Plan {
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
            uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
-           static_cast<uint32_t>(alignment_of(p.b.data)));
+           static_cast<uint32_t>(alignment_of_each(p.b)));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-           static_cast<uint32_t>(alignment_of(p.a.data)));
+           static_cast<uint32_t>(alignment_of_each(p.a)));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, static_cast<uint32_t>(result_alignment(p)));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, static_cast<uint32_t>(result_alignment(p)));
     int found = 0;

@@ -34,9 +34,9 @@ class Held {
   State* state_;
 };
 
-/// The largest power of two, up to 256, that divides an address.
-inline int64_t alignment_of(const void* data) {
-  const uintptr_t bits = reinterpret_cast<uintptr_t>(data) | 256;
+/// The largest power of two, up to 256, that divides an address and those `step` bytes apart.
+inline int64_t alignment_of(const void* data, int64_t step = 0) {
+  const uintptr_t bits = reinterpret_cast<uintptr_t>(data) | step | 256;
   return static_cast<int64_t>(bits & -bits);
 }
 

@@ -219,8 +219,13 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   const size_t needed = algorithm->data[4];
   bool is_valid = workspace_size >= needed && is_aligned(workspace, 256) &&
                   asked.has_bias() == (bias != nullptr) && is_aligned(bias, algorithm->data[3]);
-  for (int i = 0; i < 4; ++i)
-    is_valid &= data[i] != nullptr && is_aligned(data[i], algorithm->data[i]);
+  const std::array matrices{&p.a, &p.b, &p.c, &p.d};
+  for (int i = 0; i < 4; ++i) {
+    const View& x = *matrices[i];
+    const int64_t batch_step = x.shape[0] > 1 ? x.strides[0] * size_of(x.dtype) : 0;
+    is_valid &= data[i] != nullptr && is_aligned(data[i], algorithm->data[i]) &&
+                batch_step % algorithm->data[i] == 0;
+  }
   if (!is_valid) return CUBLAS_STATUS_INVALID_VALUE;
 
   count("cublasLtMatmul");
