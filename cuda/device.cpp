@@ -3,6 +3,7 @@
 #include "core/device.h"
 
 #include <cuda_runtime_api.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <deque>
@@ -39,6 +40,18 @@ bool succeeded(cudaError_t result) {
 void check(cudaError_t result, const char* call) {
   if (succeeded(result)) return;
   fail("cuda: {} failed: {}", call, cudaGetErrorString(result));
+}
+
+/// Whether this process was forked from one that had opened the driver.
+bool is_forked = false;
+
+/// The driver would only say "initialization error".
+void check_not_forked() {
+  if (!is_forked) return;
+  fail(
+      "cuda: a forked process cannot use the GPU once its parent has; use \"cpu\" in it, or start "
+      "it "
+      "with \"spawn\", as a DataLoader does with multiprocessing_context=\"spawn\"");
 }
 
 cudaStream_t handle(void* stream) { return static_cast<cudaStream_t>(stream); }
@@ -90,10 +103,11 @@ class CudaEvent final : public DeviceEvent {
 
   void raise_fault() const override {
     check(result_, "a kernel or a copy");
-    const char* pattern = std::atomic_ref(fault_.pattern).exchange(nullptr);
+    const std::atomic_ref pattern(fault_.pattern);
     if (pattern == nullptr) return;
     const std::string message =
-        fmt::format(fmt::runtime(pattern), fault_.numbers[0], fault_.numbers[1]);
+        fmt::format(fmt::runtime(pattern.load()), fault_.numbers[0], fault_.numbers[1]);
+    pattern = nullptr;  // Only now may a later kernel write its numbers.
     if (message.starts_with("ZeroDivisionError")) throw Error(message);
     throw IndexError(message);
   }
@@ -137,6 +151,7 @@ class CudaGraph final : public DeviceGraph {
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int index) : index_(index) {
+    check_not_forked();
     check(cudaSetDevice(index), "cudaSetDevice");
     int major = 0;
     check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index),
@@ -159,7 +174,12 @@ class CudaDevice final : public Device {
     return properties.name;
   }
 
-  void activate() const override { check(cudaSetDevice(index_), "cudaSetDevice"); }
+  // Destructors come here too. If the GPU has failed, the call that follows says so.
+  void activate() const override {
+    check_not_forked();
+    succeeded(cudaSetDevice(index_));
+  }
+
   const kernels::Table& kernels() const override { return kernels::cuda::table(); }
   Fault* fault() const override { return fault_; }
   const Nccl& nccl() const override { return load_nccl(); }
@@ -257,9 +277,15 @@ class CudaDevice final : public Device {
 };
 
 int count_devices() {
+  // A forked child can still be told.
+  static std::atomic<int> known = 0;
+  if (known > 0) return known;
   int count = 0;
   const cudaError_t result = cudaGetDeviceCount(&count);
-  if (succeeded(result) && count > 0) return count;
+  if (succeeded(result) && count > 0) {
+    pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
+    return known = count;
+  }
   int driver = 0;
   succeeded(cudaDriverGetVersion(&driver));
   if (driver == 0 || result == cudaErrorStubLibrary) {

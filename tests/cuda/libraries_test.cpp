@@ -1,9 +1,10 @@
-// Which calls reach cuBLASLt and cuDNN. The kernels' suites check what they compute.
+// Which calls reach NVIDIA's libraries. The kernels' suites check what they compute.
 
 #include <gtest/gtest.h>
 
 #include <deque>
 
+#include "core/allocator.h"
 #include "core/device.h"
 #include "cuda/doubles/runtime.h"
 #include "kernels/table.h"
@@ -85,6 +86,24 @@ TEST_F(Libraries, AttentionIsFusedWithoutCopyingAPackedQkv) {
   };
   EXPECT_EQ(count_of("cudnnBackendExecute", passes), 2);
   EXPECT_EQ(count_of("launch", passes), 2);
+}
+
+// A GPU stays failed, so this needs a process of its own.
+void free_memory_after_a_failure() {
+  Stream stream(open_cuda(0));
+  { const Buffer cached(stream.scratch(), 1); }
+  doubles::enqueue(static_cast<cudaStream_t>(stream.native()), [] { throw std::exception(); });
+  try {
+    stream.synchronize();
+  } catch (const std::exception& error) {
+    std::fputs(error.what(), stderr);
+  }
+}
+
+TEST(FailedGpu, IsAnErrorThatDestructorsSurvive) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT((free_memory_after_a_failure(), std::_Exit(0)), testing::ExitedWithCode(0),
+              "a kernel or a copy failed");
 }
 
 }  // namespace

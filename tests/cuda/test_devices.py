@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import plait as flow
 from plait import comm, nn
 from plait.sbp import broadcast, partial_sum, split
+from plait.utils.data import DataLoader, TensorDataset
 from support import gpu
 from support.on_ranks import as_test, scenario
 from support.spread import sbps_for, spread
@@ -194,6 +195,38 @@ def a_graph_may_span_both_devices():
         assert_allclose(
             there.numpy(), abs(np.cos(np.sin(np.exp(VALUES * scale * 2)) + 2)), 1e-4, 1e-5
         )
+
+
+@scenario(1)
+def a_saved_plan_runs_without_its_code():
+    model, file = nn.Sequential(nn.Linear(6, 3), nn.Tanh(), nn.Linear(3, 2)).cuda(), io.BytesIO()
+    graph, x = nn.Graph.trace(model), flow.tensor(VALUES, device="cuda")
+    graph.enable_save_runtime_state_dict()
+    graph(x)
+    flow.save(graph.runtime_state_dict(), file)
+    loaded = nn.Graph()
+    loaded.load_runtime_state_dict(flow.load(io.BytesIO(file.getvalue())))
+    for scale in (0.1, 0.2, 0.3):
+        y = loaded(x * scale)
+        assert (y.is_cuda, y.tolist()) == (True, model(x * scale).tolist())
+
+
+@scenario(1)
+def a_forked_worker_is_told_that_it_has_no_gpu():
+    rows = TensorDataset(flow.tensor(VALUES, device="cuda"))
+    assert [x.is_cuda for (x,) in DataLoader(rows, 2)] == [True, True]
+    with pytest.raises(RuntimeError, match=r'forked process.* multiprocessing_context="spawn"'):
+        list(DataLoader(rows, 2, num_workers=1, timeout=60))
+
+
+@scenario(4)
+def a_loader_puts_its_batches_on_the_gpus():
+    line, rows = flow.placement("cuda", [3, 1, 2]), TensorDataset(flow.tensor(VALUES))
+    for workers in (0, 1):
+        with gpu.by_default():
+            batches = [x for (x,) in DataLoader(rows, 3, placement=line, num_workers=workers)]
+        assert [(x.placement, x.sbp) for x in batches] == [(line, (split(0),))] * 2
+        assert_array_equal(np.concatenate([x.numpy() for x in batches]), VALUES)
 
 
 def check_moves(whole, places):

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
@@ -83,7 +84,7 @@ struct Runtime {
   cudaStream_t legacy_stream = nullptr;
   std::map<std::string, int64_t> counts;
   bool is_held = false;
-  cudaError_t sticky_error = cudaSuccess;
+  std::atomic<cudaError_t> sticky_error = cudaSuccess;
 
   // Addresses are never used twice, so memory that was freed stays zero.
   char* arena = static_cast<char*>(
@@ -320,7 +321,8 @@ cudaError_t cudaSetDevice(int device) {
   static const int64_t count = setting("PLAIT_DOUBLE_GPUS", 8);
   if (device < 0 || device >= count) return failure(cudaErrorInvalidDevice);
   current_device = device;
-  return cudaSuccess;
+  // The documentation lets it report an earlier launch.
+  return failure(runtime().sticky_error);
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
