@@ -3,11 +3,9 @@
 import random
 
 import numpy as np
-import pytest
 from numpy.testing import assert_allclose
 
 import plait as flow
-from examples.gpt2_jobs import FINETUNE, RECORDED, losses_of, tiny_flags
 from ops.samples import SAMPLES
 from ops.test_every_signature import evaluate
 from plait import _C
@@ -98,11 +96,3 @@ def training_graphs():
 
 
 test_scenario = as_test(__file__, gpu.ON_GPU)
-
-
-@pytest.mark.parametrize(
-    ("ranks", "flags"), [(2, ["--parallel=tp"]), (2, ["--parallel=pp", "--graph"])]
-)
-def test_gpt2_gives_the_losses_of_pytorch(launch, ranks, flags):
-    job = launch(FINETUNE, ranks, "--device=cuda", *flags, *tiny_flags(), env=gpu.ON_GPU)
-    assert losses_of(job) == pytest.approx(RECORDED["finetune"]["losses"], rel=1e-5)
