@@ -74,14 +74,6 @@ std::optional<int> leave(const Parting& parting) {
 void bind_job(nb::module_& module) {
   module.def(
       "fail_at_exit", [] { fail_at_exit(EXIT_FAILURE); }, "Turns an exit status of 0 into 1.");
-  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
-    try {
-      std::rethrow_exception(thrown);
-    } catch (const JobAborted& aborted) {
-      PyErr_SetObject(PyExc_SystemExit, nb::int_(aborted.status).ptr());
-    }
-  });
-
   // Some builds of Python, such as conda's, have no os.memfd_create.
   module.def(
       "memory_file", [] { return checked(memfd_create("plait", MFD_CLOEXEC), "make a file"); },

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from plait import _C
+from plait._ops.arguments import check_tensor
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
@@ -16,11 +17,6 @@ Sbps: TypeAlias = _C.sbp | Sequence[_C.sbp]
 def _check_placement(op: str, placement: object) -> None:
     if placement is not None and not isinstance(placement, _C.placement):
         raise TypeError(f"{op}: placement must be a plait.placement, but got {placement!r}")
-
-
-def _check_tensor(op: str, input: object) -> None:
-    if not isinstance(input, _C.TensorBase):
-        raise TypeError(f"{op}: expected a tensor, but got {type(input).__name__}")
 
 
 def local_to_global(
@@ -41,7 +37,7 @@ def local_to_global(
         raise ValueError("local_to_global: a local tensor needs both a placement and an sbp")
     _check_placement("local_to_global", placement)
     if input is not None:
-        _check_tensor("local_to_global", input)
+        check_tensor("local_to_global", input)
         if input.is_global:
             raise RuntimeError("local_to_global: the input is global already; use to_global()")
     return _C.local_to_global(input, placement, sbp, bool(check_meta), bool(copy))
@@ -60,7 +56,7 @@ def global_to_global(
 
     The gradient returns to the input's placement, as `grad_sbp` if that is given.
     """
-    _check_tensor("to_global", input)
+    check_tensor("to_global", input)
     _check_placement("to_global", placement)
     if check_meta:
         input.check_meta_consistency()
@@ -74,7 +70,7 @@ def to_global(
     input: Tensor, placement: _C.placement | None = None, sbp: Sbps | None = None, **kwargs: Any
 ) -> Tensor:
     """`global_to_global` or `local_to_global`, whichever fits the input."""
-    _check_tensor("to_global", input)
+    check_tensor("to_global", input)
     if input.is_global:
         return global_to_global(input, placement, sbp, **kwargs)
     kwargs.pop("grad_sbp", None)
@@ -83,7 +79,7 @@ def to_global(
 
 def to_local(input: Tensor, *, copy: bool = False) -> Tensor:
     """This rank's piece of a global tensor, on the same memory unless `copy` is set."""
-    _check_tensor("to_local", input)
+    check_tensor("to_local", input)
     if not input.is_global:
         raise AssertionError("to_local: the input must be a global tensor, but it is local")
     return _C.to_local(input, bool(copy))

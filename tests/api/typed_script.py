@@ -75,7 +75,9 @@ def training(ranks: flow.placement) -> None:
     assert_type(model.up.weight, nn.Parameter)
     optimizer = flow.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = flow.optim.lr_scheduler.StepLR(optimizer, step_size=1)
-    for (batch,) in DataLoader(TensorDataset(flow.ones(4, 4)), batch_size=4, placement=ranks):
+    assert_type(DataLoader([1.5, 2.5]), DataLoader[float])
+    loader = DataLoader(TensorDataset(flow.ones(4, 4)), batch_size=4, placement=ranks)
+    for (batch,) in loader:
         F.mse_loss(model(batch), flow.zeros(4, 8, placement=ranks, sbp=broadcast)).backward()
         assert_type(nn.utils.clip_grad_norm_(model.parameters(), 1.0), Tensor)
         optimizer.step()

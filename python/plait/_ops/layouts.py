@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from plait import _C
 from plait._ops import primitives as prim
 from plait._ops.conversion import numpy
+from plait.sbp import broadcast, partial_sum
 
 if TYPE_CHECKING:
     from plait._ops.arguments import Number
     from plait._tensor import Tensor
 
-BROADCAST = _C.sbp(-1)
-PARTIAL_SUM = _C.sbp(-2)
+BROADCAST, PARTIAL_SUM = broadcast, partial_sum
 
 
 def empty_beside(like: Tensor, shape: Sequence[int], dtype: _C.dtype) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from plait import _C
 from plait._casts import Sbps
@@ -24,6 +24,13 @@ __all__ = ["DataLoader", "default_collate", "default_convert"]
 _T_co = TypeVar("_T_co", covariant=True)
 _STATE_VERSION = 1
 _FIXED = ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "placement", "sbp")
+
+
+class _Samples(Protocol[_T_co]):
+    """A list or an array does for a dataset."""
+
+    def __getitem__(self, index: Any, /) -> _T_co: ...
+    def __len__(self) -> int: ...
 
 
 def _refuse_first(problems: Mapping[str, object]) -> None:
@@ -45,7 +52,7 @@ class DataLoader(Generic[_T_co]):
 
     def __init__(
         self,
-        dataset: Dataset[_T_co] | Sized,
+        dataset: Dataset[_T_co] | _Samples[_T_co],
         batch_size: int | None = 1,
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
