@@ -24,12 +24,15 @@ MpiWorld& mpi() {
   return *world;
 }
 
+/// All processes count them alike.
+int jobs_begun = 0;
+
 /// Short texts between two processes, on a tag that no rank uses.
 class Line {
  public:
   Line(int process, int number)
-      : outlet_(mpi().outlet(process, kFirstTag + number)),
-        inlet_(mpi().inlet(process, kFirstTag + number)) {}
+      : outlet_(mpi().outlet(process, tag_of(number))),
+        inlet_(mpi().inlet(process, tag_of(number))) {}
 
   void say(std::string words) {
     words.resize(padded(words.size() + 1));
@@ -45,7 +48,9 @@ class Line {
   }
 
  private:
-  static constexpr int kFirstTag = 40'000;
+  /// An inlet receives ahead, so on a shared tag it would swallow the next job's first text.
+  static int tag_of(int number) { return 40'000 + 100 * jobs_begun + number; }
+
   std::shared_ptr<Outlet> outlet_;
   std::shared_ptr<Inlet> inlet_;
 };
@@ -114,6 +119,7 @@ std::optional<Verdict> run_ranks(int world_size, TransportKind transport, const 
     job.node_sizes = {(world_size + 1) / 2, world_size / 2};
   }
   if (transport != TransportKind::kMpi) return run_members(job, body);
+  ++jobs_begun;
   return mpi().process() == 0 ? lead(job, body) : follow(job, body);
 }
 
