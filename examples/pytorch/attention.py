@@ -30,8 +30,8 @@ def main() -> None:
     kind = parser.parse_args().device
     try:
         placement = flow.placement.all(kind)
-    except RuntimeError as error:
-        parser.error(str(error))
+    except RuntimeError as reason:
+        parser.error(str(reason))
     device = f"cuda:{flow.cuda.current_device()}" if kind == "cuda" else kind
 
     dist.init_process_group("gloo")
