@@ -1,6 +1,6 @@
 #include "graph/bound_plan.h"
 
-#include <random>
+#include <sys/random.h>
 
 #include "core/error.h"
 #include "core/region.h"
@@ -14,7 +14,9 @@ namespace {
 class VariableList {
  public:
   VariableList(const Capture& capture, std::span<const Named> names, BoundPlan& bound)
-      : names_(names), bound_(bound) {
+      : names_(names), bound_(bound), storages_(capture.variables().size()) {
+    bound.variables.reserve(capture.variables().size());
+    bound.plan->variables.reserve(capture.variables().size());
     for (const auto& [buffer, tensor] : capture.variables()) {
       storages_[tensor->storage.get()].buffer = buffer;
     }
@@ -56,7 +58,7 @@ class VariableList {
  private:
   struct Members {
     int buffer = plan::kNoBuffer;
-    std::vector<size_t> members;
+    SmallVector<size_t, 1> members;
   };
 
   std::span<const Named> names_;
@@ -82,8 +84,9 @@ void list_variables(const Capture& capture, std::span<const Named> names, BoundP
 }
 
 uint64_t agree_on_id(Worker& worker, const plan::Fragment& fragment) {
-  std::random_device entropy;
-  uint64_t id = (uint64_t{entropy()} << 31) ^ entropy();
+  uint64_t id = 0;
+  if (getentropy(&id, sizeof id) != 0) fail("the system gives no random number for a plan's id");
+  id >>= 1;  // A saved dict holds it as a signed integer.
   if (const Placement group = ranks_of(fragment.buffers, worker.rank())) {
     tell(worker, "the compiling of a graph", group.ranks()[0], group.ranks(), id);
   }

@@ -153,6 +153,7 @@ Tensor Capture::add_input(const Meta& meta) {
   Tensor input = Tensor::allocate(worker_, meta);
   plan::Buffer& buffer = tape_.buffers[tape_.inputs.emplace_back(buffer_of(input))];
   buffer.role = plan::Role::kInput;
+  buffer.site = worker_.site();
   buffer.name = text("input-{}", tape_.inputs.size() - 1);
   return input;
 }
@@ -212,6 +213,8 @@ void Capture::kernel(const Decision& decision, std::span<const Tensor> inputs,
   const Op& op = *decision.op;
   Entry& entry = append(decision.holds_zeros ? Kind::kZero : Kind::kKernel, op.name, outputs[0]);
   plan::Step& step = entry.step;
+  step.reads.reserve(inputs.size());
+  step.writes.reserve(outputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     const View& view = inputs[i].view();
     step.reads.push_back(

@@ -38,7 +38,7 @@ void check_buffers(const plan::Plan& plan) {
       is_listed[index] = true;
     }
   }
-  std::unordered_set<std::string_view> names;
+  std::unordered_set<std::string_view> names(plan.variables.size());
   for (const plan::Variable& variable : plan.variables) {
     const plan::Buffer& buffer = fragment.buffers[variable.buffer];
     const auto [first, end] = extent_of(region_view(variable, fragment.rank, nullptr));

@@ -62,6 +62,7 @@ plan::Fragment own_part(Tape& tape, int rank) {
                           .inputs = tape.inputs,
                           .outputs = tape.outputs};
   std::set<int> own_checkpoints;
+  fragment.steps.reserve(std::ranges::count(tape.entries, true, &Entry::runs_here));
   for (Entry& entry : tape.entries) {
     for (const plan::Operand& written : entry.step.writes) {
       fragment.buffers[written.buffer].is_written = true;
@@ -163,8 +164,11 @@ void check_that_it_fits(Worker& worker, const plan::Fragment& fragment, const Pl
     int64_t total, limit;
     Words largest;
   };
-  const Need mine{report_memory(fragment).total(), memory_limit(worker, fragment),
-                  Words(largest_buffers(fragment))};
+  Need mine{fragment.chunk_bytes, memory_limit(worker, fragment)};
+  for (const plan::Buffer& buffer : fragment.buffers) {
+    if (buffer.role != plan::Role::kChunk) mine.total += buffer.nbytes;
+  }
+  if (mine.total > mine.limit) mine.largest = Words(largest_buffers(fragment));
   const std::vector<Need> all =
       group ? gather_claims(worker, kName, group, mine) : std::vector{mine};
   for (size_t i = 0; i < all.size(); ++i) {
@@ -200,8 +204,10 @@ plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes) {
   const Placement group = ranks_of(tape.buffers, worker.rank());
   const Digest digest = agree_on_steps(worker, tape, group);
   // An accumulator's zeroing was recorded where it was first needed.
-  std::stable_partition(tape.entries.begin(), tape.entries.end(),
-                        [](const Entry& entry) { return entry.phase == Phase::kPrologue; });
+  const auto is_early = [](const Entry& entry) { return entry.phase == Phase::kPrologue; };
+  if (!std::ranges::is_partitioned(tape.entries, is_early)) {
+    std::stable_partition(tape.entries.begin(), tape.entries.end(), is_early);
+  }
   if (passes.drop_dead_steps) drop_dead_steps(tape);
   if (passes.recompute) recompute_checkpoints(tape);
   if (passes.interleave_stages) interleave_stages(tape);

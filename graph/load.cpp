@@ -44,7 +44,13 @@ const Tensor* find_in(const TensorsByName& tensors, const std::string& name) {
 class Binder {
  public:
   Binder(Worker& worker, const plan::Plan& plan, const Sources& sources)
-      : worker_(worker), plan_(plan), fragment_(plan.fragment), sources_(sources) {}
+      : worker_(worker), plan_(plan), fragment_(plan.fragment), homes_(fragment_.buffers.size()) {
+    given_.reserve(plan.variables.size());
+    for (const plan::Variable& variable : plan.variables) {
+      given_.push_back(
+          {find_in(sources.held, variable.name), find_in(sources.values, variable.name)});
+    }
+  }
 
   void check() {
     for (const plan::Variable& variable : plan_.variables) ++homes_[variable.buffer].members;
@@ -53,10 +59,10 @@ class Binder {
       for (const plan::Operand& operand : step.writes) note_use(operand);
     }
     for (const plan::Variable& variable : plan_.variables) {
-      if (const Tensor* held = find_in(sources_.held, variable.name)) check_held(variable, *held);
+      if (const Tensor* held = held_for(variable)) check_held(variable, *held);
     }
     for (const plan::Variable& variable : plan_.variables) {
-      if (const Tensor* value = find_in(sources_.values, variable.name)) {
+      if (const Tensor* value = value_for(variable)) {
         check_value(variable, *value);
       } else if (!homes_[variable.buffer].storage && !variable.start) {
         fail("it needs the variable {:?}, which is neither held nor saved with it", variable.name);
@@ -67,8 +73,10 @@ class Binder {
 
   /// Makes the variables that nobody holds.
   void make(BoundPlan& bound) {
+    bound.assumptions.reserve(plan_.variables.size());
+    bound.variables.reserve(plan_.variables.size());
     for (const plan::Variable& variable : plan_.variables) {
-      const Tensor* held = find_in(sources_.held, variable.name);
+      const Tensor* held = held_for(variable);
       if (held != nullptr) {
         bound.assumptions.push_back(
             {held->watch(), (*held)->storage.get(), held->view(), held->meta()});
@@ -82,8 +90,8 @@ class Binder {
 
   void fill_held() const {
     for (const plan::Variable& variable : plan_.variables) {
-      const Tensor* held = find_in(sources_.held, variable.name);
-      const Tensor* value = find_in(sources_.values, variable.name);
+      const Tensor* held = held_for(variable);
+      const Tensor* value = value_for(variable);
       if (held == nullptr || value == nullptr) continue;
       copy(*value, *held);
       count_write(*held, {fragment_.digest, plan_.id});
@@ -101,6 +109,19 @@ class Binder {
     /// Of the buffer in the storage. It is negative if that lacks a part that no step uses.
     int64_t start = 0;
   };
+
+  /// What the sources have for a variable. Either may be null.
+  struct Given {
+    const Tensor *held, *value;
+  };
+
+  const Given& given_for(const plan::Variable& variable) const {
+    return given_[&variable - plan_.variables.data()];
+  }
+  const Tensor* held_for(const plan::Variable& variable) const { return given_for(variable).held; }
+  const Tensor* value_for(const plan::Variable& variable) const {
+    return given_for(variable).value;
+  }
 
   void note_use(const plan::Operand& operand) {
     if (operand.buffer == plan::kNoBuffer || operand.view.numel() == 0 ||
@@ -135,7 +156,7 @@ class Binder {
     if (is_placed && !has_data(held)) return;
     const Buffer& memory = held->storage->buffer;
     const int64_t start = has_data(held) ? view.data - memory.data() - variable.offset : 0;
-    const bool was_empty = is_placed && !has_data(sources_.held.at(home.holder->name));
+    const bool was_empty = is_placed && !has_data(*held_for(*home.holder));
     if (is_placed && (home.storage != held->storage || (!was_empty && home.start != start))) {
       fail("its variables {:?} and {:?} lie in one block of memory, but the graph's do not",
            home.holder->name, variable.name);
@@ -156,7 +177,7 @@ class Binder {
       fail("the value of {:?} must be {} {} local, but it is {}", variable.name, wanted.dtype,
            wanted.shape, value.meta());
     }
-    const Tensor* held = find_in(sources_.held, variable.name);
+    const Tensor* held = held_for(variable);
     if (held != nullptr && !held->is_global() && (*held)->storage->write_ban != nullptr &&
         !same_elements(held->view(), value.view())) {
       fail("it cannot write to {:?}: {}", variable.name, (*held)->storage->write_ban);
@@ -169,7 +190,7 @@ class Binder {
       const plan::Variable* variable;
     };
     std::vector<Span> spans;
-    for (const auto& [buffer, home] : homes_) {
+    for (const Home& home : homes_) {
       if (home.holder == nullptr || home.first >= home.end) continue;
       const Buffer& memory = home.storage->buffer;
       if (home.start + home.first < 0 || home.start + home.end > memory.nbytes()) {
@@ -203,7 +224,7 @@ class Binder {
   Tensor make(const plan::Variable& variable) {
     Home& home = homes_[variable.buffer];
     const plan::Buffer& buffer = fragment_.buffers[variable.buffer];
-    const Tensor* value = find_in(sources_.values, variable.name);
+    const Tensor* value = value_for(variable);
     const View dense = region_view(variable, fragment_.rank, nullptr);
     const bool adopts = value != nullptr && home.members == 1 && !buffer.is_written &&
                         variable.offset == 0 && dense.is_contiguous() &&
@@ -234,8 +255,10 @@ class Binder {
   Worker& worker_;
   const plan::Plan& plan_;
   const plan::Fragment& fragment_;
-  const Sources& sources_;
-  std::unordered_map<int, Home> homes_;
+  /// By buffer.
+  std::vector<Home> homes_;
+  /// In the order of the plan's variables.
+  std::vector<Given> given_;
 };
 
 void check_rank(Worker& worker, plan::Plan& plan) {

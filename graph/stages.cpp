@@ -51,6 +51,7 @@ void interleave_stages(Tape& tape) {
     });
     times.push_back(time);
   }
+  if (std::ranges::is_sorted(times)) return;
 
   std::vector<size_t> order(times.size());
   std::iota(order.begin(), order.end(), 0);

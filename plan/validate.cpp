@@ -41,7 +41,7 @@ void validate_handovers(const Fragment& fragment) {
 }
 
 void validate_chunk(const Fragment& fragment) {
-  std::map<int, int> end_of_block;
+  std::vector<int> end_of_block(fragment.buffers.size());
   for (int index = 0; index < std::ssize(fragment.buffers); ++index) {
     const Buffer& buffer = fragment.buffers[index];
     const int block = fragment.block_of(index);
@@ -50,9 +50,10 @@ void validate_chunk(const Fragment& fragment) {
   }
   // Sweeps through time, with the live blocks by address. At each step the ends come first.
   std::vector<std::tuple<int, bool, int>> events;
-  for (const auto& [block, end] : end_of_block) {
+  for (int block = 0; block < std::ssize(end_of_block); ++block) {
+    if (end_of_block[block] == 0) continue;
     events.emplace_back(fragment.buffers[block].first, true, block);
-    events.emplace_back(end, false, block);
+    events.emplace_back(end_of_block[block], false, block);
   }
   std::ranges::sort(events);
   std::map<int64_t, const Buffer*> live;

@@ -1,11 +1,12 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
-#include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/vector.h>
 
 #include "control/log.h"
+#include "core/error.h"
 #include "graph/compile.h"
 #include "graph/executor.h"
 #include "graph/load.h"
@@ -14,7 +15,9 @@
 #include "plan/file.h"
 #include "python/binding/binding.h"
 #include "worker/claims.h"
+#include "worker/dry_run.h"
 #include "worker/thread_state.h"
+#include "worker/views.h"
 
 namespace plait::python {
 namespace {
@@ -28,6 +31,54 @@ using TensorList = const std::vector<Tensor>&;
 struct Update {
   std::shared_ptr<graph::RecordedUpdate> record;
 };
+
+/// Visits each key and value of some dicts, and after those of one the dict itself, until false.
+template <class Visit>
+bool all_entries(const nb::list& dicts, Visit visit) {
+  for (nb::handle dict : dicts) {
+    if (!PyDict_Check(dict.ptr())) throw nb::type_error("expected a list of dicts");
+    PyObject *key = nullptr, *value = nullptr;
+    for (Py_ssize_t place = 0; PyDict_Next(dict.ptr(), &place, &key, &value) != 0;) {
+      if (!visit(key) || !visit(value)) return false;
+    }
+    if (!visit(dict.ptr())) return false;
+  }
+  return true;
+}
+
+/// Each call and each compile of a graph looks through all the dicts of its modules.
+void bind_entries(nb::module_& module) {
+  module.def("entries_of", [](const nb::list& dicts) -> Object<"list[Any]"> {
+    nb::list entries;
+    all_entries(dicts, [&](nb::handle item) {
+      entries.append(item);
+      return true;
+    });
+    return entries;
+  });
+  module.def("have_entries", [](const nb::list& dicts, const nb::list& entries) {
+    size_t index = 0;
+    const auto is_next = [&](PyObject* item) {
+      return index < entries.size() && PyList_GET_ITEM(entries.ptr(), index++) == item;
+    };
+    return all_entries(dicts, is_next) && index == entries.size();
+  });
+  module.def("hold_tensors", [](const nb::list& dicts) {
+    return !all_entries(dicts, [](PyObject* item) {
+      return PyUnicode_CheckExact(item) || PyDict_CheckExact(item) || unwrap(item) == nullptr;
+    });
+  });
+}
+
+/// The scopes around that of the running module.
+thread_local std::vector<const char*> outer_scopes;
+
+void name_variables(Capture& capture, const nb::dict& tensors) {
+  const Scoped one_line(this_thread.forward_site, capture.worker().site());
+  for (const auto& [name, tensor] : tensors) {
+    capture.name_variable(nb::cast<Tensor>(tensor), nb::cast<std::string>(name));
+  }
+}
 
 void bind_capture(nb::module_& module) {
   nb::class_<Update>(module, "RecordedUpdate").def("is_current", [](const Update& self) {
@@ -60,11 +111,27 @@ void bind_capture(nb::module_& module) {
            [](const Capture& self, const Tensor& x) { return x->trace == self.trace(); })
       .def("has_met", &Capture::has_met)
       .def("name_variable", &Capture::name_variable)
+      .def("name_variables", name_variables)
+      .def("size",
+           [](const Capture& self) {
+             return std::tuple(self.tape().entries.size(), self.tape().buffers.size());
+           })
+      .def("reserve",
+           [](Capture& self, size_t entries, size_t buffers) {
+             self.tape().entries.reserve(entries);
+             self.tape().buffers.reserve(buffers);
+           })
       .def("set_phase", &Capture::set_phase, "phase"_a, "micro_batch"_a = 0)
       .def("set_narrow_dtype", &Capture::set_narrow_dtype)
-      .def("set_scope",
-           [](Capture&, const std::string& path) {
-             return std::exchange(this_thread.scope, lasting(path));
+      .def("enter_scope",
+           [](Capture&, std::string_view path) {
+             outer_scopes.push_back(std::exchange(this_thread.scope, lasting(path)));
+           })
+      .def("leave_scope",
+           [](Capture&) {
+             PLAIT_ASSERT(!outer_scopes.empty());
+             this_thread.scope = outer_scopes.back();
+             outer_scopes.pop_back();
            })
       .def("enter_checkpoint", &Capture::enter_checkpoint)
       .def("leave_checkpoint", &Capture::leave_checkpoint)
@@ -83,6 +150,7 @@ void bind_capture(nb::module_& module) {
       .def("end_update", [](Capture& self, Update& kept) { return self.end_update(*kept.record); })
       .def("repeat_update",
            [](Capture& self, const Update& kept, TensorList gradients) {
+             const Scoped one_line(this_thread.forward_site, self.worker().site());
              return self.repeat_update(*kept.record, gradients);
            })
       .def("repeat", [](Capture& self, TensorList inputs, TensorList replacements,
@@ -139,15 +207,25 @@ bool is_pure(const plan::Plan& plan) {
              0;
 }
 
+/// `data` is bytes, or a dense local tensor of them on the CPU.
+plan::Plan read_plan(nb::handle data) {
+  if (const Tensor* tensor = unwrap(data)) {
+    refresh(*tensor);
+    const View& view = tensor->view();
+    PLAIT_ASSERT(tensor->device() == DeviceType::kCpu && view.is_contiguous());
+    check_has_values(*tensor);
+    tensor->worker().synchronize(DeviceType::kCpu);
+    return plan::from_bytes({view.as<const char>(), static_cast<size_t>(view.nbytes())});
+  }
+  const auto bytes = nb::steal<nb::bytes>(PyBytes_FromObject(data.ptr()));
+  if (!bytes.is_valid()) throw nb::python_error();
+  return plan::from_bytes({bytes.c_str(), bytes.size()});
+}
+
 void bind_plan(nb::module_& module) {
   using plan::Plan;
   nb::class_<Plan>(module, "Plan", "One rank's compiled graph as plain data.")
-      .def("__init__",
-           [](Plan* self, nb::handle data) {
-             const auto bytes = nb::steal<nb::bytes>(PyBytes_FromObject(data.ptr()));
-             if (!bytes.is_valid()) throw nb::python_error();
-             new (self) Plan(plan::from_bytes({bytes.c_str(), bytes.size()}));
-           })
+      .def("__init__", [](Plan* self, nb::handle data) { new (self) Plan(read_plan(data)); })
       .def("to_bytes",
            [](const Plan& self) {
              const std::string bytes = plan::to_bytes(self);
@@ -186,25 +264,36 @@ void bind_plan(nb::module_& module) {
   });
 }
 
-using Names = std::vector<std::tuple<std::string, Tensor, std::optional<double>>>;
 using ChunkPtr = std::shared_ptr<graph::Chunk>;
 
-void compile(Executor* self, Capture& capture, const graph::Passes& passes, const Names& names,
-             int numbers, ChunkPtr chunk) {
+void compile(Executor* self, Capture& capture, const graph::Passes& passes, const nb::dict& tensors,
+             const nb::dict& starts, int numbers, ChunkPtr chunk) {
   std::vector<graph::Named> named;
-  named.reserve(names.size());
-  for (const auto& [name, tensor, start] : names) named.push_back({name, tensor, start});
+  named.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) {
+    named.push_back({nb::cast<std::string>(name), nb::cast<Tensor>(tensor)});
+    if (PyObject* start = PyDict_GetItem(starts.ptr(), name.ptr())) {
+      named.back().start = nb::cast<double>(nb::handle(start));
+    }
+  }
   graph::BoundPlan bound =
       graph::bind_trace(capture, graph::compile(capture.worker(), capture.tape(), passes), named);
   bound.plan->numbers = numbers;
   new (self) Executor(capture.worker(), std::move(bound), std::move(chunk));
 }
 
+graph::TensorsByName by_name(const nb::dict& given) {
+  graph::TensorsByName tensors(given.size());
+  for (const auto& [name, tensor] : given) {
+    tensors.emplace(nb::cast<std::string_view>(name), nb::cast<Tensor>(tensor));
+  }
+  return tensors;
+}
+
 /// It leaves `stored` empty.
-void load(Executor* self, plan::Plan& stored, graph::TensorsByName held,
-          graph::TensorsByName values, std::vector<Generator> generators, std::string stamp,
-          ChunkPtr chunk) {
-  const graph::Sources sources{std::move(held), std::move(values), std::move(generators),
+void load(Executor* self, plan::Plan& stored, const nb::dict& held, const nb::dict& values,
+          std::vector<Generator> generators, std::string stamp, ChunkPtr chunk) {
+  const graph::Sources sources{by_name(held), by_name(values), std::move(generators),
                                std::move(stamp)};
   Worker& worker = default_worker();
   new (self)
@@ -224,7 +313,7 @@ Object<"dict[str, Tensor]"> variables_of(const Executor& self,
                                          const std::vector<std::string>& names, bool regions) {
   const std::unordered_set<std::string_view> wanted(names.begin(), names.end());
   nb::dict tensors;
-  for (size_t i = 0; i < self.bound().variables.size(); ++i) {
+  for (size_t i = 0; i < self.bound().variables.size() && !wanted.empty(); ++i) {
     const std::string& name = self.plan().variables[i].name;
     const Tensor& tensor = self.bound().variables[i];
     if (!tensor || !wanted.contains(name)) continue;
@@ -265,6 +354,7 @@ void bind_executor(nb::module_& module) {
 }  // namespace
 
 void bind_graph(nb::module_& module) {
+  bind_entries(module);
   bind_capture(module);
   bind_plan(module);
   bind_executor(module);

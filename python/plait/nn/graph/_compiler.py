@@ -59,7 +59,7 @@ class Compiler:
         self._scaler: Any = parts.scaler if is_dynamic else None
         self._updates: list[Update] = []
         self._state: dict[str, Tensor] = {}
-        self._starts: dict[int, float] = {}
+        self._starts: dict[str, float] = {}
         self._keeps: KeptUpdate | None = None
         self._is_repeated = False
 
@@ -90,10 +90,12 @@ class Compiler:
             for name, tensor in watched[0].attributes().items()
             if tracer.capture.has_met(tensor) and id(tensor) not in self._names
         }
-        known = itertools.chain(named.items(), (attributes | constants).items())
-        names = [(name, tensor, self._starts.get(id(tensor))) for name, tensor in known]
+        others = {name: x for name, x in (attributes | constants).items() if name not in named}
         numbers = tracer.numbers
-        executor = _C.Executor(tracer.capture, passes, names, len(numbers.formulas), chunk)
+        family.trace_size = tracer.capture.size()
+        executor = _C.Executor(
+            tracer.capture, passes, named | others, self._starts, len(numbers.formulas), chunk
+        )
 
         if is_first:
             captured = [name for name in executor.plan.variables if name not in named]
@@ -104,7 +106,7 @@ class Compiler:
             for update in self._updates:
                 update.adopt_state(self._state)
             family.update = self._keeps or family.update
-        weights = [*self._weights, *(name for name in inherited if name not in self._weights)]
+        weights = list(self._weights | inherited)
         outline = _arguments.outline_of(arguments)
         plan = Plan(
             executor,
@@ -147,8 +149,8 @@ class Compiler:
                 for parameter in list(optimizer.state):
                     optimizer._state_of(parameter)
         with Tracer(parts, self._members.paths) as tracer, no_grad():
-            for name, tensor in self._weights.items():
-                tracer.capture.name_variable(tensor, name)
+            tracer.capture.reserve(*self._family.trace_size)
+            tracer.capture.name_variables(self._weights)
             returned = self._trace_batches(tracer, build, arguments)
             if parts.config.training:
                 self._trace_update(tracer, kept)
@@ -230,7 +232,8 @@ class Compiler:
                     grad.div_(tracer.loss_scale)
             for number, each in enumerate(parts.optimizers):
                 self._updates.append(trace_update(tracer, each, number, self._names, self._state))
-        self._starts = {id(tensor): start for tensor, start in tracer.progress.unfilled}
+        starts = {id(tensor): start for tensor, start in tracer.progress.unfilled}
+        self._starts = {name: starts[id(x)] for name, x in self._state.items() if id(x) in starts}
         if capture.end_update(record):
             self._keeps = KeptUpdate(
                 record, fits, numbers, self._updates, self._state, self._starts

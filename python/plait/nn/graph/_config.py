@@ -31,7 +31,7 @@ class GraphConfig:
         self.zero_stage = 0
         self.zero_min_size = 0
         self.disabled_passes: frozenset[str] = frozenset()
-        self._modules: weakref.WeakKeyDictionary[Module, GraphModule] = weakref.WeakKeyDictionary()
+        self._modules: dict[Module, GraphModule] = {}
         self._is_fixed = False
 
     def _check_open(self, what: str) -> None:

@@ -21,7 +21,7 @@ class KeptUpdate:
     numbers: Numbers
     updates: list[Update]
     state: dict[str, Tensor]
-    starts: dict[int, float]
+    starts: dict[str, float]
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,6 +33,8 @@ class Family:
     constants: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     """The other variables of the base's first plan: those that its `build` captured."""
     update: KeptUpdate | None = None
+    trace_size: tuple[int, int] = (0, 0)
+    """The steps and the buffers of the latest trace, for which the next makes room."""
     progress: Progress = dataclasses.field(default_factory=Progress)
     """That of the loaded plans."""
     ranks: tuple[int, ...] | None = None

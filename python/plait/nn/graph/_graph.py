@@ -38,10 +38,16 @@ _instances: collections.Counter[str] = collections.Counter()
 _Init = TypeVar("_Init", bound=Callable[..., None])
 
 
-def _set_modes(modes: list[tuple[Module, bool]]) -> None:
-    for module, mode in modes:
-        if module.training != mode:
-            module.training = mode
+class _Modes:
+    """The `training` flags that some modules have now."""
+
+    def __init__(self, modules: list[Module]) -> None:
+        self._modules, self._flags = modules, [module.training for module in modules]
+
+    def restore(self) -> None:
+        for module, flag in zip(self._modules, self._flags, strict=True):
+            if module.training != flag:
+                module.training = flag
 
 
 def _spelled(metas: Iterable[Any]) -> str:
@@ -77,7 +83,7 @@ class Graph:
         self._latest: Plan | None = None
         self._most_plans: int | None = None
         self._plan_count = 0
-        self._modes: list[tuple[Module, bool]] = []
+        self._modes: _Modes | None = None
         self._is_saveable, self._is_shareable = enable_get_runtime_state_dict, False
         self._shares_chunk = True
         self.debug(debug_v_level, ranks=debug_ranks)
@@ -299,12 +305,13 @@ class Graph:
     @contextmanager
     def _modes_of_first_compile(self) -> Iterator[None]:
         """A graph keeps the `training` flags that its modules had when it was first called."""
-        now = [(module, module.training) for module in self._parts.members().modules]
-        _set_modes(self._modes)
+        now = _Modes(self._parts.members().modules)
+        if self._modes is not None:
+            self._modes.restore()
         try:
             yield
         finally:
-            _set_modes(now)
+            now.restore()
         self._modes = self._modes or now
 
     def _compile(self, args: Any, kwargs: Any) -> Plan:
@@ -401,7 +408,7 @@ class Graph:
                     self._plan_count = max(self._plan_count, int(number) + 1)
                 self._keep(plan, plan)
                 self._latest = plan
-            self._modes = [(module, module.training) for module in self._parts.members().modules]
+            self._modes = _Modes(self._parts.members().modules)
             for plan in self._plans.values() if warmup_with_run else []:
                 _loader.warm_up(plan)
 

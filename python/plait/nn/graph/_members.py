@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,12 +11,14 @@ from plait._tensor import Tensor
 from plait.nn.modules.module import Module
 
 
-def _values(tables: Iterable[dict[str, Any]]) -> list[Any]:
-    return list(itertools.chain.from_iterable(map(dict.values, tables)))
-
-
-def _are_same(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
+def _tables_in(entries: list[Any], tables: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Copies of the tables as they were when `_C.entries_of` gave `entries`."""
+    items = iter(entries)
+    for table in tables:
+        copy = {}
+        while (key := next(items)) is not table:
+            copy[key] = next(items)
+        yield copy
 
 
 class Members:
@@ -41,9 +41,8 @@ class Members:
                 self._name(path, table, tensors)
         self.tensors = dict(tensors.values())
         """By name. A tied one comes once."""
-        self._places = [table for table in self._tables for _ in table]
-        self._keys = list(itertools.chain.from_iterable(self._tables))
-        self._held = _values(self._tables)
+        self._held = _C.entries_of(self._tables)
+        self._attributes = list(map(vars, self.modules))
 
     def _walk(
         self,
@@ -73,23 +72,23 @@ class Members:
                 tensors[id(tensor)] = f"{path}.{name}", tensor
 
     def are_unchanged(self) -> bool:
-        return all(map(operator.is_, map(dict.get, self._places, self._keys), self._held))
+        """Whether each is still in its place, whatever has been added."""
+        return _C.have_entries(self._tables, self._held) or all(
+            table.get(name) is member for table, name, member in self._entries()
+        )
 
     def are_all_of(self, tops: Mapping[str, Module]) -> bool:
         """Whether walking `tops` now would find the same."""
-        return (
-            list(tops.items()) == list(self._tops.items())
-            and sum(map(len, self._tables)) == len(self._held)
-            and self.are_unchanged()
-        )
+        are_same_tops = list(tops.items()) == list(self._tops.items())
+        return are_same_tops and _C.have_entries(self._tables, self._held)
 
     def _entries(self) -> Iterator[tuple[dict[str, Any], str, Any]]:
-        return zip(self._places, self._keys, self._held, strict=True)
+        for table, was in zip(self._tables, _tables_in(self._held, self._tables), strict=True):
+            yield from ((table, name, member) for name, member in was.items())
 
     def attributes(self) -> dict[str, Tensor]:
         """The tensors that the modules hold without having registered them."""
-        kinds = set(map(type, _values(map(vars, self.modules))))
-        if not any(issubclass(kind, Tensor) for kind in kinds):
+        if not _C.hold_tensors(self._attributes):
             return {}
         return {
             f"{self.paths[id(module)]}.{name}": value
@@ -110,12 +109,12 @@ class Members:
             for table, name, member in entries:
                 table[name] = member
 
-    def snapshot(self) -> list[dict[str, Any]]:
+    def snapshot(self) -> list[Any]:
         """The modules' plain attributes, for `put_back`."""
-        return list(map(dict.copy, map(vars, self.modules)))
+        return _C.entries_of(self._attributes)
 
     def put_back(
-        self, capture: _C.Capture, snapshot: list[dict[str, Any]]
+        self, capture: _C.Capture, snapshot: list[Any]
     ) -> list[tuple[str, Tensor, Tensor]]:
         """Takes the tensors of a trace out of the modules, which could not use them afterwards.
 
@@ -128,9 +127,10 @@ class Members:
                 table[name] = member
                 if member is not None:
                     replaced.append((name, member, now))
-        if _are_same(_values(map(vars, self.modules)), _values(snapshot)):
+        if _C.have_entries(self._attributes, snapshot):
             return replaced
-        for attributes, before in zip(map(vars, self.modules), snapshot, strict=True):
+        earlier = _tables_in(snapshot, self._attributes)
+        for attributes, before in zip(self._attributes, earlier, strict=True):
             for name, now in list(attributes.items()):
                 old = before.get(name)
                 if now is old or not isinstance(now, Tensor) or not capture.has_made(now):

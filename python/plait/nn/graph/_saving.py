@@ -141,7 +141,7 @@ def plan_in(entry: Mapping[str, Any]) -> _C.Plan:
         )
     data = entry[PLAN]
     if isinstance(data, Tensor) and data.is_local and data.dtype is _C.dtype.uint8:
-        data = data.cpu().numpy().tobytes()
+        return _C.Plan(data.cpu().contiguous())
     if not isinstance(data, bytes | bytearray):
         raise PlanError(f"its {PLAN} is no local tensor of bytes; each rank loads its own file")
     return _C.Plan(data)

@@ -10,6 +10,7 @@ from plait import _C, _tracing
 from plait._ops.layouts import empty_alike
 from plait._tensor import Tensor
 from plait.nn.graph import _arguments
+from plait.nn.graph._config import GraphModule
 from plait.nn.graph._formulas import Numbers, Progress
 from plait.nn.graph._parts import Parts
 from plait.nn.graph._varying import Varying
@@ -75,30 +76,36 @@ class Tracer:
     @contextmanager
     def scope(self, path: str) -> Iterator[None]:
         """Names the tensors that are made inside."""
-        outer = self.capture.set_scope(path)
+        self.capture.enter_scope(path)
         try:
             yield
         finally:
-            self.capture.set_scope(outer)
+            self.capture.leave_scope()
 
     def call_module(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        settings = self._config._modules.get(module)
-        if settings is not None and settings.stage_placement is not None:
+        self.capture.enter_scope(self._paths.get(id(module)) or type(module).__name__)
+        try:
+            if (settings := self._config._modules.get(module)) is None:
+                return module._call(args, kwargs)
+            return self._call_as_set(module, settings, args, kwargs)
+        finally:
+            self.capture.leave_scope()
+
+    def _call_as_set(
+        self, module: Module, settings: GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if settings.stage_placement is not None:
             moved = [
                 _moved(x, settings.stage_placement) for x in _arguments.tensors_in((args, kwargs))
             ]
             args, kwargs = _arguments.with_leaves((args, kwargs), iter(moved))
-        is_checkpoint = settings is not None and settings.activation_checkpointing
-        is_checkpoint = is_checkpoint and self._config.training
-        outer = self.capture.set_scope(self._paths.get(id(module), type(module).__name__))
-        if is_checkpoint:
-            self.capture.enter_checkpoint()
+        if not (settings.activation_checkpointing and self._config.training):
+            return module._call(args, kwargs)
+        self.capture.enter_checkpoint()
         try:
             return module._call(args, kwargs)
         finally:
-            if is_checkpoint:
-                self.capture.leave_checkpoint()
-            self.capture.set_scope(outer)
+            self.capture.leave_checkpoint()
 
     @contextmanager
     def backward_pass(self) -> Iterator[None]:
