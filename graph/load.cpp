@@ -301,6 +301,8 @@ BoundPlan load(Worker& worker, plan::Plan stored, const Sources& sources) {
   BoundPlan bound{.plan = std::make_shared<plan::Plan>(std::move(stored)),
                   .generators = {worker.generator()}};
   plan::Plan& plan = *bound.plan;
+  // Routes are chosen as it runs, so its reports are to follow this job's machines.
+  plan.machines = std::clamp(worker.config().node_count, 1, plan.world_size);
   const Placement group = ranks_of(plan.fragment.buffers, worker.rank());
   Binder binder(worker, plan, sources);
   try {

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from plait import _C
 from plait._commands import _output
 from plait._serialization import load
 from plait.nn.graph import _job_plan, _outline, _saving
@@ -12,11 +14,21 @@ from plait.nn.graph._explain import explain
 from plait.nn.graph._outline import Outline
 
 
+def _plans_anywhere_in(saved: Any) -> Iterator[_C.Plan]:
+    """A program often saves several runtime state dicts in one file, among other things."""
+    if isinstance(saved, Mapping) and _saving.PLAN in saved:
+        yield from _saving.plans_in(saved)
+    elif isinstance(saved, Mapping | list | tuple):
+        for item in saved.values() if isinstance(saved, Mapping) else saved:
+            yield from _plans_anywhere_in(item)
+
+
 def _outlines(saved: Any, rank: int | None) -> list[Outline]:
     if _job_plan.is_job_plan(saved):
         job = _job_plan.JobPlan.from_dict(saved)
         return [job.outline() if rank is None else _outline.of_rank(job.plan_of(rank))]
-    plans = _saving.plans_in(saved)
+    if not (plans := list(_plans_anywhere_in(saved))):
+        raise ValueError("it holds no plan; save what a graph's runtime_state_dict() returned")
     if rank is not None and plans[0].rank != rank:
         raise ValueError(f"it has the plan of rank {plans[0].rank} alone, not that of rank {rank}")
     return [_outline.of_rank(plan.to_bytes()) for plan in plans]

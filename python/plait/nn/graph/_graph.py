@@ -415,7 +415,7 @@ class Graph:
     @staticmethod
     def runtime_state_dict_to(state_dict: Mapping[str, Any], device: DeviceLike) -> dict[str, Any]:
         """A runtime state dict whose plans run on `device`. Its tensors move when it is loaded."""
-        return _saving.retargeted(state_dict, Device(device).type)
+        return _job_plan.retargeted(state_dict, Device(device).type)
 
     def memory_report(self) -> MemoryReport:
         """This rank's memory in the plan of the latest call."""

@@ -124,6 +124,17 @@ def is_job_plan(saved: object) -> bool:
     return isinstance(saved, Mapping) and _VERSION_KEY in saved
 
 
+def retargeted(saved: Mapping[str, Any], device: str) -> dict[str, Any]:
+    """A job's plan or a runtime state dict, for another device."""
+    if not is_job_plan(saved):
+        return _saving.retargeted(saved, device)
+    job = JobPlan.from_dict(saved)
+    for part in job.parts:
+        part.state = _saving.retargeted(part.state, device)
+        part.plan = part.state[_saving.PLAN].numpy().tobytes()
+    return job.to_dict()
+
+
 def own_part(saved: Mapping[str, Any]) -> Mapping[str, Any]:
     """This rank's runtime state dict, out of a job's plan. Any other dict comes back as it is."""
     if not is_job_plan(saved):
