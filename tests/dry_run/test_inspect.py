@@ -83,6 +83,31 @@ def test_a_plan_of_the_first_format_loads(launch):
         """)
 
 
+def test_a_plan_for_gpus_is_moved_to_the_cpus_of_a_job(plait, launch, script):
+    job = script("""
+        import sys
+        ranks = flow.placement.all(sys.argv[1])
+        graph = nn.Graph.trace(lambda x: x.sum().abs())
+        graph.debug(0)
+        if sys.argv[1] == "cpu":
+            graph = nn.Graph()
+            graph.load_runtime_state_dict(graph.runtime_state_dict_to(flow.load("plan"), "cpu"))
+        assert graph(flow.arange(5, placement=ranks, sbp=split(0))).item() == 10
+        """)
+    assert "device cuda: total" in plait("plan", "-n", 2, "-o", "plan", job, "cuda").stderr
+    launch(job, 2, "cpu")
+
+
+def test_plans_among_other_things_in_a_file(plait, tmp_path):
+    graphs = [nn.Graph.trace(function) for function in (flow.relu, flow.tanh)]
+    for graph in graphs:
+        graph.enable_save_runtime_state_dict()
+        graph(flow.ones(3))
+    first, second = (graph.runtime_state_dict() for graph in graphs)
+    flow.save({"note": "two", "step": first, "prompts": [{8: second}]}, tmp_path / "plans")
+    assert plait("inspect", "plans").stdout == "\n\n".join(g.explain() for g in graphs) + "\n"
+
+
 def test_files_that_are_no_plans(plait, tmp_path):
     flow.save({"weight": flow.ones(3)}, tmp_path / "weights")
     whole = VERSION_1.read_bytes()

@@ -183,6 +183,18 @@ def test_every_shape_is_saved_and_new_ones_still_compile(kind):
     assert len(_saving.plans_in(holder.runtime_state_dict())) == 4
 
 
+def test_a_dynamic_graph_with_no_build_drops_no_plan():
+    class Bare(nn.Graph):
+        @nn.Graph.with_dynamic_input_shape(size=2)
+        def __init__(self):
+            super().__init__()
+
+    graph = called(Dynamic(linear()), 1, 2, 3, 4)
+    bare = loaded(graph.runtime_state_dict(), Bare())
+    for count in (2, 3, 4, 1):
+        assert_same(bare(rows(count)), graph(rows(count)))
+
+
 def test_what_does_not_fit_is_refused_and_changes_nothing():
     base, sharer = Forward(model := linear()), Forward(model)
     base.enable_shared()

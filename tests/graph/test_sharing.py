@@ -117,6 +117,30 @@ def test_a_sharer_with_a_module_of_its_own_uses_the_weights_of_the_base():
         misfit(rows(2))
 
 
+def test_a_sharer_of_the_same_class_takes_the_settings_that_it_lacks():
+    def step(model):
+        return graph_training.Step(model, flow.optim.SGD(model.parameters(), lr=0))
+
+    class Mean(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).mean()
+
+    base, same, own = (step(Mean(network())) for _ in range(3))
+    base.config.set_gradient_accumulation_steps(2)
+    base.config.enable_amp(dtype=flow.bfloat16)
+    base.model[0].to(nn.graph.GraphModule).activation_checkpointing = True
+    base.enable_shared()
+    expected = base(rows(4)).numpy()
+    own.config.enable_amp(False)
+    other_class = Forward(base.model)
+    for graph in (same, own, other_class):
+        graph.share_from(base)
+    assert_array_equal(same(rows(4)).numpy(), expected, strict=True)
+    assert "checkpoint model.0 keeps" in str(same.memory_report())
+    for graph in (own, other_class):
+        assert_gives(graph, base.model, rows(5))
+
+
 def test_calls_in_the_wrong_order():
     base, sharer = Forward(network()), Forward(network())
     with pytest.raises(AssertionError, match="enable_shared"):

@@ -32,22 +32,33 @@ class GraphConfig:
         self.zero_min_size = 0
         self.disabled_passes: frozenset[str] = frozenset()
         self._modules: dict[Module, GraphModule] = {}
-        self._is_fixed = False
+        self._is_fixed = self._has_settings = False
 
     def _check_open(self, what: str) -> None:
         if self._is_fixed:
             raise AssertionError(f"{what} must come before the graph's first call")
 
+    def _begin_setting(self, what: str) -> None:
+        self._check_open(what)
+        self._has_settings = True
+
+    def _inherit(self, base: GraphConfig) -> None:
+        """Takes the settings of `base`, unless it was given any of its own."""
+        if not self._has_settings:
+            self.narrow_dtype, self.micro_batches = base.narrow_dtype, base.micro_batches
+            self.zero_stage, self.zero_min_size = base.zero_stage, base.zero_min_size
+            self.disabled_passes = base.disabled_passes
+
     def enable_amp(self, mode: bool = True, *, dtype: _C.dtype = _C.dtype.float16) -> None:
         """Runs products, convolutions and attention in `dtype`. The weights stay float32."""
-        self._check_open("enable_amp")
+        self._begin_setting("enable_amp")
         if dtype not in (_C.dtype.float16, _C.dtype.bfloat16):
             raise AssertionError(f"enable_amp: dtype must be float16 or bfloat16, not {dtype}")
         self.narrow_dtype = dtype if mode else None
 
     def set_gradient_accumulation_steps(self, value: int) -> None:
         """Cuts each input along its first axis into `value` micro-batches, for one update."""
-        self._check_open("set_gradient_accumulation_steps")
+        self._begin_setting("set_gradient_accumulation_steps")
         if not isinstance(value, int) or value < 1:
             raise AssertionError(f"the number of micro-batches must be at least 1, not {value!r}")
         self.micro_batches = value
@@ -65,7 +76,7 @@ class GraphConfig:
         Stage 1 gathers each once a call. Stage 2 also splits each gradient as soon as it is made.
         Stage 3 gathers a parameter only where it is used. `shard_restore_level` changes nothing.
         """
-        self._check_open("enable_zero")
+        self._begin_setting("enable_zero")
         if stage not in (1, 2, 3) or shard_min_size < 1 or shard_restore_level not in (0, 1, 2):
             raise AssertionError(
                 "enable_zero: stage is 1 to 3, shard_min_size positive and shard_restore_level 0 "
@@ -75,7 +86,7 @@ class GraphConfig:
 
     def disable_passes(self, *names: str) -> None:
         """Switches passes of the compiler off. That costs time or memory, and changes no result."""
-        self._check_open("disable_passes")
+        self._begin_setting("disable_passes")
         if unknown := set(names) - set(_PASSES):
             raise ValueError(f"there is no pass {min(unknown)!r}; there are {', '.join(_PASSES)}")
         self.disabled_passes |= set(names)

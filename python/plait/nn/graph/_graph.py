@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -256,7 +257,7 @@ class Graph:
         if plan is not None and plan.is_current():
             plans[signature] = plan
             return plan
-        if type(self).build is Graph.build and "build" not in vars(self) and self._plan_count:
+        if not self._has_build() and self._plan_count:
             if plan is not None:
                 plans[signature] = plan
             raise RuntimeError(self._why_no_plan(plan is not None, inputs))
@@ -268,6 +269,9 @@ class Graph:
         plan = self._compile(*arguments)
         self._keep(signature, plan)
         return plan
+
+    def _has_build(self) -> bool:
+        return type(self).build is not Graph.build or "build" in vars(self)
 
     def _take_loaded(self, arguments: Any, inputs: list[Tensor]) -> Plan | None:
         outline = _arguments.outline_of(arguments)
@@ -299,7 +303,8 @@ class Graph:
     def _keep(self, key: Hashable, plan: Plan) -> None:
         self._plans[key] = plan
         self._first = self._first or plan
-        if self._most_plans is not None and len(self._plans) > self._most_plans:
+        # With no build, a plan that went could not be made again.
+        if len(self._plans) > (self._most_plans or math.inf) and self._has_build():
             del self._plans[next(k for k, each in self._plans.items() if each is not self._first)]
 
     @contextmanager
@@ -341,8 +346,9 @@ class Graph:
     def share_from(self, shared_graph: Graph) -> None:
         """Makes this graph's plans use the variables and the chunk of `shared_graph`.
 
-        Variables go by name, so a module of this graph's own only lends its code. Either graph may
-        be called at any time, from any thread, and may outlive the other.
+        Variables go by name, so a module of this graph's own only lends its code. One of the same
+        class that has no settings takes those of `shared_graph`. Either graph may be called at any
+        time, from any thread, and may outlive the other.
         """
         if not isinstance(shared_graph, Graph):
             raise AssertionError(f"share_from: expected a graph, not {shared_graph!r}")
@@ -353,6 +359,8 @@ class Graph:
             raise AssertionError(f"share_from: call or load {shared_graph.name} first")
         self._family = shared_graph._family
         self._parts.unsplit = self._family.base.unsplit
+        if type(self) is type(shared_graph) and self.training == shared_graph.training:
+            self._parts.inherit_settings(shared_graph._parts)
 
     def enable_save_runtime_state_dict(self, mode: bool = True) -> None:
         """Allows `runtime_state_dict`."""
@@ -394,7 +402,7 @@ class Graph:
         `warmup_with_run`, a plan that changes nothing and sends nothing runs once on zeros.
         """
         self.config._check_open("load_runtime_state_dict")
-        if _dry_run.skips_loading(type(self).build is not Graph.build):
+        if _dry_run.skips_loading(self._has_build()):
             return
         state_dict = _job_plan.own_part(state_dict)
         with _turns.lock:

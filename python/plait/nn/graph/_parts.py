@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import itertools
 from typing import Any
 
 from plait import _C
@@ -43,16 +45,17 @@ class Parts:
         return self.last_members
 
     def trained(self) -> list[Tensor]:
-        every = (p for optimizer in self.optimizers for p in optimizer._parameters())
-        return list({id(p): p for p in every}.values())
+        groups = [group["params"] for each in self.optimizers for group in each.param_groups]
+        # A tensor's hash is its address, so no two are ever compared.
+        return list(dict.fromkeys(itertools.chain.from_iterable(groups)))
 
     def named_tensors(self) -> dict[str, Tensor]:
         """A tied tensor comes once. A trained one that is in no module is numbered."""
         found = self.loose | self.members().tensors
         if self.optimizers:
-            known = set(map(id, found.values()))
-            trained = enumerate(self.trained())
-            found |= {f"parameter.{n}": tensor for n, tensor in trained if id(tensor) not in known}
+            known, trained = set(found.values()), self.trained()
+            if not known.issuperset(trained):
+                found |= {f"parameter.{n}": x for n, x in enumerate(trained) if x not in known}
         return found
 
     def training_outline(self, names: dict[int, str]) -> dict[str, Any]:
@@ -66,6 +69,17 @@ class Parts:
             "scaler": self.scaler
             and ("GradScaler" if isinstance(self.scaler, GradScaler) else "StaticGradScaler"),
         }
+
+    def inherit_settings(self, base: Parts) -> None:
+        """Those of the graph and, by their paths, of its modules, where it has none of its own."""
+        self.config._inherit(base.config)
+        if not base.config._modules:
+            return
+        own, base_paths = self.members(), base.members().paths
+        by_path = {own.paths[id(module)]: module for module in own.modules}
+        for module, settings in base.config._modules.items():
+            if (twin := by_path.get(base_paths.get(id(module), ""))) is not None:
+                self.config._modules.setdefault(twin, copy.copy(settings))
 
     def split_for_zero(self, parameter: Tensor, mesh_axis: int) -> None:
         sbps = list(parameter.sbp)
