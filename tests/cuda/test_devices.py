@@ -209,6 +209,8 @@ def a_saved_plan_runs_without_its_code():
     for scale in (0.1, 0.2, 0.3):
         y = loaded(x * scale)
         assert (y.is_cuda, y.tolist()) == (True, model(x * scale).tolist())
+    with pytest.raises(RuntimeError, match=r"no plan .* on cpu\].* saved: .* on cuda\]"):
+        loaded(x.cpu())
 
 
 @scenario(1)

@@ -53,8 +53,8 @@ class _Modes:
 
 def _spelled(metas: Iterable[Any]) -> str:
     words = [
-        f"{dtype} {tuple(shape)}" + (f" {sbps} on {placement}" if placement else "")
-        for shape, dtype, placement, sbps in metas
+        f"{dtype} {tuple(shape)}" + (f" {sbps} on {placement}" if placement else f" on {device}")
+        for shape, dtype, device, placement, sbps in metas
     ]
     return f"[{', '.join(words)}]"
 
@@ -287,13 +287,12 @@ class Graph:
                 "settings have been replaced since; load it again"
             )
         given = _spelled(
-            (x.shape, x.dtype, *((x.placement, x.sbp) if x.is_global else (None, ())))
+            (x.shape, x.dtype, None, x.placement, x.sbp)
+            if x.is_global
+            else (x.shape, x.dtype, x.device.type, None, ())
             for x in inputs
         )
-        metas = (plan.executor.plan.inputs for plan in self._plans.values())
-        known = [
-            _spelled((shape, dtype, *layout) for shape, dtype, _, *layout in each) for each in metas
-        ]
+        known = [_spelled(plan.executor.plan.inputs) for plan in self._plans.values()]
         return (
             f"{self.name} has no build, and no plan for the call at {_C.user_line()} with "
             f"{given}. The tensors, their nesting and the other arguments must be as in "
