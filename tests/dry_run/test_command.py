@@ -173,6 +173,31 @@ def test_a_loader_gives_batches_of_the_real_shape(plait, script, ranks):
     assert re.search(r"job.py:7 +all_reduce", plait("plan", "-n", 4, job).stdout)
 
 
+def test_a_large_shuffled_dataset_with_workers(plait, script):
+    job = script("""
+        from plait.utils import data
+        class Images(data.Dataset):
+            def __len__(self):
+                return 300_000
+            def __getitem__(self, index):
+                return flow.randn(3, 512, 512)
+        images, _ = data.random_split(Images(), [0.9, 0.1])
+        for sampler in (
+            data.RandomSampler(images),
+            data.RandomSampler(images, replacement=True),
+            data.WeightedRandomSampler(np.ones(len(images)), len(images)),
+        ):
+            loader = data.DataLoader(
+                images, 7, sampler=sampler, num_workers=1, placement=flow.placement.all("cuda")
+            )
+            x = next(iter(loader))
+        nn.Graph.trace(flow.relu)(x)
+        """)
+    rows = re.findall(r"^  (0|1) .* ([\d,]+) +0 +0$", plait("plan", "-n", 2, job).stdout, re.M)
+    # An input and an output, of 4 and of 3 images.
+    assert rows == [("0", f"{2 * 4 * 3 << 20:,}"), ("1", f"{2 * 3 * 3 << 20:,}")]
+
+
 def test_traffic_is_put_down_to_the_script_and_never_to_a_library(plait, script, tmp_path):
     (tmp_path / "colorsys.py").write_text("def gather(x, sbp):\n    return x.to_global(sbp=sbp)\n")
     job = script("""

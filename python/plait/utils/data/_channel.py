@@ -15,10 +15,19 @@ from plait._ops.conversion import from_numpy
 from plait._tensor import Tensor
 
 
+def _without_values(shape: tuple[int, ...], dtype: str) -> Tensor:
+    """A dry run's batch."""
+    batch = _C.empty(shape, _C.dtype[dtype])
+    _C.make_blank(batch)
+    return batch
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """A plain tensor stays on the memory that it is read into."""
         is_plain = type(value) is Tensor and value.is_local and value.is_cpu
+        if isinstance(value, Tensor) and value.is_local and _C.is_blank(value):
+            return _without_values, (tuple(value.shape), value.dtype.name)
         if not is_plain or value.requires_grad or value.dtype is _C.dtype.bfloat16:
             return NotImplemented
         array = value.numpy()

@@ -15,6 +15,7 @@ from plait import _C
 from plait._global_mode import global_mode
 from plait._ops.layouts import BROADCAST
 from plait._ops.random import randint, randperm
+from plait._tensor import Tensor
 
 
 def draw_seed(generator: _C.Generator | None, *, is_shared: bool) -> int:
@@ -24,9 +25,14 @@ def draw_seed(generator: _C.Generator | None, *, is_shared: bool) -> int:
         return int(randint(2**62, (), generator=generator, **everywhere).item())
 
 
+def as_indices(drawn: Tensor, size: int) -> NDArray[np.int64]:
+    """Into `size` samples. A dry run does not make a large draw, and takes the samples in order."""
+    return np.arange(len(drawn)) % size if _C.is_blank(drawn) else drawn.numpy()
+
+
 @global_mode(False)
 def permutation(count: int, generator: _C.Generator | None) -> NDArray[np.int64]:
-    return randperm(count, generator=generator).numpy()
+    return as_indices(randperm(count, generator=generator), count)
 
 
 class Generators(NamedTuple):

@@ -11,7 +11,7 @@ from plait import _C
 from plait._global_mode import global_mode
 from plait._ops.conversion import local_copy
 from plait._ops.random import multinomial, randint
-from plait.utils.data._seeds import permutation
+from plait.utils.data._seeds import as_indices, permutation
 
 __all__ = [
     "BatchSampler", "RandomSampler", "Sampler", "SequentialSampler", "SubsetRandomSampler",
@@ -79,7 +79,7 @@ class RandomSampler(Sampler[int]):
         for done in range(0, wanted, size):
             if self.replacement:
                 with global_mode(False):
-                    indices = randint(size, (size,), generator=self.generator).numpy()
+                    indices = as_indices(randint(size, (size,), generator=self.generator), size)
             else:
                 indices = permutation(size, self.generator)
             yield from map(int, indices[: wanted - done])
@@ -126,7 +126,7 @@ class WeightedRandomSampler(Sampler[int]):
     @global_mode(False)
     def __iter__(self) -> Iterator[int]:
         drawn = multinomial(self.weights, len(self), self.replacement, generator=self.generator)
-        return map(int, drawn.numpy())
+        return map(int, as_indices(drawn, len(self.weights)))
 
     def __len__(self) -> int:
         return self.num_samples
