@@ -40,11 +40,13 @@ class Step(nn.Graph):
             self.add_optimizer(optimizer)
 
     def build(self, batch: Tensor) -> Any:
-        if not self.training:
-            return self.model.logits(self.model.features(batch)[:, -1])
-        loss = self.model(batch, batch)
-        loss.backward()
-        return loss
+        start = time.thread_time()
+        if self.training:
+            (result := self.model(batch, batch)).backward()
+        else:
+            result = self.model.logits(self.model.features(batch)[:, -1])
+        self.build_seconds = time.thread_time() - start
+        return result
 
 
 def gpt2(size: str) -> Any:
@@ -91,8 +93,8 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.thread_time() - start
 
 
-def compile_times(size: str, trains: bool, length: int) -> tuple[float, float, float]:
-    """A first compile, a shared one, and a load. No step is run, so no weight is touched."""
+def compile_times(size: str, trains: bool, length: int) -> tuple[float, ...]:
+    """A first compile, a shared one, its `build`, and a load. No weight is touched."""
 
     def graphs(count: int) -> list[Step]:
         model = gpt2(size)
@@ -113,7 +115,7 @@ def compile_times(size: str, trains: bool, length: int) -> tuple[float, float, f
             names = ("exp_avg", "exp_avg_sq")
             optimizer.state[parameter] = {name: flow.empty_like(parameter) for name in names}
     load = seconds_of(lambda: holder.load_runtime_state_dict(saved, warmup_with_run=False))
-    return first, shared, load
+    return first, shared, sharer.build_seconds, load
 
 
 def report_compiles(size: str) -> None:
@@ -121,15 +123,16 @@ def report_compiles(size: str) -> None:
     for kind in KINDS:
         command = [sys.executable, __file__, "--size", size, "--times", kind]
         times: dict[str, list[Any]] = {
-            "in a new process": [run(command)[:3] for _ in rounds],
+            "in a new process": [run(command)[:-1] for _ in rounds],
             # New lengths each time, since ops remember the shapes that they have seen.
             "after other compiles": [compile_times(size, KINDS[kind], 130 + 2 * i) for i in rounds],
         }
         for where, rows in times.items():
-            first, shared, load = map(statistics.median, zip(*rows, strict=True))
+            first, shared, build, load = map(statistics.median, zip(*rows, strict=True))
             print(
                 f"GPT-2's {kind}, {where}: the first compile takes {first * 1e3:.1f} ms, a shared "
-                f"one {shared / first:.2f} of it (target: 0.5), a load {load / first:.2f} (0.2)"
+                f"one {shared / first:.2f} of it (target: 0.5; build alone {build / first:.2f}), "
+                f"a load {load / first:.2f} (0.2)"
             )
 
 

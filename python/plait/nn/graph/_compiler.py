@@ -54,7 +54,8 @@ class Compiler:
         self._parts, self._family = parts, family
         self._inherited = family.inherited_by(parts)
         self._weights, self._others = family.weights_of(parts, self._inherited)
-        self._names = {id(tensor): name for name, tensor in self._weights.items()}
+        self._names = dict(zip(map(id, self._weights.values()), self._weights, strict=True))
+        self._trained = parts.trained()
         is_dynamic = parts.config.training and isinstance(parts.scaler, GradScaler)
         self._scaler: Any = parts.scaler if is_dynamic else None
         self._updates: list[Update] = []
@@ -101,7 +102,7 @@ class Compiler:
             captured = [name for name in executor.plan.variables if name not in named]
             constants = family.constants = executor.variables(captured)
         if not self._is_repeated:
-            trained = parts.trained()
+            trained = self._trained
             numbers.watch(lambda: [parameter.requires_grad for parameter in trained])
             for update in self._updates:
                 update.adopt_state(self._state)
@@ -179,7 +180,7 @@ class Compiler:
         inputs = [capture.add_input(x) for x in _arguments.tensors_in(arguments)]
         first, *others = _micro_batches.cut(capture, inputs, config.micro_batches)
         versions = [x._version for x in first]
-        for parameter in parts.trained():
+        for parameter in self._trained:
             splits = config.zero_stage >= 2 and id(parameter) in parts.unsplit
             sbps = parameter.sbp if splits else None
             capture.collect_gradient(parameter, self._names[id(parameter)], sbps, bool(others))
@@ -208,7 +209,7 @@ class Compiler:
     def _trace_update(self, tracer: Tracer, kept: KeptUpdate | None) -> None:
         parts, capture, numbers = self._parts, tracer.capture, tracer.numbers
         capture.return_gradients()
-        trained = parts.trained()
+        trained = self._trained
         with tracer.scope("gradients"):
             if "bucket_gradients" not in parts.config.disabled_passes:
                 _C.settle_grads(trained)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import operator
 from collections import defaultdict
 from typing import Any
 
@@ -71,13 +73,19 @@ class Update:
     def adopt_state(self, variables: dict[str, Tensor]) -> None:
         """Gives the optimizer the tensors that the plan made, once that is ready to run."""
         optimizer, parameters = self.optimizer, self.optimizer._parameters()
-        held = [(parameters[index], name, variables[label]) for index, name, label in self.tensors]
-        for parameter, name, tensor in held:
+        owners = [parameters[index] for index, _, _ in self.tensors]
+        names = [name for _, name, _ in self.tensors]
+        tensors = [variables[label] for _, _, label in self.tensors]
+        for parameter, name, tensor in zip(owners, names, tensors, strict=True):
             optimizer.state[parameter][name] = tensor
+
+        def are_still_held() -> bool:
+            """It runs for each call and each shared compile, so it leaves its loops to C."""
+            states = map(optimizer.state.get, owners, itertools.repeat({}))
+            return all(map(operator.is_, map(dict.get, states, names), tensors))
+
         self.numbers.watch(lambda: [len(group["params"]) for group in optimizer.param_groups])
-        self.numbers.watch(
-            lambda: all(optimizer.state.get(p, {}).get(name) is tensor for p, name, tensor in held)
-        )
+        self.numbers.watch(are_still_held)
 
     def count_step(self) -> None:
         if self.counts and not self._readers:
