@@ -4,126 +4,165 @@
 #include "kernels/cpu/direct_convolution.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/cpu/patches.h"
 #include "kernels/table.h"
 
 namespace plait::kernels {
 namespace {
 
-/// Whether each output reads exactly the input at its own position.
-bool is_pointwise(const Convolution& convolution) {
-  return std::ranges::all_of(convolution.slides, [](const Slide& slide) {
-    return slide.size == 1 && slide.stride == 1 && slide.padding == 0;
-  });
-}
+/// Some channels of a few images as a dense matrix with a row for each channel. It is a copy unless
+/// there is one image.
+template <class T>
+class ByChannel {
+ public:
+  ByChannel(T* data, const Dims& shape, int64_t images, int64_t channels)
+      : view_{reinterpret_cast<std::byte*>(data),
+              kDTypeOf<T>,
+              {channels, images, extent(shape, 2, 4)},
+              {extent(shape, 2, 4), extent(shape, 1, 4), 1}},
+        dense_(view_) {}
 
-/// The outputs [first, last) whose element `tap` of the window is not padding. Output i reads the
-/// input at `origin` + i * stride.
-struct Reading {
-  Reading(const Slide& slide, int64_t tap, int64_t inputs, int64_t outputs)
-      : origin(tap * slide.dilation - slide.padding),
-        first(divide_up(std::max<int64_t>(-origin, 0), slide.stride)),
-        last(std::min(outputs, divide_up(std::max<int64_t>(inputs - origin, 0), slide.stride))) {}
+  T* data() const { return dense_.data(); }
+  Matrix<T> read() const {
+    dense_.read();
+    return Matrix<T>::dense(data(), view_.shape[0], extent(view_.shape, 1, 3));
+  }
+  void write() const { dense_.write(); }
 
-  int64_t origin, first, last;
+ private:
+  View view_;
+  Output<T> dense_;
 };
 
-/// A convolution as a matrix product for each image and group. The patches matrix has a row for
-/// each weight of a filter and a column for each position of the output.
+/// A convolution as matrix products with its patches. Small images are taken several at a time, so
+/// that they share a reading of the weights and fill the vectors.
 template <class T>
 class PatchProduct {
  public:
   explicit PatchProduct(const ConvolutionCall<T>& call)
       : call_(call),
-        groups_(call.convolution.groups),
-        filters_(call.y_shape[1] / groups_),
+        patches_(call),
+        filters_(call.y_shape[1] / call.convolution.groups),
+        channels_(call.weight_shape[1]),
         taps_(extent(call.weight_shape, 1, 4)),
         positions_(extent(call.y_shape, 2, 4)),
-        image_size_(extent(call.x_shape, 1, 4) / groups_),
-        unfolds_(!is_pointwise(call.convolution)),
-        patches_(unfolds_ ? taps_ * positions_ : 0) {}
+        pixels_(extent(call.x_shape, 2, 4)) {}
 
   void run() const {
-    for (int64_t item = 0; item < call_.x_shape[0] * groups_; ++item) {
-      const int64_t group = item % groups_;
-      T* const x = call_.x + item * image_size_;
-      T* const weight = call_.weight + group * filters_ * taps_;
-      T* const y = call_.y + item * filters_ * positions_;
-      const auto filters = Matrix<T>::dense(weight, filters_, taps_);
-      const auto outputs = Matrix<T>::dense(y, filters_, positions_);
-      if (call_.pass == Pass::kOutput) {
-        gemm(filters, unfolded(x), start_with_bias(group, y), y);
-      } else if (call_.pass == Pass::kWeightGrad) {
-        gemm<T>(outputs, unfolded(x).transposed(), item < groups_ ? nullptr : weight, weight);
-      } else {
-        gemm<T>(filters.transposed(), outputs, nullptr, unfolds_ ? patches_.data() : x);
-        if (unfolds_) fold_into(x);
+    const int64_t samples = call_.x_shape[0];
+    const int64_t batches = divide_up(samples, divide_up(kEnoughColumns, positions_));
+    const int64_t most = divide_up(samples, batches);
+    for (int64_t group = 0; group < call_.convolution.groups; ++group) {
+      for (int64_t first = 0; first < samples; first += most) {
+        const Batch batch{std::min(most, samples - first),
+                          call_.x + (first * call_.x_shape[1] + group * channels_) * pixels_,
+                          call_.weight + group * filters_ * taps_,
+                          call_.y + (first * call_.y_shape[1] + group * filters_) * positions_};
+        if (call_.pass == Pass::kOutput) {
+          make_output(batch, call_.bias == nullptr ? nullptr : call_.bias + group * filters_);
+        } else if (call_.pass == Pass::kWeightGrad) {
+          make_weight_grad(batch, first > 0);
+        } else {
+          make_input_grad(batch);
+        }
       }
     }
   }
 
  private:
-  const T* start_with_bias(int64_t group, T* y) const {
-    if (call_.bias == nullptr) return nullptr;
-    for (int64_t i = 0; i < filters_; ++i) {
-      std::fill_n(y + i * positions_, positions_, call_.bias[group * filters_ + i]);
-    }
-    return y;
+  static constexpr int64_t kEnoughColumns = 768;
+
+  struct Batch {
+    int64_t images;
+    T *x, *weight, *y;
+  };
+
+  ByChannel<T> outputs(const Batch& batch) const {
+    return {batch.y, call_.y_shape, batch.images, filters_};
+  }
+  Matrix<T> filters(const Batch& batch) const {
+    return Matrix<T>::dense(batch.weight, filters_, taps_);
   }
 
-  /// Calls `visit(patch_element, image_element)` for every element of a patch but the padding.
-  template <class Visit>
-  void each_reading(T* image, const Visit& visit) const {
-    const Slide down = call_.convolution.slides[0], across = call_.convolution.slides[1];
-    const int64_t height = call_.x_shape[2], width = call_.x_shape[3];
-    const int64_t window = down.size * across.size, output_width = call_.y_shape[3];
-    parallel_for(taps_ / window, window * positions_, [&](int64_t first, int64_t last) {
-      for (int64_t tap = first * window; tap < last * window; ++tap) {
-        const Reading rows(down, tap % window / across.size, height, call_.y_shape[2]);
-        const Reading columns(across, tap % across.size, width, output_width);
-        for (int64_t p = rows.first; p < rows.last; ++p) {
-          T* const patch = patches_.data() + tap * positions_ + p * output_width;
-          T* const line = image + (tap / window * height + rows.origin + p * down.stride) * width;
-          for (int64_t q = columns.first; q < columns.last; ++q) {
-            visit(patch[q], line[columns.origin + q * across.stride]);
-          }
+  void make_output(const Batch& batch, const T* bias) const {
+    const int64_t columns = batch.images * positions_;
+    const ByChannel<T> y = outputs(batch);
+    T* const sums = y.data();
+    for (int64_t i = 0; bias != nullptr && i < filters_; ++i) {
+      std::fill_n(sums + i * columns, columns, bias[i]);
+    }
+    const auto unfold = [&](const Extent& block, T* out, int64_t stride) {
+      patches_.unfold(batch.x, block, out, stride);
+    };
+    multiply_in_blocks<T>(filters(batch), unfold, columns, bias != nullptr ? sums : nullptr, sums);
+    y.write();
+  }
+
+  void make_weight_grad(const Batch& batch, bool adds) const {
+    const auto unfold_transposed = [&](const Extent& block, T* out, int64_t stride) {
+      if (patches_.is_pointwise() && batch.images == 1) {
+        const Matrix<T> pixels = Matrix<T>::dense(batch.x, taps_, positions_).transposed();
+        return copy_block(pixels.block(block.row, block.column, block.rows, block.columns), out,
+                          stride);
+      }
+      // A band of a few channels stays in the cache between its unfolding and its transposing.
+      const int64_t most = 16 * std::clamp<int64_t>(patches_.window(), 2, 10);
+      const int64_t width = block.rows + 16;
+      const Scratch<T> band(most * width);
+      for (int64_t first = 0; first < block.columns; first += most) {
+        const int64_t taps = std::min(most, block.columns - first);
+        patches_.unfold(batch.x, {block.column + first, block.row, taps, block.rows}, band.data(),
+                        width);
+        copy_block<T>({band.data(), block.rows, taps, 1, width}, out + first, stride);
+      }
+    };
+    const ByChannel<T> dy = outputs(batch);
+    multiply_in_blocks<T>(dy.read(), unfold_transposed, taps_, adds ? batch.weight : nullptr,
+                          batch.weight);
+  }
+
+  void make_input_grad(const Batch& batch) const {
+    const ByChannel<T> grouped = outputs(batch);
+    const Matrix<T> dy = grouped.read(), by_tap = filters(batch).transposed();
+    if (patches_.is_pointwise()) {
+      const ByChannel<T> dx(batch.x, call_.x_shape, batch.images, channels_);
+      gemm<T>(by_tap, dy, nullptr, dx.data());
+      return dx.write();
+    }
+    // A block of the patches' gradient is folded while it is in the cache.
+    constexpr int64_t kRows = 192, kColumns = 256;
+    const int64_t window = patches_.window(), step = divide_up(kRows, window * 4) * 4;
+    const int64_t width = even_piece(dy.columns, kColumns, 16);
+    parallel_for(divide_up(channels_, step), kThreadWork, [&](int64_t first, int64_t last) {
+      const Scratch<T> values(std::min(step, channels_) * window * width);
+      for (int64_t channel = first * step; channel < last * step; channel += step) {
+        const int64_t count = std::min(step, channels_ - channel);
+        for (int64_t image = 0; image < batch.images; ++image) {
+          std::fill_n(batch.x + (image * call_.x_shape[1] + channel) * pixels_, count * pixels_,
+                      T(0));
+        }
+        for (int64_t column = 0; column < dy.columns; column += width) {
+          const Extent block{channel * window, column, count * window,
+                             std::min(width, dy.columns - column)};
+          gemm<T>(by_tap.block(block.row, 0, block.rows, filters_),
+                  dy.block(0, column, filters_, block.columns), nullptr, values.data());
+          patches_.fold(values.data(), block.columns, block, batch.x);
         }
       }
     });
   }
 
-  Matrix<T> unfolded(T* image) const {
-    if (!unfolds_) return Matrix<T>::dense(image, taps_, positions_);
-    std::fill_n(patches_.data(), taps_ * positions_, T(0));
-    each_reading(image, [](T& patch, T pixel) { patch = pixel; });
-    return Matrix<T>::dense(patches_.data(), taps_, positions_);
-  }
-
-  void fold_into(T* image) const {
-    std::fill_n(image, image_size_, T(0));
-    each_reading(image, [](T patch, T& pixel) { pixel += patch; });
-  }
-
   const ConvolutionCall<T>& call_;
-  int64_t groups_, filters_, taps_, positions_, image_size_;
-  bool unfolds_;
-  Scratch<T> patches_;
+  const Patches<T> patches_;
+  int64_t filters_, channels_, taps_, positions_, pixels_;
 };
-
-/// oneDNN's direct convolution copies all three tensors to or from its own layouts. These cases,
-/// measured on the layers of ResNet-50, are faster as products of what is already in memory.
-bool prefers_products(const ConvolutionCall<float>& call) {
-  if (call.convolution.groups > 1) return false;
-  const int64_t positions = extent(call.y_shape, 2, 4);
-  const bool is_small_image = positions <= 64;
-  if (call.pass == Pass::kWeightGrad && is_small_image && positions >= 16) return true;
-  if (call.pass == Pass::kInputGrad && call.x_shape[1] <= 4) return true;
-  return is_pointwise(call.convolution) && (!is_small_image || call.x_shape[0] == 1);
-}
 
 template <class T>
 void convolve_dense(const ConvolutionCall<T>& call) {
+  // Groups make products that are too small to be fast. Without them, products are faster than
+  // oneDNN's convolution, which copies all three tensors to or from its own layouts.
   if constexpr (std::is_same_v<T, float>) {
-    if (!prefers_products(call) && convolve_directly(call)) return;
+    if (call.convolution.groups > 1 && convolve_directly(call)) return;
   }
   PatchProduct<T>(call).run();
 }

@@ -30,6 +30,19 @@ struct DirectProduct {
   int64_t c_row;
   const T* start = nullptr;  ///< Zero if null. It may be `c`, or one row with a stride of 0.
   int64_t start_row = 0;
+  /// `b` has to come from memory, and is fetched ahead.
+  bool streams_b = false;
+};
+
+/// A block of a matrix on its way to another. Strides count elements.
+template <class T>
+struct RowCopy {
+  int64_t rows, columns;
+  const T* from;
+  int64_t from_row;
+  T* to;
+  int64_t to_row;
+  int64_t from_step = 1, to_step = 1;
 };
 
 /// The mean of a row, and 1 / sqrt(variance + epsilon).
@@ -73,6 +86,8 @@ struct FloatingLoops {
 
   /// Multiplies operands where they lie, which is fastest while `b` fits in the cache.
   void (*multiply)(const DirectProduct<T>& product);
+  void (*copy_rows)(const RowCopy<T>& copy);
+  void (*add_rows)(const RowCopy<T>& copy);
 };
 
 struct SimdLoops {

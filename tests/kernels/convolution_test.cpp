@@ -76,6 +76,13 @@ TEST_P(Convolve, OneByOneFilters) {
   }
 }
 
+TEST_P(Convolve, SizesThatTakeSeveralBlocks) {
+  check(kFloat32, {1, 61, 5, 4}, 2, {{{{3, 1, 1}, {3, 1, 1}}}, 1});
+  check(kFloat32, {2, 2, 35, 33}, 3, {{{{2, 1, 1}, {2, 1, 0}}}, 1});
+  check(kFloat32, {7, 2, 12, 11}, 3, {{{{1, 1, 0}, {1, 1, 0}}}, 1});
+  check(kFloat64, {7, 4, 25, 23}, 2, {{{{2, 2, 0}, {1, 2, 1}}}, 2});
+}
+
 TEST_P(Convolve, Groups) {
   for (DType dtype : {kFloat32, kFloat64}) {
     check(dtype, {2, 6, 7, 7}, 9, {{{{3, 1, 1}, {2, 2, 0}}}, 3});

@@ -40,8 +40,8 @@ class Product : public KernelTest {
 PLAIT_IN_EVERY_SETTING(Product);
 
 TEST_P(Product, SmallMatricesOfEveryTileShape) {
-  for (int64_t m : {0, 1, 4, 7}) {
-    for (int64_t n : {0, 1, 8, 33, 117}) {
+  for (int64_t m : {0, 1, 4, 7, 8}) {
+    for (int64_t n : {0, 1, 8, 17, 33, 117}) {
       for (int64_t k : {0, 1, 9}) {
         for (int i = 0; i < 4; ++i) {
           check(i == 3 ? kFloat64 : kFloat32, m, n, k, kOrders[(i + m) % 4], kOrders[i],
@@ -59,6 +59,15 @@ TEST_P(Product, LargeMatricesInEveryOrder) {
   for (DType dtype : {kFloat32, kFloat64, kInt32}) {
     check(dtype, 131, 101, 140, Order::kDense, Order::kTransposed, true);
   }
+}
+
+TEST_P(Product, SidesThatTakeSeveralBlocks) {
+  for (Order order : {Order::kDense, Order::kTransposed}) {
+    check(kFloat32, 13, 19, 1100, order, order, true);
+    check(kFloat32, 401, 23, 30, order, Order::kDense, true);
+    check(kFloat32, 33, 1090, 8, order, order, true);
+  }
+  check(kFloat32, 2, 4200, 35, Order::kDense, Order::kDense, true);
 }
 
 TEST_P(Product, SingleRowsAndColumns) {

@@ -63,7 +63,9 @@ FloatingLoops<T> floating_loops() {
           .channel_slope = row_channel_slope<T>,
           .adam = adam_row<T>,
           .sgd = sgd_row<T>,
-          .multiply = multiply<T>};
+          .multiply = multiply<T>,
+          .copy_rows = move_rows<T, false>,
+          .add_rows = move_rows<T, true>};
 }
 
 HWY_NOINLINE SimdLoops gather_loops() {

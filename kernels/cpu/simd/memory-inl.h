@@ -14,45 +14,59 @@ inline void repeat(uint64_t pattern, std::byte* out, int64_t bytes) {
   if (done < bytes) std::memcpy(out + done, &pattern, bytes - done);
 }
 
-#if HWY_TARGET == HWY_SCALAR
-inline constexpr int64_t kSquare = 1;
-
-HWY_INLINE void transpose_square(const std::byte* from, int64_t /*from_step*/, std::byte* to,
-                                 int64_t /*to_step*/) {
-  std::memcpy(to, from, 4);
+#if HWY_TARGET != HWY_SCALAR
+/// Four elements from every fourth row, side by side.
+template <class D>
+HWY_INLINE hn::Vec<D> load_quads(D tag, const uint32_t* from, int64_t step) {
+  if constexpr (hn::MaxLanes(D()) == 4) {
+    return hn::LoadU(tag, from);
+  } else {
+    const hn::Half<D> half;
+    return hn::Combine(tag, load_quads(half, from + hn::MaxLanes(half) * step, step),
+                       load_quads(half, from, step));
+  }
 }
-#else
-inline constexpr int64_t kSquare = 4;
 
-HWY_INLINE void transpose_square(const std::byte* from, int64_t from_step, std::byte* to,
-                                 int64_t to_step) {
-  const hn::Full128<uint32_t> tag;
-  const auto* first = reinterpret_cast<const uint32_t*>(from);
-  const auto a = hn::LoadU(tag, first);
-  const auto b = hn::LoadU(tag, first + from_step / 4);
-  const auto c = hn::LoadU(tag, first + from_step / 4 * 2);
-  const auto d = hn::LoadU(tag, first + from_step / 4 * 3);
-  const auto ac_low = hn::InterleaveLower(a, c), ac_high = hn::InterleaveUpper(tag, a, c);
-  const auto bd_low = hn::InterleaveLower(b, d), bd_high = hn::InterleaveUpper(tag, b, d);
-  auto* out = reinterpret_cast<uint32_t*>(to);
-  hn::StoreU(hn::InterleaveLower(ac_low, bd_low), tag, out);
-  hn::StoreU(hn::InterleaveUpper(tag, ac_low, bd_low), tag, out + to_step / 4);
-  hn::StoreU(hn::InterleaveLower(ac_high, bd_high), tag, out + to_step / 4 * 2);
-  hn::StoreU(hn::InterleaveUpper(tag, ac_high, bd_high), tag, out + to_step / 4 * 3);
+/// Transposes the first `columns` of as many rows as `tag` has lanes. Steps count elements.
+template <class D>
+[[gnu::flatten]] HWY_INLINE void transpose_band(D tag, const uint32_t* from, int64_t from_step,
+                                                uint32_t* to, int64_t to_step, int64_t columns) {
+  for (int64_t j = 0; j < columns; j += 4, from += 4, to += 4 * to_step) {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < hn::MaxLanes(tag); i += 4) {
+      __builtin_prefetch(from + (hn::MaxLanes(tag) + i + j / 4 % 4) * from_step, 0, 2);
+    }
+    const auto a = load_quads(tag, from, from_step);
+    const auto b = load_quads(tag, from + from_step, from_step);
+    const auto c = load_quads(tag, from + 2 * from_step, from_step);
+    const auto d = load_quads(tag, from + 3 * from_step, from_step);
+    const auto ac_low = hn::InterleaveLower(a, c), ac_high = hn::InterleaveUpper(tag, a, c);
+    const auto bd_low = hn::InterleaveLower(b, d), bd_high = hn::InterleaveUpper(tag, b, d);
+    hn::StoreU(hn::InterleaveLower(ac_low, bd_low), tag, to);
+    hn::StoreU(hn::InterleaveUpper(tag, ac_low, bd_low), tag, to + to_step);
+    hn::StoreU(hn::InterleaveLower(ac_high, bd_high), tag, to + 2 * to_step);
+    hn::StoreU(hn::InterleaveUpper(tag, ac_high, bd_high), tag, to + 3 * to_step);
+  }
 }
 #endif
 
 inline void transpose(const std::byte* from, int64_t from_step, std::byte* to, int64_t to_step,
                       int64_t rows, int64_t columns) {
-  const int64_t square_rows = rows / kSquare * kSquare;
-  const int64_t square_columns = columns / kSquare * kSquare;
-  for (int64_t j = 0; j < square_columns; j += kSquare) {
-    for (int64_t i = 0; i < square_rows; i += kSquare) {
-      transpose_square(from + i * from_step + j * 4, from_step, to + j * to_step + i * 4, to_step);
+  int64_t done_rows = 0;
+  const int64_t done_columns = columns / 4 * 4;
+#if HWY_TARGET != HWY_SCALAR
+  const auto in_bands = [&](auto tag) {
+    for (; done_rows + hn::MaxLanes(tag) <= rows; done_rows += hn::MaxLanes(tag)) {
+      transpose_band(tag, reinterpret_cast<const uint32_t*>(from + done_rows * from_step),
+                     from_step / 4, reinterpret_cast<uint32_t*>(to) + done_rows, to_step / 4,
+                     done_columns);
     }
-  }
-  for (int64_t j = square_rows == rows ? square_columns : 0; j < columns; ++j) {
-    for (int64_t i = j < square_columns ? square_rows : 0; i < rows; ++i) {
+  };
+  in_bands(Tag<uint32_t>());
+  in_bands(hn::Full128<uint32_t>());
+#endif
+  for (int64_t j = done_rows == rows ? done_columns : 0; j < columns; ++j) {
+    for (int64_t i = j < done_columns ? done_rows : 0; i < rows; ++i) {
       std::memcpy(to + j * to_step + i * 4, from + i * from_step + j * 4, 4);
     }
   }

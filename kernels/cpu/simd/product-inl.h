@@ -1,59 +1,111 @@
 // A matrix product with no set-up cost: a tile of the result stays in registers over all of k.
 
-inline constexpr int kTileRows = 4;
-/// As many as leave registers for one row of b and one element of a.
-inline constexpr int kTileVectors = HWY_TARGET == HWY_AVX3 ? 4 : 3;
+/// As many sums as leave registers for one row of b and one element of a.
+inline constexpr int kTileRows = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_SCALAR ? 4 : 6;
+inline constexpr int kTileVectors = kTileRows == 4 ? 3 : 4;
 
-/// The tile at `row`, whose first vector of columns is at `at`.
+/// The tile at `row` and `column`, whose last vector of columns is at `last`.
 template <class T, int kRows, int kVectors, class Place>
-[[gnu::flatten]] HWY_INLINE void multiply_tile(const DirectProduct<T>& p, int64_t row, Place at) {
+[[gnu::flatten]] HWY_NOINLINE void multiply_tile(const DirectProduct<T>& p, int64_t row,
+                                                 int64_t column, Place last) {
+  const auto load = [&](const T* from, int j) {
+    return j + 1 < kVectors ? Whole<T>{j * kLanes<T>}.load(from) : last.load(from);
+  };
+  const int64_t a_row = p.a_row, a_column = p.a_column, b_row = p.b_row, c_row = p.c_row;
+  const T *a = p.a + row * a_row, *b = p.b + column;
+  T* const c = p.c + row * c_row + column;
   Pack<T> sums[kRows][kVectors];
   // The loops over the tile must unroll, or `sums` would live in memory.
-#pragma GCC unroll 16
+#pragma GCC unroll 24
   for (int i = 0; i < kRows * kVectors; ++i) {
-    const int64_t offset = (row + i / kVectors) * p.start_row + i % kVectors * kLanes<T>;
-    sums[i / kVectors][i % kVectors] = p.start == nullptr ? Pack<T>(0) : at.load(p.start + offset);
+    sums[i / kVectors][i % kVectors] = Pack<T>(0);
+    __builtin_prefetch(c + i / kVectors * c_row + i % kVectors * kLanes<T>);
   }
-  const T* a = p.a + row * p.a_row;
-  const T* b = p.b;
-  for (int64_t step = 0; step < p.k; ++step, a += p.a_column, b += p.b_row) {
-    Pack<T> right[kVectors];
+  constexpr int64_t kLine = 64 / sizeof(T);
+  for (int64_t left = p.k; left > 0; left -= kLine) {
+    // The next tile's rows of `a` may have to come from memory, as a layer's weights do.
+#pragma GCC unroll 6
+    for (int i = 0; i < kRows; ++i) __builtin_prefetch(a + (kRows + i) * a_row, 0, 2);
+    for (int64_t step = 0; p.streams_b && row == 0 && step < std::min(left, kLine); ++step) {
 #pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) right[j] = at.load(b + j * kLanes<T>);
+      for (int64_t j = 0; j < kVectors * kLanes<T>; j += kLine) {
+        __builtin_prefetch(b + step * b_row + 2 * kVectors * kLanes<T> + j, 0, 2);
+      }
+    }
+    for (int64_t step = std::min(left, kLine); step > 0; --step, a += a_column, b += b_row) {
+      Pack<T> right[kVectors];
 #pragma GCC unroll 4
-    for (int i = 0; i < kRows; ++i) {
-      const Pack<T> left = hn::Set(Tag<T>(), a[i * p.a_row]);
+      for (int j = 0; j < kVectors; ++j) right[j] = load(b, j);
+#pragma GCC unroll 6
+      for (int i = 0; i < kRows; ++i) {
+        const Pack<T> factor = hn::Set(Tag<T>(), a[i * a_row]);
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = fma(left, right[j], sums[i][j]);
+        for (int j = 0; j < kVectors; ++j) sums[i][j] = fma(factor, right[j], sums[i][j]);
+      }
     }
   }
-  T* const c = p.c + row * p.c_row;
-  const int64_t c_row = p.c_row;
-#pragma GCC unroll 16
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    at.store(c + i / kVectors * c_row + i % kVectors * kLanes<T>, sums[i / kVectors][i % kVectors]);
+  const T* const start = p.start == nullptr ? nullptr : p.start + row * p.start_row + column;
+  const int64_t start_row = p.start_row;
+#pragma GCC unroll 24
+  for (int each = 0; each < kRows * kVectors; ++each) {
+    const int i = each / kVectors, j = each % kVectors;
+    const Pack<T> sum = start == nullptr ? sums[i][j] : sums[i][j] + load(start + i * start_row, j);
+    if (j + 1 < kVectors) {
+      Whole<T>{j * kLanes<T>}.store(c + i * c_row, sum);
+    } else {
+      last.store(c + i * c_row, sum);
+    }
   }
 }
 
-template <class T, int kVectors, class Place>
-HWY_NOINLINE void multiply_columns(const DirectProduct<T>& p, Place at) {
-  int64_t row = 0;
-  for (; row + kTileRows <= p.m; row += kTileRows)
-    multiply_tile<T, kTileRows, kVectors>(p, row, at);
-  for (; row < p.m; ++row) multiply_tile<T, 1, kVectors>(p, row, at);
+/// The columns from `column` on, which fill no more than `kVectors`.
+template <class T, int kRows, int kVectors>
+HWY_INLINE void multiply_rest(const DirectProduct<T>& p, int64_t row, int64_t column) {
+  constexpr int64_t kWhole = (kVectors - 1) * kLanes<T>;
+  if (const int64_t count = p.n - column - kWhole; count > 0) {
+    multiply_tile<T, kRows, kVectors>(p, row, column, Part<T>{kWhole, count});
+  } else if constexpr (kVectors > 1) {
+    multiply_rest<T, kRows, kVectors - 1>(p, row, column);
+  }
+}
+
+template <class T, int kRows>
+HWY_INLINE void multiply_rows(const DirectProduct<T>& p, int64_t row) {
+  constexpr int64_t kWidth = kTileVectors * kLanes<T>;
+  int64_t column = 0;
+  for (; column + kWidth <= p.n; column += kWidth) {
+    multiply_tile<T, kRows, kTileVectors>(p, row, column, Whole<T>{kWidth - kLanes<T>});
+  }
+  multiply_rest<T, kRows, kTileVectors>(p, row, column);
 }
 
 template <class T>
 void multiply(const DirectProduct<T>& p) {
-  int64_t column = 0;
-  for (; column + kTileVectors * kLanes<T> <= p.n; column += kTileVectors * kLanes<T>) {
-    multiply_columns<T, kTileVectors>(p, Whole<T>{column});
+  int64_t row = 0;
+  // Eight rows are better as two fours than as six and two ones.
+  for (; row + kTileRows <= p.m && p.m - row != 8; row += kTileRows) {
+    multiply_rows<T, kTileRows>(p, row);
   }
-  if (column + 2 * kLanes<T> <= p.n) {
-    multiply_columns<T, 2>(p, Whole<T>{column});
-    column += 2 * kLanes<T>;
-  }
-  for (; column < p.n; column += kLanes<T>) {
-    multiply_columns<T, 1>(p, Part<T>{column, std::min(kLanes<T>, p.n - column)});
+  for (; row + 4 <= p.m; row += 4) multiply_rows<T, 4>(p, row);
+  for (; row < p.m; ++row) multiply_rows<T, 1>(p, row);
+}
+
+template <class T, bool kAdds>
+void move_rows(const RowCopy<T>& given) {
+  const RowCopy<T> copy = given;  // which the stores below cannot alias
+  const T* from = copy.from;
+  T* to = copy.to;
+  for (int64_t row = 0; row < copy.rows; ++row, from += copy.from_row, to += copy.to_row) {
+    if (copy.from_step == 1 && copy.to_step == 1) {
+      each_pack<T>(0, copy.columns, [&](auto at) {
+        __builtin_prefetch(from + 8 * copy.from_row + at.offset, 0, 2);
+        at.store(to, kAdds ? at.load(to) + at.load(from) : at.load(from));
+      });
+      continue;
+    }
+    for (int64_t i = 0; i < copy.columns; ++i) {
+      T& target = to[i * copy.to_step];
+      target = kAdds ? target + from[i * copy.from_step] : from[i * copy.from_step];
+    }
   }
 }
