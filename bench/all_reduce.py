@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 
-from jobs import Job, medians
+from jobs import Job, Runtime, medians
 
 NAMES = {"plait": "plait", "mpi": "Open MPI", "gloo": "Gloo"}
+RUNTIMES: dict[str, Runtime] = {"plait": "plait", "mpi": "mpi", "gloo": "torch"}
 
 
 def main() -> None:
@@ -21,10 +22,7 @@ def main() -> None:
 
     jobs = {
         side: Job(
-            "torch" if side == "gloo" else side,
-            f"all_reduce.py {side} {args.mebibytes}",
-            args.ranks,
-            over_tcp=True,
+            RUNTIMES[side], f"all_reduce.py {side} {args.mebibytes}", args.ranks, over_tcp=True
         )
         for side in ("plait", *args.peers)
     }

@@ -18,11 +18,12 @@ ROOT = Path(__file__).resolve().parents[1]
 MPI_OVER_TCP = {"pml": "ob1", "btl": "self,tcp", "btl_tcp_if_include": "lo"}
 
 Figures = dict[str, float]
+Runtime = Literal["plait", "torch", "mpi"]
 
 
 @dataclass(frozen=True)
 class Job:
-    runtime: Literal["plait", "torch", "mpi"]
+    runtime: Runtime
     script: str
     """With its arguments. Its last line of output is a JSON object, if it has any."""
     ranks: int = 2
