@@ -13,7 +13,8 @@ namespace {
 View locate(const View& memory, const Region& held, const Region& block) {
   Dims offset = block.offset;
   for (int axis = 0; axis < offset.size(); ++axis) offset[axis] -= held.offset[axis];
-  return (memory.ndim() > 0 ? memory : memory.expanded({1})).block(offset, block.size);
+  if (memory.ndim() > 0) return memory.block(offset, block.size);
+  return memory.expanded({1}).block(offset, block.size);
 }
 
 View locate(std::span<const View> rows, const Region& block) {
@@ -75,11 +76,17 @@ struct Running {
   }
 };
 
+/// Its lists keep their memory from one transfer to the next.
+thread_local Exchange spare_exchange;
+
 /// Moves that share the scratch memory, and whose rounds of one number are one exchange.
 class Wave {
  public:
   Wave(Transport& transport, Stream& stream, const Cause& cause, Reduction reduction)
       : transport_(transport), stream_(stream), cause_(cause), reduction_(reduction) {}
+  ~Wave() { spare_exchange = std::move(exchange_); }
+  Wave(const Wave&) = delete;
+  Wave& operator=(const Wave&) = delete;
 
   /// Ranks agree on the scratch memory of a move only with those that they meet in it, so a wave
   /// ends where the layouts change.
@@ -119,7 +126,10 @@ class Wave {
       if (const Round* round = one.round()) number = std::min(number, round->number);
     }
     if (number == std::numeric_limits<int>::max()) return false;
-    Exchange exchange;
+    Exchange& exchange = exchange_;
+    exchange.sends.clear();
+    exchange.receives.clear();
+    exchange.labels.clear();
     bool adopts = false;
     for (Running& one : moves_) {
       const Round* round = one.round();
@@ -131,7 +141,7 @@ class Wave {
       add_messages(exchange, one, *round);
     }
     if (exchange.labels.empty()) return true;
-    const Event done = transport_.exchange(stream_, std::move(exchange));
+    const Event done = transport_.exchange(stream_, exchange);
     if (!adopts) return true;
     // On a GPU the tokens have been compared already, and a wait would only stall it.
     if (stream_.device() == nullptr) done.wait();
@@ -188,6 +198,7 @@ class Wave {
   const Cause& cause_;
   const Reduction reduction_;
   SmallVector<Running, 1> moves_;
+  Exchange exchange_ = std::move(spare_exchange);
   int64_t used_ = 0, passes_ = 1, pass_ = 0;
 };
 

@@ -116,12 +116,14 @@ JobConfig JobConfig::from_environment() {
   config.heartbeat_seconds = seconds("PLAIT_HEARTBEAT_SECONDS", config.heartbeat_seconds);
   config.warning_seconds = seconds("PLAIT_WARNING_SECONDS", config.warning_seconds);
   config.debug = is_on("PLAIT_DEBUG");
+  config.profile = variable("PLAIT_PROFILE").value_or("");
 
   const std::string owner = variable(kOwnerVariable).value_or("");
   if (owner.starts_with(seat_of(config)) && owner != config.ownership()) {
     // The child of a lone rank needs nobody, so it can be a job of its own.
     config.is_child = config.world_size > 1;
     config.launched = false;
+    config.profile.clear();
   }
   return config;
 }

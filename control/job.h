@@ -37,6 +37,8 @@ struct JobConfig {
   std::string job_name;
   /// What a process proves in order to join. Empty if it is to be found in the usual place.
   std::string token;
+  /// The file for the job's timeline. Empty if none is wanted.
+  std::string profile;
 
   /// What the launcher and the PLAIT_* variables say. With none set, a job of one rank.
   static JobConfig from_environment();

@@ -1,5 +1,7 @@
 #include "control/member.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "control/coordinator.h"
@@ -7,6 +9,7 @@
 #include "control/log.h"
 #include "control/network.h"
 #include "control/rpc.h"
+#include "control/timeline.h"
 #include "control/timing.h"
 #include "core/error.h"
 
@@ -54,7 +57,11 @@ struct Member::State {
 };
 
 Member::Member(JobConfig config, BlockingHook blocked)
-    : state_(std::make_unique<State>(std::move(config), std::move(blocked))) {}
+    : state_(std::make_unique<State>(std::move(config), std::move(blocked))) {
+  const JobConfig& own = state_->config;
+  if (own.profile.empty()) return;
+  timeline_ = std::make_unique<Timeline>(own.profile, own.rank, own.world_size);
+}
 
 Member::~Member() {
   if (state_->generation != fork_generation()) {
@@ -110,9 +117,19 @@ void Member::join() {
   state.joined.store(true, std::memory_order_release);
 }
 
+void Member::save_timeline() {
+  try {
+    timeline_->save();
+  } catch (const Error& error) {
+    // The job's own result matters more.
+    write_all(STDERR_FILENO, text("plait: {}\n", error.what()));
+  }
+}
+
 std::optional<Verdict> Member::leave(const Parting& parting) {
   State& state = *state_;
   if (is_bystander()) return std::nullopt;
+  if (timeline_ && !state.left) save_timeline();
   // A launcher sees a rank finish for itself; without one, the others have to be told.
   const bool has_news = parting.kind != Parting::Kind::kFinished || !state.config.launched;
   if (has_news && state.has_meeting_place()) join();

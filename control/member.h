@@ -10,6 +10,8 @@
 
 namespace plait {
 
+class Timeline;
+
 /// One rank's membership of a job. Making one opens nothing; it joins on first need.
 class Member {
  public:
@@ -20,6 +22,9 @@ class Member {
   const JobConfig& config() const;
   /// Whether this process is a child of the rank, forked or not, and so has no part in the job.
   bool is_bystander() const;
+
+  /// Null unless the job is profiled. It is saved as the rank leaves.
+  Timeline* timeline() const { return timeline_.get(); }
 
   /// Takes effect if it is called before the rank joins.
   void embed(Embedder embedder);
@@ -73,7 +78,10 @@ class Member {
 
  private:
   struct State;
+  void save_timeline();
+
   std::unique_ptr<State> state_;
+  std::unique_ptr<Timeline> timeline_;
 };
 
 }  // namespace plait

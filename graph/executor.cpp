@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "control/timeline.h"
 #include "core/error.h"
 #include "kernels/elementwise.h"
 #include "kernels/joined_updates.h"
@@ -243,6 +244,13 @@ void Executor::run_steps(size_t first, size_t end, TensorId run) {
 Event Executor::run_step(const plan::Step& step, Prepared& prepared, TensorId run, bool is_aside) {
   const DeviceType device = step.writes[0].meta.device();
   const auto &reads = prepared.reads, &writes = prepared.writes;
+  std::optional<Timeline::Span> timed;
+  if (Timeline* timeline = worker_.member().timeline(); timeline && step.kind != Kind::kTransfer) {
+    const char* name = step.kind == Kind::kKernel ? step.op
+                       : step.kind == Kind::kCopy ? "copy"
+                                                  : "fill";
+    timed.emplace(*timeline, Timeline::Activity{"kernel", name, step.site});
+  }
   if (step.kind == Kind::kKernel) {
     for (size_t i = 0; i < step.scalars.size(); ++i) {
       if (const int32_t slot = step.scalars[i].slot(); slot >= 0)
@@ -260,7 +268,7 @@ Event Executor::run_step(const plan::Step& step, Prepared& prepared, TensorId ru
     for (size_t i = 0; i < reads.size(); ++i) {
       moves.push_back({prepared.plans[i].get(), reads[i], writes[i], run});
     }
-    const Scoped site(this_thread.forward_site, step.site);
+    const Scoped site(this_thread.known_site, step.site);
     if (is_aside) return worker_.start_transfer(moves, step.op);
     worker_.transfer(moves, step.op, step.reduction);
   }

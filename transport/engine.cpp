@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "control/system.h"
+#include "control/timeline.h"
 #include "core/error.h"
 #include "transport/packing.h"
 
@@ -16,6 +17,7 @@ using namespace std::chrono_literals;
 /// Waking a sleeper takes tens of microseconds, and its peer then sleeps in turn; a longer spin
 /// keeps two ranks out of that rut. Its later part yields, in case the peer needs this very core.
 constexpr auto kBusySpin = 5us, kSpin = 200us;
+constexpr int kQuickPolls = 64;
 
 struct Header {
   uint64_t sequence;
@@ -23,6 +25,13 @@ struct Header {
   Token token;
 };
 static_assert(sizeof(Header) <= kCell);
+
+Timeline::Activity activity_of(const Exchange& exchange) {
+  const TransferLabel label = exchange.labels.empty() ? TransferLabel() : exchange.labels[0];
+  int64_t received = 0;
+  for (const Receive& receive : exchange.receives) received += receive.data.nbytes();
+  return {"transfer", label.kind, label.site, label.op, received};
+}
 
 void relax() {
 #if defined(__x86_64__)
@@ -50,12 +59,17 @@ void Engine::run(const Exchange& exchange) {
     fail("rank {} cannot communicate any more: an earlier transfer was interrupted half-way",
          member_.config().rank);
   }
+  std::optional<Timeline::Span> timed;
+  if (Timeline* timeline = member_.timeline()) timed.emplace(*timeline, activity_of(exchange));
   try {
     if (!is_open_) open();
     begin(exchange);
     drive();
   } catch (...) {
     interrupted_ = true;
+    for (const Peer& peer : peers_) {
+      if (peer.outlet != nullptr) peer.outlet->recall();
+    }
     member_.record_progress();
     throw;
   }
@@ -87,11 +101,28 @@ void Engine::begin(const Exchange& exchange) {
     enlist(exchange.receives[i].peer, i, &Peer::receive, receives_[i]);
   }
   std::reverse(active_.begin(), active_.end());
+  choose_loans();
+}
+
+/// A loan makes a send wait for its receiver, so it is only for a peer that is waited for anyway.
+/// Two ranks that reduce in place could not begin without the slack of a copy.
+void Engine::choose_loans() {
+  constexpr int64_t kWorthLending = 16 * 1024;
+  for (size_t i = 0; i < sends_.size(); ++i) {
+    const Send& send = exchange_->sends[i];
+    sends_[i].may_lend = sends_[i].bytes >= kWorthLending && peers_[send.peer].receive >= 0 &&
+                         send.data.is_contiguous();
+  }
+  for (const Receive& receive : exchange_->receives) {
+    if (receive.after_send >= 0) sends_[receive.after_send].may_lend = false;
+  }
 }
 
 void Engine::drive() {
   Clock::time_point idle_since;
   bool was_moving = true, slept = false;
+  int polls = 0;
+  std::optional<Timeline::Span> waiting;
   while (true) {
     bool moved = false;
     for (int rank : active_) moved |= push(rank);
@@ -99,18 +130,27 @@ void Engine::drive() {
     if (moved) {
       if (std::exchange(slept, false)) member_.record_progress();
       was_moving = true;
+      polls = 0;
+      waiting.reset();
       std::erase_if(active_, [&](int rank) {
         return peers_[rank].send < 0 && peers_[rank].receive < 0 && !peers_[rank].unflushed;
       });
       if (active_.empty()) return;
       continue;
     }
+    // The answer to a small message often comes sooner than the clock can be read a few times.
+    if (may_spin_ && ++polls < kQuickPolls) continue;
     const Clock::time_point now = Clock::now();
     if (std::exchange(was_moving, false)) idle_since = now;
     const auto idle = std::chrono::duration_cast<std::chrono::microseconds>(now - idle_since);
     if (may_spin_ && idle < kBusySpin) {
       relax();
-    } else if (may_spin_ && idle < kSpin) {
+      continue;
+    }
+    if (Timeline* timeline = member_.timeline(); timeline != nullptr && !waiting) {
+      waiting.emplace(*timeline, Timeline::Activity{"wait", "wait", label(0).site});
+    }
+    if (may_spin_ && idle < kSpin) {
       sched_yield();
     } else {
       sleep(idle);
@@ -151,7 +191,9 @@ bool Engine::push_elements(Outlet& outlet, const Send& send, Progress& progress)
   if (left == 0) return false;
   constexpr size_t kWorthWriting = 16 * 1024;
   size_t taken = 0;
-  if (left >= kWorthWriting && send.data.is_contiguous()) {
+  if (progress.may_lend && left >= kCell) {
+    taken = outlet.lend({send.data.data + progress.done, whole_cells(left)});
+  } else if (left >= kWorthWriting && send.data.is_contiguous()) {
     taken = outlet.write({send.data.data + progress.done, whole_cells(left)});
   } else if (const std::span<std::byte> room = outlet.writable(); !room.empty()) {
     const int64_t size = size_of(send.data.dtype);

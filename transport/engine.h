@@ -32,10 +32,12 @@ class Engine {
     int64_t bytes = 0, done = 0;
     int next = -1;  ///< The following message on the same link.
     bool begun = false;
+    bool may_lend = false;
   };
 
   void open();
   void begin(const Exchange& exchange);
+  void choose_loans();
   void drive();
   /// Each moves what it can without waiting, and says whether that was anything.
   bool push(int rank);

@@ -56,6 +56,10 @@ class Outlet : public Link {
   virtual void commit(size_t bytes) = 0;
   /// Takes a prefix of `bytes` by the shortest way, and returns its size.
   virtual size_t write(std::span<const std::byte> bytes) = 0;
+  /// `write`, but the link may leave the bytes where they are until the receiver takes them. They
+  /// must be offered again until it has, or be recalled.
+  virtual size_t lend(std::span<const std::byte> bytes) { return write(bytes); }
+  virtual void recall() {}
   /// Passes on what has been committed, and says whether all of it needs no more help from us.
   virtual bool flush() = 0;
 };

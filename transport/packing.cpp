@@ -28,7 +28,8 @@ class Runs {
       steps_.push_back(size_of(view.dtype));
     }
     index_ = sizes_;
-    for (int axis = sizes_.size() - 1; axis >= 0; --axis) {
+    std::ranges::fill(index_, 0);
+    for (int axis = sizes_.size() - 1; axis >= 0 && first != 0; --axis) {
       index_[axis] = first % sizes_[axis];
       first /= sizes_[axis];
       offset_ += index_[axis] * steps_[axis];
@@ -92,6 +93,7 @@ void for_each_run(const View& view, int64_t first, int64_t count, Visit visit) {
 
 void pack(const View& from, int64_t first, int64_t count, std::byte* to) {
   const int64_t size = size_of(from.dtype);
+  if (from.is_contiguous()) return void(std::memcpy(to, from.data + first * size, count * size));
   for_each_run(from, first, count, [&](const Runs& runs, int64_t done, int64_t length) {
     copy_run(runs.data(), runs.step(), to + done * size, size, length, size);
   });
@@ -99,6 +101,7 @@ void pack(const View& from, int64_t first, int64_t count, std::byte* to) {
 
 void unpack(const std::byte* from, const View& to, int64_t first, int64_t count) {
   const int64_t size = size_of(to.dtype);
+  if (to.is_contiguous()) return void(std::memcpy(to.data + first * size, from, count * size));
   for_each_run(to, first, count, [&](const Runs& runs, int64_t done, int64_t length) {
     copy_run(from + done * size, size, runs.data(), runs.step(), length, size);
   });
@@ -108,6 +111,10 @@ void unpack_reducing(Reduction reduction, const View& base, const std::byte* fro
                      int64_t first, int64_t count) {
   constexpr int64_t kShortRun = 64, kScratchBytes = 8192;
   const int64_t size = size_of(to.dtype);
+  if (base.is_contiguous() && to.is_contiguous()) {
+    const int64_t at = first * size;
+    return kernels::combine(reduction, to.dtype, base.data + at, from, to.data + at, count);
+  }
   Runs in(base, first), out(to, first);
   const auto has_long_runs = [&](const View& view, const Runs& runs) {
     return runs.step() == size &&

@@ -91,12 +91,16 @@ std::byte* Transport::scratch(size_t bytes) {
   return state_->scratch->at(0);
 }
 
-Event Transport::exchange(Stream& stream, Exchange exchange) {
+Event Transport::exchange(Stream& stream, const Exchange& exchange) {
   if (exchange.sends.empty() && exchange.receives.empty()) return stream.record();
   validate(exchange, state_->member.config());
   state_->member.require_job();
   if (Device* device = stream.device()) return nccl(*device).exchange(stream, exchange);
-  stream.run([state = state_.get(), exchange = std::move(exchange)] { state->run(exchange); });
+  if (stream.is_immediate()) {
+    state_->run(exchange);
+  } else {
+    stream.run([state = state_.get(), exchange] { state->run(exchange); });
+  }
   return stream.record();
 }
 

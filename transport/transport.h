@@ -61,7 +61,7 @@ class Transport {
   /// At the event, every receive is complete and the memory of every send may be reused. A token
   /// that differs is a ConsistencyError and a lost rank is a PeerError; both end the job. The
   /// caller orders exchanges on different streams.
-  Event exchange(Stream& stream, Exchange exchange);
+  Event exchange(Stream& stream, const Exchange& exchange);
   /// What carries the exchanges that are given to a stream of that GPU.
   NcclTransport& nccl(Device& device);
 

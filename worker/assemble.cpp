@@ -141,7 +141,7 @@ void spread_first_replica(const Tensor& global) {
   }
   worker.note(
       {"broadcast", group, global.meta().nbytes(), leads ? 0 : global.view().nbytes(), site});
-  worker.exchange(std::move(exchange), global.device());
+  worker.exchange(exchange, global.device());
 }
 
 void check_is_global(const char* op, const Layout& layout) {

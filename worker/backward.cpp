@@ -175,7 +175,7 @@ class Pass {
 
   void run(Task& task) {
     Node& node = *task.node;
-    const Scoped site(this_thread.forward_site, node.site);
+    const Scoped site(this_thread.known_site, node.site);
     const Scoped scope(this_thread.scope, node.scope);
     Tensors results;
     if (!task.grads.empty()) prepare(task);

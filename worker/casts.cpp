@@ -105,6 +105,7 @@ Tensor to_global(const Tensor& tensor, const Layout& layout, const ToGlobalOptio
   const bool stays = tensor.layout() == layout;
   if (stays && !options.copy && !options.grad_layout) return tensor;
 
+  const Scoped site(this_thread.known_site, worker.site());  // Three parts would ask the host.
   const LogicalOp op{worker, kName, {}, {&tensor, 1}};
   Tensor result = with_meta_check(op, [&]() -> Tensors {
     if (stays) return {tensor.dense_copy()};

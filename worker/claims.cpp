@@ -24,7 +24,7 @@ std::string spell_ranks(const std::vector<int>& ranks) {
 void finish(Worker& worker, Exchange exchange, const char* op, const Placement& group) {
   if (exchange.sends.empty() && exchange.receives.empty()) return;
   exchange.labels.push_back({.kind = "handshake", .op = op, .site = worker.site(), .group = group});
-  worker.exchange(std::move(exchange));
+  worker.exchange(exchange);
   worker.synchronize(DeviceType::kCpu);
 }
 

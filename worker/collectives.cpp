@@ -71,7 +71,7 @@ void exchange_with(Worker& worker, const char* op, int peer, const Tensor& tenso
     count_write(tensor, {});
   }
   worker.note({op, pair, tensor.meta().nbytes(), is_send ? 0 : tensor.meta().nbytes(), site});
-  worker.exchange(std::move(exchange), tensor.device());
+  worker.exchange(exchange, tensor.device());
 }
 
 }  // namespace
@@ -132,7 +132,7 @@ void run_collective(Worker& worker, const Collective& collective) {
   if (relay_collective(worker, collective, call)) return;
   worker.note({collective.kind, worker.world(), collective.nbytes, received, site});
   if (run_by_doubling(worker, collective, exchange.labels[0], call)) return;
-  worker.exchange(std::move(exchange), device);
+  worker.exchange(exchange, device);
 }
 
 void send(const Tensor& tensor, int peer, bool with_meta, const char* op) {

@@ -1,5 +1,6 @@
 #include "worker/interpreter.h"
 
+#include "control/timeline.h"
 #include "core/error.h"
 #include "worker/box.h"
 #include "worker/decorators.h"
@@ -162,6 +163,10 @@ class Invocation {
     } else if (decision_->holds_zeros) {
       zero_region(results[0]);
     } else if (decision_->runs_here && !leaves_blank(boxed_, results)) {
+      std::optional<Timeline::Span> timed;
+      if (Timeline* timeline = worker_.member().timeline()) {
+        timed.emplace(*timeline, Timeline::Activity{"kernel", op_.name, worker_.site()});
+      }
       SmallVector<View> in, out;
       for (const Tensor& input : boxed_) in.push_back(input.view());
       for (const Tensor& result : results) out.push_back(result.view());

@@ -38,7 +38,7 @@ void Worker::check_usable(const char* op, const Placement& placement) const {
 }
 
 const Site* Worker::site() const {
-  if (this_thread.forward_site != nullptr) return this_thread.forward_site;
+  if (this_thread.known_site != nullptr) return this_thread.known_site;
   return host_.locate ? host_.locate() : nullptr;
 }
 
@@ -74,12 +74,12 @@ Event Worker::start_transfer(std::span<boxing::Move> moves, const char* op) {
   return side_work_;
 }
 
-void Worker::exchange(Exchange exchange, DeviceType device) {
+void Worker::exchange(const Exchange& exchange, DeviceType device) {
   if (dry_run_ || (exchange.sends.empty() && exchange.receives.empty())) return;
   follow_side_stream();
   Stream& stream = device == DeviceType::kCpu ? *stream_ : gpu_stream_for_transfer(false);
   if (Device* gpu = stream.device()) transport_.nccl(*gpu).convene(exchange.labels.at(0));
-  transport_.exchange(stream, std::move(exchange));
+  transport_.exchange(stream, exchange);
 }
 
 void Worker::follow_side_stream() {

@@ -91,7 +91,7 @@ class Worker {
   /// event.
   Event start_transfer(std::span<boxing::Move> moves, const char* op);
   /// `device` holds the memory of all its messages.
-  void exchange(Exchange exchange, DeviceType device = DeviceType::kCpu);
+  void exchange(const Exchange& exchange, DeviceType device = DeviceType::kCpu);
 
   /// Blocks in a way that the host can interrupt.
   void wait(const Event& event);

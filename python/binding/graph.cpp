@@ -48,14 +48,15 @@ bool all_entries(const nb::list& dicts, Visit visit) {
 
 /// Each call and each compile of a graph looks through all the dicts of its modules.
 void bind_entries(nb::module_& module) {
-  module.def("entries_of", [](const nb::list& dicts) -> Object<"list[Any]"> {
-    nb::list entries;
-    all_entries(dicts, [&](nb::handle item) {
-      entries.append(item);
-      return true;
-    });
-    return entries;
-  });
+  module.def(
+      "entries_of", [](const nb::list& dicts) -> Object<"list[Any]"> {
+        nb::list entries;
+        all_entries(dicts, [&](nb::handle item) {
+          entries.append(item);
+          return true;
+        });
+        return entries;
+      });
   module.def("have_entries", [](const nb::list& dicts, const nb::list& entries) {
     size_t index = 0;
     const auto is_next = [&](PyObject* item) {
@@ -74,7 +75,7 @@ void bind_entries(nb::module_& module) {
 thread_local std::vector<const char*> outer_scopes;
 
 void name_variables(Capture& capture, const nb::dict& tensors) {
-  const Scoped one_line(this_thread.forward_site, capture.worker().site());
+  const Scoped one_line(this_thread.known_site, capture.worker().site());
   for (const auto& [name, tensor] : tensors) {
     capture.name_variable(nb::cast<Tensor>(tensor), nb::cast<std::string>(name));
   }
@@ -150,7 +151,7 @@ void bind_capture(nb::module_& module) {
       .def("end_update", [](Capture& self, Update& kept) { return self.end_update(*kept.record); })
       .def("repeat_update",
            [](Capture& self, const Update& kept, TensorList gradients) {
-             const Scoped one_line(this_thread.forward_site, self.worker().site());
+             const Scoped one_line(this_thread.known_site, self.worker().site());
              return self.repeat_update(*kept.record, gradients);
            })
       .def("repeat", [](Capture& self, TensorList inputs, TensorList replacements,

@@ -107,6 +107,8 @@ def tensor_to_global(
 ) -> Tensor:
     """The tensor as a global one in this layout; see `plait.to_global`."""
     if self.is_global:
+        if placement is None and not kwargs:  # A small move takes no longer than the checks.
+            return _C.global_to_global(self, None, sbp, None, False)
         return global_to_global(self, placement, sbp, **kwargs)
     if "grad_sbp" in kwargs:
         raise TypeError("to_global: grad_sbp is only for a tensor that is global already")

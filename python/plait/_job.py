@@ -107,7 +107,7 @@ def _fail(error: BaseException) -> int | None:
 
 
 def _finish() -> None:
-    if not _is_in_job():
+    if not _is_in_job() and not os.environ.get("PLAIT_PROFILE"):
         return
     # The script may have put an exception hook of its own in the place of ours.
     if _is_reported() and (error := _uncaught_exception()) is not None:

@@ -36,7 +36,7 @@ class Exchanging : public testing::TestWithParam<TransportKind> {
       Member member(config);
       Transport transport(member);
       const auto stream = stream_for(config.rank);
-      body(config.rank, [&](Exchange all) { transport.exchange(*stream, std::move(all)).wait(); });
+      body(config.rank, [&](const Exchange& all) { transport.exchange(*stream, all).wait(); });
     });
     EXPECT_EQ(verdict ? verdict->report : "", "");
   }
@@ -115,6 +115,27 @@ TEST_P(Exchanging, ReducesInPlaceWithoutOvertakingItsSend) {
     exchange({{{1 - rank, kToken, all}},
               {{.peer = 1 - rank, .token = kToken, .data = all, .base = all, .after_send = 0}}});
     EXPECT_TRUE(values == counting(count, 1, 3));
+  });
+}
+
+TEST_P(Exchanging, SwapsLongMessagesIntoSumsAndStridedViews) {
+  run(2, [](int rank, const auto& exchange) {
+    constexpr int64_t kCount = 100'003;
+    // Over shared memory, all but the first round are read from the sender's own memory.
+    for (int32_t round = 0; round < 3; ++round) {
+      std::vector<int32_t> mine = counting(kCount, rank + round), sums(kCount), spaced(2 * kCount);
+      const Send send{1 - rank, kToken, view_of(mine)};
+      exchange({{send, send},
+                {{.peer = 1 - rank, .token = kToken, .data = view_of(sums), .base = view_of(mine)},
+                 {1 - rank, kToken, view_of(spaced).sliced(0, 1, kCount, 2)}}});
+      mine.assign(kCount, -1);
+      EXPECT_TRUE(sums == counting(kCount, 1 + 2 * round, 2));
+      int64_t wrong = 0;
+      for (int64_t i = 0; i < 2 * kCount; ++i) {
+        wrong += spaced[i] != i % 2 * (i / 2 + 1 - rank + round);
+      }
+      EXPECT_EQ(wrong, 0);
+    }
   });
 }
 

@@ -24,7 +24,7 @@ struct Rank {
 
   View first(int64_t count) { return View::dense(values.data(), DType::kInt32, {count}); }
   View all() { return first(std::ssize(values)); }
-  void exchange(Exchange exchange) { transport.exchange(*stream, std::move(exchange)).wait(); }
+  void exchange(const Exchange& exchange) { transport.exchange(*stream, exchange).wait(); }
 
   int number;
   Member member;

@@ -59,8 +59,8 @@ void NcclTransport::open(const Ranks& ranks, const TransferLabel& label) {
     }
   }
   Stream now;
-  host_.exchange(now, std::move(arrival));
-  host_.exchange(now, std::move(answer));
+  host_.exchange(now, arrival);
+  host_.exchange(now, answer);
   communicators_.open(ranks, id);
 }
 
@@ -104,7 +104,7 @@ void NcclTransport::shake_hands(const Exchange& exchange,
     if (with.receives == 0) tokens.receives.push_back({peer, ready, kNoData, with.label});
   }
   Stream now;
-  host_.exchange(now, std::move(tokens));
+  host_.exchange(now, tokens);
 }
 
 Event NcclTransport::exchange(Stream& stream, const Exchange& exchange) {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <bit>
 
+#include "transport/shm/loan.h"
 #include "transport/shm/segment.h"
 
 namespace plait {
@@ -29,6 +30,7 @@ struct RingState {
   alignas(128) std::atomic<uint64_t> read;
   alignas(128) std::atomic<bool> reader_asleep;
   alignas(128) std::atomic<bool> writer_asleep;
+  LoanState loan;
 };
 
 class Ring {
@@ -49,10 +51,19 @@ class Ring {
 
 bool take_flag(std::atomic<bool>& flag) { return flag.load() && flag.exchange(false); }
 
+/// A line of a ring was last in the other core's cache. A small message would wait for one such
+/// miss after another, so they are all started at once.
+void prefetch(std::span<const std::byte> bytes) {
+  for (size_t at = 0; at < std::min(bytes.size(), 2 * kPage); at += kCell) {
+    __builtin_prefetch(&bytes[at]);
+  }
+}
+
 class ShmOutlet final : public Outlet {
  public:
   ShmOutlet(const Descriptor& memory, Descriptor socket, const Bell& own)
       : ring_(memory),
+        lender_(ring_.state().loan),
         socket_(std::move(socket)),
         broken_(!send_parcel(socket_, {memory.get(), own.descriptor()})) {}
 
@@ -71,6 +82,16 @@ class ShmOutlet final : public Outlet {
     return size;
   }
 
+  size_t lend(std::span<const std::byte> bytes) override {
+    if (lender_.is_lending()) return lender_.collect();
+    if (!lender_.suits(bytes)) return write(bytes);
+    flush();  // The reader turns to a loan when it finds the ring empty.
+    lender_.lend(bytes);
+    if (take_flag(ring_.state().reader_asleep)) wake_reader();
+    return 0;
+  }
+  void recall() override { lender_.recall(); }
+
   bool flush() override {
     if (published_ == committed_) return true;
     ring_.state().written.store(published_ = committed_);
@@ -82,7 +103,7 @@ class ShmOutlet final : public Outlet {
 
   bool prepare_to_sleep(std::vector<pollfd>&) override {
     ring_.state().writer_asleep.store(true);
-    return writable().empty();
+    return lender_.is_lending() ? !lender_.has_news() : writable().empty();
   }
   void finish_sleep() override {
     ring_.state().writer_asleep.store(false, std::memory_order_relaxed);
@@ -103,6 +124,7 @@ class ShmOutlet final : public Outlet {
   }
 
   Ring ring_;
+  Lender lender_;
   Descriptor socket_;
   const bool broken_;
   std::optional<Bell> bell_;
@@ -115,19 +137,28 @@ class ShmInlet final : public Inlet {
 
   std::span<const std::byte> readable() override {
     if (!ring_ && !take_ring()) return {};
-    if (known_written_ == consumed_) known_written_ = ring_->state().written.load();
-    return ring_->piece(consumed_, known_written_ - consumed_);
+    return is_loan_next() ? borrower_->stage()
+                          : ring_->piece(consumed_, known_written_ - consumed_);
   }
 
   void consume(size_t bytes) override {
+    if (borrower_->is_staging()) {
+      borrower_->consume(bytes);
+      return wake_writer();
+    }
     consumed_ += bytes;
     // Room goes back in pieces, so that a small message costs the writer no cache miss.
     if (consumed_ - released_ < kPiece / 2) return;
     ring_->state().read.store(released_ = consumed_);
-    if (take_flag(ring_->state().writer_asleep)) bell_->ring();
+    wake_writer();
   }
 
   size_t read(std::span<std::byte> bytes) override {
+    if (ring_ && is_loan_next() && !borrower_->is_staging()) {
+      const size_t size = borrower_->read(bytes);
+      wake_writer();
+      return size;
+    }
     const std::span<const std::byte> arrived = readable();
     const size_t size = std::min(arrived.size(), bytes.size());
     std::copy_n(arrived.data(), size, bytes.data());
@@ -150,12 +181,27 @@ class ShmInlet final : public Inlet {
   }
 
  private:
+  /// Also looks for news in the ring.
+  bool is_loan_next() {
+    if (known_written_ != consumed_) return false;
+    // In this order, since all that precedes a loan is published before it.
+    const bool has_loan = borrower_->has_loan();
+    known_written_ = ring_->state().written.load();
+    prefetch(ring_->piece(consumed_, known_written_ - consumed_));
+    return has_loan && known_written_ == consumed_;
+  }
+
+  void wake_writer() {
+    if (take_flag(ring_->state().writer_asleep)) bell_->ring();
+  }
+
   bool take_ring() {
     std::optional<Parcel> parcel = socket_ ? receive_parcel(socket_) : std::nullopt;
     if (!parcel) return false;
     const Descriptor socket = std::move(socket_);
     if (parcel->size() != 2) return false;
     ring_.emplace(parcel->front());
+    borrower_.emplace(ring_->state().loan, socket);
     bell_.emplace(std::move(parcel->back()));
     send_parcel(socket, {own_.descriptor()});
     return true;
@@ -164,6 +210,7 @@ class ShmInlet final : public Inlet {
   Descriptor socket_;
   const Bell& own_;
   std::optional<Ring> ring_;
+  std::optional<Borrower> borrower_;
   std::optional<Bell> bell_;
   uint64_t consumed_ = 0, released_ = 0, known_written_ = 0;
 };

@@ -1,0 +1,79 @@
+#include "transport/shm/loan.h"
+
+#include <sys/uio.h>
+
+#include "core/error.h"
+
+namespace plait {
+namespace {
+
+/// Below this, the system call and the wait for the reader cost more than a second copy.
+constexpr size_t kSmallestLoan = 64 << 10;
+/// A staged piece stays in the second-level cache. A direct one ends only to give other links a
+/// turn.
+constexpr size_t kStagedPiece = 128 << 10, kDirectPiece = 4 << 20;
+
+constexpr std::byte kProbe{0x5a};
+
+bool copy_from(pid_t process, const std::byte* from, std::span<std::byte> to) {
+  const iovec here{to.data(), to.size()}, there{const_cast<std::byte*>(from), to.size()};
+  const ssize_t copied = process_vm_readv(process, &here, 1, &there, 1, 0);
+  if (copied >= 0) errno = EFAULT;  // It stops short at a page that it cannot read.
+  return copied == std::ssize(to);
+}
+
+}  // namespace
+
+Lender::Lender(LoanState& state) : state_(state) { state.end = &kProbe; }
+
+bool Lender::suits(std::span<const std::byte> bytes) const {
+  return bytes.size() >= kSmallestLoan && state_.can_borrow.load();
+}
+
+void Lender::lend(std::span<const std::byte> bytes) {
+  state_.end.store(bytes.data() + bytes.size());
+  state_.lent.store(lent_ += bytes.size());
+}
+
+size_t Lender::collect() {
+  const uint64_t taken = state_.taken.load();
+  return taken - std::exchange(collected_, taken);
+}
+
+Borrower::Borrower(LoanState& state, const Descriptor& socket)
+    : state_(state), staging_(kStagedPiece) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return;
+  writer_ = peer.pid;
+  std::byte seen{};
+  state.can_borrow = copy_from(writer_, state.end, {&seen, 1}) && seen == kProbe;
+}
+
+size_t Borrower::fetch(std::span<std::byte> bytes) const {
+  const size_t left = state_.lent.load() - taken_, size = std::min(left, bytes.size());
+  if (state_.is_recalled) return 0;
+  const bool is_copied = copy_from(writer_, state_.end.load() - left, bytes.first(size));
+  // A writer that has failed is for the job to report, while this rank waits.
+  if (state_.is_recalled || (!is_copied && errno == ESRCH)) return 0;
+  checked(is_copied ? 0 : -1, "read a message from the memory of its sender");
+  return size;
+}
+
+size_t Borrower::read(std::span<std::byte> bytes) {
+  const size_t size = fetch(bytes.first(std::min(bytes.size(), kDirectPiece)));
+  state_.taken.store(taken_ += size);
+  return size;
+}
+
+std::span<const std::byte> Borrower::stage() {
+  if (staged_.empty()) staged_ = {staging_.at(0), fetch({staging_.at(0), staging_.size()})};
+  return staged_;
+}
+
+void Borrower::consume(size_t bytes) {
+  staged_ = staged_.subspan(bytes);
+  state_.taken.store(taken_ += bytes);
+}
+
+}  // namespace plait
