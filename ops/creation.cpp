@@ -51,13 +51,31 @@ const Op& kClone = define({
     .gradient = [](const GradCall& g) -> Tensors { return {g.dy}; },
 });
 
+// From 16 bits to float32. It is exact, so unlike a cast it can be applied to each addend.
+const Op& kToSingle = define({
+    .name = "to_single",
+    .rule = {.text = "... -> ...", .linear = kAll},
+    .types = "T -> S",
+    .accepts = Accepts::kFloating,
+    .kernel = copy_last_input,
+    .gradient = [](const GradCall& g) -> Tensors { return {cast(g.dy, g.input_metas[0].dtype())}; },
+});
+
+/// Under mixed precision, a weight's gradient would otherwise be reduced for each use of it.
+Tensors cast_gradient(const GradCall& g) {
+  const DType dtype = g.input_metas[0].dtype();
+  const bool widens = g.dy.layout().has_partial() && dtype == statistics_type(g.dy.dtype());
+  return {widens ? call(kToSingle, {g.dy}) : cast(g.dy, dtype)};
+}
+
 // Not linear: the parts [2049, -2048] would round to a sum of 0 in float16.
 const Op& kCast = define({
     .name = "cast",
     .rule = {.text = "... -> ..."},
     .types = "T -> D",
     .kernel = copy_last_input,
-    .gradient = [](const GradCall& g) -> Tensors { return {cast(g.dy, g.input_metas[0].dtype())}; },
+    .gradient = cast_gradient,
+    .passes_partial_to_leaf = true,
 });
 
 }  // namespace

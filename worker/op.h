@@ -108,6 +108,9 @@ struct Op {
   Tensors (*gradient)(const GradCall&) = nullptr;
   /// The result never requires grad.
   bool stops_gradient = false;
+  /// Although the op is not linear, `gradient` takes a partial sum if the input is a leaf, where
+  /// that can wait for its reduction.
+  bool passes_partial_to_leaf = false;
 };
 
 }  // namespace plait

@@ -5,12 +5,20 @@
 #include "worker/worker.h"
 
 namespace plait {
+namespace {
+
+Node::Wants wants_of(const Op& op, const Tensor& input) {
+  const bool takes_partial = op.rule.linear != 0 || (op.passes_partial_to_leaf && !input->edge.node);
+  return takes_partial ? Node::Wants::kSplitOrPartial : Node::Wants::kLikeOutput;
+}
+
+}  // namespace
 
 OpNode::OpNode(std::shared_ptr<const Decision> decision, std::span<const Tensor> inputs,
                std::span<const Tensor> boxed, std::span<const Scalar> scalars,
                std::span<const Tensor> doomed)
     : Node(inputs[0].worker(), decision->op->name, inputs,
-           decision->op->rule.linear != 0 ? Wants::kSplitOrPartial : Wants::kLikeOutput),
+           wants_of(*decision->op, inputs[0])),
       decision_(std::move(decision)),
       scalars_(scalars.begin(), scalars.end()) {
   const Saves& saves = decision_->op->saves;

@@ -78,3 +78,25 @@ def test_the_checks_of_debug_mode_change_nothing(launch):
 
 
 test_scenario = as_test(__file__)
+
+
+def test_mixed_precision_reduces_gradients_once_a_step(launch):
+    launch("""
+        import plait as flow
+        from plait import nn
+
+        ranks = flow.placement.all("cpu")
+        model = flow.shard(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), ranks)
+        for parameter in model.parameters():
+            nn.init.ones_(parameter)
+        graph = nn.Graph.trace(lambda x: model(x).sum().backward())
+        graph.add_optimizer(flow.optim.SGD(model.parameters(), lr=1))
+        graph.config.enable_amp(dtype=flow.bfloat16)
+        graph.config.set_gradient_accumulation_steps(4)
+        x = flow.ones(8, 4, placement=ranks, sbp=flow.sbp.split(0))
+        with flow.comm.trace() as trace:
+            graph(x)
+        assert [each.nbytes for each in trace.events if each.kind == "all_reduce"] == [25 * 4]
+        # Each micro-batch has 2 rows, and the last layer's inputs are 5.
+        assert model[1].weight.tolist() == [[1 - 2 * 5] * 4]
+    """)
