@@ -109,15 +109,18 @@ class Invocation {
       check_may_box(op_.name, output.reduction->source, output.meta.layout());
       check_implicit_allowed(*output.reduction, op_.name);
     }
-    for (size_t i = 0; i < inputs_.size(); ++i) boxed_.push_back(box_input(i));
+    if (std::ranges::none_of(decision_->boxings, [](const PlanPtr& plan) { return !!plan; }))
+      return;
+    for (size_t i = 0; i < inputs_.size(); ++i) replaced_.push_back(box_input(i));
+    boxed_ = replaced_;
   }
 
   Tensor box_input(size_t i) const {
     const PlanPtr& plan = decision_->boxings[i];
     if (!plan) return inputs_[i];
     for (size_t earlier = 0; earlier < i; ++earlier) {
-      if (inputs_[earlier].is(inputs_[i]) && boxed_[earlier].meta() == plan->target) {
-        return boxed_[earlier];
+      if (inputs_[earlier].is(inputs_[i]) && replaced_[earlier].meta() == plan->target) {
+        return replaced_[earlier];
       }
     }
     return box_for_reading(inputs_[i], *plan, op_.name);
@@ -148,7 +151,9 @@ class Invocation {
       const auto spoils = [&](const Tensor& target) {
         return !same_elements(input, target.view()) && may_overlap(input, target.view());
       };
-      if (std::ranges::any_of(targets, spoils)) boxed_[i] = boxed_[i].dense_copy();
+      if (std::ranges::none_of(targets, spoils)) continue;
+      if (replaced_.empty()) boxed_ = replaced_ = Tensors(inputs_.begin(), inputs_.end());
+      replaced_[i] = replaced_[i].dense_copy();
     }
   }
 
@@ -195,7 +200,10 @@ class Invocation {
   std::span<const Scalar> scalars_;
   std::shared_ptr<const Decision> decision_;
   bool tracks_gradient_;
-  Tensors boxed_;
+  /// The inputs as the kernel takes them. They are copied only if one has to be replaced, since the
+  /// counting of references is much of a small op's time.
+  std::span<const Tensor> boxed_ = inputs_;
+  Tensors replaced_;
 };
 
 Worker& worker_of(const Op& op, std::span<const Tensor> inputs) {

@@ -8,7 +8,8 @@ namespace plait {
 namespace {
 
 Node::Wants wants_of(const Op& op, const Tensor& input) {
-  const bool takes_partial = op.rule.linear != 0 || (op.passes_partial_to_leaf && !input->edge.node);
+  const bool takes_partial =
+      op.rule.linear != 0 || (op.passes_partial_to_leaf && !input->edge.node);
   return takes_partial ? Node::Wants::kSplitOrPartial : Node::Wants::kLikeOutput;
 }
 
@@ -17,8 +18,7 @@ Node::Wants wants_of(const Op& op, const Tensor& input) {
 OpNode::OpNode(std::shared_ptr<const Decision> decision, std::span<const Tensor> inputs,
                std::span<const Tensor> boxed, std::span<const Scalar> scalars,
                std::span<const Tensor> doomed)
-    : Node(inputs[0].worker(), decision->op->name, inputs,
-           wants_of(*decision->op, inputs[0])),
+    : Node(inputs[0].worker(), decision->op->name, inputs, wants_of(*decision->op, inputs[0])),
       decision_(std::move(decision)),
       scalars_(scalars.begin(), scalars.end()) {
   const Saves& saves = decision_->op->saves;

@@ -58,6 +58,11 @@ void bind_operator(nb::class_<TensorBase>& tensor, const char* method, const cha
   tensor.def(
       method,
       [op = &ops::find(name)](const Tensor& self, const ops::Operand& other) {
+        const Tensor& right = other.tensor;
+        const bool needs_no_conversion = !kReflected && right && right.dtype() == self.dtype() &&
+                                         is_floating(self.dtype()) &&
+                                         right.device() == self.device();
+        if (needs_no_conversion) return call(*op, {self, right});
         return kReflected ? ops::apply(*op, {other, self}) : ops::apply(*op, {self, other});
       },
       nb::is_operator());
