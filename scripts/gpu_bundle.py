@@ -24,15 +24,10 @@ BINARIES = {
     "tests/cuda/libplait_cuda_on_host.so": "python/plait/libplait_cuda_on_host.so",
 }
 SOURCES = (
-    *("*.h", "python/binding/*", "python/plait/*", "examples/common/*", "examples/gpt2/*"),
-    *(
-        "tests/gpu_bundle/*",
-        "tests/support/*.py",
-        "tests/ops/samples.py",
-        "bench/peers/gpu_step.py",
-        "bench/peers/models.py",
-    ),
-)
+    "*.h", "python/binding/*", "python/plait/*", "examples/common/*", "examples/gpt2/*",
+    "tests/gpu_bundle/*", "tests/support/*.py", "tests/ops/samples.py", "bench/peers/gpu_step.py",
+    "bench/peers/models.py",
+)  # fmt: skip
 # The C and C++ runtimes must be those that the binding is compiled against, and NVIDIA's libraries
 # are too large to carry.
 LEFT_TO_THE_MACHINE = re.compile(

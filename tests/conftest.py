@@ -6,8 +6,24 @@ from pathlib import Path
 
 import pytest
 
+from support.jobs import Jobs
+from support.machines import Machines
+
 TESTS = Path(__file__).parent
 HANG_GUARD_SECONDS = 600
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    """Their token file is the test's own."""
+    with Jobs(tmp_path, XDG_CONFIG_HOME=str(tmp_path / "config"), OMP_NUM_THREADS="1") as started:
+        yield started
+
+
+@pytest.fixture
+def machines(tmp_path):
+    with Machines(tmp_path) as made:
+        yield made
 
 
 @pytest.fixture

@@ -3,12 +3,6 @@ import pytest
 from support.jobs import Jobs
 
 
-@pytest.fixture
-def jobs(tmp_path):
-    with Jobs(tmp_path) as started:
-        yield started
-
-
 @pytest.fixture(params=["shm", "tcp"])
 def on_each_transport(request, tmp_path):
     with Jobs(tmp_path, PLAIT_TRANSPORT=request.param) as started:

@@ -2,25 +2,10 @@
 
 import sys
 
-import pytest
-
 from cluster.scripts import CENSUS, census_of, lines_of
-from support.jobs import Jobs
-from support.machines import IPV4, Machines
+from support.machines import IPV4
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-
-
-@pytest.fixture
-def jobs(tmp_path):
-    with Jobs(tmp_path, XDG_CONFIG_HOME=str(tmp_path / "config"), OMP_NUM_THREADS="1") as started:
-        yield started
-
-
-@pytest.fixture
-def machines(tmp_path):
-    with Machines(tmp_path) as made:
-        yield made
 
 
 def test_one_machine_with_a_restart(jobs, machines):

@@ -2,9 +2,7 @@
 
 import sys
 
-import pytest
-
-from support.machines import IPV4, Machines
+from support.machines import IPV4
 
 COLLECTIVES = """
     import numpy as np
@@ -57,12 +55,6 @@ COLLECTIVES = """
             if rank == 0 and width > 3:
                 print(call.__name__, round(crossed / parts[0].nbytes))
 """
-
-
-@pytest.fixture
-def machines(tmp_path):
-    with Machines(tmp_path) as made:
-        yield made
 
 
 def start(jobs, machines, ranks, **settings):
