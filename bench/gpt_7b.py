@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import sys
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -34,18 +33,11 @@ def main() -> None:
     stages = tuple(flow.placement("cuda", mesh) for mesh in meshes)
 
     config = source.Config(50257, SEQUENCE, 4096, 16384, 34, 32, dropout=0.1)
-    model = layouts._WithDistantHead(config)
+    model = layouts.WithDistantHead(config)
     model.initialize()
-    pipeline = layouts.Pipeline(stages[0], (split(0), broadcast), {}, stages)
-    rules = {
-        name.removeprefix("wte."): (broadcast, s) for name, s in layouts.TENSOR_PARALLEL.items()
-    }
-    table = {"weight": rules.pop("weight")}
-    for name, stage in pipeline.stage_of_modules(config).items():
-        own = rules if name.startswith("h.") else table if name == "wte" else {}
-        module = flow.shard(model.get_submodule(name), stages[stage], own)
-        module.register_forward_pre_hook(partial(layouts._fetch_last_argument, stages[stage]))
-    model.register_forward_pre_hook(partial(layouts._fetch_last_argument, stages[-1]))
+    rules = {name: (broadcast, sbp) for name, sbp in layouts.TENSOR_PARALLEL.items()}
+    pipeline = layouts.Pipeline(stages[0], (split(0), broadcast), rules, stages)
+    pipeline.lay_out(model)
     print(f"{sum(each.numel() for each in model.parameters()):,} parameters")
 
     optimizer = flow.optim.AdamW(model.parameters())

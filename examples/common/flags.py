@@ -53,7 +53,7 @@ CHANCE = _number(float, "a number from 0 to below 1", lambda x: 0 <= x < 1)
 
 
 def add_number(
-    group: argparse._ArgumentGroup,
+    group: argparse._ActionsContainer,
     flag: str,
     kind: Callable[[str], float],
     default: float,

@@ -1,4 +1,4 @@
-"""The flags that the demo and the fine-tuning share."""
+"""The flags that the example's scripts share."""
 
 from __future__ import annotations
 
@@ -60,12 +60,15 @@ def add_shared(
     )
     add_number(group, "--checkpoint-every", SIZE, 100, "steps between saves; the last is saved too")
 
+    add_sample(parser, length=sample)
+
+
+def add_sample(parser: Parser, *, length: int, prompt: str | None = None) -> None:
     group = parser.add_argument_group("sample")
     add = partial(add_number, group)
-    group.add_argument(
-        "--prompt", type=as_text, help="how the sample starts (default: as the text does)"
-    )
-    add("--sample-length", COUNT, sample, "tokens to add; 0 for no sample")
+    meaning = f"how the sample starts (default: {prompt or 'as the text does'})"
+    group.add_argument("--prompt", type=as_text, default=prompt, help=meaning)
+    add("--sample-length", COUNT, length, "tokens to add; 0 for none")
     add("--top-k", SIZE, 40, "draw among this many likeliest tokens; 1 is greedy")
     add("--temperature", AMOUNT, 0.8, "higher is more varied; 0 is greedy")
 

@@ -13,8 +13,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common import console, hub
 from common.console import BadInput, say
-from common.flags import AMOUNT, COUNT, SIZE, Parser, add_device, add_number, all_ranks, as_text
+from common.flags import COUNT, SIZE, Parser, add_device, add_number, all_ranks
 from decoding import Decoder
+from flags import add_sample
 from model import GPT2
 from pretrained import Pretrained, open_tokenizer
 from sampling import next_token
@@ -37,13 +38,8 @@ def parse_flags() -> argparse.Namespace:
     group.add_argument(
         "--lengths", type=SIZE, nargs="+", metavar="N", help=f"of prompts ({DEFAULT_LENGTHS})"
     )
-    group = parser.add_argument_group("sample")
-    add = partial(add_number, group)
-    group.add_argument("--prompt", type=as_text, default="Once upon a time", help="how it starts")
-    add("--sample-length", COUNT, 40, "tokens to add")
-    add("--top-k", SIZE, 40, "draw among this many likeliest tokens; 1 is greedy")
-    add("--temperature", AMOUNT, 0.8, "higher is more varied; 0 is greedy")
-    add("--seed", COUNT, 0, "seed of the draws")
+    add_sample(parser, length=40, prompt="Once upon a time")
+    add_number(parser, "--seed", COUNT, 0, "seed of the draws")
     return parser.parse_args()
 
 

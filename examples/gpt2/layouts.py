@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 
 import numpy as np
@@ -57,7 +58,7 @@ class Layout:
         return flow.tensor(tokens, placement=self.placement, sbp=self.everywhere)
 
 
-class _WithDistantHead(GPT2):
+class WithDistantHead(GPT2):
     def logits(self, features: Tensor) -> Tensor:
         # The table lives on the first stage, and its gradient from here goes back there.
         return F.linear(features, self.wte.weight.to_global(features.placement))
@@ -77,9 +78,20 @@ class Pipeline(Layout):
 
     def build(self, config: Config) -> GPT2:
         with global_mode(True, flow.placement.all(self.placement.type), self.everywhere):
-            model = _WithDistantHead(config)
-        for name, stage in self.stage_of_modules(config).items():
-            module = flow.shard(model.get_submodule(name), self.stages[stage])
+            model = WithDistantHead(config)
+        return self.lay_out(model)
+
+    def lay_out(self, model: WithDistantHead) -> GPT2:
+        """Moves each module to its stage, where `rules` may split its parameters."""
+        for name, stage in self.stage_of_modules(model.config).items():
+            module = model.get_submodule(name)
+            own = {
+                key: sbps
+                for key, _ in module.named_parameters()
+                for pattern, sbps in self.rules.items()
+                if fnmatchcase(f"{name}.{key}", pattern)
+            }
+            flow.shard(module, self.stages[stage], own)
             module.register_forward_pre_hook(partial(_fetch_last_argument, self.stages[stage]))
         model.register_forward_pre_hook(partial(_fetch_last_argument, self.stages[-1]))  # targets
         return model
