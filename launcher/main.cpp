@@ -215,9 +215,13 @@ int status(const Arguments& arguments) {
 }
 
 /// This process becomes the interpreter, for a command that the Python package carries out.
-[[noreturn]] void hand_over(const char* module, Arguments arguments) {
+/// It is no rank, even if it was started inside a job.
+[[noreturn]] void hand_over(const std::string& command, Arguments arguments) {
+  setenv("WORLD_SIZE", "1", 1);
+  setenv("RANK", "0", 1);
+  unsetenv(kLauncherVariable);
   // -P keeps files in the working folder from standing in for modules.
-  arguments.insert(arguments.begin(), {default_python(), "-P", "-m", module});
+  arguments.insert(arguments.begin(), {default_python(), "-P", "-m", "plait._commands", command});
   std::vector<char*> words;
   for (std::string& word : arguments) words.push_back(word.data());
   words.push_back(nullptr);
@@ -225,22 +229,14 @@ int status(const Arguments& arguments) {
   fail("cannot run {}: {}", arguments[0], std::generic_category().message(errno));
 }
 
-/// It is no rank, even if it was started inside a job.
-[[noreturn]] void hand_over_alone(const std::string& command, Arguments arguments) {
-  setenv("WORLD_SIZE", "1", 1);
-  setenv("RANK", "0", 1);
-  unsetenv(kLauncherVariable);
-  arguments.insert(arguments.begin(), command);
-  hand_over("plait._commands", std::move(arguments));
-}
-
 int run(const std::string& command, const Arguments& arguments) {
   if (command == "doctor") return doctor(arguments);
   if (command == "launch") return launch(arguments);
   if (command == kBriefedCommand) return launch_as_briefed();
   if (command == "status") return status(arguments);
-  if (command == "export") hand_over("plait.checkpoint", arguments);
-  if (command == "plan" || command == "inspect") hand_over_alone(command, arguments);
+  if (command == "export" || command == "inspect" || command == "plan") {
+    hand_over(command, arguments);
+  }
   if (command == "--version") {
     fmt::print("plait {}\n", PLAIT_VERSION);
   } else if (command == "--help" || command == "-h") {

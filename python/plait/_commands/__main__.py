@@ -1,6 +1,6 @@
 import sys
 
-from plait._commands import inspect, plan
+from plait._commands import export, inspect, plan
 
 if __name__ == "__main__":
-    {"plan": plan.main, "inspect": inspect.main}[sys.argv[1]](sys.argv[2:])
+    {"export": export, "inspect": inspect, "plan": plan}[sys.argv[1]].main(sys.argv[2:])

@@ -1,12 +1,13 @@
-"""`plait export`, which the launcher runs as `python -m plait.checkpoint`."""
+"""`plait export`: a checkpoint's tensors as one safetensors file."""
 
 import argparse
-import sys
 
+from plait._commands import _output
 from plait.checkpoint import export
+from plait.nn.graph._outline import counted
 
 
-def main() -> None:
+def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "plait export", description="Writes a checkpoint's tensors whole, as one safetensors file."
     )
@@ -15,15 +16,7 @@ def main() -> None:
     parser.add_argument(
         "--key", help="only the tensors under this key, and without it in the names"
     )
-    args = parser.parse_args()
-    try:
+    args = parser.parse_args(arguments)
+    with _output.errors_in_one_line("export"):
         names = export(args.checkpoint, args.out, key=args.key)
-    except OSError as error:
-        sys.exit(f"plait export: {error.filename}: {error.strerror}")
-    except ValueError as error:
-        sys.exit(f"plait export: {error}")
-    print(f"wrote {len(names)} tensor{'s' * (len(names) != 1)} to {args.out}")
-
-
-if __name__ == "__main__":
-    main()
+    _output.show(f"wrote {counted(len(names), 'tensor')} to {args.out}")
