@@ -108,7 +108,7 @@ def compile_times(size: str, trains: bool, length: int) -> tuple[float, ...]:
     sharer.share_from(base)
     shared = seconds_of(lambda: sharer._compile_ahead(longer))
     assert base._latest is not None
-    saved = _saving.without_values(base, base._latest)
+    saved = _saving.without_values(base._latest)
     # The optimizer's state counts as weights, so the holder has it already.
     for optimizer in holder._parts.optimizers:
         for parameter in optimizer._parameters():

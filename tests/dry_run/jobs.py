@@ -186,7 +186,7 @@ def check_against_real_call(job, graph, inputs):
 def check_same_plan(job, graph):
     rank = flow.env.get_rank()
     if job.parts[0].state:
-        _saving.without_values(graph, graph._latest)  # Saving adds the host's part to a plan.
+        _saving.without_values(graph._latest)  # Saving adds the host's part to a plan.
     real = _C.PlanView(graph._latest.executor.plan.to_bytes())
     memory = {member: tuple(parts) for member, *parts in real.footprints()}
     assert job.plan_of(rank) == real.for_rank(rank, job.id, [], [], memory)

@@ -312,7 +312,7 @@ def test_training_goes_on_as_it_would_have(kind, settings):
 
     # A dry run's plan has no values, and starts as a first call does.
     planned = regression(kind, **settings)
-    state = _saving.without_values(planned, planned._compile((rows(3),), {}))
+    state = _saving.without_values(planned._compile((rows(3),), {}))
     assert state["states"] == {}
     fresh = loaded(state, regression(kind, **settings))
     assert_array_equal(losses(fresh, batches), losses(regression(kind, **settings), batches))
@@ -326,7 +326,7 @@ def test_training_that_a_graph_cannot_take_over_is_refused():
 
     graph = called(regression("Adam", halving), 3)
     state = graph.runtime_state_dict()
-    no_values = _saving.without_values(graph, graph._latest)
+    no_values = _saving.without_values(graph._latest)
     frozen = regression("Adam", halving)
     frozen.model.bias.requires_grad_(False)
     for other, given, reason in [
@@ -373,7 +373,7 @@ def training_on_every_layout():
         graph.enable_save_runtime_state_dict()
         batches = [flow.tensor(batch, **layout) for batch in graph_training.batches(3)]
         start = losses(graph, batches[:2])
-        state, no_values = graph.runtime_state_dict(), _saving.without_values(graph, graph._latest)
+        state, no_values = graph.runtime_state_dict(), _saving.without_values(graph._latest)
         others = [loaded(state), loaded(state, graph_training.configured(options)[0])]
         expected = losses(graph, batches)
         for other in others:

@@ -99,3 +99,50 @@ def test_clipping_scales_to_the_limit_and_counts_a_repeated_parameter_once():
     a.grad.fill_(flow.inf)
     with pytest.raises(RuntimeError, match="not finite"):
         flow.nn.utils.clip_grad_norm_([a, b], 1, error_if_nonfinite=True)
+
+
+class ByRows(optim.Optimizer):
+    """As Adafactor does, it keeps state of other shapes than its parameter's."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+
+    @flow.no_grad()
+    def step(self, closure):
+        with flow.enable_grad():
+            closure()
+        (weight,) = self.param_groups[0]["params"]
+        state, squares = self.state[weight], weight.grad.square().sum(1, keepdim=True)
+        state["rows"] = state.get("rows", 0) + squares
+        state["step"] = state.get("step", flow.zeros((), dtype=flow.int64)) + 1
+        weight -= weight.grad / state["rows"] * 0.5 ** state["step"].item()
+
+
+@pytest.mark.parametrize("way", ["state dict", "checkpoint"])
+def test_an_optimizer_of_the_users_resumes_with_state_of_any_shape(way, tmp_path):
+    first, second = (
+        {"layer": layer, "optimizer": ByRows(layer.parameters())}
+        for layer in (new_layer(), new_layer())
+    )
+    flow.shard(second["layer"], flow.placement("cpu", [0]), {"*": flow.sbp.split(1)})
+    train(first["optimizer"], 2)
+    if way == "checkpoint":
+        flow.checkpoint.save(tmp_path, first)
+        flow.checkpoint.load(tmp_path, second)
+    else:
+        for name, each in second.items():
+            each.load_state_dict(first[name].state_dict())
+    assert train(first["optimizer"], 2) == train(second["optimizer"], 2)
+
+
+def test_a_built_in_optimizer_refuses_state_of_another_shape():
+    saved = optim.Adam(new_layer().parameters())
+    train(saved, 1)
+    with pytest.raises(ValueError, match=r"exp_avg has shape \(1, 3\), but its parameter"):
+        optim.Adam([flow.ones(2)]).load_state_dict(saved.state_dict())
+
+
+def test_a_graph_refuses_a_scheduler_that_needs_a_metric():
+    optimizer = optim.SGD(new_layer().parameters())
+    with pytest.raises(AssertionError, match="needs a metric"):
+        flow.nn.Graph().add_optimizer(optimizer, lr_sch=schedules.ReduceLROnPlateau(optimizer))

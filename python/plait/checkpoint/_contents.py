@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from plait import _C, _nests
 from plait._ops.layouts import PARTIAL_SUM, summed_sbps
 from plait._tensor import Tensor
-from plait.checkpoint._graphs import is_plain_graph, parts_of
+from plait.checkpoint._graphs import parts_of
 from plait.checkpoint._index import Counts, checksums_of
-from plait.nn import Module
+from plait.nn import Graph, Module
 from plait.nn.parallel.distributed import _sharing_buffers
+from plait.optim import Optimizer
 from plait.safetensors._format import CODES
 from plait.safetensors._write import bytes_of
 
@@ -35,13 +36,13 @@ def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def is_plain_module(value: object) -> bool:
-    """Whether it is a module whose state is just its tensors, so that they can be filled."""
+def is_plain(value: object, base: type[Module | Graph | Optimizer]) -> bool:
+    """Whether it is a `base` that saves and loads as that does, so its tensors can be filled."""
     kind = type(value)
     return (
-        issubclass(kind, Module)
-        and kind.state_dict is Module.state_dict
-        and kind.load_state_dict is Module.load_state_dict
+        issubclass(kind, base)
+        and kind.state_dict is base.state_dict
+        and kind.load_state_dict is base.load_state_dict
     )
 
 
@@ -73,10 +74,12 @@ def flatten(state: Mapping[str, Any]) -> tuple[_nests.Node, dict[str, Tensor]]:
             return {"kind": "tensor", "name": names[id(value)]}
         if isinstance(value, _C.Generator):
             return generator_node(value)
-        if is_plain_graph(value):
+        if is_plain(value, Graph):
             return {"kind": "object", "items": [_nests.encode(parts_of(value), special, path)]}
         if is_stateful(value):
-            own = value.state_dict(keep_vars=True) if is_plain_module(value) else value.state_dict()
+            own = (
+                value.state_dict(keep_vars=True) if is_plain(value, Module) else value.state_dict()
+            )
             return {"kind": "object", "items": [_nests.encode(own, special, path)]}
         return None
 

@@ -10,16 +10,6 @@ from plait.nn import Graph
 TRAINING = "System-Train"
 
 
-def is_plain_graph(value: object) -> bool:
-    """Whether it is a graph whose state is just that of its parts."""
-    kind = type(value)
-    return (
-        issubclass(kind, Graph)
-        and kind.state_dict is Graph.state_dict
-        and kind.load_state_dict is Graph.load_state_dict
-    )
-
-
 def parts_of(graph: Graph) -> dict[str, Any]:
     """Its modules by name and, if it trains, all that trains them."""
     parts = graph._parts

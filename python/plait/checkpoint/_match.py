@@ -10,10 +10,10 @@ from plait import _C, _nests
 from plait._nests import Node, Path, dotted, kind_of
 from plait._tensor import Tensor
 from plait._together import CheckpointError
-from plait.checkpoint._contents import is_held_here, is_plain_module, is_stateful
-from plait.checkpoint._graphs import TRAINING, is_plain_graph, parts_of
+from plait.checkpoint._contents import is_held_here, is_plain, is_stateful
+from plait.checkpoint._graphs import TRAINING, parts_of
 from plait.checkpoint._reader import Block, Reader
-from plait.nn import Graph
+from plait.nn import Graph, Module
 from plait.optim import Optimizer
 from plait.optim.lr_scheduler import LRScheduler
 from plait.optim.optimizer import _form
@@ -54,15 +54,6 @@ def _is_filled_in_place(value: Any) -> bool:
     if isinstance(value, Tensor | _C.Generator) or is_stateful(value):
         return True
     return any(map(_is_filled_in_place, members_of_value(value).values()))
-
-
-def _is_plain_optimizer(value: object) -> bool:
-    kind = type(value)
-    return (
-        issubclass(kind, Optimizer)
-        and kind.state_dict is Optimizer.state_dict
-        and kind.load_state_dict is Optimizer.load_state_dict
-    )
 
 
 def _is_usable(node: Node) -> bool:
@@ -133,11 +124,11 @@ class Matcher:
             self._match_tensor(target, node, path)
         elif isinstance(target, _C.Generator):
             self._match_generator(target, node, path)
-        elif is_plain_module(target):
+        elif is_plain(target, Module):
             self._match_members(target.state_dict(keep_vars=True), self._members(node, path), path)
-        elif is_plain_graph(target):
+        elif is_plain(target, Graph):
             self._match_graph(target, node, path)
-        elif _is_plain_optimizer(target):
+        elif is_plain(target, Optimizer):
             self._match_optimizer(target, node, path)
         elif is_stateful(target):
             present = target.state_dict()
@@ -246,12 +237,17 @@ class Matcher:
         self, optimizer: Optimizer, parameter: Tensor, node: Node, path: Path
     ) -> Later:
         def entry(key: str, node: Node) -> Later:
-            if kind_of(self._own(node, (*path, key))) != "tensor":
+            if kind_of(own := self._own(node, (*path, key))) != "tensor":
                 return self._value(node, None, (*path, key))
             present = optimizer.state.get(parameter, {}).get(key, parameter)
             if id(present) in self._planned and _form(present) == _form(parameter):
                 return self._match(present, node, (*path, key))
-            name = self._verified(node, parameter, (*path, key))
+            name = own["name"]
+            shape = self._reader.index.tensors[name].shape
+            if shape != parameter.shape and not optimizer._is_built_in:
+                whole = self._new_tensor(node, None, (*path, key))
+                return lambda: optimizer._restored(key, whole(), parameter)
+            self._verified(node, parameter, (*path, key))
             return lambda: fill(self._reader, _empty_like(parameter, parameter.dtype), name)
 
         entries = {key: entry(key, each) for key, each in self._members(node, path).items()}

@@ -11,7 +11,9 @@ import numpy as np
 
 from plait import _C
 from plait._loading import load_into
+from plait._ops.conversion import copy_of_array
 from plait._ops.creation import empty_like
+from plait._ops.layouts import empty_beside
 from plait._tensor import Tensor
 from plait.autograd import enable_grad, no_grad
 from plait.nn.utils import clip_grad_norm_
@@ -51,8 +53,8 @@ def _form(x: Tensor) -> object:
 class Optimizer:
     """Updates groups of parameters, each group with its own settings.
 
-    A subclass defines `_update` for one parameter, or all of `step`. State is made on first use, in
-    its parameter's layout, and follows the parameter if that is moved later.
+    A subclass defines `step`. The built-in ones make their state on first use, in its parameter's
+    layout, and it follows the parameter if that is moved later.
     """
 
     def __init__(self, params: Params, defaults: Group) -> None:
@@ -140,7 +142,7 @@ class Optimizer:
         return state
 
     def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        raise NotImplementedError(f"{type(self).__name__} defines neither step nor _update")
+        raise NotImplementedError(f"{type(self).__name__} does not define step")
 
     def state_dict(self) -> dict[str, Any]:
         """The settings and the state, with parameters by number. It shares the state's memory."""
@@ -159,7 +161,10 @@ class Optimizer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes the settings, and copies the state into the parameters' present layouts."""
+        """Takes the settings, and copies the state into the parameters' present layouts.
+
+        State of another shape than its parameter's, which a subclass may keep, becomes broadcast.
+        """
         groups = state_dict["param_groups"]
         sizes = [[len(group["params"]) for group in each] for each in (groups, self.param_groups)]
         if sizes[0] != sizes[1]:
@@ -169,10 +174,34 @@ class Optimizer:
         state: defaultdict[Tensor, State] = defaultdict(dict)
         for number, saved in state_dict["state"].items():
             parameter = parameters[int(number)]
-            state[parameter] = {name: _restored(name, saved[name], parameter) for name in saved}
+            state[parameter] = {
+                name: self._restored(name, saved[name], parameter) for name in saved
+            }
         self.state = state
         for group, saved in zip(self.param_groups, groups, strict=True):
             group.update(copy.deepcopy(saved), params=group["params"])
+
+    @property
+    def _is_built_in(self) -> bool:
+        return type(self)._update is not Optimizer._update
+
+    def _restored(self, name: str, saved: Any, parameter: Tensor) -> Any:
+        if not isinstance(saved, Tensor | np.ndarray):
+            return copy.deepcopy(saved)
+        if name == "step" and self._is_built_in:  # PyTorch keeps the count in a tensor.
+            return int(saved.item())
+        if saved.shape == parameter.shape:
+            result = empty_like(parameter)
+        elif self._is_built_in:
+            raise ValueError(
+                f"load_state_dict: {name} has shape {tuple(saved.shape)}, but its parameter has "
+                f"{tuple(parameter.shape)}"
+            )
+        else:  # Another optimizer may keep a count, or a factor for each row.
+            saved = saved if isinstance(saved, Tensor) else copy_of_array(name, saved, None)
+            result = empty_beside(parameter, saved.shape, saved.dtype)
+        load_into(result, saved)
+        return result
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]
@@ -180,18 +209,3 @@ class Optimizer:
             lines.append(f"Parameter Group {number}")
             lines += [f"    {name}: {group[name]}" for name in sorted(group) if name != "params"]
         return "\n".join([*lines, ")"])
-
-
-def _restored(name: str, saved: Any, parameter: Tensor) -> Any:
-    if not isinstance(saved, Tensor | np.ndarray):
-        return copy.deepcopy(saved)
-    if name == "step":  # PyTorch keeps the count in a tensor.
-        return int(saved.item())
-    if saved.shape != parameter.shape:
-        raise ValueError(
-            f"load_state_dict: {name} has shape {tuple(saved.shape)}, but its parameter has "
-            f"{tuple(parameter.shape)}"
-        )
-    result = empty_like(parameter)
-    load_into(result, saved)
-    return result

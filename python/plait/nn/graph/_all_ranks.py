@@ -43,7 +43,7 @@ def _first_call_on(rank: int, graph: Graph) -> Iterator[None]:
 
 
 def _state_of(graph: Graph, plan: Plan) -> dict[str, Any]:
-    state = _saving.without_values(graph, plan)
+    state = _saving.without_values(plan)
     for name in graph._parts.members().attributes():
         state[_saving.STATES].pop(name, None)  # The real job's modules have their own.
     for name, tensor in state[_saving.STATES].items():

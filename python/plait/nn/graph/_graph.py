@@ -32,7 +32,7 @@ from plait.nn.graph._parts import Parts
 from plait.nn.graph._plan import Plan
 from plait.nn.graph._report import MemoryReport
 from plait.nn.modules.module import Module
-from plait.optim.lr_scheduler import LRScheduler
+from plait.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from plait.optim.optimizer import Optimizer
 
 _instances: collections.Counter[str] = collections.Counter()
@@ -181,6 +181,11 @@ class Graph:
         if lr_sch is not None:
             if not isinstance(lr_sch, LRScheduler) or lr_sch.optimizer is not optim:
                 raise AssertionError("add_optimizer: lr_sch must be a scheduler of that optimizer")
+            if isinstance(lr_sch, ReduceLROnPlateau):
+                raise AssertionError(
+                    "add_optimizer: ReduceLROnPlateau needs a metric; leave lr_sch out, and call "
+                    "its step() between the graph's calls"
+                )
             self._parts.schedulers.append(lr_sch)
         self._parts.optimizers.append(optim)
         self.config.training = True

@@ -93,7 +93,7 @@ def _state_names(plan: Plan) -> list[str]:
     return [label for update in plan.updates for _, _, label in update.tensors]
 
 
-def without_values(graph: Graph, plan: Plan) -> dict[str, Any]:
+def without_values(plan: Plan) -> dict[str, Any]:
     """For a graph that holds the modules and the optimizers, and starts as in a first call."""
     return _entry(plan, STATES, [*plan.weights, *_state_names(plan)])
 

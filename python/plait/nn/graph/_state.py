@@ -11,7 +11,6 @@ from plait._tensor import Tensor
 from plait.amp import GradScaler
 from plait.nn.graph._parts import Parts
 from plait.nn.graph._update import STATE_NAMES
-from plait.optim.optimizer import _restored
 from plait.sbp import broadcast
 
 STEP_KEY = "System-Train-TrainStep"
@@ -59,8 +58,9 @@ def load(parts: Parts, saved: Mapping[str, Any], strict: bool) -> int:
     for key, value in flat.items():
         owner, _, short = key.rpartition("-")
         if owner in tensors and id(tensors[owner]) in owners:
-            name = own_names.get(short, short)
-            states.append((tensors[owner], name, _restored(key, value, tensors[owner])))
+            parameter = tensors[owner]
+            restored = owners[id(parameter)]._restored(key, value, parameter)
+            states.append((parameter, own_names.get(short, short), restored))
         elif owner not in tensors:
             unknown.append(key)
     missing = [name for name in parts.modules if name not in saved]
