@@ -14,9 +14,19 @@ if TYPE_CHECKING:
 Sbps: TypeAlias = _C.sbp | Sequence[_C.sbp]
 
 
-def _check_placement(op: str, placement: object) -> None:
-    if placement is not None and not isinstance(placement, _C.placement):
+def check_placement(op: str, placement: object) -> None:
+    """Raises TypeError unless it is one."""
+    if not isinstance(placement, _C.placement):
         raise TypeError(f"{op}: placement must be a plait.placement, but got {placement!r}")
+
+
+def sbps_of(op: str, sbp: Sbps, what: str = "sbp") -> tuple[_C.sbp, ...]:
+    """One SBP, or a list of them, as a tuple."""
+    if isinstance(sbp, _C.sbp):
+        return (sbp,)
+    if not isinstance(sbp, list | tuple) or not all(isinstance(each, _C.sbp) for each in sbp):
+        raise TypeError(f"{op}: {what} must be an SBP or a list of them, but got {sbp!r}")
+    return tuple(sbp)
 
 
 def local_to_global(
@@ -35,7 +45,7 @@ def local_to_global(
     """
     if placement is None or sbp is None:
         raise ValueError("local_to_global: a local tensor needs both a placement and an sbp")
-    _check_placement("local_to_global", placement)
+    check_placement("local_to_global", placement)
     if input is not None:
         check_tensor("local_to_global", input)
         if input.is_global:
@@ -57,7 +67,8 @@ def global_to_global(
     The gradient returns to the input's placement, as `grad_sbp` if that is given.
     """
     check_tensor("to_global", input)
-    _check_placement("to_global", placement)
+    if placement is not None:
+        check_placement("to_global", placement)
     if check_meta:
         input.check_meta_consistency()
     result = _C.global_to_global(input, placement, sbp, grad_sbp, bool(copy))

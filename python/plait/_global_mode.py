@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from plait import _C
-from plait._casts import Sbps
+from plait._casts import Sbps, sbps_of
 
 
 class GlobalMode(NamedTuple):
@@ -33,13 +33,10 @@ def _checked(enabled: bool, placement: _C.placement | None, sbp: Sbps | None) ->
         return _DISABLED
     if not isinstance(placement, _C.placement) or sbp is None:
         raise RuntimeError("global_mode: enabling it needs a placement and an sbp")
-    sbps = tuple(sbp) if isinstance(sbp, list | tuple) else (sbp,)
-    checked = tuple(one for one in sbps if isinstance(one, _C.sbp))
-    if len(checked) != len(sbps):
-        raise TypeError(f"global_mode: sbp must be an SBP or a list of them, but got {sbp!r}")
-    if len(checked) != placement.ranks.ndim:
+    sbps = sbps_of("global_mode", sbp)
+    if len(sbps) != placement.ranks.ndim:
         raise RuntimeError(f"global_mode: {placement} needs an SBP for each axis, but got {sbp}")
-    return GlobalMode(True, placement, checked)
+    return GlobalMode(True, placement, sbps)
 
 
 @contextmanager

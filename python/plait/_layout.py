@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from plait import _C
-from plait._casts import Sbps
+from plait._casts import Sbps, sbps_of
 from plait._ops.layouts import BROADCAST, PARTIAL_SUM
 from plait._size import Size
 
@@ -141,13 +141,13 @@ class Layout:
         self, shape: Sequence[int], placement: _C.placement | None = None, sbp: Sbps | None = None
     ) -> None:
         self.shape, self.placement = Size(map(operator.index, shape)), placement
-        self.sbp: tuple[_C.sbp, ...] = tuple(sbp) if isinstance(sbp, Sequence) else ()
+        self.sbp: tuple[_C.sbp, ...] = ()
         self._blocks = {_C.rank(): tuple((0, size) for size in self.shape)}
         if placement is None and sbp is None:
             return
         if not isinstance(placement, _C.placement) or sbp is None:
             raise TypeError(f"Layout: needs a placement and an sbp, not {placement!r} and {sbp!r}")
-        self.sbp = (sbp,) if isinstance(sbp, _C.sbp) else self.sbp
+        self.sbp = sbps_of("Layout", sbp)
         self._blocks = {}
         for rank in placement.ranks.ravel().tolist():
             offset, size = _C.region_in(self.shape, placement, sbp, rank)

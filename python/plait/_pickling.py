@@ -44,7 +44,7 @@ def restore(
     dtype: str,
     layout: tuple[str, NDArray[Any], tuple[_C.sbp, ...]] | None,
     requires_grad: bool,
-    is_cuda: bool = False,
+    is_cuda: bool,
 ) -> _T:
     """The tensor that `reduce` stored."""
     whole = copy_of_array("pickle", values, _C.dtype[dtype])

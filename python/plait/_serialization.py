@@ -15,6 +15,7 @@ from plait._device import DeviceLike, is_gpu
 from plait._durable import write_atomically
 from plait._ops.layouts import BROADCAST
 from plait._tensor import Tensor
+from plait.comm._collectives import check_rank
 from plait.safetensors._format import format_header
 from plait.safetensors._read import TensorFile, open_bytes, open_file
 from plait.safetensors._write import arrange, bytes_of
@@ -28,11 +29,6 @@ _CHECKSUM_KEY = "plait.checksum"
 _PLAN_MARK = '"exe_plan"'
 # transformers refuses a file whose metadata does not name a framework's conventions.
 METADATA = {"format": "pt", _VERSION_KEY: str(VERSION)}
-
-
-def _check_rank(name: str, rank: object) -> None:
-    if not isinstance(rank, int) or not 0 <= rank < _C.world_size():
-        raise AssertionError(f"{name} must be a rank from 0 to {_C.world_size() - 1}, not {rank!r}")
 
 
 def _flatten(obj: Any, is_global: bool) -> tuple[dict[str, Tensor], str]:
@@ -99,7 +95,7 @@ def save(obj: Any, path_or_buffer: File, global_dst_rank: int | None = None) -> 
 
     if global_dst_rank is None:
         return _write(path_or_buffer, contents(*prepare()))
-    _check_rank("save: global_dst_rank", global_dst_rank)
+    check_rank("save: global_dst_rank", global_dst_rank)
     chunks = contents(*_together.on_all(prepare))
 
     def take_part() -> None:
@@ -196,7 +192,7 @@ def load(
         structure, tensors = _read(path)
         return _nests.decode(structure, lambda name: move(tensors[name]))
 
-    _check_rank("load: global_src_rank", global_src_rank)
+    check_rank("load: global_src_rank", global_src_rank)
     structure, tensors = _together.on_one(lambda: _read(path), global_src_rank) or (None, {})
     source = _C.placement("cpu", [global_src_rank])
     return _nests.decode(

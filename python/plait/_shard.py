@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from plait import _C, sbp
-from plait._casts import Sbps
+from plait._casts import Sbps, check_placement, sbps_of
 from plait._tensor import Tensor
 from plait.autograd import no_grad
 from plait.nn import Module
@@ -25,9 +25,7 @@ def _names_by_tensor(module: Module) -> list[tuple[Tensor, list[str]]]:
 
 
 def _checked_sbps(name: str, tensor: Tensor, given: Sbps, mesh_axes: int) -> tuple[_C.sbp, ...]:
-    sbps = (given,) if isinstance(given, _C.sbp) else given
-    if not isinstance(sbps, list | tuple) or not all(isinstance(one, _C.sbp) for one in sbps):
-        raise TypeError(f"shard: the rule for {name} must be an SBP or a tuple of them: {given!r}")
+    sbps = sbps_of("shard", given, f"the rule for {name}")
     if len(sbps) != mesh_axes:
         raise RuntimeError(
             f"shard: the placement has {mesh_axes} axes, but the rule for {name} gives {given}"
@@ -37,7 +35,7 @@ def _checked_sbps(name: str, tensor: Tensor, given: Sbps, mesh_axes: int) -> tup
             raise RuntimeError(
                 f"shard: {name} has shape {tuple(tensor.shape)}, which has no axis for {one}"
             )
-    return tuple(sbps)
+    return sbps
 
 
 def _laid_out(tensor: Tensor, placement: _C.placement, sbps: tuple[_C.sbp, ...]) -> Tensor:
@@ -55,8 +53,7 @@ def shard(
     `rules` maps `fnmatch` patterns of names to SBPs; the first match wins, and the rest are
     broadcast. Ties and Parameter objects are kept.
     """
-    if not isinstance(placement, _C.placement):
-        raise TypeError(f"shard: placement must be a plait.placement, but got {placement!r}")
+    check_placement("shard", placement)
     rules = rules or {}
     tensors = _names_by_tensor(module)
     every_name = [name for _, names in tensors for name in names]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeGuard, Unpack, 
 import numpy as np
 
 from plait import _C
-from plait._casts import Sbps
+from plait._casts import Sbps, check_placement, sbps_of
 from plait._device import DeviceLike, check_available, is_gpu_or_default
 from plait._dlpack import from_dlpack, is_foreign
 from plait._dtypes import check_fits, dtype_of_number
@@ -73,11 +73,8 @@ def _layout(op: str, options: Options, ndim: int, like: Tensor | None) -> _Layou
         return None
     if placement is None or sbp is None:
         raise error(f"{op}: placement and sbp go together, but got {placement} and {sbp}")
-    if not isinstance(placement, _C.placement):
-        raise TypeError(f"{op}: expected a plait.placement, not {placement!r}")
-    sbps = [sbp] if isinstance(sbp, _C.sbp) else sbp
-    if not isinstance(sbps, list | tuple) or not all(isinstance(s, _C.sbp) for s in sbps):
-        raise TypeError(f"{op}: sbp must be an SBP or a sequence of them, not {sbp!r}")
+    check_placement(op, placement)
+    sbps = sbps_of(op, sbp)
     if len(sbps) != placement.ranks.ndim:
         raise error(f"{op}: give one SBP for each axis of {placement}, not {sbp}")
     return placement, sbps

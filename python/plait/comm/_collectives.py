@@ -24,7 +24,7 @@ def _check_local(op: str, *tensors: object) -> None:
             raise AssertionError(f"{op}: expected a local tensor; move a global one by to_global()")
 
 
-def _check_rank(op: str, rank: int) -> None:
+def check_rank(op: str, rank: int) -> None:
     if not isinstance(rank, Integral) or not 0 <= int(rank) < _C.world_size():
         raise AssertionError(f"{op}: there is no rank {rank!r} in a job of {_C.world_size()}")
 
@@ -94,7 +94,7 @@ def all_reduce(tensor: Tensor) -> None:
 def broadcast(tensor: Tensor, src: int) -> None:
     """Overwrites `tensor` with that of rank `src`."""
     _check_local("broadcast", tensor)
-    _check_rank("broadcast", src)
+    check_rank("broadcast", src)
     _check_distinct("broadcast", tensor)
     sends, receives = (_with_all(tensor), []) if _C.rank() == src else ([], [(src, tensor)])
     _C.collective("broadcast", "broadcast", tensor.nbytes, sends, receives, False, src)
@@ -107,7 +107,7 @@ def _to_root(op: str, tensor: Tensor, dst: int) -> None:
 def reduce(tensor: Tensor, dst: int) -> None:
     """Replaces the `tensor` of rank `dst` by the sum over all ranks."""
     _check_local("reduce", tensor)
-    _check_rank("reduce", dst)
+    check_rank("reduce", dst)
     _check_distinct("reduce", tensor)
     if _C.rank() != dst:
         return _to_root("reduce", tensor, dst)
@@ -142,7 +142,7 @@ def all_gather_into_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
 def gather(tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int = 0) -> None:
     """Replaces the entries of the `gather_list` of rank `dst` by the ranks' tensors."""
     _check_local("gather", tensor)
-    _check_rank("gather", dst)
+    check_rank("gather", dst)
     if _C.rank() != dst:
         return _to_root("gather", tensor, dst)
     _check_length("gather", gather_list)
@@ -158,7 +158,7 @@ def gather(tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int = 0
 def scatter(tensor: Tensor, scatter_list: Sequence[Tensor] | None = None, src: int = 0) -> None:
     """Overwrites the `tensor` of rank i with entry i of the `scatter_list` of rank `src`."""
     _check_local("scatter", tensor)
-    _check_rank("scatter", src)
+    check_rank("scatter", src)
     _check_distinct("scatter", tensor)
     if _C.rank() != src:
         return _C.collective("scatter", "recv", tensor.nbytes, [], [(src, tensor)], False, src)
@@ -204,7 +204,7 @@ def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence
 def send(input: Tensor, dst: int, send_meta: bool = True) -> None:
     """Sends a tensor to rank `dst`, with its shape and dtype unless `send_meta` is false."""
     _check_local("send", input)
-    _check_rank("send", dst)
+    check_rank("send", dst)
     _C.send(input, dst, bool(send_meta))
 
 
@@ -217,7 +217,7 @@ def recv(
     out: Tensor | None = None,
 ) -> Tensor:
     """Receives what rank `src` sends. Give shape, dtype and device if it sends no meta."""
-    _check_rank("recv", src)
+    check_rank("recv", src)
     if out is not None:
         _check_local("recv", out)
     if shape is None and dtype is None and device is None:

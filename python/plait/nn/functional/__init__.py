@@ -29,7 +29,7 @@ from plait._ops.assembly import pad as pad
 from plait._ops.indexing import one_hot as one_hot
 from plait._ops.pointwise import sigmoid as sigmoid
 from plait._ops.pointwise import tanh as tanh
-from plait.nn._convolution import *
+from plait.nn.functional._convolution import *
 from plait.nn.functional._layers import *
 from plait.nn.functional._losses import *
 from plait.nn.functional._normalization import *

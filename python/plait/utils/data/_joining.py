@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from plait import _C, _together
-from plait._casts import Sbps
+from plait._casts import Sbps, check_placement, sbps_of
 from plait._ops.layouts import BROADCAST, PARTIAL_SUM
 from plait._tensor import Tensor
 from plait.utils.data._failure import Failure
@@ -19,14 +19,11 @@ _BY_ROWS = _C.sbp(0)
 
 
 def _checked_sbps(placement: _C.placement, sbp: Sbps | None) -> tuple[_C.sbp, ...]:
-    if not isinstance(placement, _C.placement):
-        raise TypeError(f"DataLoader: placement must be a plait.placement, not {placement!r}")
+    check_placement(_OP, placement)
     axes = placement.ranks.ndim
     if sbp is None:
         return (_BY_ROWS, *[BROADCAST] * (axes - 1))
-    sbps = tuple(sbp) if isinstance(sbp, list | tuple) else (sbp,)
-    if not all(isinstance(each, _C.sbp) for each in sbps):
-        raise TypeError(f"DataLoader: sbp must be an SBP or a list of them, not {sbp!r}")
+    sbps = sbps_of(_OP, sbp)
     if len(sbps) != axes or PARTIAL_SUM in sbps:
         raise ValueError(
             f"DataLoader: {placement} needs a split or broadcast for each axis, but got {sbp}"
