@@ -218,3 +218,16 @@ def test_a_state_that_does_not_fit_is_refused():
 def test_arguments_that_do_not_fit_are_refused(options, words):
     with pytest.raises(ValueError, match=words):
         DataLoader(**{"dataset": Numbers(2)} | options)
+
+
+def test_a_stream_that_is_no_iterable_dataset_is_told_what_to_do():
+    with pytest.raises(TypeError, match=r"a generator has no __len__.*IterableDataset"):
+        DataLoader(number for number in range(3))
+
+
+def test_global_tensors_are_a_dataset_only_without_a_placement():
+    here = flow.placement("cpu", [0])
+    dataset = data.TensorDataset(flow.arange(3, placement=here, sbp=flow.sbp.broadcast))
+    assert [batch.tolist() for (batch,) in DataLoader(dataset, 2)] == [[0, 1], [2]]
+    with pytest.raises(ValueError, match="tensors are global"):
+        DataLoader(dataset, placement=here)

@@ -49,3 +49,33 @@ def test_distributed_samplers_and_splits_have_the_same_sizes():
     for count in range(10, 30):
         ours, theirs = (m.random_split(range(count), [0.15, 0.6, 0.25]) for m in (OURS, THEIRS))
         assert [*map(len, ours)] == [*map(len, theirs)]
+
+
+class Augmented(torch.utils.data.Dataset):
+    """As torchvision's transforms do, it draws from PyTorch and gives work to its threads."""
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.rand(1 << 20).exp()[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_workers_draw_other_numbers_from_pytorch_than_each_other_and_than_last_epoch():
+    Augmented()[0]
+    loader = OURS.DataLoader(Augmented(), num_workers=2, timeout=60)
+    assert len({batch.item() for _ in range(2) for batch in loader}) == 8
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_with_a_placement_pytorchs_draws_follow_the_position_and_are_put_back():
+    def drawn(workers):
+        plait.manual_seed(0)
+        options = {"placement": plait.placement.all("cpu"), "timeout": 60 * workers}
+        loader = OURS.DataLoader(Augmented(), 2, num_workers=workers, **options)
+        return [value for batch in loader for value in batch.tolist()]
+
+    before = torch.get_rng_state()
+    assert drawn(0) == drawn(2) and len(set(drawn(0))) == 4
+    assert torch.get_rng_state().equal(before)

@@ -156,6 +156,6 @@ class Reader:
             self.is_batched
             and self.collate is default_collate
             and type(dataset) is TensorDataset
-            and all(isinstance(each, Tensor) for each in dataset.tensors)
+            and all(isinstance(each, Tensor) and each.is_local for each in dataset.tensors)
             and all(isinstance(each, int | np.integer) for each in indices)
         )

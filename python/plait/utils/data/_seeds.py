@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -35,21 +36,30 @@ def permutation(count: int, generator: _C.Generator | None) -> NDArray[np.int64]
     return as_indices(randperm(count, generator=generator), count)
 
 
+def imported_torch() -> Any:
+    """PyTorch if the program uses it, as torchvision's transforms do; otherwise None."""
+    torch = sys.modules.get("torch")
+    # A program may also call plait by that name.
+    return torch if getattr(torch, "__name__", None) == "torch" else None
+
+
 class Generators(NamedTuple):
-    """plait's default generator, some others, and perhaps the global ones of Python and NumPy."""
+    """plait's default generator, some others, and perhaps those of Python, NumPy and PyTorch."""
 
     others: Sequence[_C.Generator] = ()
     includes_foreign: bool = True
 
     def seed(self, *position: int | str) -> None:
         """Each library gets a seed of its own, since Python and NumPy share an algorithm."""
-        digest = hashlib.shake_128(repr(position).encode()).digest(3 * 8)
-        for_python, for_numpy, for_plait = np.frombuffer(digest, "<u8").tolist()
+        digest = hashlib.shake_128(repr(position).encode()).digest(4 * 8)
+        for_python, for_numpy, for_plait, for_torch = np.frombuffer(digest, "<u8").tolist()
         for generator in self._ours():
             generator.manual_seed(for_plait)
         if self.includes_foreign:
             random.seed(for_python)
             np.random.seed(divmod(for_numpy, 2**32))
+            if torch := imported_torch():
+                torch.default_generator.manual_seed(for_torch)
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -63,6 +73,8 @@ class Generators(NamedTuple):
             if self.includes_foreign:
                 undo.callback(random.setstate, random.getstate())
                 undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+                if torch := imported_torch():
+                    undo.callback(torch.set_rng_state, torch.get_rng_state())
             yield
 
     def _ours(self) -> list[_C.Generator]:

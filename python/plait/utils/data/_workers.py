@@ -23,7 +23,7 @@ from plait._global_mode import global_mode
 from plait.utils.data import _channel
 from plait.utils.data._failure import Failure
 from plait.utils.data._reading import Piece, Reader, Task
-from plait.utils.data._seeds import Generators
+from plait.utils.data._seeds import Generators, imported_torch
 
 # A socket holds a few hundred messages. With fewer in flight, no send ever waits.
 _MOST_AHEAD = 64
@@ -67,6 +67,8 @@ def _work(
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     _C.set_num_threads(1)
+    if torch := imported_torch():
+        torch.set_num_threads(1)  # Its threads have not survived the fork.
     Generators().seed("worker", info.seed)
     _C.default_generator().manual_seed(info.seed)
     where = f"in DataLoader worker {info.id}"

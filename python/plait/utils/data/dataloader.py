@@ -15,7 +15,7 @@ from plait.utils.data._passes import Pass, Position
 from plait.utils.data._reading import Reader
 from plait.utils.data._seeds import draw_seed
 from plait.utils.data._workers import Pool
-from plait.utils.data.dataset import Dataset, IterableDataset
+from plait.utils.data.dataset import Dataset, IterableDataset, TensorDataset
 from plait.utils.data.distributed import DistributedSampler
 from plait.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler
 
@@ -92,6 +92,11 @@ class DataLoader(Generic[_T_co]):
                     batch_sampler is not None and (batch_size != 1 or has_order or drop_last)
                 ),
                 "batch_size=None excludes drop_last": batch_size is None and drop_last,
+                "a placement lays out local samples, but the dataset's tensors are global": (
+                    placement is not None
+                    and isinstance(dataset, TensorDataset)
+                    and any(getattr(each, "is_global", False) for each in dataset.tensors)
+                ),
                 "sbp needs a placement": sbp is not None and placement is None,
                 "a placement deals out the rows itself, and excludes a DistributedSampler": (
                     placement is not None
@@ -99,6 +104,11 @@ class DataLoader(Generic[_T_co]):
                 ),
             }
         )
+        if not (is_stream or isinstance(dataset, Sized)) and sampler is batch_sampler is None:
+            raise TypeError(
+                f"DataLoader: a {type(dataset).__name__} has no __len__; give a sampler, or for a "
+                "stream subclass plait.utils.data.IterableDataset"
+            )
         source: Any = dataset
         self.dataset: Any = source
         self.batch_size = batch_size if batch_sampler is None else None
