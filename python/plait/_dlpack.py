@@ -23,6 +23,11 @@ def is_foreign(data: object) -> bool:
     return hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | _C.TensorBase)
 
 
+def values_of(foreign: Any) -> Tensor:
+    """`from_dlpack` of an array that is only to be read, even if its library tracks gradients."""
+    return from_dlpack(foreign.detach() if getattr(foreign, "requires_grad", False) else foreign)
+
+
 def from_dlpack(
     ext_tensor: Any, *, device: DeviceLike | None = None, copy: bool | None = None
 ) -> Tensor:

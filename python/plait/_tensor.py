@@ -9,7 +9,18 @@ from typing import Any, Self, Unpack, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from plait import _C, _casts, _device, _dlpack, _layout, _pickling, _printing, _tracing, autograd
+from plait import (
+    _C,
+    _casts,
+    _device,
+    _dlpack,
+    _layout,
+    _pickling,
+    _printing,
+    _tracing,
+    _ufuncs,
+    autograd,
+)
 from plait._global_mode import current_global_mode
 from plait._ops import (
     activations,
@@ -58,9 +69,6 @@ class Tensor(_C.TensorBase):
 
     `Tensor(data)` and `Tensor(*size)` are always float32; `plait.tensor` keeps the data's type.
     """
-
-    # NumPy then leaves `np.float32(2) * x` to `__rmul__`.
-    __array_priority__ = 1000
 
     def __init__(self, *args: Any, **options: Unpack[creation.Options]) -> None:
         if "dtype" in options:
@@ -226,6 +234,7 @@ class Tensor(_C.TensorBase):
             raise ValueError(f"a {self.dtype} tensor cannot be a {np.dtype(dtype)} array uncopied")
         return np.array(array, dtype) if copy else np.asarray(array, dtype)
 
+    __array_ufunc__ = _ufuncs.apply
     __dlpack__ = _dlpack.export
     __dlpack_device__ = _dlpack.device_of
 

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import plait
+from plait._ops.creation import Options
 
 LIST = Path(__file__).with_name("public.txt")
 HEADER = "# What later versions keep. To add to it, run `.venv/bin/python tests/api/listing.py`.\n"
@@ -119,6 +120,7 @@ def lines(inherited):
             # Python calls a protocol's methods by position, so their names for arguments are free.
             yield path if key.startswith("__") else path + shape_of(value)
             yield from (f"{path} < {base.__name__}" for base in parents if base in classes)
+    yield from (f"**options of a constructor: {key}" for key in Options.__annotations__)
     yield from flags()
 
 

@@ -173,3 +173,16 @@ def test_hooks_see_and_change_the_same_values():
         return [each.detach().numpy() for each in (output, x.grad, *seen)]
 
     np.testing.assert_allclose(observe(flow), observe(torch), rtol=1e-12)
+
+
+def test_pytorchs_weights_load_as_they_are():
+    theirs, ours = (fw.nn.BatchNorm1d(2) for fw in (torch, flow))
+    theirs(torch.tensor([[1.0, 2.0], [3.0, 8.0]]))
+    ours.load_state_dict(theirs.state_dict(keep_vars=True))
+    for name, value in theirs.state_dict().items():
+        assert ours.state_dict()[name].tolist() == value.tolist()
+    copy = flow.tensor(theirs.weight)
+    copy[1:] = theirs.bias[1:]
+    assert copy.tolist() == [1, 0]
+    with pytest.raises(TypeError, match=r"not torch\.Tensor; use plait\.tensor"):
+        copy.copy_(torch.ones(2))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import plait as flow
+from plait.sbp import split
 
 DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
 VIEWS = {
@@ -184,3 +185,34 @@ def test_what_cannot_be_shared_is_named():
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+@pytest.mark.parametrize("layout", [{}, {"placement": flow.placement("cpu", [0]), "sbp": split(0)}])
+@pytest.mark.parametrize("symbol", "+ - * / // % ** @ == != < <= > >= & | ^ << >>".split())  # noqa: SIM905
+def test_an_operator_with_an_array_on_either_side_gives_a_tensor(symbol, layout):
+    a, b = np.array([[1, 5], [3, 2]]), np.array([[2, 5], [1, 4]])
+    for operands in (
+        {"a": flow.tensor(a, **layout), "b": b},
+        {"a": a, "b": flow.tensor(b, **layout)},
+    ):
+        result = eval(f"a {symbol} b", operands)
+        assert isinstance(result, flow.Tensor) and result.is_global == bool(layout)
+        np.testing.assert_allclose(result.numpy(), eval(f"a {symbol} b"), rtol=1e-6)
+
+
+def test_an_array_as_an_operand_keeps_the_gradient():
+    x, weights = flow.ones(2, requires_grad=True), np.array([2, 3], np.float32)
+    loss = (x * weights + np.float64(2) * x).sum()
+    loss.backward()
+    assert (loss.dtype, x.grad.tolist()) == (flow.float32, [4, 5])
+
+
+def test_other_ufuncs_give_arrays_and_never_write_to_a_tensor():
+    x, total = flow.tensor([1.0, 4.0]), np.ones(2)
+    alias = total
+    total += x
+    assert total is alias and total.tolist() == [2, 5]
+    assert isinstance(np.sqrt(x), np.ndarray) and np.add.reduce(x) == 5
+    for write in (lambda: np.sqrt(total, out=x), lambda: np.add.at(x, [0], 1)):
+        with pytest.raises(TypeError):
+            write()

@@ -145,3 +145,9 @@ def test_a_split_that_one_tensor_lacks_converts_none():
     with pytest.raises(RuntimeError, match=r"bias has shape \(2,\)"):
         layer.to_global(flow.placement("cpu", [0]), flow.sbp.split(1))
     assert layer.weight.is_local
+
+
+def test_sizes_may_be_numpy_integers():
+    three, one = np.int64(3), np.int64(1)
+    layers = nn.Sequential(nn.ZeroPad2d(one), nn.Conv2d(1, 2, three, stride=one, padding=one))
+    assert layers(flow.ones(1, 1, 4, 5)).shape == (1, 2, 6, 7)

@@ -20,7 +20,8 @@ Ints: TypeAlias = int | Sequence[int]
 def check_tensor(op: str, value: object) -> None:
     """Raises TypeError unless `value` is a tensor."""
     if not isinstance(value, _C.TensorBase):
-        raise TypeError(f"{op}: expected a tensor, not {type(value).__name__}; use plait.tensor")
+        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+        raise TypeError(f"{op}: expected a tensor, not {kind}; use plait.tensor")
 
 
 def check_floating(op: str, x: Tensor) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from plait import _C, _tracing
 from plait._device import DeviceLike, is_gpu
-from plait._dlpack import from_dlpack, is_foreign
+from plait._dlpack import is_foreign, values_of
 from plait._dtypes import NUMPY_TYPES, check_fits
 from plait._ops import primitives as prim
 
@@ -61,7 +61,7 @@ def _brings_dtype(data: object) -> bool:
 def local_copy(op: str, data: object, dtype: _C.dtype | None) -> Tensor:
     """A new local tensor from a tensor, an array, a number or nested sequences of them."""
     if is_foreign(data):
-        data = from_dlpack(data)
+        data = values_of(data)
     if isinstance(data, _C.TensorBase):
         whole = _C.whole_value(data.detach())
         return prim.clone(whole if dtype is None else _C.cast(whole, dtype))

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _C, _tracing
+from plait._dlpack import is_foreign
 from plait._dtypes import check_fits
 from plait._ops import primitives as prim
 from plait._ops.arguments import broadcast_shapes, check_tensor
@@ -231,7 +232,7 @@ def getitem(input: Tensor, key: Any) -> Tensor:
 def setitem(input: Tensor, key: Any, value: Any) -> None:
     """`input[key] = value`."""
     view, picks = _view_and_picks(input, key)
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, list | tuple | np.ndarray) or is_foreign(value):
         value = data_beside("index assignment", input, value, input.dtype)
     is_tensor = isinstance(value, _C.TensorBase)
     if is_tensor and picks and (tracer := _tracing.state.tracer) is not None:

@@ -109,27 +109,23 @@ class LeakyReLU(Layer):
         return F.leaky_relu(input, self.negative_slope, self.inplace)
 
 
-class ELU(Layer):
-    """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
-
+class _Exponential(Layer):
     _settings = ("alpha", "inplace")
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__()
         self.alpha, self.inplace = alpha, inplace
+
+
+class ELU(_Exponential):
+    """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.elu(input, self.alpha, self.inplace)
 
 
-class CELU(Layer):
+class CELU(_Exponential):
     """alpha * elu(x / alpha)."""
-
-    _settings = ("alpha", "inplace")
-
-    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        super().__init__()
-        self.alpha, self.inplace = alpha, inplace
 
     def forward(self, input: Tensor) -> Tensor:
         return F.celu(input, self.alpha, self.inplace)
@@ -215,27 +211,23 @@ class GLU(Layer):
         return F.glu(input, self.dim)
 
 
-class Softmax(Layer):
-    """exp(x), scaled to sum to 1 along `dim`."""
-
+class _AlongAxis(Layer):
     _settings = ("dim",)
 
     def __init__(self, dim: int | None = None) -> None:
         super().__init__()
         self.dim = dim
+
+
+class Softmax(_AlongAxis):
+    """exp(x), scaled to sum to 1 along `dim`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.softmax(input, self.dim)
 
 
-class LogSoftmax(Layer):
+class LogSoftmax(_AlongAxis):
     """log(softmax(x))."""
-
-    _settings = ("dim",)
-
-    def __init__(self, dim: int | None = None) -> None:
-        super().__init__()
-        self.dim = dim
 
     def forward(self, input: Tensor) -> Tensor:
         return F.log_softmax(input, self.dim)
@@ -266,7 +258,7 @@ class PReLU(Layer):
         return F.prelu(input, self.weight)
 
 
-class Softmin(Softmax):
+class Softmin(_AlongAxis):
     """softmax(-x)."""
 
     def forward(self, input: Tensor) -> Tensor:

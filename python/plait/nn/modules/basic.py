@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from plait import _C
@@ -128,9 +128,7 @@ class Embedding(Layer):
         return F.embedding(input, self.weight, self.padding_idx, *options)
 
 
-class Dropout(Layer):
-    """In training, zeroes each element with probability `p` and scales the others up."""
-
+class _Dropout(Layer):
     _settings = ("p", "inplace")
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
@@ -138,18 +136,22 @@ class Dropout(Layer):
         check_probability(type(self).__name__, p)
         self.p, self.inplace = p, inplace
 
+
+class Dropout(_Dropout):
+    """In training, zeroes each element with probability `p` and scales the others up."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.dropout(input, self.p, self.training, self.inplace)
 
 
-class Dropout1d(Dropout):
+class Dropout1d(_Dropout):
     """Dropout of whole channels of sequences."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.dropout1d(input, self.p, self.training, self.inplace)
 
 
-class Dropout2d(Dropout):
+class Dropout2d(_Dropout):
     """Dropout of whole channels of images."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -189,7 +191,7 @@ class ConstantPad2d(Layer):
 
     def __init__(self, padding: Ints, value: float) -> None:
         super().__init__()
-        self.padding = (padding,) * 4 if isinstance(padding, int) else tuple(padding)
+        self.padding = tuple(padding) if isinstance(padding, Iterable) else (padding,) * 4
         self.value = value
 
     def forward(self, input: Tensor) -> Tensor:

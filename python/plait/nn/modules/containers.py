@@ -72,7 +72,7 @@ class _List(_Container):
     def __add__(self, items: Iterable[Any]) -> Self:
         return type(self)().extend([*self, *items])
 
-    def append(self, item: Any) -> Self:
+    def append(self, item: Any, /) -> Self:
         """Adds an item at the end."""
         number = len(self)
         while str(number) in self._items:  # A slice of a Sequential keeps its old numbers.
@@ -80,20 +80,20 @@ class _List(_Container):
         self._put(str(number), item)
         return self
 
-    def extend(self, items: Iterable[Any]) -> Self:
+    def extend(self, items: Iterable[Any], /) -> Self:
         """Adds items at the end."""
         for item in list(items):
             self.append(item)
         return self
 
-    def insert(self, index: int, item: Any) -> Self:
+    def insert(self, index: int, item: Any, /) -> Self:
         """Adds an item before `index`, and numbers all items afresh."""
         *items, added = self.append(item)
         items.insert(index, added)
         self._renumber(items)
         return self
 
-    def pop(self, index: int | slice = -1) -> Any:
+    def pop(self, index: int | slice = -1, /) -> Any:
         """Removes an item and returns it."""
         item = self[index]
         del self[index]
@@ -136,7 +136,7 @@ class _Dict(_Container):
         """Removes all items."""
         self._items.clear()
 
-    def update(self, items: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+    def update(self, items: Mapping[str, Any] | Iterable[tuple[str, Any]], /) -> None:
         """Adds or replaces items, from a mapping or from pairs."""
         for key, item in dict(items).items():
             self._put(key, item)

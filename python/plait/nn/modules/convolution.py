@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from plait import _C
@@ -71,7 +71,7 @@ class _Conv(Layer):
         self.reset_parameters()
 
     def _per_axis(self, value: Ints) -> tuple[int, ...]:
-        return (value,) * self._axes if isinstance(value, int) else tuple(value)
+        return tuple(value) if isinstance(value, Iterable) else (value,) * self._axes
 
     def reset_parameters(self) -> None:
         """Draws new initial values."""

@@ -13,7 +13,8 @@ import numpy as np
 from plait import _C, _casts, _tracing
 from plait._casts import Sbps
 from plait._device import DeviceLike
-from plait._loading import Saved, load_into
+from plait._dlpack import is_foreign, values_of
+from plait._loading import load_into
 from plait._ops.conversion import moved, parse_target
 from plait._tensor import Tensor
 from plait.autograd._handle import RemovableHandle
@@ -319,10 +320,10 @@ class Module:
     def to_global(self, placement: _C.placement | None = None, sbp: Sbps | None = None) -> Self:
         """Applies `to_global` to the parameters, their gradients and the buffers, in place."""
         # Refused later on, a split would leave the module half converted.
+        sbps = () if sbp is None else _casts.sbps_of("to_global", sbp)
         for name, tensor in itertools.chain(self.named_parameters(), self.named_buffers()):
-            for one in sbp if isinstance(sbp, list | tuple) else [sbp]:
-                axis = one.split_axis if isinstance(one, _C.sbp) else None
-                if axis is not None and axis >= tensor.ndim:
+            for one in sbps:
+                if one.split_axis is not None and one.split_axis >= tensor.ndim:
                     raise RuntimeError(
                         f"to_global: {name} has shape {tuple(tensor.shape)}, which has no axis for "
                         f"{one}; plait.shard gives each tensor its own SBP"
@@ -388,11 +389,11 @@ class Module:
         return state
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Saved], strict: bool = True
+        self, state_dict: Mapping[str, Any], strict: bool = True
     ) -> IncompatibleKeys:
         """Copies saved values in, converting dtypes and layouts; if one does not fit, none.
 
-        A local tensor or a NumPy array is the whole value, of which each rank reads its region.
+        A local tensor, or any library's array, is the whole value, and each rank reads its region.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict: expected a dict, not {type(state_dict).__name__}")
@@ -401,7 +402,8 @@ class Module:
             [name for name in targets if name not in state_dict],
             [name for name in state_dict if name not in targets],
         )
-        sources = {name: state_dict[name] for name in targets if name in state_dict}
+        given = ((name, state_dict[name]) for name in targets if name in state_dict)
+        sources = {name: values_of(each) if is_foreign(each) else each for name, each in given}
         problems = []
         if strict and keys.missing_keys:
             problems.append(f"Missing key(s) in state_dict: {keys.missing_keys}")
