@@ -58,7 +58,8 @@ _WINDOW = (2, 2, 1, 1, 1, 1, 0)
 _CONVOLUTION = (1, 2, 1, 0, 1, 1)
 
 SAMPLES = {
-    **each("neg abs sign floor ceil round trunc relu clone cast to_single detach", call(real(5, 2))),
+    **each("neg abs sign floor ceil round trunc relu", call(real(5, 2))),
+    **each("clone cast to_single detach", call(real(5, 2))),
     **each("exp exp2 expm1 sin cos atan sinh cosh tanh asinh erf erfc", call(real(5, 2))),
     **each("sigmoid silu gelu gelu_tanh isnan isinf", call(real(5, 2)), call(real())),
     **each("log log2 log10 log1p sqrt rsqrt reciprocal", call(unit(5, 2))),

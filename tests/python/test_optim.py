@@ -146,3 +146,20 @@ def test_a_graph_refuses_a_scheduler_that_needs_a_metric():
     optimizer = optim.SGD(new_layer().parameters())
     with pytest.raises(AssertionError, match="needs a metric"):
         flow.nn.Graph().add_optimizer(optimizer, lr_sch=schedules.ReduceLROnPlateau(optimizer))
+
+
+def test_a_graph_runs_an_optimizer_of_the_users_whose_state_exists():
+    class Summing(optim.Optimizer):
+        def step(self):
+            total = self.state[weight]["total"].add_(weight.grad)
+            weight.sub_(total * self.param_groups[0]["lr"])
+
+    weight = flow.zeros(2, requires_grad=True)
+    optimizer = Summing([weight], {"lr": 1.0})
+    optimizer.state[weight]["total"] = flow.zeros(2)
+    graph = flow.nn.Graph.trace(lambda x: (weight * x).sum().backward())
+    graph.add_optimizer(optimizer)
+    for rate in (1.0, 0.5):
+        optimizer.param_groups[0]["lr"] = rate
+        graph(flow.tensor([1.0, 3.0]))
+    assert weight.tolist() == [-1 - 2 * 0.5, -3 - 6 * 0.5]

@@ -1,6 +1,5 @@
 """Headless Chromium, driven by its DevTools protocol over a pair of pipes."""
 
-import base64
 import fcntl
 import itertools
 import json
@@ -81,6 +80,3 @@ class Browser:
 
     def mouse(self, kind, x, y, **details):
         self.call("Input.dispatchMouseEvent", type=f"mouse{kind}", x=x, y=y, **details)
-
-    def screenshot(self):
-        return base64.b64decode(self.call("Page.captureScreenshot")["data"])
