@@ -35,6 +35,8 @@ CORRECTIONS = {
     r"(\) -> (?:tuple\[)?)(dtype|placement|sbp)\b": r"\1plait._C.\2",
     r"(is_floating_point\(self\) -> )bool": r"\1builtins.bool",
     r"(__\(self, arg: Tensor \| )bool \| int \| float": r"\1float | numpy.number[Any]",
+    # NumPy hands an array back to the tensor's `__array_ufunc__`.
+    r"(def __(?:add|sub|mul|truediv|matmul)__\(self, arg: )": r"\1NDArray[Any] | ",
 }
 
 
