@@ -2,22 +2,13 @@
 
 #include "ops/batch_norm.h"
 
-#include "core/error.h"
 #include "kernels/batch_norm.h"
-#include "ops/functions.h"
-#include "ops/registry.h"
+#include "ops/defining.h"
 #include "worker/box.h"
 #include "worker/thread_state.h"
 
 namespace plait::ops {
 namespace {
-
-using G = const GradCall&;
-using K = const KernelCall&;
-
-std::optional<View> optional_input(K c, size_t input) {
-  return c.in.size() > input ? std::optional(c.in[input]) : std::nullopt;
-}
 
 int64_t values_per_channel(const Dims& shape) { return shape.with(1, 1).product(); }
 
@@ -88,9 +79,7 @@ const Op& kBatchNormGrad = define({
         },
 });
 
-Tensor summed(const Tensor& x) {
-  return in_layout(x, x.layout().summed(), "batch_norm");
-}
+Tensor summed(const Tensor& x) { return in_layout(x, x.layout().summed(), "batch_norm"); }
 
 bool is_measured(G g) { return g.attrs.ints[0] != 0; }
 

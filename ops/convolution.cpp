@@ -3,15 +3,11 @@
 
 #include "kernels/convolution.h"
 
-#include "core/error.h"
-#include "ops/functions.h"
-#include "ops/registry.h"
+#include "ops/defining.h"
 
 namespace plait::ops {
 namespace {
 
-using G = const GradCall&;
-using K = const KernelCall&;
 using kernels::Slide;
 using kernels::Slides;
 
@@ -110,11 +106,6 @@ Tensor weight_grad(G g, const Tensor& dy, const Tensor& x, const Meta& weight) {
   return call(find("conv2d_weight_grad"), {dy, x, ghost(dy.worker(), weight)}, g.attrs);
 }
 
-/// The gradient of an input that only lends its shape.
-Tensor no_influence(G g, size_t input) {
-  return g.when(input, [&] { return zeros_like(g.dy.worker(), g.input_metas[input]); });
-}
-
 const Op& kConvolution = define({
     .name = "conv2d",
     .rule = {.text = "n c _ _, o i! _ _, o? -> n o _ _", .addends = 0b100, .note = kGroupsNote},
@@ -128,9 +119,8 @@ const Op& kConvolution = define({
         },
     .kernel =
         [](K c) {
-          const auto bias = c.in.size() > 2 ? std::optional(c.in[2]) : std::nullopt;
           kernels::convolve(c.stream, local_convolution(c.attrs, c.in[0], c.in[1]), c.in[0],
-                            c.in[1], bias, c.out[0]);
+                            c.in[1], optional_input(c, 2), c.out[0]);
         },
     .saves = {.partners = true},
     .gradient = [](G g) -> Tensors {

@@ -1,8 +1,6 @@
-#include "core/error.h"
 #include "kernels/elementwise.h"
-#include "ops/functions.h"
+#include "ops/defining.h"
 #include "ops/overwrite.h"
-#include "ops/registry.h"
 #include "worker/box.h"
 #include "worker/casts.h"
 #include "worker/views.h"
@@ -40,7 +38,7 @@ const Op& kCopy = define({
     .kernel = copy_last_input,
     .works_in_place = true,
     .gradient = [](const GradCall& g) -> Tensors {
-      return {g.when(0, [&] { return zeros_like(g.dy.worker(), g.input_metas[0]); }), g.dy};
+      return {no_influence(g, 0), g.dy};
     },
 });
 

@@ -4,19 +4,13 @@
 
 #include <numbers>
 
-#include "core/error.h"
-#include "ops/functions.h"
-#include "ops/registry.h"
+#include "ops/defining.h"
 
 namespace plait::ops {
 namespace {
 
-using G = const GradCall&;
 using Gradient = Tensors (*)(G);
 using enum Accepts;
-
-constexpr Saves kNothing{}, kInputs{.inputs = kAll}, kOutput{.outputs = kAll};
-constexpr Saves kBoth{.inputs = kAll, .outputs = kAll};
 
 struct Extras {
   int parameters = 0;
@@ -58,9 +52,6 @@ bool derivative(const char* name, int parameters = 0) {
 }
 
 Tensor of(std::string_view op, const Operand& x) { return apply(op, {x}); }
-Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
-  return apply("where", {condition, a, b});
-}
 
 /// The gradient by a derivative kernel, which reads the one tensor that was saved.
 Tensors by(std::string_view kernel, G g) {

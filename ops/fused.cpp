@@ -1,20 +1,16 @@
 // The fused ops of a transformer, each with the op that is its gradient.
 
-#include "core/error.h"
 #include "kernels/attention.h"
 #include "kernels/normalize.h"
 #include "kernels/reduce.h"
+#include "ops/defining.h"
 #include "ops/draw.h"
-#include "ops/registry.h"
 #include "worker/box.h"
 #include "worker/thread_state.h"
 #include "worker/views.h"
 
 namespace plait::ops {
 namespace {
-
-using G = const GradCall&;
-using K = const KernelCall&;
 
 // The integer says whether the result was the logarithm.
 const Op& kSoftmaxGrad = define({

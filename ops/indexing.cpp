@@ -3,13 +3,11 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/index.h"
-#include "ops/functions.h"
-#include "ops/registry.h"
+#include "ops/defining.h"
 
 namespace plait::ops {
 namespace {
 
-using G = const GradCall&;
 using kernels::Write;
 
 constexpr std::string_view kPutRule = "A... I... B..., I..., A... v B... -> A... v B...";
@@ -56,8 +54,7 @@ const Op& kIndex = take<true>("index");
         },
     .saves = {.inputs = 0b010},
     .gradient = [](G g) -> Tensors {
-      return {call(kIndex, {g.in[1], g.dy}, g.attrs), Tensor(),
-              g.when(2, [&] { return zeros_like(g.dy.worker(), g.input_metas[2]); })};
+      return {call(kIndex, {g.in[1], g.dy}, g.attrs), Tensor(), no_influence(g, 2)};
     },
 });
 

@@ -1,9 +1,7 @@
 // Ops that copy blocks of tensors into a new one.
 
-#include "core/error.h"
 #include "kernels/elementwise.h"
-#include "ops/functions.h"
-#include "ops/registry.h"
+#include "ops/defining.h"
 #include "worker/box.h"
 
 namespace plait::ops {
@@ -11,13 +9,8 @@ namespace {
 
 // For a slice, the first two integers are its start and its step.
 
-void check_slice(const ShapeCall& c, int64_t count, int64_t size) {
-  const int64_t start = c.attrs.ints[0], step = c.attrs.ints[1];
-  if (start < 0 || step < 1 || start > size ||
-      (count > 0 && (start == size || count - 1 > (size - 1 - start) / step))) {
-    fail("{}: {} elements from {} on, {} apart, do not fit a size of {}", c.op, count, start, step,
-         size);
-  }
+void fit_slice(const ShapeCall& c, int64_t count, int64_t size) {
+  check_slice(c, count, size);
   c.output_shape()[c.attrs.axes[0]] = size;
 }
 
@@ -39,7 +32,7 @@ Tensor slice_of_gradient(const GradCall& g) {
     .axes = 1,
     .ints = 3,
     .refine =
-        [](const ShapeCall& c) { check_slice(c, c.shape(0)[c.attrs.axes[0]], c.attrs.ints[2]); },
+        [](const ShapeCall& c) { fit_slice(c, c.shape(0)[c.attrs.axes[0]], c.attrs.ints[2]); },
     .kernel =
         [](const KernelCall& c) {
           kernels::fill(c.stream, 0, c.out[0]);
@@ -55,7 +48,7 @@ const Op& kSliceScatter = define({
     .ints = 2,
     .refine =
         [](const ShapeCall& c) {
-          check_slice(c, c.shape(1)[c.attrs.axes[0]], c.shape(0)[c.attrs.axes[0]]);
+          fit_slice(c, c.shape(1)[c.attrs.axes[0]], c.shape(0)[c.attrs.axes[0]]);
         },
     .kernel =
         [](const KernelCall& c) {

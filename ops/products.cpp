@@ -1,15 +1,11 @@
 // The three products over groups of axes are each other's gradients. None merges axes, so an uneven
 // split of a batch survives, and a weight's gradient is laid out as the weight is.
 
-#include "core/error.h"
 #include "kernels/product.h"
-#include "ops/functions.h"
-#include "ops/registry.h"
+#include "ops/defining.h"
 
 namespace plait::ops {
 namespace {
-
-using G = const GradCall&;
 
 /// The view with its first `count` axes moved to the end.
 View rotated(const View& x, int count) {
@@ -19,8 +15,7 @@ View rotated(const View& x, int count) {
 }
 
 void multiply(const KernelCall& c, const View& a, const View& b) {
-  const auto bias = c.in.size() > 2 ? std::optional(c.in[2]) : std::nullopt;
-  kernels::dot(c.stream, a, b, c.axis(), bias, c.out[0]);
+  kernels::dot(c.stream, a, b, c.axis(), optional_input(c, 2), c.out[0]);
 }
 
 const Op& product(const char* name, std::string_view rule, void (*kernel)(const KernelCall&),

@@ -1,13 +1,9 @@
-#include "core/error.h"
 #include "kernels/optimizer.h"
 #include "kernels/reduce.h"
-#include "ops/functions.h"
-#include "ops/registry.h"
+#include "ops/defining.h"
 
 namespace plait::ops {
 namespace {
-
-using G = const GradCall&;
 
 void check_not_empty(const ShapeCall& c) {
   for (int64_t axis : c.attrs.axes) {
@@ -48,11 +44,6 @@ const Op& reduction(const char* name, Reduction kind, Saves saves, Tensors (*gra
   });
 }
 
-constexpr Saves kBoth{.inputs = kAll, .outputs = kAll};
-
-Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
-  return apply("where", {condition, a, b});
-}
 Tensor equals(const Operand& a, const Operand& b) { return apply("eq", {a, b}); }
 
 /// Ties share the gradient. A NaN wins over every number.

@@ -1,8 +1,6 @@
 #include <numeric>
 
-#include "core/error.h"
-#include "ops/functions.h"
-#include "ops/registry.h"
+#include "ops/defining.h"
 
 namespace plait::ops {
 namespace {
@@ -44,6 +42,11 @@ const Op& kReshape = define({
     .gradient = [](const GradCall& g) -> Tensors { return {reshape(g.dy, g.shape(0))}; },
 });
 
+void check_order(const Dims& order, const Dims& shape) {
+  if (order.size() == shape.size()) return;
+  fail("permute: the order {} does not name each axis of shape {}", order, shape);
+}
+
 Dims inverse_of(const Dims& order) {
   Dims inverse = order;
   for (int axis = 0; axis < order.size(); ++axis) inverse[order[axis]] = axis;
@@ -56,10 +59,7 @@ const Op& kPermute = define({
     .axes = -1,
     .refine =
         [](const ShapeCall& c) {
-          if (c.attrs.axes.size() != c.shape(0).size()) {
-            fail("permute: the order {} does not name each axis of shape {}", c.attrs.axes,
-                 c.shape(0));
-          }
+          check_order(c.attrs.axes, c.shape(0));
           for (int axis = 0; axis < c.attrs.axes.size(); ++axis) {
             c.factors.outputs[0][axis] = c.factors.inputs[0][c.attrs.axes[axis]];
             c.output_shape()[axis] = c.shape(0)[c.attrs.axes[axis]];
@@ -114,14 +114,9 @@ const Op& kNarrow = define({
     .ints = 3,
     .refine =
         [](const ShapeCall& c) {
-          const int64_t size = c.shape(0)[c.attrs.axes[0]];
-          const int64_t start = c.attrs.ints[0], step = c.attrs.ints[1], count = c.attrs.ints[2];
-          if (start < 0 || step < 1 || count < 0 || start > size ||
-              (count > 0 && (start == size || count - 1 > (size - 1 - start) / step))) {
-            fail("narrow: {} elements from {} on, {} apart, do not fit axis {} of shape {}", count,
-                 start, step, c.attrs.axes[0], c.shape(0));
-          }
-          c.output_shape()[c.attrs.axes[0]] = count;
+          const int64_t axis = c.attrs.axes[0], count = c.attrs.ints[2];
+          check_slice(c, count, c.shape(0)[axis]);
+          c.output_shape()[axis] = count;
         },
     .view =
         [](const View& x, const Attrs& a, const Dims&) {
@@ -145,7 +140,7 @@ Tensor on_diagonal(const Tensor& values, const Operand& elsewhere) {
   Dims spread = values.shape();
   spread.push_back(1);
   const Tensor is_diagonal = apply("eq", {reshape(columns, {size, 1}), columns});
-  return apply("where", {is_diagonal, reshape(values, spread), elsewhere});
+  return where(is_diagonal, reshape(values, spread), elsewhere);
 }
 
 [[maybe_unused]] const Op& kDiagonal = define({
@@ -209,9 +204,7 @@ Tensor view(const Tensor& x, const Dims& shape) {
 }
 
 Tensor permute(const Tensor& x, const Dims& order) {
-  if (order.size() != x.ndim()) {
-    fail("permute: the order {} does not name each axis of shape {}", order, x.shape());
-  }
+  check_order(order, x.shape());
   Dims axes;
   for (int64_t axis : order) axes.push_back(wrap_axis("permute", axis, x.ndim()));
   return call(kPermute, {x}, {.axes = axes});

@@ -1,0 +1,40 @@
+#pragma once
+
+// What the files that define ops share.
+
+#include "core/error.h"
+#include "ops/functions.h"
+#include "ops/registry.h"
+
+namespace plait::ops {
+
+using G = const GradCall&;
+using K = const KernelCall&;
+
+inline constexpr Saves kNothing{}, kInputs{.inputs = kAll}, kOutput{.outputs = kAll};
+inline constexpr Saves kBoth{.inputs = kAll, .outputs = kAll};
+
+inline std::optional<View> optional_input(K c, size_t input) {
+  return c.in.size() > input ? std::optional(c.in[input]) : std::nullopt;
+}
+
+inline Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
+  return apply("where", {condition, a, b});
+}
+
+/// The gradient of an input whose values do not reach the result.
+inline Tensor no_influence(G g, size_t input) {
+  return g.when(input, [&] { return zeros_like(g.dy.worker(), g.input_metas[input]); });
+}
+
+/// For an op whose first two integers are the start and the step of a slice along its axis.
+inline void check_slice(const ShapeCall& c, int64_t count, int64_t size) {
+  const int64_t start = c.attrs.ints[0], step = c.attrs.ints[1];
+  if (start < 0 || step < 1 || count < 0 || start > size ||
+      (count > 0 && (start == size || count - 1 > (size - 1 - start) / step))) {
+    fail("{}: {} elements from {} on, {} apart, do not fit axis {}, whose size is {}", c.op, count,
+         start, step, c.attrs.axes[0], size);
+  }
+}
+
+}  // namespace plait::ops
