@@ -1,13 +1,12 @@
 #include "api/rank.h"
 
-#include <unistd.h>
-
 #include <cstdio>
 #include <cstdlib>
 #include <iostream>
 
+#include "control/log.h"
 #include "control/starters.h"
-#include "control/system.h"
+#include "control/variables.h"
 #include "core/error.h"
 #include "kernels/threads.h"
 #include "ops/registry.h"
@@ -15,22 +14,14 @@
 namespace plait {
 namespace {
 
-void print(const std::string& message, bool is_error) {
-  if (!message.empty()) write_all(is_error ? STDERR_FILENO : STDOUT_FILENO, message + "\n");
-}
-
 /// `plait launch` does this for its own ranks, but mpirun and srun do not.
 void keep_to_share_of_cores() {
-  const char* chosen = std::getenv("OMP_NUM_THREADS");
-  const int share = find_posting().value_or(Posting{}).core_share;
-  if ((chosen == nullptr || *chosen == 0) && share > 0) {
-    kernels::set_thread_count(std::min(share, usable_cores()));
-  }
+  if (!variable("OMP_NUM_THREADS")) kernels::set_thread_count(share_of_cores());
 }
 
 void join(Member& member) {
   if (member.is_bystander()) return;
-  member.embed({.print = print});
+  member.embed({.print = print_line});
   // Programs that this rank starts inherit its RANK. This tells them that the place is taken.
   if (member.config().world_size > 1) {
     setenv(kOwnerVariable, member.config().ownership().c_str(), 1);
@@ -61,10 +52,10 @@ int run_rank(const std::function<void(Worker&)>& body) {
     const Parting parting = work(worker, body);
     std::cout.flush();
     if (const auto verdict = worker.member().leave(parting)) return verdict->status;
-    print(parting.message, true);
+    print_line(parting.message, true);
     return parting.status;
   } catch (const std::exception& error) {
-    print(text("plait: {}", error.what()), true);
+    print_line(text("plait: {}", error.what()), true);
     return EXIT_FAILURE;
   }
 }

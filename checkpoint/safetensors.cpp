@@ -1,6 +1,6 @@
 #include "checkpoint/safetensors.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

@@ -17,13 +17,6 @@ namespace {
 
 std::string name_prefix() { return text("plait job of user {} at ", getuid()); }
 
-bool is_own_user(const Descriptor& connection) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-         peer.uid == geteuid();
-}
-
 }  // namespace
 
 std::string beacon_name(const JobAddress& job) {
@@ -44,7 +37,7 @@ Descriptor light_beacon(const std::string& name) {
 
 void answer_caller(const Descriptor& beacon, const Invitation& invitation) {
   const Descriptor caller(accept4(beacon.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  if (!caller || !is_own_user(caller)) return;
+  if (!caller || !is_same_user(caller)) return;
   const std::string words =
       text("{} {:d} {}", invitation.port, invitation.is_for_ranks, invitation.token);
   send(caller.get(), words.data(), words.size(), MSG_NOSIGNAL);
@@ -57,7 +50,7 @@ std::optional<Invitation> ask_beacon(const std::string& name) {
   if (connect(line.get(), place.address(), place.size) < 0) {
     return errno == EAGAIN ? std::optional(Invitation{}) : std::nullopt;
   }
-  if (!is_own_user(line)) return std::nullopt;
+  if (!is_same_user(line)) return std::nullopt;
   pollfd answer{line.get(), POLLIN, 0};
   poll(&answer, 1, kPatienceMs);
   std::array<char, 8192> buffer;

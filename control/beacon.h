@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "control/coordinator.h"
+#include "control/status.h"
 #include "control/system.h"
 
 namespace plait {

@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "control/job.h"
 
@@ -61,17 +60,5 @@ class Coordinator : public Overseer {
   class State;
   std::unique_ptr<State> state_;
 };
-
-/// Where a coordinator listens.
-struct JobAddress {
-  std::string host;
-  int port = 0;
-};
-
-/// The jobs of this user whose coordinators run on this machine.
-std::vector<JobAddress> running_jobs();
-
-/// A table of what each rank of a running job is doing. Throws if there is no such job.
-std::string job_status(const JobAddress& job);
 
 }  // namespace plait

@@ -5,6 +5,7 @@
 
 #include "control/beacon.h"
 #include "control/challenge.h"
+#include "control/job.h"
 
 namespace plait {
 

@@ -1,13 +1,20 @@
 #include "control/log.h"
 
 #include <glog/logging.h>
+#include <unistd.h>
 
 #include <mutex>
+
+#include "control/system.h"
 
 namespace plait {
 
 void log_event(const std::string& event, const char* file, int line) {
   if (FLAGS_v >= 1) log_always(event, file, line);
+}
+
+void print_line(const std::string& line, bool is_error) {
+  if (!line.empty()) write_all(is_error ? STDERR_FILENO : STDOUT_FILENO, line + "\n");
 }
 
 int log_verbosity() { return FLAGS_v; }

@@ -1,7 +1,7 @@
 #include "control/network.h"
 
 #include <arpa/inet.h>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
@@ -187,6 +187,13 @@ Descriptor open_socket(int family) {
   const int on = 1;  // Accepted sockets inherit it.
   if (family != AF_UNIX) setsockopt(opened.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   return opened;
+}
+
+bool is_same_user(const Descriptor& socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == geteuid();
 }
 
 void keep_from_children(int socket) {

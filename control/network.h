@@ -45,6 +45,10 @@ std::string machine_identity();
 
 /// A non-blocking stream socket, or none and errno.
 Descriptor open_socket(int family);
+
+/// Anyone on the machine can reach a local socket, so each end asks who the other is.
+bool is_same_user(const Descriptor& socket);
+
 /// Has forked children close the socket. One that outlived its rank would hide the rank's death.
 void keep_from_children(int socket);
 

@@ -1,5 +1,7 @@
 #include "control/prose.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "core/error.h"
@@ -73,9 +75,7 @@ Lines split(const std::string& text, char separator) {
 }
 
 std::string join(const Lines& parts, std::string_view separator) {
-  std::string joined;
-  for (size_t i = 0; i < parts.size(); ++i) joined.append(i > 0 ? separator : "").append(parts[i]);
-  return joined;
+  return fmt::format("{}", fmt::join(parts, separator));
 }
 
 Lines split_lines(const std::string& text) { return split(text, '\n'); }

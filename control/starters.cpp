@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "control/prose.h"
+#include "control/system.h"
 #include "control/variables.h"
 #include "core/digest.h"
 
@@ -135,6 +136,11 @@ std::optional<Posting> find_posting() {
     return posting;
   }
   return std::nullopt;
+}
+
+int share_of_cores() {
+  const int share = find_posting().value_or(Posting{}).core_share;
+  return share > 0 ? std::min(share, usable_cores()) : usable_cores();
 }
 
 std::string first_node_in(const std::string& node_list) {

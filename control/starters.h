@@ -20,6 +20,9 @@ struct Posting {
 /// That of the innermost one, unless RANK or WORLD_SIZE say otherwise.
 std::optional<Posting> find_posting();
 
+/// The usable cores that fall to this rank. `plait launch` sets OMP_NUM_THREADS instead.
+int share_of_cores();
+
 /// "n007" for Slurm's "n[007-015,020],m2".
 std::string first_node_in(const std::string& node_list);
 

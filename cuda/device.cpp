@@ -50,8 +50,7 @@ void check_not_forked() {
   if (!is_forked) return;
   fail(
       "cuda: a forked process cannot use the GPU once its parent has; use \"cpu\" in it, or start "
-      "it "
-      "with \"spawn\", as a DataLoader does with multiprocessing_context=\"spawn\"");
+      "it with \"spawn\", as a DataLoader does with multiprocessing_context=\"spawn\"");
 }
 
 cudaStream_t handle(void* stream) { return static_cast<cudaStream_t>(stream); }

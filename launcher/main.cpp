@@ -7,7 +7,7 @@
 #include <CLI/Formatter.hpp>
 #include <filesystem>
 
-#include "control/coordinator.h"
+#include "control/status.h"
 #include "core/error.h"
 #include "launcher/briefing.h"
 #include "launcher/fleet.h"

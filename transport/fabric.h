@@ -5,6 +5,7 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <memory>
@@ -55,7 +56,13 @@ class Outlet : public Link {
   virtual std::span<std::byte> writable() = 0;
   virtual void commit(size_t bytes) = 0;
   /// Takes a prefix of `bytes` by the shortest way, and returns its size.
-  virtual size_t write(std::span<const std::byte> bytes) = 0;
+  virtual size_t write(std::span<const std::byte> bytes) {
+    const std::span<std::byte> room = writable();
+    const size_t size = std::min(room.size(), bytes.size());
+    std::copy_n(bytes.data(), size, room.data());
+    commit(size);
+    return size;
+  }
   /// `write`, but the link may leave the bytes where they are until the receiver takes them. They
   /// must be offered again until it has, or be recalled.
   virtual size_t lend(std::span<const std::byte> bytes) { return write(bytes); }
@@ -71,7 +78,13 @@ class Inlet : public Link {
   virtual std::span<const std::byte> readable() = 0;
   virtual void consume(size_t bytes) = 0;
   /// Fills a prefix of `bytes` by the shortest way, and returns its size. It may spoil the rest.
-  virtual size_t read(std::span<std::byte> bytes) = 0;
+  virtual size_t read(std::span<std::byte> bytes) {
+    const std::span<const std::byte> arrived = readable();
+    const size_t size = std::min(arrived.size(), bytes.size());
+    std::copy_n(arrived.data(), size, bytes.data());
+    consume(size);
+    return size;
+  }
 };
 
 /// One rank's links, which it owns. A sender opens each without the receiver asking for it, so a

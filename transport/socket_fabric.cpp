@@ -22,7 +22,6 @@ class DeadOutlet final : public Outlet {
  public:
   std::span<std::byte> writable() override { return {}; }
   void commit(size_t) override {}
-  size_t write(std::span<const std::byte>) override { return 0; }
   bool flush() override { return true; }
   bool is_broken() const override { return true; }
 };

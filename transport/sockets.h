@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "control/system.h"
+#include "control/network.h"
 
 namespace plait {
 
@@ -22,8 +22,6 @@ Descriptor call_locally(const std::string& name);
 Descriptor call_on_tcp(const std::string& host, int port);
 
 bool is_local(const Descriptor& socket);
-/// Anyone on the machine can reach a local socket, so each end asks who the other is.
-bool is_same_user(const Descriptor& socket);
 
 /// Returns when one of the descriptors is ready, after `limit`, or at a signal.
 void await(std::span<pollfd> watched, Clock::duration limit);

@@ -11,17 +11,13 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "control/log.h"
 #include "control/starters.h"
 #include "control/system.h"
 #include "python/binding/binding.h"
 
 namespace plait::python {
 namespace {
-
-/// Python's streams need the GIL, which a busy rank may not give up for minutes.
-void print(const std::string& message, bool is_error) {
-  if (!message.empty()) write_all(is_error ? STDERR_FILENO : STDOUT_FILENO, message + "\n");
-}
 
 std::string embed(const nb::typed<nb::callable, std::pair<std::string, std::string>()>& locate) {
   Member& member = default_worker().member();
@@ -36,7 +32,7 @@ std::string embed(const nb::typed<nb::callable, std::pair<std::string, std::stri
       return {};
     }
   };
-  member.embed({ask_python, print});
+  member.embed({ask_python, print_line});
   return member.config().ownership();
 }
 
@@ -79,10 +75,7 @@ void bind_job(nb::module_& module) {
       "memory_file", [] { return checked(memfd_create("plait", MFD_CLOEXEC), "make a file"); },
       "The descriptor of a new, nameless file in memory.");
   module.def("has_posting", [] { return find_posting().value_or(Posting{}).world_size > 1; });
-  module.def("core_share", [] {
-    const int share = find_posting().value_or(Posting{}).core_share;
-    return share > 0 ? std::min(share, usable_cores()) : usable_cores();
-  });
+  module.def("core_share", share_of_cores);
   module.def("node_count", [] {
     Worker& worker = default_worker();
     return worker.dry_run() != nullptr ? worker.config().node_count

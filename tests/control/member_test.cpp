@@ -9,6 +9,7 @@
 #include <future>
 
 #include "control/prose.h"
+#include "control/status.h"
 #include "support/job.h"
 
 namespace plait {

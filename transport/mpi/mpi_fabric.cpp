@@ -36,8 +36,8 @@ MpiWorld& load_world() {
   if (entry == nullptr) {
     fail(
         "PLAIT_TRANSPORT is mpi, but the plug-in cannot be loaded ({}); it is built only where "
-        "MPI's "
-        "headers are found, so install them or load the site's MPI module, and build plait again",
+        "MPI's headers are found, so install them or load the site's MPI module, and build plait "
+        "again",
         dlerror());
   }
   return *reinterpret_cast<decltype(&plait_mpi_world_v1)>(entry)();

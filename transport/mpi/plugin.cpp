@@ -76,14 +76,6 @@ class MpiOutlet final : public Outlet, public std::enable_shared_from_this<MpiOu
     if (committed_ % kPiece == 0) flush();
   }
 
-  size_t write(std::span<const std::byte> bytes) override {
-    const std::span<std::byte> space = writable();
-    const size_t size = std::min(space.size(), bytes.size());
-    std::copy_n(bytes.data(), size, space.data());
-    commit(size);
-    return size;
-  }
-
   bool flush() override {
     if (posted_ == committed_) return true;
     const std::lock_guard lock(world_.mutex);
@@ -173,13 +165,6 @@ class MpiInlet final : public Inlet {
     const std::lock_guard lock(world_.mutex);
     post(current_);
     current_ = (current_ + 1) % requests_.size();
-  }
-
-  size_t read(std::span<std::byte> bytes) override {
-    const size_t size = std::min(readable().size(), bytes.size());
-    std::copy_n(arrived_.data(), size, bytes.data());
-    consume(size);
-    return size;
   }
 
   bool is_broken() const override {

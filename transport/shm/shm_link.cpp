@@ -74,14 +74,6 @@ class ShmOutlet final : public Outlet {
   }
   void commit(size_t bytes) override { committed_ += bytes; }
 
-  size_t write(std::span<const std::byte> bytes) override {
-    const std::span<std::byte> space = writable();
-    const size_t size = std::min(space.size(), bytes.size());
-    std::copy_n(bytes.data(), size, space.data());
-    commit(size);
-    return size;
-  }
-
   size_t lend(std::span<const std::byte> bytes) override {
     if (lender_.is_lending()) return lender_.collect();
     if (!lender_.suits(bytes)) return write(bytes);
@@ -159,11 +151,7 @@ class ShmInlet final : public Inlet {
       wake_writer();
       return size;
     }
-    const std::span<const std::byte> arrived = readable();
-    const size_t size = std::min(arrived.size(), bytes.size());
-    std::copy_n(arrived.data(), size, bytes.data());
-    consume(size);
-    return size;
+    return Inlet::read(bytes);
   }
 
   bool is_broken() const override { return !ring_ && !socket_; }
