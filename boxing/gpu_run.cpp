@@ -126,8 +126,7 @@ class Batch {
     const Token token{mix(move.id.structure, plan.source.digest(), plan.target.digest()),
                       move.id.value};
     const int label = static_cast<int>(tokens_.labels.size());
-    tokens_.labels.push_back({plan.kind_name(), cause_.op, cause_.site, plan.group, plan.source,
-                              plan.target.layout(), move.id});
+    tokens_.labels.push_back(label_of(move, cause_));
     const View none = View::dense(nullptr, DType::kUInt8, {0});
     std::optional<Digest>* adopted =
         plan.holds_source ? nullptr : &adopted_.emplace_back(&move, std::nullopt).second;
@@ -173,8 +172,7 @@ Event run_on_gpu(Transport& transport, Stream& stream, std::span<Move> moves, co
   // Within one placement every rank of the group takes part, so they can share a communicator.
   const Plan& first = *others[0].plan;
   if (first.has_messages() && first.source.placement() == first.target.placement()) {
-    nccl.convene({first.kind_name(), cause.op, cause.site, first.group, first.source,
-                  first.target.layout(), others[0].id});
+    nccl.convene(label_of(others[0], cause));
   }
   Event done = run(transport, stream, others, cause, reduction);
   for (size_t i = 0; i < others.size(); ++i) originals[i]->id = others[i].id;

@@ -159,11 +159,9 @@ class Wave {
 
   void add_messages(Exchange& exchange, Running& one, const Round& round) const {
     const Move& move = *one.move;
-    const Plan& plan = *move.plan;
     const Token token = token_for(move, reduction_, round.number);
     const int label = static_cast<int>(exchange.labels.size());
-    exchange.labels.push_back({plan.kind_name(), cause_.op, cause_.site, plan.group, plan.source,
-                               plan.target.layout(), move.id});
+    exchange.labels.push_back(label_of(move, cause_));
     for (const Hop& hop : round.sends) {
       if (const auto data = view_of(one, hop, hop.at)) {
         exchange.sends.push_back({hop.peer, token, *data, label});
@@ -203,6 +201,12 @@ class Wave {
 };
 
 }  // namespace
+
+TransferLabel label_of(const Move& move, const Cause& cause) {
+  const Plan& plan = *move.plan;
+  return {plan.kind_name(),     cause.op, cause.site, plan.group, plan.source,
+          plan.target.layout(), move.id};
+}
 
 Event run(Transport& transport, Stream& stream, std::span<Move> moves, const Cause& cause,
           Reduction reduction) {

@@ -24,6 +24,8 @@ struct Cause {
   const Site* site;
 };
 
+TransferLabel label_of(const Move& move, const Cause& cause);
+
 /// Runs the moves together, so that many small tensors cost the waits of one. `reduction` joins the
 /// parts of a partial source.
 Event run(Transport& transport, Stream& stream, std::span<Move> moves, const Cause& cause,

@@ -1,13 +1,13 @@
 #include "core/dims.h"
 
+#include <fmt/ranges.h>
+
 #include "core/error.h"
 
 namespace plait {
 
 std::string Dims::str() const {
-  std::string items;
-  for (int64_t value : *this) items += (items.empty() ? "" : ", ") + std::to_string(value);
-  return "(" + items + (size_ == 1 ? ",)" : ")");
+  return fmt::format("({}{})", fmt::join(begin(), end(), ", "), size_ == 1 ? "," : "");
 }
 
 void Dims::refuse_more() { fail("a tensor has at most {} dimensions", kMaxDims); }

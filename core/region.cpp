@@ -35,6 +35,15 @@ Region region(const Meta& meta, int rank) {
   return region_at(meta, meta.placement().coordinates(index));
 }
 
+int first_replica(const Layout& layout, int rank) {
+  const Placement& placement = layout.placement();
+  Dims at = placement.coordinates(placement.index_of(rank));
+  for (int mesh_axis = 0; mesh_axis < at.size(); ++mesh_axis) {
+    if (layout[mesh_axis].is_broadcast()) at[mesh_axis] = 0;
+  }
+  return placement.rank_at(at);
+}
+
 bool holds_first_addend(const Layout& layout, int rank) {
   if (!layout.has_partial()) return true;
   const int index = layout.placement().index_of(rank);

@@ -26,6 +26,14 @@ Region region_at(const Meta& meta, const Dims& coordinates);
 /// The block that `rank` holds: all of a local tensor, and sizes of zero outside the placement.
 Region region(const Meta& meta, int rank);
 
+/// Whether `rank` has a region: of a local tensor always, and of a global one in its placement.
+inline bool is_held(const Meta& meta, int rank) {
+  return !meta.is_global() || meta.placement().contains(rank);
+}
+
+/// Of the ranks that hold the same values as `rank`, which is in the placement, the first.
+int first_replica(const Layout& layout, int rank);
+
 /// Whether `rank` is first along every partial_sum axis, and so takes a whole value's data.
 bool holds_first_addend(const Layout& layout, int rank);
 

@@ -121,9 +121,8 @@ BoundPlan bind_trace(const Capture& capture, plan::Fragment fragment,
 View region_view(const plan::Variable& variable, int rank, std::byte* buffer) {
   const Meta& meta = variable.meta;
   const View view{buffer, meta.dtype(), region(meta, rank).size, variable.strides};
-  const bool is_held = !meta.is_global() || meta.placement().contains(rank);
-  return {is_held && view.numel() > 0 ? buffer + variable.offset : buffer, view.dtype, view.shape,
-          view.strides};
+  const bool has_data = is_held(meta, rank) && view.numel() > 0;
+  return {has_data ? buffer + variable.offset : buffer, view.dtype, view.shape, view.strides};
 }
 
 }  // namespace plait::graph

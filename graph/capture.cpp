@@ -101,13 +101,12 @@ std::shared_ptr<Storage> Capture::storage_for(int buffer) {
 }
 
 std::shared_ptr<Storage> Capture::allocate(const Meta& meta, const View& region) {
-  const bool is_held = !meta.is_global() || meta.placement().contains(worker_.rank());
+  const int64_t nbytes = is_held(meta, worker_.rank()) ? region.nbytes() : 0;
   if (region.nbytes() >= int64_t{1} << 48) {
     fail("out of memory: a {} tensor of shape {}, at {}, is more than any rank can hold",
          meta.dtype(), meta.shape(), worker_.site());
   }
-  tape_.buffers.push_back(
-      {.meta = meta, .shape = region.shape, .nbytes = is_held ? region.nbytes() : 0});
+  tape_.buffers.push_back({.meta = meta, .shape = region.shape, .nbytes = nbytes});
   return storage_for(static_cast<int>(tape_.buffers.size()) - 1);
 }
 

@@ -18,10 +18,6 @@ void require(bool holds, const char* fault) {
   if (!holds) fail("{}", fault);
 }
 
-bool is_held(const Meta& meta, int rank) {
-  return !meta.is_global() || meta.placement().contains(rank);
-}
-
 int64_t region_bytes(const plan::Buffer& buffer, int rank) {
   return is_held(buffer.meta, rank) ? buffer.shape.product() * size_of(buffer.meta.dtype()) : 0;
 }

@@ -170,10 +170,8 @@ class Binder {
   void check_value(const plan::Variable& variable, const Tensor& value) const {
     refresh(value);
     const View wanted = region_view(variable, fragment_.rank, nullptr);
-    const bool is_held =
-        !variable.meta.is_global() || variable.meta.placement().contains(fragment_.rank);
     if (value.is_global() || value.dtype() != wanted.dtype ||
-        (is_held && value.shape() != wanted.shape)) {
+        (is_held(variable.meta, fragment_.rank) && value.shape() != wanted.shape)) {
       fail("the value of {:?} must be {} {} local, but it is {}", variable.name, wanted.dtype,
            wanted.shape, value.meta());
     }

@@ -1,8 +1,8 @@
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "core/error.h"
+#include "core/lasting.h"
 #include "core/region.h"
 #include "plan/file.h"
 #include "plan/stored.h"
@@ -15,18 +15,11 @@ namespace {
 constexpr int64_t kMostBytes = int64_t{1} << 48;
 constexpr int64_t kMostItems = 1 << 26;
 
-std::mutex lasting_mutex;
-
-/// Reports keep these pointers after the plan has gone. Each different value is kept once.
-const char* lasting(const std::string& word) {
-  static auto& words = *new std::set<std::string>;
-  const std::lock_guard lock(lasting_mutex);
-  return words.insert(word).first->c_str();
-}
-
-const Site* lasting(const Site& site) {
+/// Reports keep these pointers after the plan has gone. Each different site is kept once.
+const Site* lasting_site(const Site& site) {
+  static std::mutex mutex;
   static auto& sites = *new std::map<std::tuple<std::string, int, std::string>, Site>;
-  const std::lock_guard lock(lasting_mutex);
+  const std::lock_guard lock(mutex);
   return &sites.try_emplace({site.file, site.line, site.call}, site).first->second;
 }
 
@@ -129,7 +122,7 @@ class Reader {
            .meta = whole});
     }
     for (const stored::Site& each : in_.sites()) {
-      sites_.push_back(lasting(Site{word(each.file()), each.line(), word(each.call())}));
+      sites_.push_back(lasting_site(Site{word(each.file()), each.line(), word(each.call())}));
     }
   }
 

@@ -92,10 +92,7 @@ Piece agree_on_whole(Worker& worker, const Piece& mine, const Layout& layout) {
 Piece assume_whole(Worker& worker, Piece whole, const Layout& layout) {
   const Placement& placement = layout.placement();
   worker.check_usable(kName, placement);
-  std::vector<int> outside;
-  std::ranges::copy_if(worker.world().ranks(), std::back_inserter(outside),
-                       [&](int rank) { return !placement.contains(rank); });
-  tell(worker, kName, placement.ranks()[0], outside, whole);
+  tell_outsiders(worker, kName, placement, whole);
   if (!whole.is_given) fail("{}: every rank of the placement must pass a local tensor", kName);
   for (int m = 0; m < layout.mesh_axes(); ++m) {
     if (layout[m].is_split() && layout[m].axis() < whole.shape.size()) {
@@ -116,15 +113,10 @@ bool has_replicas(const Layout& layout) {
 void spread_first_replica(const Tensor& global) {
   Worker& worker = global.worker();
   const Placement& placement = global.placement();
-  const auto leader_of = [&](int rank) {
-    Dims at = placement.coordinates(placement.index_of(rank));
-    for (int m = 0; m < at.size(); ++m) at[m] = global.layout()[m].is_broadcast() ? 0 : at[m];
-    return placement.rank_at(at);
-  };
-  const int leader = leader_of(worker.rank());
+  const int leader = first_replica(global.layout(), worker.rank());
   std::vector<int> ranks;
   std::ranges::copy_if(placement.ranks(), std::back_inserter(ranks),
-                       [&](int rank) { return leader_of(rank) == leader; });
+                       [&](int rank) { return first_replica(global.layout(), rank) == leader; });
   check_may_box(kName, global.meta(), global.layout());
 
   const Placement group(placement.device(), ranks, {std::ssize(ranks)});

@@ -1,6 +1,7 @@
 #pragma once
 
-// Collective ways to make a global tensor out of local ones.
+// Global tensors from local ones: from each rank's piece, or from a whole value. All ranks of the
+// job make these calls, those outside the placement too.
 
 #include "worker/tensor.h"
 
@@ -13,7 +14,8 @@ struct AssembleOptions {
   bool copy = false;
 };
 
-/// Joins the ranks' pieces. Along a broadcast axis the first rank's data overwrites the others'.
+/// Joins the ranks' pieces, on their own memory where it can. Along a broadcast axis the first
+/// rank's data then overwrites the others' pieces.
 /// Ranks outside the placement pass any tensor or a null one, and are told the shape and dtype.
 Tensor local_to_global(Worker& worker, const Tensor& piece, const Layout& layout,
                        const AssembleOptions& options = {});

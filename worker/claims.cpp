@@ -1,23 +1,15 @@
 #include "worker/claims.h"
 
+#include "control/prose.h"
 #include "core/error.h"
 
 namespace plait {
 namespace {
 
-constexpr size_t kMostRows = 8, kMostRanksInRow = 6;
+constexpr size_t kMostRows = 8;
 
 View view_of(std::span<std::byte> bytes) {
   return View::dense(bytes.data(), DType::kUInt8, {std::ssize(bytes)});
-}
-
-std::string spell_ranks(const std::vector<int>& ranks) {
-  std::string list = ranks.size() == 1 ? "rank " : "ranks ";
-  for (size_t i = 0; i < std::min(ranks.size(), kMostRanksInRow); ++i) {
-    list += (i > 0 ? ", " : "") + std::to_string(ranks[i]);
-  }
-  if (ranks.size() > kMostRanksInRow) list += text(" and {} more", ranks.size() - kMostRanksInRow);
-  return list;
 }
 
 /// The memory is the caller's, so the exchange must be over before it returns.
@@ -60,6 +52,12 @@ void tell_bytes(Worker& worker, const char* op, int teller, std::span<const int>
   finish(worker, std::move(exchange), op, Placement(DeviceType::kCpu, group, {std::ssize(group)}));
 }
 
+std::vector<int> ranks_outside(const Worker& worker, const Placement& placement) {
+  std::vector<int> outside = worker.world().ranks();
+  std::erase_if(outside, [&](int rank) { return placement.contains(rank); });
+  return outside;
+}
+
 std::string table_by_rank(std::span<const int> ranks, std::span<const std::string> entries) {
   std::vector<std::pair<std::string, std::vector<int>>> rows;
   for (size_t i = 0; i < entries.size(); ++i) {
@@ -69,7 +67,7 @@ std::string table_by_rank(std::span<const int> ranks, std::span<const std::strin
   }
   std::string table;
   for (size_t i = 0; i < std::min(rows.size(), kMostRows); ++i) {
-    table += text("\n  {:<10} {}", spell_ranks(rows[i].second), rows[i].first);
+    table += text("\n  {:<10} {}", name_ranks(rows[i].second), rows[i].first);
   }
   if (rows.size() > kMostRows) table += text("\n  and {} more rows", rows.size() - kMostRows);
   return table;

@@ -31,6 +31,15 @@ void tell(Worker& worker, const char* op, int teller, std::span<const int> liste
   tell_bytes(worker, op, teller, listeners, std::as_writable_bytes(std::span(&claim, 1)));
 }
 
+/// The ranks of the job that are not in `placement`.
+std::vector<int> ranks_outside(const Worker& worker, const Placement& placement);
+
+/// Gives the `claim` of the placement's first rank to the ranks outside it.
+template <class Claim>
+void tell_outsiders(Worker& worker, const char* op, const Placement& placement, Claim& claim) {
+  tell(worker, op, placement.ranks()[0], ranks_outside(worker, placement), claim);
+}
+
 /// Text of a bounded length, to go in a claim.
 class Words {
  public:

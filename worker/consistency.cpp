@@ -15,18 +15,10 @@ struct Holding {
   Digest meta;
   TensorId id;
   /// Ranks with the same `replica_of` must have the same `content`.
-  Digest replica_of, content;
+  int replica_of;
+  Digest content;
   Words description;
 };
-
-Digest replica_key(const Tensor& tensor) {
-  const Placement& placement = tensor.placement();
-  Dims at = placement.coordinates(placement.index_of(tensor.worker().rank()));
-  for (int axis = 0; axis < at.size(); ++axis) {
-    if (tensor.layout()[axis].is_broadcast()) at[axis] = 0;
-  }
-  return at.digest();
-}
 
 /// What the ranks disagree on, or null.
 const char* find_difference(const std::vector<Holding>& all) {
@@ -35,7 +27,7 @@ const char* find_difference(const std::vector<Holding>& all) {
     if (one.meta != all[0].meta) return "ranks disagree on the shape, dtype, placement or sbp";
   }
   const auto holder = std::ranges::find_if(all, &Holding::is_holder);
-  std::map<Digest, Digest> contents;
+  std::map<int, Digest> contents;
   for (const Holding& one : all) {
     if (one.id.structure != all[0].id.structure) {
       return "ranks disagree on the global id: they hold different tensors, made by different ops";
@@ -59,7 +51,7 @@ void check(const char* heading, const char* op, const Tensor& tensor, bool with_
   if (mine.is_global) description += text("  id {:06x}", mine.id.structure >> 40);
   if (mine.is_holder) description += text(".{:04x}", mine.id.value >> 48);
   if (mine.is_holder && with_contents) {
-    mine.replica_of = replica_key(tensor);
+    mine.replica_of = first_replica(tensor.layout(), worker.rank());
     mine.content = content_digest(tensor);
     description += text("  contents {:04x}", mine.content >> 48);
   }

@@ -122,9 +122,6 @@ std::vector<Tensor> CustomOp::operator()(const Body& body,
     regions.push_back(to_local(in_layout(inputs[i], signature.inputs[i], name_)));
   }
   const Placement& placement = inputs[0].placement();
-  std::vector<int> outside;
-  std::ranges::copy_if(worker.world().ranks(), std::back_inserter(outside),
-                       [&](int rank) { return !placement.contains(rank); });
   const LogicalOp op{worker, name_, {mix(digest_of(name_), digest_of(rule_)), 0}, inputs};
   const Tensors outputs = with_decorators(op, [&](TensorId id) {
     Outcome outcome{};
@@ -142,7 +139,7 @@ std::vector<Tensor> CustomOp::operator()(const Body& body,
                                 signature, first);
       }
     }
-    tell(worker, name_, placement.ranks()[0], outside, outcome);
+    tell_outsiders(worker, name_, placement, outcome);
     Tensors globals;
     for (size_t i = 0; i < results.size(); ++i) {
       const auto& [dtype, requires_grad, shape] = outcome.results[i];

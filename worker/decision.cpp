@@ -141,7 +141,7 @@ Decision decide(const Op& op, const Attrs& attrs, std::span<const Meta> inputs, 
   }
   const Meta& result = decision.outputs[0].meta;
   decision.is_global = result.is_global();
-  decision.runs_here = !decision.is_global || result.placement().contains(rank);
+  decision.runs_here = is_held(result, rank);
   return decision;
 }
 

@@ -26,8 +26,7 @@ void check_may_box(const char* op, const Meta& source, const Layout& target) {
   if (this_thread.depth <= 1) return;
   fail<RecursiveBoxingError>(
       "{} was called inside {}, and would have to box a {} to {}; an op may not box inside "
-      "another, "
-      "so convert the tensor before the call or pass it as an input",
+      "another, so convert the tensor before the call or pass it as an input",
       op, this_thread.outermost_op, source, target);
 }
 

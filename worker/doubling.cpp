@@ -96,7 +96,7 @@ class Doubling {
 
   void exchange(Exchange messages) {
     messages.labels = {label_};
-    worker_.exchange(std::move(messages));
+    worker_.exchange(messages);
   }
   void send(int distance, const View& data) {
     exchange({.sends = {{rank_at(distance), token_, data}}});

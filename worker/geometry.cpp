@@ -11,10 +11,6 @@ namespace {
 /// Views keep track of offsets only if they have an address.
 constexpr uintptr_t kOrigin = uintptr_t{1} << 60;
 
-bool is_held(const Meta& meta, int rank) {
-  return !meta.is_global() || meta.placement().contains(rank);
-}
-
 View view_on(const Geometry* geometry, const Meta& meta, int rank) {
   const Region held = region(geometry != nullptr ? geometry->to : meta, rank);
   if (geometry == nullptr || !is_held(geometry->to, rank)) {

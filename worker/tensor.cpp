@@ -16,9 +16,7 @@ Tensor Tensor::allocate(Worker& worker, const Meta& meta) {
 Tensor Tensor::allocate(Worker& worker, const Meta& meta, const View& region) {
   Recorder* recorder = this_thread.recorder;
   // A rank outside the placement needs no GPU.
-  const bool is_on_gpu = meta.device() != DeviceType::kCpu &&
-                         (!meta.is_global() || meta.placement().contains(worker.rank()));
-  const DeviceType device = is_on_gpu ? meta.device() : DeviceType::kCpu;
+  const DeviceType device = is_held(meta, worker.rank()) ? meta.device() : DeviceType::kCpu;
   const auto make_storage = [&] {
     if (recorder != nullptr) return recorder->allocate(meta, region);
     if (DryRun* dry_run = worker.dry_run()) return dry_run->allocate(worker, meta, region);
@@ -57,7 +55,7 @@ Tensor Tensor::from_watch(const std::weak_ptr<TensorState>& watched) {
   return tensor;
 }
 
-bool Tensor::is_held_here() const { return !is_global() || placement().contains(worker().rank()); }
+bool Tensor::is_held_here() const { return is_held(meta(), worker().rank()); }
 
 View Tensor::logical_view() const {
   if (!is_global()) return {nullptr, dtype(), shape(), view().strides};

@@ -123,18 +123,4 @@ void Worker::note(std::span<const boxing::Move> moves, const Site* site) {
   for (const TransferEvent& event : events_of(moves, site)) note(event);
 }
 
-Trace events_of(std::span<const boxing::Move> moves, const Site* site) {
-  const boxing::Plan& first = *moves[0].plan;
-  if (!first.has_messages()) return {};
-  TransferEvent event{first.kind_name(), first.group, 0, 0, site};
-  for (const boxing::Move& move : moves) {
-    event.nbytes += move.plan->source.nbytes();
-    event.received += move.plan->received_bytes();
-  }
-  if (std::string_view(event.kind) == "recv" && !first.sends.empty()) {
-    return {{"send", first.group, event.nbytes, 0, site}, event};
-  }
-  return {event};
-}
-
 }  // namespace plait

@@ -1,6 +1,5 @@
-#include <mutex>
-#include <set>
 
+#include "core/lasting.h"
 #include "kernels/cuda/faults.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/positions.h"
@@ -11,14 +10,6 @@
 namespace plait::kernels {
 namespace cuda {
 namespace {
-
-/// A copy that lives for ever, as a Fault's pattern must. There is one for each op and axis.
-const char* lasting(std::string pattern) {
-  static std::mutex mutex;
-  static auto& patterns = *new std::set<std::string>;
-  const std::lock_guard lock(mutex);
-  return patterns.insert(std::move(pattern)).first->c_str();
-}
 
 struct Lookup {
   __device__ bool is_ignored(int64_t index) const { return ignores && index == ignored; }

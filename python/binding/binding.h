@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "core/lasting.h"
 #include "ops/functions.h"
 #include "worker/worker.h"
 
@@ -36,8 +37,6 @@ using Sbps = Handle<"sbp | Sequence[sbp]">;
 Worker& default_worker();
 /// The innermost running line of Python that is not plait's own. It needs the GIL.
 const Site* user_site();
-/// A copy of `name` that lives as long as the process.
-const char* lasting(std::string_view name);
 
 /// The C++ half of a Python tensor.
 struct TensorBase {

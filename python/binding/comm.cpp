@@ -13,7 +13,8 @@ namespace {
 using namespace nb::literals;
 using Parcels = std::vector<std::pair<int, Tensor>>;
 
-struct Recorder {
+/// What `comm.trace()` has listed so far.
+struct OpenTrace {
   std::shared_ptr<Trace> trace = std::make_shared<Trace>();
 };
 
@@ -48,12 +49,12 @@ void bind_trace(nb::module_& module) {
         return text("Transfer({}, ranks={}, nbytes={}, received={}, line={})", self.kind,
                     self.group, self.nbytes, self.received, self.site);
       });
-  nb::class_<Recorder>(module, "Trace")
+  nb::class_<OpenTrace>(module, "Trace")
       .def(nb::init<>())
-      .def("start", [](const Recorder& self) { default_worker().start_trace(self.trace); })
-      .def("stop", [](const Recorder& self) { default_worker().stop_trace(self.trace); })
+      .def("start", [](const OpenTrace& self) { default_worker().start_trace(self.trace); })
+      .def("stop", [](const OpenTrace& self) { default_worker().stop_trace(self.trace); })
       .def_prop_ro(
-          "events", [](const Recorder& self) { return *self.trace; }, nb::rv_policy::move);
+          "events", [](const OpenTrace& self) { return *self.trace; }, nb::rv_policy::move);
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include <nanobind/stl/string.h>
 
-#include <set>
 #include <unordered_map>
 
 #include "core/error.h"
@@ -118,12 +117,6 @@ Worker& default_worker() {
   static auto* const worker =
       new Worker(JobConfig::from_environment(), ops::basics(), {wait_without_gil, user_site});
   return *worker;
-}
-
-const char* lasting(std::string_view name) {
-  static auto* const names = new std::set<std::string, std::less<>>();
-  const auto found = names->find(name);
-  return (found != names->end() ? found : names->emplace(name).first)->c_str();
 }
 
 const Site* user_site() {

@@ -54,8 +54,8 @@ void bind_placement(nb::module_& module) {
            [](Placement* self, const nb::args& args, const nb::kwargs& kwargs) {
              const nb::object parsed = placement_helper("parse")(*args, **kwargs);
              const bool is_cuda = nb::cast<std::string>(parsed[0]) == "cuda";
-             new (self) Placement(is_cuda ? DeviceType::kCuda : DeviceType::kCpu,
-                                  nb::cast<std::vector<int>>(parsed[1]), read_dims(parsed[2]));
+             new (self) Placement(device_type(is_cuda), nb::cast<std::vector<int>>(parsed[1]),
+                                  read_dims(parsed[2]));
            })
       .def_static(
           "all", [](Handle<"str"> type) -> Object<"placement"> {
