@@ -326,11 +326,8 @@ BoundPlan load(Worker& worker, plan::Plan stored, const Sources& sources) {
 
 void refuse_load(Worker& worker, const Placement& group, std::string_view reason) {
   if (!group || !group.contains(worker.rank())) return;
-  // Cut within a character, the text would no longer be UTF-8.
-  std::string ascii(reason.empty() ? "no reason was given" : reason);
-  std::ranges::replace_if(
-      ascii, [](char letter) { return (letter & 0x80) != 0; }, '?');
-  gather_claims(worker, kName, group, Claim{.refusal = Words(ascii)});
+  const Words refusal(reason.empty() ? "no reason was given" : reason);
+  gather_claims(worker, kName, group, Claim{.refusal = refusal});
 }
 
 }  // namespace plait::graph

@@ -58,6 +58,13 @@ std::vector<int> ranks_outside(const Worker& worker, const Placement& placement)
   return outside;
 }
 
+Words::Words(std::string_view text) {
+  size_t size = std::min(text.size(), sizeof(letters_) - 1);
+  const auto continues_character = [](unsigned char byte) { return (byte & 0xc0) == 0x80; };
+  while (size > 0 && size < text.size() && continues_character(text[size])) --size;
+  text.copy(letters_, size);
+}
+
 std::string table_by_rank(std::span<const int> ranks, std::span<const std::string> entries) {
   std::vector<std::pair<std::string, std::vector<int>>> rows;
   for (size_t i = 0; i < entries.size(); ++i) {

@@ -44,7 +44,8 @@ void tell_outsiders(Worker& worker, const char* op, const Placement& placement, 
 class Words {
  public:
   Words() = default;
-  explicit Words(std::string_view text) { text.copy(letters_, sizeof(letters_) - 1); }
+  /// A longer text is cut between two characters of UTF-8.
+  explicit Words(std::string_view text);
   std::string str() const { return letters_; }
 
  private:

@@ -135,7 +135,9 @@ const Site* user_site() {
     if (!entry->second.is_internal) {
       const auto [site, is_new] = entry->second.sites.try_emplace(PyFrame_GetLasti(frame));
       if (is_new) {
-        const nb::object file = nb::steal(PyUnicode_EncodeFSDefault(code->co_filename));
+        // A file's name need not be UTF-8, but the messages that give it must be.
+        const nb::object file =
+            nb::steal(PyUnicode_AsEncodedString(code->co_filename, "utf-8", "backslashreplace"));
         site->second = {PyBytes_AsString(file.ptr()), PyFrame_GetLineNumber(frame),
                         called != nullptr ? PyUnicode_AsUTF8(called) : ""};
       }

@@ -1,5 +1,8 @@
 """The checks that all ranks make together, and that leave the job usable."""
 
+import os
+import re
+
 import pytest
 
 import plait as flow
@@ -33,6 +36,18 @@ def every_difference_raises_on_every_rank():
         with pytest.raises(flow.ConsistencyError, match=cause):
             tensor.check_meta_consistency()
     assert ones(4).check_meta_consistency() is None
+
+
+@scenario(3)
+def the_error_names_a_file_of_any_name():
+    # The long ones are cut short, each at another byte of a character. The last is not UTF-8.
+    for name, shown in [
+        *((pad + "訓" * 80, pad + "訓" * 70) for pad in ("", "a", "ab")),
+        (os.fsdecode(b"caf\xe9.py"), r"caf\udce9.py:1"),
+    ]:
+        code = compile("x.check_meta_consistency()", name, "exec")
+        with pytest.raises(flow.ConsistencyError, match=re.escape(shown)):
+            exec(code, {"x": ones(4 + rank)})
 
 
 @scenario(3)
