@@ -108,7 +108,8 @@ def test_a_signal_reaches_every_host(jobs, launch_on, number):
         import signal, sys, time
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
         print("ready")
-        time.sleep(1000)
+        while True:
+            time.sleep(0.1)  # Python misses a signal that comes just as a sleep begins.
     """
     jobs.write(source, prelude="")
     job = launch_on("--hosts", "a,b", "--max_restarts", 1, "train.py")

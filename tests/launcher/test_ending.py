@@ -83,7 +83,12 @@ def test_ranks_can_still_communicate_in_the_grace_period(jobs):
 
 
 def test_an_exception_in_the_grace_period_is_reported(jobs):
-    source = "signal.signal(signal.SIGTERM, lambda *_: 1 / 0); print('ready'); time.sleep(1000)"
+    source = """
+        signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
+        print("ready")
+        while True:
+            time.sleep(0.1)  # Python misses a signal that comes just as a sleep begins.
+    """
     job = jobs.launch(1, source, "--grace_seconds", 1000)
     job.await_lines("ready", 1)
     job.signal(signal.SIGTERM)

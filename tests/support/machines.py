@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 from pathlib import Path
@@ -65,11 +66,19 @@ class Machines:
     def kill(self, number, processes):
         """Those of the processes that run there, all stopped first so that none sees another go."""
         network = os.readlink(f"/proc/{self._holders[number].pid}/ns/net")
+        doomed = []
+        for pid in processes:
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{pid}/ns/net") == network:
+                    doomed.append(os.pidfd_open(pid))
         for fate in signal.SIGSTOP, signal.SIGKILL:
-            for pid in processes:
-                with contextlib.suppress(OSError):
-                    if os.readlink(f"/proc/{pid}/ns/net") == network:
-                        os.kill(pid, fate)
+            for process in doomed:
+                with contextlib.suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(process, fate)
+        # Their ports are free only once they have ended.
+        for process in doomed:
+            select.select([process], [], [])
+            os.close(process)
 
     def _build(self):
         for number, name in enumerate(NAMES):
