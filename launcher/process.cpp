@@ -37,9 +37,12 @@ std::vector<std::string> environment_with(const std::map<std::string, std::strin
   return entries;
 }
 
-std::vector<pid_t> descendants_in_other_sessions() {
+std::vector<pid_t> descendants_to_kill() {
   std::multimap<pid_t, pid_t> children;
-  const pid_t own_session = getsid(0);
+  const auto is_spared = [own_session = getsid(0), own_group = getpgrp()](pid_t group,
+                                                                          pid_t session) {
+    return own_session == getpid() ? group == own_group : session == own_session;
+  };
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
     const pid_t pid = std::atoi(entry.path().filename().c_str());
@@ -50,7 +53,7 @@ std::vector<pid_t> descendants_in_other_sessions() {
     std::istringstream fields(line.substr(line.rfind(')') + 1));
     char state = 0;
     pid_t parent = 0, group = 0, session = 0;
-    if (fields >> state >> parent >> group >> session && session != own_session) {
+    if (fields >> state >> parent >> group >> session && !is_spared(group, session)) {
       children.emplace(parent, pid);
     }
   }
@@ -86,7 +89,9 @@ pid_t spawn(const std::vector<std::string>& command,
   const pid_t child = checked(fork(), "start a process");
   int error = 0;
   if (child == 0) {
-    setsid();
+    // Not a session each: Linux shares the cores among sessions first, so one rank could not yield
+    // to another.
+    setpgid(0, 0);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent) _exit(1);
     dup2(in, STDIN_FILENO);
@@ -127,7 +132,7 @@ void kill_descendants() {
   // kernel dies when it comes out, and is not waited for.
   const Clock::time_point deadline = Clock::now() + std::chrono::seconds(5);
   while (reap() && Clock::now() < deadline) {
-    const std::vector<pid_t> left = descendants_in_other_sessions();
+    const std::vector<pid_t> left = descendants_to_kill();
     if (left.empty()) return;
     for (pid_t pid : left) kill(pid, SIGKILL);
     std::this_thread::sleep_for(std::chrono::milliseconds(2));

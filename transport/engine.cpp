@@ -17,7 +17,7 @@ using namespace std::chrono_literals;
 /// Waking a sleeper takes tens of microseconds, and its peer then sleeps in turn; a longer spin
 /// keeps two ranks out of that rut. Its later part yields, in case the peer needs this very core.
 constexpr auto kBusySpin = 5us, kSpin = 200us;
-constexpr int kQuickPolls = 64;
+constexpr int kQuickPolls = 64, kMostYields = 128;
 
 struct Header {
   uint64_t sequence;
@@ -152,11 +152,24 @@ void Engine::drive() {
     }
     if (may_spin_ && idle < kSpin) {
       sched_yield();
-    } else {
+    } else if (may_spin_ || ++polls > kMostYields || !give_way()) {
       sleep(idle);
       slept = true;
     }
   }
+}
+
+/// With more ranks than cores, handing the core to a peer is several times cheaper than sleeping.
+/// But a process that computes keeps it for its whole slice, whereas a sleeper is woken at once.
+bool Engine::give_way() {
+  constexpr Clock::duration kKept = 1ms, kLongestPause = 100ms;
+  const Clock::time_point before = Clock::now();
+  if (before < no_yield_until_) return false;
+  sched_yield();
+  if (const Clock::time_point after = Clock::now(); after - before > kKept) {
+    no_yield_until_ = after + std::min(4 * (after - before), kLongestPause);
+  }
+  return true;
 }
 
 bool Engine::push(int rank) {

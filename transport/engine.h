@@ -39,6 +39,8 @@ class Engine {
   void begin(const Exchange& exchange);
   void choose_loans();
   void drive();
+  /// Yields the core, unless that has lately been dear.
+  bool give_way();
   /// Each moves what it can without waiting, and says whether that was anything.
   bool push(int rank);
   bool pull(int rank);
@@ -56,6 +58,7 @@ class Engine {
   bool is_open_ = false, interrupted_ = false;
   /// Before it sleeps, and only if every rank can have a core to itself.
   bool may_spin_ = false;
+  std::chrono::steady_clock::time_point no_yield_until_;
 
   // These describe the current exchange, and are members only to keep their memory.
   const Exchange* exchange_ = nullptr;
