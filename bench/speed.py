@@ -33,7 +33,7 @@ class Row:
     unit: str
     ours: float
     theirs: float
-    target: float
+    target: float | None
     """For `ratio`."""
     limit: float | None = None
     """The least time that the machine allows."""
@@ -48,7 +48,8 @@ class Row:
             f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {self.unit}"
             for value in (self.ours, self.theirs)
         )
-        target = f"{self.target:.3g}{'' if self.ratio >= self.target else ', missed'}"
+        target = "" if self.target is None else f"{self.target:.3g}"
+        target += ", missed" if self.ratio < (self.target or 0) else ""
         share = "" if self.limit is None else f"{self.limit / self.ours:.0%}"
         cells = self.work, ours, self.peer, theirs, f"{self.ratio:.2f}", target, share
         return f"| {' | '.join(cells)} |"
@@ -116,6 +117,14 @@ def step_rows(case: str, repeats: int, compiles: bool) -> Iterator[Row]:
         yield Row(f"{case}, peak memory", peer, "MiB", ours, theirs, 1 / 0.7)
 
 
+def product_rows(repeats: int) -> Iterator[Row]:
+    sizes = ["64x128x512", "512x512x2048"]  # The widest layers of gpt-small and gpt-medium.
+    times = medians({"": Job("plait", f"products.py {' '.join(sizes)}", ranks=1)}, repeats)[""]
+    for size in sizes:
+        work = f"A layer's products, {size.replace('x', ' x ')}"
+        yield Row(work, "oneDNN", "µs", times[f"plait {size}"], times[f"oneDNN {size}"], None)
+
+
 def scaling_rows(repeats: int) -> Iterator[Row]:
     step = "step_plait.py gpt-medium dp graph"
     times = medians({str(n): Job("plait", step, ranks=1, threads=n) for n in (1, 2)}, repeats)
@@ -138,7 +147,7 @@ def scaling_rows(repeats: int) -> Iterator[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["eager", "boxing", *STEP_TARGETS, "scaling"]
+    parts = ["eager", "boxing", *STEP_TARGETS, "products", "scaling"]
     parser.add_argument("parts", nargs="*", help=f"those that start with these words: {parts}")
     parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="JOBS")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
@@ -150,7 +159,12 @@ def main() -> None:
     print("| Work | plait | Peer | Its figure | Peer / plait | Target | Share of the limit |")
     print("|---|--:|---|--:|--:|--:|--:|")
     rows = []
-    others = {"eager": eager_rows, "boxing": boxing_rows, "scaling": scaling_rows}
+    others = {
+        "eager": eager_rows,
+        "boxing": boxing_rows,
+        "products": product_rows,
+        "scaling": scaling_rows,
+    }
     for part in parts:
         if args.parts and not part.startswith(tuple(args.parts)):
             continue
