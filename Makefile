@@ -67,6 +67,7 @@ bench: peers
 	build/bench/rendezvous
 	$(BIN)/python bench/faults.py
 	$(BIN)/python bench/graphs.py
+	$(BIN)/python bench/packing_plans.py
 	$(BIN)/python bench/plans.py
 	$(BIN)/python bench/dry_run.py
 

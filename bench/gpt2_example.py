@@ -1,4 +1,7 @@
-"""Times a step of the GPT-2 example, and an empty job, beside PyTorch."""
+"""Times a step of the GPT-2 example, and an empty job, beside PyTorch.
+
+PyTorch's step is data parallel, whatever plait's layout is.
+"""
 
 from __future__ import annotations
 

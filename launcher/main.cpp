@@ -99,8 +99,6 @@ void add_node_flags(CLI::App& app, NodeFlags& flags, LaunchOptions& options) {
   app.add_option("--master_port", options.master_port, "Its port (a free one; 29500 with --nnodes)")
       ->check(range(0, 65535));
   app.add_option("--interface", flags.interface, "The network interface for data, such as ib0");
-  app.add_option("--max_restarts", options.max_restarts, "Times to start again after a failure (0)")
-      ->check(range(0, 1'000'000));
 }
 
 /// With a briefing, this is one of the launchers that another has started through ssh.
@@ -116,6 +114,8 @@ int launch(const Arguments& given, const Briefing* briefing = nullptr) {
   app.footer("SCRIPT [ARGS] come after the options. Dashes do for underscores.");
   app.get_formatter()->column_width(42);
   add_node_flags(app, nodes, options);
+  app.add_option("--max_restarts", options.max_restarts, "Times to start again after a failure (0)")
+      ->check(CLI::Range(0, 1'000'000).description(""));
   app.add_flag("-m,--module", as_module, "Run SCRIPT as `python -m` does");
   app.add_flag("--no_python", no_python, "Run SCRIPT as a program of its own");
   app.add_option("--python", python, "The interpreter (the one beside this command)");
