@@ -157,12 +157,25 @@ class PatchProduct {
   int64_t filters_, channels_, taps_, positions_, pixels_;
 };
 
+/// oneDNN's convolution copies all three tensors to or from its own layouts, so products are mostly
+/// faster. But groups make them too small, and few filters do not repay the making of the patches,
+/// least of all from short lines.
+bool suits_library(const ConvolutionCall<float>& call) {
+  if (call.convolution.groups > 1) return true;
+  const int64_t filters = call.y_shape[1], channels = call.x_shape[1];
+  const int64_t window = extent(call.weight_shape, 2, 4);
+  const int64_t patches = call.y_shape.product() / filters * channels * window;
+  const bool has_short_lines = call.y_shape[3] < 32;
+  if (window == 1 || patches < 1 << 17 || filters > (has_short_lines ? 64 : 32)) return false;
+  if (call.pass == Pass::kOutput) return has_short_lines;
+  // Its input gradient works on whole vectors of channels.
+  return call.pass == Pass::kWeightGrad || channels >= 16;
+}
+
 template <class T>
 void convolve_dense(const ConvolutionCall<T>& call) {
-  // Groups make products that are too small to be fast. Without them, products are faster than
-  // oneDNN's convolution, which copies all three tensors to or from its own layouts.
   if constexpr (std::is_same_v<T, float>) {
-    if (call.convolution.groups > 1 && convolve_directly(call)) return;
+    if (suits_library(call) && convolve_directly(call)) return;
   }
   PatchProduct<T>(call).run();
 }

@@ -15,12 +15,20 @@ bool has_dense_rows(const Matrix<T>& x) {
   return x.column_stride == 1 || x.columns == 1;
 }
 
-/// A few rows against a transposed `b` that is too large for the cache, as when a language model's
-/// head gets one token. Reading `b` once and in order is then faster than transposing it.
+/// A few rows against a transposed `b`, as when a layer gets one token. Reading `b` once and in
+/// order is then faster than transposing it, above all if it is too large for the cache or too
+/// narrow to fill a vector.
 template <class T>
 bool suits_dots(const Matrix<T>& a, const Matrix<T>& b) {
-  return a.rows <= 4 && a.column_stride == 1 && b.row_stride == 1 && b.rows >= 128 &&
-         b.rows * b.columns >= 1 << 20;
+  if (a.rows > 4 || a.column_stride != 1 || b.row_stride != 1 || b.rows < 128) return false;
+  return a.rows * 128 <= b.rows || b.columns <= 4 || b.rows * b.columns >= 1 << 20;
+}
+
+/// One column of results would fill one lane of each vector. As one row it lies in the same memory.
+template <class T>
+bool is_better_transposed(const Matrix<T>& a, const Matrix<T>& b) {
+  if (b.columns != 1 || a.rows == 1) return false;
+  return a.row_stride == 1 || suits_dots(b.transposed(), a.transposed());
 }
 
 template <class T>
@@ -74,14 +82,18 @@ void gemm(const Matrix<T>& a, const Matrix<T>& b, const T* start, T* c) {
   if (a.rows == 0 || b.columns == 0) return;
   if constexpr (std::is_floating_point_v<T>) {
     if (suits_dots(a, b)) return multiply_by_dots(a, b, start, c);
+    if (is_better_transposed(a, b)) {
+      if (start != nullptr && start != c) std::fill_n(c, a.rows, *start);
+      return gemm<T>(b.transposed(), a.transposed(), start != nullptr ? c : nullptr, c);
+    }
   }
   // Transposing `b` costs about as much as multiplying 16 rows by it.
   const int64_t rows = has_dense_rows(b) ? a.rows : a.rows + 16;
   if (rows * b.rows * b.columns <= kSmallProduct)
     return multiply_directly(a, b, start, c, b.columns);
   if constexpr (std::is_floating_point_v<T>) {
-    const bool has_few_rows = a.rows <= 32 && b.column_stride == 1 && b.columns >= 256;
-    if (has_few_rows) return multiply_few_rows(a, b, start, c);
+    const bool has_few_rows = a.rows <= (b.columns >= 256 ? 32 : 4);
+    if (has_few_rows && b.column_stride == 1) return multiply_few_rows(a, b, start, c);
   }
   const auto copy = [&](const Extent& block, T* out, int64_t stride) {
     copy_block(b.block(block.row, block.column, block.rows, block.columns), out, stride);

@@ -7,21 +7,30 @@
 #include "kernels/walk.h"
 
 namespace plait::kernels {
+namespace {
+
+bool stays_in_place(const Slide& slide) {
+  return slide.size == 1 && slide.stride == 1 && slide.padding == 0;
+}
+
+}  // namespace
 
 template <class T>
 Patches<T>::Patches(const ConvolutionCall<T>& call)
     : slides_(call.convolution.slides),
       x_shape_(call.x_shape),
       y_shape_(call.y_shape),
-      down_(readings(slides_[0], x_shape_[2], y_shape_[2])),
-      across_(readings(slides_[1], x_shape_[3], y_shape_[3])),
-      is_pointwise_(std::ranges::all_of(slides_, [](const Slide& slide) {
-        return slide.size == 1 && slide.stride == 1 && slide.padding == 0;
-      })) {
-  if (!is_pointwise_) return;
-  // An image is then one long line.
-  x_shape_ = y_shape_ = {x_shape_[0], x_shape_[1], 1, extent(x_shape_, 2, 4)};
-  across_[0].last = x_shape_[3];
+      is_pointwise_(std::ranges::all_of(slides_, stays_in_place)) {
+  const auto [down, across] = slides_;
+  if (const int64_t width = x_shape_[3];
+      stays_in_place(across) && (down.stride == 1 || width == 1)) {
+    // A window that only moves down sees an image as one long line, which makes long runs.
+    slides_ = {across, {down.size, down.stride, down.padding * width, down.dilation * width}};
+    x_shape_ = {x_shape_[0], x_shape_[1], 1, extent(x_shape_, 2, 4)};
+    y_shape_ = {y_shape_[0], y_shape_[1], 1, extent(y_shape_, 2, 4)};
+  }
+  down_ = readings(slides_[0], x_shape_[2], y_shape_[2]);
+  across_ = readings(slides_[1], x_shape_[3], y_shape_[3]);
 }
 
 template <class T>

@@ -83,6 +83,16 @@ TEST_P(Convolve, SizesThatTakeSeveralBlocks) {
   check(kFloat64, {7, 4, 25, 23}, 2, {{{{2, 2, 0}, {1, 2, 1}}}, 2});
 }
 
+TEST_P(Convolve, WindowsThatOnlyMoveDown) {
+  check(kFloat32, {2, 3, 9, 4}, 2, {{{{3, 1, 2, 2}, {1, 1, 0}}}, 1});
+  check(kFloat32, {2, 3, 9, 1}, 2, {{{{3, 2, 1}, {1, 1, 0}}}, 1});
+  check(kFloat32, {2, 3, 9, 4}, 2, {{{{3, 2, 1}, {1, 1, 0}}}, 1});
+}
+
+TEST_P(Convolve, FewFiltersOverManyPatches) {
+  check(kFloat32, {4, 16, 16, 15}, 1, {{{{3, 1, 1}, {3, 1, 1}}}, 1});
+}
+
 TEST_P(Convolve, Groups) {
   for (DType dtype : {kFloat32, kFloat64}) {
     check(dtype, {2, 6, 7, 7}, 9, {{{{3, 1, 1}, {2, 2, 0}}}, 3});

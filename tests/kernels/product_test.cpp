@@ -75,6 +75,8 @@ TEST_P(Product, SingleRowsAndColumns) {
     check(kFloat32, 1, 600, 500, Order::kSpaced, order, true);
     check(kFloat32, 600, 1, 500, order, Order::kSpaced, false);
     check(kFloat32, 600, 500, 1, order, order, false);
+    check(kFloat32, 37, 1, 130, order, Order::kDense, true);
+    check(kFloat64, 2, 3, 300, Order::kDense, order, true);
   }
 }
 
