@@ -1,4 +1,5 @@
 #include <gmock/gmock.h>
+#include <sys/mman.h>
 
 #include <numeric>
 
@@ -136,6 +137,27 @@ TEST_P(Exchanging, SwapsLongMessagesIntoSumsAndStridedViews) {
       }
       EXPECT_EQ(wrong, 0);
     }
+  });
+}
+
+TEST_P(Exchanging, SendsMemoryThatNoOtherProcessMayRead) {
+  run(2, [](int rank, const auto& exchange) {
+    constexpr int64_t kCount = 1 << 17, kBytes = kCount * sizeof(int32_t);
+    auto* mine = static_cast<int32_t*>(
+        mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    std::iota(mine, mine + kCount, rank);
+    for (int round = 0; round < 4; ++round) {
+      // The processor still lets us read these pages, but process_vm_readv refuses them.
+      if (round == 2 && GetParam() == TransportKind::kSharedMemory) {
+        EXPECT_EQ(mprotect(mine + kCount / 2, kBytes / 2, PROT_WRITE), 0);
+      }
+      std::vector<int32_t> theirs(kCount);
+      Receive receive{1 - rank, kToken, view_of(theirs)};
+      if (rank == 0) receive.base = receive.data;
+      exchange({{{1 - rank, kToken, View::dense(mine, DType::kInt32, {kCount})}}, {receive}});
+      EXPECT_TRUE(theirs == counting(kCount, 1 - rank));
+    }
+    munmap(mine, kBytes);
   });
 }
 

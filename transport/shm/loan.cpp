@@ -2,7 +2,7 @@
 
 #include <sys/uio.h>
 
-#include "core/error.h"
+#include <utility>
 
 namespace plait {
 namespace {
@@ -17,9 +17,7 @@ constexpr std::byte kProbe{0x5a};
 
 bool copy_from(pid_t process, const std::byte* from, std::span<std::byte> to) {
   const iovec here{to.data(), to.size()}, there{const_cast<std::byte*>(from), to.size()};
-  const ssize_t copied = process_vm_readv(process, &here, 1, &there, 1, 0);
-  if (copied >= 0) errno = EFAULT;  // It stops short at a page that it cannot read.
-  return copied == std::ssize(to);
+  return process_vm_readv(process, &here, 1, &there, 1, 0) == std::ssize(to);
 }
 
 }  // namespace
@@ -36,7 +34,10 @@ void Lender::lend(std::span<const std::byte> bytes) {
 }
 
 size_t Lender::collect() {
+  // In this order, since a reader's count is final once it has given up.
+  const bool is_refused = !state_.can_borrow.load();
   const uint64_t taken = state_.taken.load();
+  if (is_refused) lent_ = taken;
   return taken - std::exchange(collected_, taken);
 }
 
@@ -52,12 +53,13 @@ Borrower::Borrower(LoanState& state, const Descriptor& socket)
 
 size_t Borrower::fetch(std::span<std::byte> bytes) const {
   const size_t left = state_.lent.load() - taken_, size = std::min(left, bytes.size());
-  if (state_.is_recalled) return 0;
-  const bool is_copied = copy_from(writer_, state_.end.load() - left, bytes.first(size));
-  // A writer that has failed is for the job to report, while this rank waits.
-  if (state_.is_recalled || (!is_copied && errno == ESRCH)) return 0;
-  checked(is_copied ? 0 : -1, "read a message from the memory of its sender");
-  return size;
+  if (copy_from(writer_, state_.end.load() - left, bytes.first(size)) && !state_.is_recalled) {
+    return size;
+  }
+  // The writer may have changed its user, or lent memory that a driver maps. One that has failed
+  // is for the job to report, while this rank waits.
+  state_.can_borrow = false;
+  return 0;
 }
 
 size_t Borrower::read(std::span<std::byte> bytes) {

@@ -1,7 +1,8 @@
 #pragma once
 
 // A long message need not pass through a ring: its writer lends the memory, and the reader copies
-// from there with process_vm_readv. Where the system forbids that call, nothing is lent.
+// from there with process_vm_readv. Where the system forbids that call, nothing is lent. If it
+// fails later, the rest of that loan and all further messages take the ring.
 
 #include <atomic>
 #include <span>
@@ -29,8 +30,8 @@ class Lender {
   /// The memory must stay as it is until `collect` has counted all of it, or until `recall`.
   void lend(std::span<const std::byte> bytes);
   bool is_lending() const { return collected_ != lent_; }
-  bool has_news() const { return state_.taken.load() != collected_; }
-  /// The bytes that the reader has taken since the last call.
+  bool has_news() const { return state_.taken.load() != collected_ || !state_.can_borrow.load(); }
+  /// The bytes that the reader has taken since the last call. The loan ends if it can take no more.
   size_t collect();
   /// The reader takes no more, and drops what it is copying.
   void recall() { state_.is_recalled.store(true); }
@@ -45,8 +46,8 @@ class Borrower {
   /// `socket` is connected to the writer.
   Borrower(LoanState& state, const Descriptor& socket);
 
-  bool has_loan() const { return state_.lent.load() != taken_; }
-  /// Fills a prefix of `bytes`, and returns its size. That is zero if the writer has gone.
+  bool has_loan() const { return state_.lent.load() != taken_ && state_.can_borrow.load(); }
+  /// Fills a prefix of `bytes`, and returns its size. That is zero if the memory cannot be read.
   size_t read(std::span<std::byte> bytes);
 
   /// The next piece, for a reader that does more than copy it.

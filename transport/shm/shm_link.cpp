@@ -75,7 +75,9 @@ class ShmOutlet final : public Outlet {
   void commit(size_t bytes) override { committed_ += bytes; }
 
   size_t lend(std::span<const std::byte> bytes) override {
-    if (lender_.is_lending()) return lender_.collect();
+    if (lender_.is_lending()) {
+      if (const size_t taken = lender_.collect(); taken > 0 || lender_.is_lending()) return taken;
+    }
     if (!lender_.suits(bytes)) return write(bytes);
     flush();  // The reader turns to a loan when it finds the ring empty.
     lender_.lend(bytes);
@@ -129,8 +131,10 @@ class ShmInlet final : public Inlet {
 
   std::span<const std::byte> readable() override {
     if (!ring_ && !take_ring()) return {};
-    return is_loan_next() ? borrower_->stage()
-                          : ring_->piece(consumed_, known_written_ - consumed_);
+    if (!is_loan_next()) return ring_->piece(consumed_, known_written_ - consumed_);
+    const std::span<const std::byte> staged = borrower_->stage();
+    if (staged.empty()) wake_writer();  // It has to send the rest through the ring.
+    return staged;
   }
 
   void consume(size_t bytes) override {
