@@ -27,6 +27,10 @@ int64_t nanoseconds() {
 
 Descriptor open_locked(const std::string& path) {
   const std::string action = text("write the timeline {}, which PLAIT_PROFILE names", path);
+  // A pipe or a terminal would make the rank wait, since the file is read back.
+  if (std::error_code ignored; std::filesystem::is_other(path, ignored)) {
+    fail("cannot {}: it is not a regular file", action);
+  }
   Descriptor file(checked(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666), action));
   // Some network file systems have no locks, and then this is the best that can be done.
   while (flock(file.get(), LOCK_EX) != 0 && errno == EINTR) continue;
@@ -66,6 +70,7 @@ Timeline::Timeline(const std::string& path, int rank, int world_size)
     : path_(std::filesystem::absolute(path)),
       rank_(rank),
       world_size_(world_size),
+      generation_(fork_generation()),
       to_calendar_(nanoseconds<std::chrono::system_clock>() - now()) {
   const Descriptor file = open_locked(path_);
   if (may_be_of_this_job(path_, rank, world_size)) return;
@@ -75,6 +80,8 @@ Timeline::Timeline(const std::string& path, int rank, int world_size)
 int64_t Timeline::now() { return nanoseconds<Clock>(); }
 
 void Timeline::add(const Activity& activity, int64_t start) {
+  // A forked child saves nothing, and may have got the mutex locked by a thread that it lacks.
+  if (fork_generation() != generation_) return;
   thread_local const int thread = gettid();
   const int64_t end = now();
   const std::lock_guard lock(mutex_);

@@ -56,6 +56,7 @@ class Timeline {
 
   const std::string path_;
   const int rank_, world_size_;
+  const unsigned generation_;
   /// From `now` to nanoseconds since 1970, on which machines agree as well as their clocks do.
   const int64_t to_calendar_;
   std::mutex mutex_;

@@ -62,3 +62,5 @@ def test_a_script_that_runs_alone_has_one_or_hears_why_not(tmp_path):
     refused = run("missing/t.json")
     assert refused.returncode != 0
     assert "missing/t.json, which PLAIT_PROFILE names: No such file" in refused.stderr
+    os.mkfifo(tmp_path / "pipe")
+    assert "pipe, which PLAIT_PROFILE names: it is not a regular file" in run("pipe").stderr
