@@ -113,8 +113,10 @@ def step_rows(case: str, repeats: int, compiles: bool) -> Iterator[Row]:
     yield row("graph", min(rivals, key=lambda rival: figures[rival]["ms"]), STEP_TARGETS[case])
     yield from (row(way, peer, 1) for way in ways[1:])
     if layout == "dp" and name != "gpt-small":
-        ours, theirs = figures["graph"]["MiB"], figures[peer]["MiB"]
-        yield Row(f"{case}, peak memory", peer, "MiB", ours, theirs, 1 / 0.7)
+        for way in ways:
+            ours, theirs = figures[way]["MiB"], figures[peer]["MiB"]
+            target = 1 / 0.7 if way == "graph" else 1
+            yield Row(f"{case}, {way}, peak memory", peer, "MiB", ours, theirs, target)
 
 
 def product_rows(repeats: int) -> Iterator[Row]:
