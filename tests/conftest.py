@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -11,6 +12,9 @@ from support.machines import Machines
 
 TESTS = Path(__file__).parent
 HANG_GUARD_SECONDS = 600
+
+# A script's background command ignores Ctrl-C, and the ranks that the tests interrupt would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
