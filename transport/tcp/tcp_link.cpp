@@ -50,7 +50,7 @@ class TcpOutlet final : public Outlet {
   void commit(size_t bytes) override { link_.last += bytes; }
 
   size_t write(std::span<const std::byte> bytes) override {
-    const size_t sent = send(bytes.first(std::min(bytes.size(), kPiece)));
+    const size_t sent = transmit(bytes.first(std::min(bytes.size(), kPiece)));
     // The kernel may stop anywhere. The rest of that cell is staged, where it keeps its alignment.
     if (const size_t part = sent % kCell; part != 0) {
       std::memcpy(link_.at(part), bytes.data() + sent, kCell - part);
@@ -61,7 +61,7 @@ class TcpOutlet final : public Outlet {
   }
 
   bool flush() override {
-    if (link_.last > 0) send({});
+    if (link_.last > 0) transmit({});
     return link_.last == 0;
   }
 
@@ -72,7 +72,7 @@ class TcpOutlet final : public Outlet {
 
  private:
   /// Sends what is staged and then `extra`, and returns how much of `extra` went.
-  size_t send(std::span<const std::byte> extra) {
+  size_t transmit(std::span<const std::byte> extra) {
     if (link_.broken) return 0;
     const size_t staged = link_.last - link_.first;
     std::array parts{iovec{link_.at(link_.first), staged},
