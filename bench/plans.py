@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import gc
+import itertools
 import os
 import re
 import statistics
@@ -23,10 +24,14 @@ from plait import Tensor, nn
 from plait.nn.graph import _saving
 
 SIZES = {  # Of GPT-2's Config, of models.py's GPT, and the rounds for a median.
-    "full": ((50257, 1024, 768, 3072, 12, 12), "gpt-medium", 9),
+    "full": ((50257, 1024, 768, 3072, 12, 12), "gpt-medium", 15),
     "tiny": ((500, 1024, 48, 192, 2, 4), "gpt-small", 1),
 }
-KINDS = {"training step": True, "forward pass": False}
+KINDS: dict[str, dict[str, float] | None] = {  # The optimizer's settings, if it has one.
+    "training step": {"clip_grad_max_norm": 1.0},  # That of the example, and of graphs.py.
+    "training step without clipping": {},
+    "forward pass": None,
+}
 LENGTHS = [16, 32, 64, 96, 128, 192, 256, 512]
 
 
@@ -93,12 +98,14 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.thread_time() - start
 
 
-def compile_times(size: str, trains: bool, length: int) -> tuple[float, ...]:
+def compile_times(size: str, kind: str, length: int) -> tuple[float, ...]:
     """A first compile, a shared one, its `build`, and a load. No weight is touched."""
 
     def graphs(count: int) -> list[Step]:
         model = gpt2(size)
-        optimizer = flow.optim.AdamW(model.parameters()) if trains else None
+        optimizer = None
+        if (settings := KINDS[kind]) is not None:
+            optimizer = flow.optim.AdamW([{"params": list(model.parameters()), **settings}])
         return [Step(model, optimizer) for _ in range(count)]
 
     (base, sharer), (holder,) = graphs(2), graphs(1)
@@ -119,13 +126,13 @@ def compile_times(size: str, trains: bool, length: int) -> tuple[float, ...]:
 
 
 def report_compiles(size: str) -> None:
-    rounds = range(SIZES[size][2])
+    rounds, lengths = range(SIZES[size][2]), itertools.count(130, 2)
     for kind in KINDS:
         command = [sys.executable, __file__, "--size", size, "--times", kind]
         times: dict[str, list[Any]] = {
             "in a new process": [run(command)[:-1] for _ in rounds],
             # New lengths each time, since ops remember the shapes that they have seen.
-            "after other compiles": [compile_times(size, KINDS[kind], 130 + 2 * i) for i in rounds],
+            "after other compiles": [compile_times(size, kind, next(lengths)) for _ in rounds],
         }
         for where, rows in times.items():
             first, shared, build, load = map(statistics.median, zip(*rows, strict=True))
@@ -157,7 +164,7 @@ def main() -> None:
     parser.add_argument("--times", choices=KINDS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.times:
-        return print(*compile_times(args.size, KINDS[args.times], 128))
+        return print(*compile_times(args.size, args.times, 128))
     if args.resident:
         return print_peak_resident(args.size, args.resident)
     for name in [args.only] if args.only else reports:

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <vector>
 
 #include "core/dims.h"
 #include "core/dtype.h"
@@ -50,6 +51,11 @@ bool same_elements(const View& a, const View& b);
 struct Window {
   Dims offset;
   Dims whole;
+};
+
+/// Those of a kernel's inputs and outputs.
+struct Windows {
+  std::vector<Window> in, out;
 };
 
 }  // namespace plait

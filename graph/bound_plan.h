@@ -2,6 +2,7 @@
 
 #include "graph/capture.h"
 #include "plan/plan.h"
+#include "worker/op.h"
 
 namespace plait::graph {
 
@@ -25,6 +26,10 @@ struct Named {
 
 /// Completes a compiled fragment, with all its ranks. What was captured gets a name of its own.
 BoundPlan bind_trace(const Capture& capture, plan::Fragment fragment, std::span<const Named> names);
+
+inline Attrs attrs_of(const plan::Step& step) {
+  return {Dims(step.axes), Dims(step.ints), step.dtype};
+}
 
 /// This rank's region of a variable, if its buffer starts at `buffer`.
 View region_view(const plan::Variable& variable, int rank, std::byte* buffer);

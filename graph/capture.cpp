@@ -106,7 +106,7 @@ std::shared_ptr<Storage> Capture::allocate(const Meta& meta, const View& region)
     fail("out of memory: a {} tensor of shape {}, at {}, is more than any rank can hold",
          meta.dtype(), meta.shape(), worker_.site());
   }
-  tape_.buffers.push_back({.meta = meta, .shape = region.shape, .nbytes = nbytes});
+  tape_.buffers.push_back({.meta = meta, .nbytes = nbytes});
   return storage_for(static_cast<int>(tape_.buffers.size()) - 1);
 }
 
@@ -123,7 +123,6 @@ int Capture::buffer_of(const Tensor& tensor) {
                            .name = text("captured-{}", variables_.size()),
                            .site = worker_.site(),
                            .meta = tensor.meta(),
-                           .shape = tensor.view().shape,
                            .nbytes = bytes_under(tensor)});
   variables_.push_back({buffer, tensor.alias()});
   return buffer;
@@ -137,15 +136,21 @@ bool Capture::name_variable(const Tensor& tensor, const std::string& name) {
   return true;
 }
 
-plan::Operand Capture::operand(const Tensor& tensor, const View& view) {
-  plan::Operand operand{buffer_of(tensor), 0, view, tensor.meta()};
-  if (view.data != nullptr && view.numel() > 0) {
-    operand.offset = view.data - tensor->storage->buffer.data();
+std::shared_ptr<const plan::Form> Capture::form_of(const View& view, const Meta& meta) {
+  auto& known = forms_[mix(meta.digest(), view.strides.digest(), view.numel())];
+  if (!known || known->meta != meta || known->view.dtype != view.dtype ||
+      known->view.shape != view.shape || known->view.strides != view.strides) {
+    known = std::make_shared<plan::Form>(view, meta);
   }
-  operand.view.data = nullptr;
+  return known;
+}
+
+plan::Operand Capture::operand(const Tensor& tensor, const View& view) {
+  const bool has_data = view.data != nullptr && view.numel() > 0;
   // Outside the placement, a tensor of no dimensions has no element either.
-  if (!tensor.is_held_here() && view.ndim() == 0) operand.view = operand.view.expanded({0});
-  return operand;
+  const bool is_absent = view.ndim() == 0 && !tensor.is_held_here();
+  return {buffer_of(tensor), has_data ? view.data - tensor->storage->buffer.data() : 0,
+          is_absent ? form_of(view.expanded({0}), tensor.meta()) : form_of(view, tensor.meta())};
 }
 
 Tensor Capture::add_input(const Meta& meta) {
@@ -202,7 +207,7 @@ void Capture::name_results(const Entry& entry) {
     if (!buffer.name.empty()) continue;
     buffer.module = this_thread.scope;
     buffer.site = entry.step.site;
-    buffer.name = text("{}{}{}-{}", buffer.module, buffer.module.empty() ? "" : "-", entry.step.op,
+    buffer.name = text("{}{}{}-{}", buffer.module, *buffer.module == '\0' ? "" : "-", entry.step.op,
                        written.buffer);
   }
 }
@@ -215,12 +220,9 @@ void Capture::kernel(const Decision& decision, std::span<const Tensor> inputs,
   step.reads.reserve(inputs.size());
   step.writes.reserve(outputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const View& view = inputs[i].view();
-    step.reads.push_back(
-        has(op.rule.meta_only, i)
-            ? plan::Operand{.view = {nullptr, view.dtype, view.shape, view.strides},
-                            .meta = inputs[i].meta()}
-            : operand(inputs[i]));
+    step.reads.push_back(has(op.rule.meta_only, i)
+                             ? plan::Operand{.form = form_of(inputs[i].view(), inputs[i].meta())}
+                             : operand(inputs[i]));
   }
   for (const Tensor& output : outputs) step.writes.push_back(operand(output));
   if (DryRun* dry_run = worker_.dry_run()) {
@@ -228,12 +230,11 @@ void Capture::kernel(const Decision& decision, std::span<const Tensor> inputs,
     note_blocks(entry, inputs.size(), outputs);
     if (op.rule.meta_only == kAll) dry_run->depends_on_addend(outputs[0].layout());
   }
-  step.axes = decision.attrs.axes;
-  step.ints = decision.attrs.ints;
+  step.axes.assign(decision.attrs.axes.begin(), decision.attrs.axes.end());
+  step.ints.assign(decision.attrs.ints.begin(), decision.attrs.ints.end());
   step.dtype = decision.attrs.dtype;
   step.scalars.assign(scalars.begin(), scalars.end());
-  step.read_windows = decision.input_windows;
-  step.write_windows = decision.output_windows;
+  step.windows = decision.windows;
   if (decision.is_global && this_thread.depth == 1) {
     entry.digest = decision.digest;
     for (Scalar scalar : scalars) {

@@ -115,6 +115,7 @@ class Capture : public Recorder {
 
   int buffer_of(const Tensor& tensor);
   std::shared_ptr<Storage> storage_for(int buffer);
+  std::shared_ptr<const plan::Form> form_of(const View& view, const Meta& meta);
   plan::Operand operand(const Tensor& tensor, const View& view);
   plan::Operand operand(const Tensor& tensor) { return operand(tensor, tensor.view()); }
   Entry& append(plan::Step::Kind kind, const char* op, const Tensor& result);
@@ -130,6 +131,7 @@ class Capture : public Recorder {
   uintptr_t next_address_;
   /// Of the storages that are alive: those of the trace, and the variables'.
   std::unordered_map<const Storage*, int> buffers_;
+  std::unordered_map<Digest, std::shared_ptr<const plan::Form>> forms_;
   std::vector<Variable> variables_;
   std::vector<Assumption> assumptions_;
   std::unordered_set<const TensorState*> met_;

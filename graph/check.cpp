@@ -19,7 +19,8 @@ void require(bool holds, const char* fault) {
 }
 
 int64_t region_bytes(const plan::Buffer& buffer, int rank) {
-  return is_held(buffer.meta, rank) ? buffer.shape.product() * size_of(buffer.meta.dtype()) : 0;
+  const Meta& meta = buffer.meta;
+  return is_held(meta, rank) ? region(meta, rank).numel() * size_of(meta.dtype()) : 0;
 }
 
 void check_buffers(const plan::Plan& plan) {
@@ -96,16 +97,16 @@ class StepChecker {
 
   void check_operand(const Operand& operand) const {
     require(operand.buffer == plan::kNoBuffer ||
-                fragment_.buffers[blocks_[operand.buffer]].meta.device() == operand.meta.device(),
+                fragment_.buffers[blocks_[operand.buffer]].meta.device() == operand.meta().device(),
             "an operand is on another device than its memory");
-    require(operand.offset % size_of(operand.view.dtype) == 0, "an operand is misaligned");
+    require(operand.offset % size_of(operand.view().dtype) == 0, "an operand is misaligned");
   }
 
   void check_writable(const Operand& written) const {
     check_operand(written);
     require(written.buffer != plan::kNoBuffer && fragment_.buffers[written.buffer].is_written,
             "it writes to what it may not");
-    const View& view = written.view;
+    const View& view = written.view();
     for (int axis = 0; axis < view.ndim(); ++axis) {
       require(view.strides[axis] != 0 || view.shape[axis] < 2 || view.numel() == 0,
               "a result repeats its elements");
@@ -116,7 +117,7 @@ class StepChecker {
   void check_apart(const Operand& a, const Operand& b, bool may_be_same) const {
     if (a.buffer == plan::kNoBuffer || blocks_[a.buffer] != blocks_[b.buffer]) return;
     const auto located = [](const Operand& operand) {
-      View view = operand.view;
+      View view = operand.view();
       view.data = std::bit_cast<std::byte*>((uintptr_t{1} << 60) + operand.offset);
       return view;
     };
@@ -127,16 +128,18 @@ class StepChecker {
   void check_is_region(const Operand& operand, const Meta& meta) const {
     Dims size = region(meta, fragment_.rank).size;
     if (size.empty() && !is_held(meta, fragment_.rank)) size = {0};
-    require(operand.view.dtype == meta.dtype() && operand.view.shape == size,
+    require(operand.view().dtype == meta.dtype() && operand.view().shape == size,
             "an operand is not this rank's region of its tensor");
   }
 
   const Decision& decision_for(const plan::Step& step) {
-    const Op& op = ops::find(step.op);
+    const Op*& known = ops_[step.op];
+    if (known == nullptr) known = &ops::find(step.op);
+    const Op& op = *known;
     require(op.kernel != nullptr, "its op has no kernel");
-    const Attrs attrs{step.axes, step.ints, step.dtype};
+    const Attrs attrs = attrs_of(step);
     Digest key = mix(std::bit_cast<uintptr_t>(&op), attrs.digest());
-    for (const Operand& read : step.reads) key = mix(key, read.meta.digest());
+    for (const Operand& read : step.reads) key = mix(key, read.meta().digest());
     const auto found = decisions_.find(key);
     if (found != decisions_.end() && found->second.op == &op && found->second.attrs == attrs &&
         std::ranges::equal(found->second.inputs, step.reads, {}, {}, &Operand::meta)) {
@@ -144,7 +147,7 @@ class StepChecker {
     }
     std::vector<Meta> inputs;
     inputs.reserve(step.reads.size());
-    for (const Operand& read : step.reads) inputs.push_back(read.meta);
+    for (const Operand& read : step.reads) inputs.push_back(read.meta());
     return decisions_.insert_or_assign(key, decide(op, attrs, inputs, fragment_.rank))
         .first->second;
   }
@@ -161,30 +164,32 @@ class StepChecker {
         // Only its meta counts, and it may never have had a region.
         const Meta& meta = decision.inputs[i];
         const Dims size = region(meta, fragment_.rank).size;
-        step.reads[i] = {.view = View::dense(nullptr, meta.dtype(), size), .meta = meta};
+        step.reads[i] = {
+            .form = std::make_shared<plan::Form>(View::dense(nullptr, meta.dtype(), size), meta)};
         continue;
       }
       require(step.reads[i].buffer != plan::kNoBuffer, "an operand has no memory");
-      check_is_region(step.reads[i], decision.inputs[i]);
+      if (regions_.insert(step.reads[i].form.get()).second) {
+        check_is_region(step.reads[i], decision.inputs[i]);
+      }
     }
     for (size_t i = 0; i < step.writes.size(); ++i) {
       const Operand& written = step.writes[i];
       const Decision::Output& output = decision.outputs[i];
-      require(written.meta == output.meta && written.view.shape == output.region.shape,
+      require(written.meta() == output.meta && written.view().shape == output.region.shape,
               "a result is not what the op gives");
-      require(op.works_in_place || written.view.is_contiguous(), "a result is not dense");
+      require(op.works_in_place || written.view().is_contiguous(), "a result is not dense");
       for (const Operand& read : step.reads) check_apart(read, written, op.works_in_place);
       for (size_t other = 0; other < i; ++other) check_apart(step.writes[other], written, false);
     }
-    step.read_windows = decision.input_windows;
-    step.write_windows = decision.output_windows;
+    step.windows = decision.windows;
   }
 
   static void check_copy(const plan::Step& step) {
     require(step.reads.size() == 1 && step.writes.size() == 1 &&
                 step.reads[0].buffer != plan::kNoBuffer,
             "a copy has one operand and one result");
-    const View &from = step.reads[0].view, &to = step.writes[0].view;
+    const View &from = step.reads[0].view(), &to = step.writes[0].view();
     require(from.ndim() <= to.ndim(), "its operand has too many axes");
     for (int axis = 1; axis <= from.ndim(); ++axis) {
       const int64_t size = from.shape[from.ndim() - axis];
@@ -203,8 +208,8 @@ class StepChecker {
               "its reduction needs a floating dtype");
       const auto& first = step.moves[0];
       require(source.layout().lies_with(first.source.layout()) && target.lies_with(first.target) &&
-                  step.reads[i].meta.device() == source.device() &&
-                  step.writes[i].meta.device() == target.device(),
+                  step.reads[i].meta().device() == source.device() &&
+                  step.writes[i].meta().device() == target.device(),
               "its moves are between different devices");
       check_is_region(step.reads[i], source);
       check_is_region(step.writes[i], source.with(target));
@@ -215,6 +220,9 @@ class StepChecker {
   const plan::Plan& plan_;
   const plan::Fragment& fragment_;
   std::vector<int> blocks_;
+  /// Those that have been found to be the regions of their metas.
+  std::unordered_set<const plan::Form*> regions_;
+  std::unordered_map<const char*, const Op*> ops_;
   std::unordered_map<Digest, Decision> decisions_;
 };
 

@@ -91,7 +91,7 @@ std::vector<DryRun::BlockOperand> block_operands(const Tape& tape, const plan::F
     if (!entry.runs_here) continue;
     for (const auto& [place, geometry] : entry.blocks) {
       const plan::Operand& operand = operand_at(fragment.steps[index], place);
-      if (operand.buffer == plan::kNoBuffer || operand.view.numel() == 0) continue;
+      if (operand.buffer == plan::kNoBuffer || operand.view().numel() == 0) continue;
       found.push_back({index, place, operand.offset, geometry});
     }
     ++index;

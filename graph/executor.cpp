@@ -19,7 +19,7 @@ using Kind = plan::Step::Kind;
 std::vector<View> views_of(const std::vector<plan::Operand>& operands) {
   std::vector<View> views;
   views.reserve(operands.size());
-  for (const plan::Operand& operand : operands) views.push_back(operand.view);
+  for (const plan::Operand& operand : operands) views.push_back(operand.view());
   return views;
 }
 
@@ -103,7 +103,7 @@ void Executor::prepare_steps() {
   std::vector<Prepared> all;
   all.reserve(fragment_.steps.size());
   for (const plan::Step& step : fragment_.steps) {
-    Prepared& prepared = all.emplace_back(Prepared{.attrs = {step.axes, step.ints, step.dtype},
+    Prepared& prepared = all.emplace_back(Prepared{.attrs = attrs_of(step),
                                                    .reads = views_of(step.reads),
                                                    .writes = views_of(step.writes),
                                                    .scalars = step.scalars});
@@ -242,7 +242,7 @@ void Executor::run_steps(size_t first, size_t end, TensorId run) {
 }
 
 Event Executor::run_step(const plan::Step& step, Prepared& prepared, TensorId run, bool is_aside) {
-  const DeviceType device = step.writes[0].meta.device();
+  const DeviceType device = step.writes[0].meta().device();
   const auto &reads = prepared.reads, &writes = prepared.writes;
   std::optional<Timeline::Span> timed;
   if (Timeline* timeline = worker_.member().timeline(); timeline && step.kind != Kind::kTransfer) {
@@ -256,13 +256,13 @@ Event Executor::run_step(const plan::Step& step, Prepared& prepared, TensorId ru
       if (const int32_t slot = step.scalars[i].slot(); slot >= 0)
         prepared.scalars[i] = slots_.at(slot);
     }
-    prepared.op->kernel({*prepared.op, worker_.stream(device), reads, writes, step.read_windows,
-                         step.write_windows, prepared.attrs, prepared.scalars});
+    prepared.op->kernel({*prepared.op, worker_.stream(device), reads, writes, step.windows->in,
+                         step.windows->out, prepared.attrs, prepared.scalars});
   } else if (step.kind == Kind::kZero) {
     kernels::fill(worker_.stream(device), 0, writes[0]);
   } else if (step.kind == Kind::kCopy) {
     if (same_elements(reads[0], writes[0])) return {};
-    worker_.copy(reads[0], step.reads[0].meta.device(), writes[0], device);
+    worker_.copy(reads[0], step.reads[0].meta().device(), writes[0], device);
   } else {
     SmallVector<boxing::Move, 1> moves;
     for (size_t i = 0; i < reads.size(); ++i) {

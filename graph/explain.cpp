@@ -95,12 +95,12 @@ std::string describe_transfer(const plan::Step& step, Transfers& transfers) {
 std::string describe_work(const plan::Fragment& fragment, const plan::Step& step) {
   std::string inputs, results;
   for (const plan::Operand& read : step.reads) {
-    inputs += (inputs.empty() ? "" : ", ") + spell(read.meta);
+    inputs += (inputs.empty() ? "" : ", ") + spell(read.meta());
   }
   for (const plan::Operand& written : step.writes) {
     if (written.buffer == plan::kNoBuffer) continue;
     results += text("{}{}: {}", results.empty() ? "" : ", ", fragment.buffers[written.buffer].name,
-                    spell(written.meta));
+                    spell(written.meta()));
   }
   return text("{:<14}  {}{}{}", step.op, results, inputs.empty() ? "" : "  <-  ", inputs);
 }

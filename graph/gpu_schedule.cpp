@@ -77,7 +77,7 @@ bool can_be_set_aside(Worker& worker, const plan::Step& step) {
 
 bool GpuSchedule::is_for(const plan::Fragment& fragment) {
   return std::ranges::any_of(fragment.steps, [](const plan::Step& step) {
-    return step.kind != Kind::kTransfer && step.writes[0].meta.device() == DeviceType::kCuda;
+    return step.kind != Kind::kTransfer && step.writes[0].meta().device() == DeviceType::kCuda;
   });
 }
 

@@ -124,12 +124,9 @@ class Binder {
   }
 
   void note_use(const plan::Operand& operand) {
-    if (operand.buffer == plan::kNoBuffer || operand.view.numel() == 0 ||
-        fragment_.buffers[operand.buffer].role != plan::Role::kVariable) {
-      return;
-    }
+    const auto [first, end] = operand.form->extent;
+    if (operand.buffer == plan::kNoBuffer || first == end) return;
     Home& home = homes_[operand.buffer];
-    const auto [first, end] = extent_of(operand.view);
     home.first = std::min(home.first, operand.offset + first);
     home.end = std::max(home.end, operand.offset + end);
   }

@@ -10,8 +10,9 @@ namespace {
 using Kind = plan::Step::Kind;
 
 bool is_whole(const plan::Fragment& fragment, const plan::Operand& operand) {
-  return operand.buffer != plan::kNoBuffer && operand.offset == 0 && operand.view.is_contiguous() &&
-         operand.view.nbytes() == fragment.buffers[operand.buffer].nbytes;
+  return operand.buffer != plan::kNoBuffer && operand.offset == 0 &&
+         operand.view().is_contiguous() &&
+         operand.view().nbytes() == fragment.buffers[operand.buffer].nbytes;
 }
 
 /// Whether `written` starts at step `index`, and can have the memory of `read`, which dies there.
@@ -22,7 +23,7 @@ bool can_take_over(const plan::Fragment& fragment, int index, const plan::Operan
   if (old.meta.device() != next.meta.device()) return false;
   const auto differs = [&](const plan::Operand& other) {
     return other.buffer == read.buffer &&
-           (other.offset != 0 || !same_elements(other.view, written.view));
+           (other.offset != 0 || !same_elements(other.view(), written.view()));
   };
   return (old.role == plan::Role::kChunk || old.role == plan::Role::kAccumulator) &&
          next.role == plan::Role::kChunk && old.first < index && old.end == index + 1 &&

@@ -8,7 +8,7 @@ namespace plait::graph {
 namespace {
 
 bool lies_alike(const plan::Operand& a, const plan::Operand& b) {
-  return a.meta == b.meta && a.offset == b.offset && same_elements(a.view, b.view);
+  return a.meta() == b.meta() && a.offset == b.offset && same_elements(a.view(), b.view());
 }
 
 }  // namespace

@@ -28,8 +28,8 @@ std::vector<const Buffer*> largest_first(const plan::Fragment& fragment, Filter 
   return buffers;
 }
 
-std::string describe(const Buffer& buffer) {
-  return text("{}  {}  {}  {}", buffer.name, spell_bytes(buffer.nbytes), buffer.shape,
+std::string describe(const plan::Fragment& fragment, const Buffer& buffer) {
+  return text("{}  {}  {}  {}", buffer.name, spell_bytes(buffer.nbytes), fragment.shape_of(buffer),
               buffer.meta.dtype());
 }
 
@@ -61,7 +61,7 @@ void add_peak(Lines& lines, const plan::Fragment& fragment, bool with_tensors) {
     lines.push_back(text("  {}  {} in {} tensors", module, spell_bytes(nbytes), buffers.size()));
     if (!with_tensors) continue;
     for (const Buffer* one : buffers)
-      lines.push_back(text("    {}  {}", describe(*one), one->site));
+      lines.push_back(text("    {}  {}", describe(fragment, *one), one->site));
   }
 }
 
@@ -97,15 +97,15 @@ void add_tensors(Lines& lines, const plan::Fragment& fragment) {
     const std::string life = one->in_place_of != plan::kNoBuffer
                                  ? "inplaced"
                                  : text("allocated {}, freed {}", one->first, one->end - 1);
-    lines.push_back(text("  order {}  {}  duration {}  {}", one->first, describe(*one),
+    lines.push_back(text("  order {}  {}  duration {}  {}", one->first, describe(fragment, *one),
                          one->end - one->first, life));
   }
   lines.emplace_back("unreused buffers, largest first:");
   for (const Buffer* one : largest_first(fragment, is_unreused))
-    lines.push_back("  " + describe(*one));
+    lines.push_back("  " + describe(fragment, *one));
   lines.emplace_back("variables, largest first:");
   for (const Buffer* one : largest_first(fragment, is_variable))
-    lines.push_back("  " + describe(*one));
+    lines.push_back("  " + describe(fragment, *one));
 }
 
 }  // namespace
@@ -148,7 +148,7 @@ Peak find_peak(const plan::Fragment& fragment) {
   };
   std::map<std::string, Peak::Share> by_module;
   for (const Buffer* buffer : largest_first(fragment, is_live)) {
-    const std::string module = buffer->module.empty() ? "(build)" : buffer->module;
+    const std::string module = *buffer->module == '\0' ? "(build)" : buffer->module;
     Peak::Share& share = by_module.try_emplace(module, Peak::Share{module}).first->second;
     share.nbytes += buffer->nbytes;
     share.buffers.push_back(buffer);
@@ -182,7 +182,7 @@ std::string largest_buffers(const plan::Fragment& fragment) {
   for (const Buffer* buffer : largest_first(fragment, &Buffer::is_used)) {
     if (++count > 3) break;
     list += text("{}{} ({}, {}, at {})", count > 1 ? ", " : "", buffer->name,
-                 spell_bytes(buffer->nbytes), buffer->shape, buffer->site);
+                 spell_bytes(buffer->nbytes), fragment.shape_of(*buffer), buffer->site);
   }
   return list;
 }

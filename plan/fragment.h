@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/meta.h"
+#include "core/region.h"
 #include "core/site.h"
 #include "core/view.h"
 
@@ -29,12 +29,11 @@ enum class Role : uint8_t {
 struct Buffer {
   Role role = Role::kChunk;
   std::string name;
-  /// The path of the module that made it, and the user's line.
-  std::string module;
+  /// The path of the module that made it, and the user's line. Both live for ever.
+  const char* module = "";
   const Site* site = nullptr;
-  /// Of the whole tensor, and the shape of this rank's region.
+  /// Of the whole tensor, of which it holds this rank's region.
   Meta meta;
-  Dims shape;
   int64_t nbytes = 0;
   /// By any rank, since all of them count the writes to a global tensor.
   bool is_written = false;
@@ -48,13 +47,27 @@ struct Buffer {
   int64_t aligned_bytes() const { return aligned(nbytes); }
 };
 
+/// All of an operand but its address. A plan has few different ones, so operands share them.
+struct Form {
+  Form(const View& any, Meta meta)
+      : view{nullptr, any.dtype, any.shape, any.strides},
+        meta(std::move(meta)),
+        extent(extent_of(view)) {}
+
+  View view;
+  /// Of the tensor that the view is this rank's region of; in a copy, a part of that.
+  Meta meta;
+  std::pair<int64_t, int64_t> extent;
+};
+
 /// A view whose address is an offset into a buffer. With no buffer, its data is not used.
 struct Operand {
   int buffer = kNoBuffer;
   int64_t offset = 0;
-  View view;
-  /// Of the tensor that the view is this rank's region of; in a copy, a part of that.
-  Meta meta;
+  std::shared_ptr<const Form> form;
+
+  const View& view() const { return form->view; }
+  const Meta& meta() const { return form->meta; }
 };
 
 /// Run-time scalars come from one table. The host gives numbers, such as a learning rate, and each
@@ -81,10 +94,10 @@ struct Step {
   std::vector<Operand> reads, writes;
 
   // Of a kernel.
-  Dims axes, ints;
+  std::vector<int64_t> axes, ints;
   DType dtype = DType::kFloat32;
   std::vector<Scalar> scalars;
-  std::vector<Window> read_windows, write_windows;
+  std::shared_ptr<const Windows> windows;
 
   // Of a transfer, which has a move for each read and write.
   std::vector<Move> moves;
@@ -97,7 +110,7 @@ struct Step {
 
 /// A part of the forward pass that is computed again in the backward pass.
 struct Checkpoint {
-  std::string module;
+  const char* module = "";
   std::vector<int> kept;
 };
 
@@ -130,6 +143,7 @@ struct Fragment {
   std::vector<Turn> schedule;
   std::vector<Footprint> footprints;
 
+  Dims shape_of(const Buffer& buffer) const { return region(buffer.meta, rank).size; }
   /// The buffer that owns the memory of `buffer`.
   int block_of(int buffer) const {
     while (buffers[buffer].in_place_of != kNoBuffer) buffer = buffers[buffer].in_place_of;

@@ -70,17 +70,21 @@ View view_of(DType dtype, const Dims& shape, const Dims& strides) {
 
 class Reader {
  public:
-  explicit Reader(const stored::Plan& in) : in_(in) {}
+  /// It takes the longer strings out of `in`.
+  explicit Reader(stored::Plan& in)
+      : in_(in), buffer_count_(in.buffers().roles_size()), step_count_(in.steps().calls_size()) {}
 
   Plan read() {
-    Plan plan{.name = in_.name(), .id = in_.id(), .host = in_.host()};
+    Plan plan{.name = in_.name(), .id = in_.id(), .host = std::move(*in_.mutable_host())};
     plan.world_size = static_cast<int>(within("the world size", in_.world_size(), 1, kMostItems));
     plan.machines = static_cast<int>(within("the machines", in_.machines(), 1, plan.world_size));
     plan.numbers = below("the count of numbers", in_.numbers(), kMostItems);
     rank_ = below("the rank", in_.rank(), plan.world_size);
     read_tables(plan.world_size);
     plan.fragment = fragment();
-    for (const stored::Variable& each : in_.variables()) plan.variables.push_back(variable(each));
+    plan.variables.reserve(in_.variables_size());
+    for (stored::Variable& each : *in_.mutable_variables())
+      plan.variables.push_back(variable(each));
     for (const stored::Draw& draw : in_.draws()) {
       plan.draws.push_back(
           {below("a generator", draw.generator(), in_.draws_size() + 1), draw.is_global()});
@@ -90,8 +94,14 @@ class Reader {
 
  private:
   const std::string& word(uint32_t index) const { return at("a word", in_.words(), index); }
+  const char* lasting_word(uint32_t index) {
+    const std::string& text = word(index);
+    const char*& known = lasting_words_[index];
+    return known = known != nullptr ? known : lasting(text);
+  }
   const Meta& meta(uint32_t index) const { return at("a meta", metas_, index); }
-  int buffer_index(uint32_t index) const { return below("a buffer", index, in_.buffers_size()); }
+  int buffer_index(uint32_t index) const { return below("a buffer", index, buffer_count_); }
+  int buffer_or_none(int index) const { return index == kNoBuffer ? index : buffer_index(index); }
 
   template <class Field>
   std::vector<int> buffer_indices(const Field& field) const {
@@ -101,7 +111,7 @@ class Reader {
   }
 
   void read_tables(int world_size) {
-    ops_.resize(in_.words_size());
+    lasting_words_.resize(in_.words_size());
     for (const stored::Placement& each : in_.placements()) {
       const Dims mesh = dims_of(each.mesh());
       // A meta refuses negative sizes, and a product that overflows.
@@ -117,12 +127,15 @@ class Reader {
     }
     for (const stored::View& each : in_.views()) {
       const Meta& whole = meta(each.meta());
-      views_.push_back(
-          {.view = view_of(whole.dtype(), dims_of(each.shape()), dims_of(each.strides())),
-           .meta = whole});
+      forms_.push_back(std::make_shared<Form>(
+          view_of(whole.dtype(), dims_of(each.shape()), dims_of(each.strides())), whole));
     }
+    int64_t copied = 0;  // Each line has a copy of its file's name, which is stored once.
     for (const stored::Site& each : in_.sites()) {
-      sites_.push_back(lasting_site(Site{word(each.file()), each.line(), word(each.call())}));
+      const std::string &file = word(each.file()), &call = word(each.call());
+      copied += std::ssize(file) + std::ssize(call);
+      within("the size of its lines' names", copied, 0, kMostItems);
+      sites_.push_back(lasting_site(Site{file, each.line(), call}));
     }
   }
 
@@ -142,14 +155,12 @@ class Reader {
                  .digest = in_.digest(),
                  .inputs = buffer_indices(in_.inputs()),
                  .outputs = buffer_indices(in_.outputs()),
-                 .update_start = below("the update", in_.update_start(), in_.steps_size() + 1),
+                 .update_start = below("the update", in_.update_start(), step_count_ + 1),
                  .chunk_bytes = within("the chunk's size", in_.chunk_bytes(), 0, kMostBytes)};
-    out.buffers.reserve(in_.buffers_size());
-    for (const stored::Buffer& each : in_.buffers()) read(each, out.buffers.emplace_back());
-    out.steps.reserve(in_.steps_size());
-    for (const stored::Step& each : in_.steps()) read(each, out.steps.emplace_back());
+    out.buffers = buffers();
+    out.steps = steps();
     for (const stored::Checkpoint& each : in_.checkpoints()) {
-      out.checkpoints.push_back({word(each.module()), buffer_indices(each.kept())});
+      out.checkpoints.push_back({lasting_word(each.module()), buffer_indices(each.kept())});
     }
     for (const stored::Turn& each : in_.schedule()) out.schedule.push_back(turn(each));
     for (const stored::Footprint& each : in_.footprints())
@@ -157,30 +168,34 @@ class Reader {
     return out;
   }
 
-  void read(const stored::Buffer& in, Buffer& out) const {
-    out.role = at("a role", stored::kRoles, in.role());
-    out.name = in.name();
-    out.module = word(in.module());
-    if (in.has_site()) out.site = at("a line", sites_, in.site());
-    out.meta = meta(in.meta());
-    out.shape = regions_[in.meta()];
-    out.nbytes = within("a buffer's size", in.nbytes(), 0, kMostBytes);
-    out.is_written = in.is_written();
-    out.first = below("a buffer's first step", in.first(), in_.steps_size() + 1);
-    out.end = static_cast<int>(within("a buffer's end", in.end(), out.first, in_.steps_size()));
-    if (in.has_in_place_of()) out.in_place_of = buffer_index(in.in_place_of());
-    out.offset = within("a buffer's offset", in.offset(), 0, kMostBytes);
+  std::vector<Buffer> buffers() {
+    const stored::Buffers& in = in_.buffers();
+    std::string_view names = in.names();
+    std::vector<Buffer> all;
+    all.reserve(buffer_count_);
+    for (int index = 0; index < buffer_count_; ++index) {
+      const auto cell = [&](const auto& column) { return at("a buffer", column, index); };
+      Buffer& out = all.emplace_back();
+      out.role = at("a role", stored::kRoles, cell(in.roles()));
+      out.name = names.substr(0, within("a name's size", cell(in.name_sizes()), 0, names.size()));
+      names.remove_prefix(out.name.size());
+      out.module = lasting_word(cell(in.modules()));
+      if (const int site = cell(in.sites()); site != -1) out.site = at("a line", sites_, site);
+      out.meta = meta(cell(in.metas()));
+      out.nbytes = within("a buffer's size", cell(in.nbytes()), 0, kMostBytes);
+      out.is_written = cell(in.is_written());
+      out.first = below("a buffer's first step", cell(in.firsts()), step_count_ + 1);
+      out.end = static_cast<int>(within("a buffer's end", cell(in.ends()), out.first, step_count_));
+      out.in_place_of = buffer_or_none(cell(in.in_place_of()));
+      out.offset = within("a buffer's offset", cell(in.offsets()), 0, kMostBytes);
+    }
+    return all;
   }
 
-  std::vector<Operand> operands(
-      const google::protobuf::RepeatedPtrField<stored::Operand>& field) const {
+  std::vector<Operand> operands(const google::protobuf::RepeatedField<uint32_t>& views) const {
     std::vector<Operand> all;
-    all.reserve(field.size());
-    for (const stored::Operand& in : field) {
-      Operand& out = all.emplace_back(at("a view", views_, in.view()));
-      if (in.has_buffer()) out.buffer = buffer_index(in.buffer());
-      out.offset = within("an operand's offset", in.offset(), 0, kMostBytes);
-    }
+    all.reserve(views.size());
+    for (uint32_t view : views) all.push_back({.form = at("a view", forms_, view)});
     return all;
   }
 
@@ -191,25 +206,51 @@ class Reader {
     return in.has_slot() ? value.in_slot(below("a slot", in.slot(), INT32_MAX)) : value;
   }
 
-  void read(const stored::Step& in, Step& out) {
-    out.kind = at("a kind of step", stored::kKinds, in.kind());
-    if (at("an op", ops_, in.op()) == nullptr) ops_[in.op()] = lasting(word(in.op()));
-    out.op = ops_[in.op()];
-    if (in.has_site()) out.site = at("a line", sites_, in.site());
-    out.reads = operands(in.reads());
-    out.writes = operands(in.writes());
+  /// It lacks the memory and the numbers.
+  Step step_of(const stored::Call& in) {
     within("a count of results", in.writes_size(), 1, kMostItems);
-    out.axes = dims_of(in.axes());
-    out.ints = dims_of(in.ints());
-    out.dtype = dtype_named(word(in.dtype()));
-    out.scalars.reserve(in.scalars_size());
-    for (const stored::Scalar& each : in.scalars()) out.scalars.push_back(scalar(each));
+    within("a count of moves", in.moves_size(), 0, in.writes_size());
+    within("a count of attributes", std::max(in.axes_size(), in.ints_size()), 0, kMaxDims);
+    Step out{.kind = at("a kind of step", stored::kKinds, in.kind()),
+             .op = lasting_word(in.op()),
+             .site = in.has_site() ? at("a line", sites_, in.site()) : nullptr,
+             .reads = operands(in.reads()),
+             .writes = operands(in.writes()),
+             .axes = {in.axes().begin(), in.axes().end()},
+             .ints = {in.ints().begin(), in.ints().end()},
+             .dtype = dtype_named(word(in.dtype())),
+             .reduction = at("a reduction", stored::kReductions, in.reduction()),
+             .phase = at("a phase", stored::kPhases, in.phase())};
     for (const stored::Move& move : in.moves()) {
       out.moves.push_back({meta(move.source()), meta(move.target()).layout()});
     }
-    out.reduction = at("a reduction", stored::kReductions, in.reduction());
-    out.phase = at("a phase", stored::kPhases, in.phase());
-    out.micro_batch = below("a micro-batch", in.micro_batch(), kMostItems);
+    return out;
+  }
+
+  std::vector<Step> steps() {
+    std::vector<Step> calls, steps;
+    for (const stored::Call& each : in_.calls()) calls.push_back(step_of(each));
+    std::vector<Scalar> scalars;
+    for (const stored::Scalar& each : in_.scalars()) scalars.push_back(scalar(each));
+    const stored::Steps& in = in_.steps();
+    uint32_t operand = 0, number = 0;
+    steps.reserve(step_count_);
+    for (int index = 0; index < step_count_; ++index) {
+      Step& step = steps.emplace_back(at("a call", calls, in.calls(index)));
+      step.micro_batch =
+          below("a micro-batch", at("a step", in.micro_batches(), index), kMostItems);
+      for (auto* operands : {&step.reads, &step.writes}) {
+        for (Operand& out : *operands) {
+          out.buffer = buffer_or_none(at("an operand", in.buffers(), operand));
+          const int64_t offset = at("an operand", in.offsets(), operand++);
+          out.offset = within("an operand's offset", offset, 0, kMostBytes);
+        }
+      }
+      const uint32_t count = in_.calls(static_cast<int>(in.calls(index))).scalar_count();
+      step.scalars.resize(within("a count of numbers", count, 0, in.scalars_size() - number));
+      for (Scalar& out : step.scalars) out = at("a number", scalars, in.scalars()[number++]);
+    }
+    return steps;
   }
 
   Turn turn(const stored::Turn& in) const {
@@ -224,8 +265,8 @@ class Reader {
             bytes(in.variables()), bytes(in.lower_bound())};
   }
 
-  Variable variable(const stored::Variable& in) const {
-    Variable out{.name = in.name(),
+  Variable variable(stored::Variable& in) const {
+    Variable out{.name = std::move(*in.mutable_name()),
                  .buffer = buffer_index(in.buffer()),
                  .meta = meta(in.meta()),
                  .offset = within("a variable's offset", in.offset(), 0, kMostBytes)};
@@ -234,13 +275,14 @@ class Reader {
     return out;
   }
 
-  const stored::Plan& in_;
+  stored::Plan& in_;
+  int buffer_count_, step_count_;
   int rank_ = 0;
-  std::vector<const char*> ops_;
+  std::vector<const char*> lasting_words_;
   std::vector<Placement> placements_;
   std::vector<Meta> metas_;
   std::vector<Dims> regions_;
-  std::vector<Operand> views_;
+  std::vector<std::shared_ptr<const Form>> forms_;
   std::vector<const Site*> sites_;
 };
 

@@ -14,7 +14,7 @@ void validate_access(const Fragment& fragment, int step, const Operand& operand)
     fail("invalid plan: step {} uses buffer {}, which does not exist", step, operand.buffer);
   }
   const Buffer& buffer = fragment.buffers[operand.buffer];
-  const auto [first, end] = extent_of(operand.view);
+  const auto [first, end] = operand.form->extent;
   if (first < end && (operand.offset + first < 0 || operand.offset + end > buffer.nbytes)) {
     fail("invalid plan: step {} reaches outside {}", step, buffer.name);
   }

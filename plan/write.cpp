@@ -45,8 +45,8 @@ class Writer {
     out_.set_rank(fragment.rank);
     out_.set_world_size(plan.world_size);
     out_.set_digest(fragment.digest);
-    for (const Buffer& buffer : fragment.buffers) write(buffer, *out_.add_buffers());
-    for (const Step& step : fragment.steps) write(step, *out_.add_steps());
+    for (const Buffer& buffer : fragment.buffers) write(buffer, *out_.mutable_buffers());
+    for (const Step& step : fragment.steps) write(step, *out_.mutable_steps());
     fill(out_.mutable_inputs(), fragment.inputs);
     fill(out_.mutable_outputs(), fragment.outputs);
     out_.set_update_start(fragment.update_start);
@@ -106,7 +106,7 @@ class Writer {
   }
 
   uint32_t view(const Operand& operand) {
-    const ViewKey key{meta(operand.meta), operand.view.shape, operand.view.strides};
+    const ViewKey key{meta(operand.meta()), operand.view().shape, operand.view().strides};
     const auto [found, is_new] = views_.try_emplace(key, views_.size());
     if (!is_new) return found->second;
     stored::View& out = *out_.add_views();
@@ -126,43 +126,44 @@ class Writer {
     return found->second;
   }
 
-  void write(const Buffer& buffer, stored::Buffer& out) {
-    out.set_role(index_in(stored::kRoles, buffer.role));
-    out.set_name(buffer.name);
-    out.set_module(word(buffer.module));
-    if (buffer.site != nullptr) out.set_site(site(*buffer.site));
-    out.set_meta(meta(buffer.meta));
-    out.set_nbytes(buffer.nbytes);
-    out.set_is_written(buffer.is_written);
-    out.set_first(buffer.first);
-    out.set_end(buffer.end);
-    if (buffer.in_place_of != kNoBuffer) out.set_in_place_of(buffer.in_place_of);
-    out.set_offset(buffer.offset);
+  void write(const Buffer& buffer, stored::Buffers& out) {
+    out.add_roles(index_in(stored::kRoles, buffer.role));
+    out.mutable_names()->append(buffer.name);
+    out.add_name_sizes(buffer.name.size());
+    out.add_modules(word(buffer.module));
+    out.add_sites(buffer.site != nullptr ? static_cast<int32_t>(site(*buffer.site)) : -1);
+    out.add_metas(meta(buffer.meta));
+    out.add_nbytes(buffer.nbytes);
+    out.add_is_written(buffer.is_written);
+    out.add_firsts(buffer.first);
+    out.add_ends(buffer.end);
+    out.add_in_place_of(buffer.in_place_of);
+    out.add_offsets(buffer.offset);
   }
 
-  void write(const Operand& operand, stored::Operand& out) {
-    if (operand.buffer != kNoBuffer) out.set_buffer(operand.buffer);
-    out.set_offset(operand.offset);
-    out.set_view(view(operand));
-  }
-
-  static void write(Scalar scalar, stored::Scalar& out) {
+  uint32_t scalar(Scalar scalar) {
+    stored::Scalar out;
     if (scalar.kind() == NumberKind::kBool) out.set_truth(scalar.as_bool());
     if (scalar.kind() == NumberKind::kInteger) out.set_integer(scalar.as_int());
     if (scalar.kind() == NumberKind::kFloating) out.set_floating(scalar.as_double());
     if (scalar.slot() >= 0) out.set_slot(scalar.slot());
+    const auto [found, is_new] = scalars_.try_emplace(out.SerializeAsString(), scalars_.size());
+    if (is_new) *out_.add_scalars() = out;
+    return found->second;
   }
 
-  void write(const Step& step, stored::Step& out) {
+  uint32_t call(const Step& step) {
+    stored::Call& out = latest_call_;
+    out.Clear();
     out.set_kind(index_in(stored::kKinds, step.kind));
     out.set_op(word(step.op));
     if (step.site != nullptr) out.set_site(site(*step.site));
-    for (const Operand& operand : step.reads) write(operand, *out.add_reads());
-    for (const Operand& operand : step.writes) write(operand, *out.add_writes());
+    for (const Operand& operand : step.reads) out.add_reads(view(operand));
+    for (const Operand& operand : step.writes) out.add_writes(view(operand));
     fill(out.mutable_axes(), step.axes);
     fill(out.mutable_ints(), step.ints);
     out.set_dtype(word(name_of(step.dtype)));
-    for (Scalar scalar : step.scalars) write(scalar, *out.add_scalars());
+    out.set_scalar_count(step.scalars.size());
     for (const auto& [source, target] : step.moves) {
       stored::Move& move = *out.add_moves();
       move.set_source(meta(source));
@@ -170,7 +171,21 @@ class Writer {
     }
     out.set_reduction(index_in(stored::kReductions, step.reduction));
     out.set_phase(index_in(stored::kPhases, step.phase));
-    out.set_micro_batch(step.micro_batch);
+    const auto [found, is_new] = calls_.try_emplace(out.SerializeAsString(), calls_.size());
+    if (is_new) *out_.add_calls() = out;
+    return found->second;
+  }
+
+  void write(const Step& step, stored::Steps& out) {
+    out.add_calls(call(step));
+    out.add_micro_batches(step.micro_batch);
+    for (const auto* operands : {&step.reads, &step.writes}) {
+      for (const Operand& operand : *operands) {
+        out.add_buffers(operand.buffer);
+        out.add_offsets(operand.offset);
+      }
+    }
+    for (Scalar each : step.scalars) out.add_scalars(scalar(each));
   }
 
   void write(const Turn& turn, stored::Turn& out) {
@@ -203,6 +218,9 @@ class Writer {
   std::unordered_map<Meta, uint32_t, ByDigest> metas_;
   std::unordered_map<ViewKey, uint32_t, ByDigest> views_;
   std::unordered_map<const Site*, uint32_t> sites_;
+  /// By their serialised messages.
+  std::unordered_map<std::string, uint32_t> scalars_, calls_;
+  stored::Call latest_call_;
 };
 
 }  // namespace

@@ -33,6 +33,9 @@ CORRECTIONS = {
     r"^import plait.*\n": "",
     # Members of the same class hide these types.
     r"(\) -> (?:tuple\[)?)(dtype|placement|sbp)\b": r"\1plait._C.\2",
+    r"(\(self, placement: )placement(.*)sbp \| Sequence\[sbp\]": (
+        r"\1plait._C.placement\2plait._C.sbp | Sequence[plait._C.sbp]"
+    ),
     r"(is_floating_point\(self\) -> )bool": r"\1builtins.bool",
     r"(__\(self, arg: Tensor \| )bool \| int \| float": r"\1float | numpy.number[Any]",
     # NumPy hands an array back to the tensor's `__array_ufunc__`.

@@ -68,7 +68,7 @@ void add_output(Decision& decision, const Meta& computed, int rank,
         std::make_shared<const boxing::Plan>(boxing::plan(computed, meta.layout(), rank, machines));
   }
   const Region held = region(meta, rank);
-  decision.output_windows.push_back({held.offset, meta.shape()});
+  decision.windows->out.push_back({held.offset, meta.shape()});
   decision.outputs.push_back({meta, View::dense(nullptr, meta.dtype(), held.size), reduction});
 }
 
@@ -90,7 +90,7 @@ void decide_from_inputs(Decision& decision, int rank, const boxing::Machines& ma
       boxing =
           std::make_shared<const boxing::Plan>(boxing::plan(inputs[i], layout, rank, machines));
     }
-    decision.input_windows.push_back(
+    decision.windows->in.push_back(
         {region(inputs[i].with(layout), rank).offset, inputs[i].shape()});
   }
   for (size_t i = 0; i < signature.outputs.size(); ++i) {
@@ -147,8 +147,13 @@ Decision decide(const Op& op, const Attrs& attrs, std::span<const Meta> inputs, 
 
 std::shared_ptr<const Decision> DecisionCache::find(const Op& op, const Attrs& attrs,
                                                     std::span<const Tensor> inputs) {
-  Digest key = mix(reinterpret_cast<uintptr_t>(&op), attrs.digest());
-  for (const Tensor& input : inputs) key = mix(key, input.meta().digest());
+  // A hit is compared in full, so the key may be much cheaper than a digest.
+  Digest key = reinterpret_cast<uintptr_t>(&op);
+  const auto add = [&](uint64_t word) { key = key * 0x9e3779b97f4a7c15 + word; };
+  std::ranges::for_each(attrs.axes, add);
+  add(static_cast<uint64_t>(attrs.dtype) + attrs.meta.digest());
+  std::ranges::for_each(attrs.ints, add);
+  for (const Tensor& input : inputs) add(input.meta().digest());
   if (const auto found = decisions_.find(key); found != decisions_.end()) {
     const Decision& known = *found->second;
     if (known.op == &op && known.attrs == attrs &&

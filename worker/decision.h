@@ -28,7 +28,8 @@ struct Decision {
   /// Null for an input that is used as it lies.
   std::vector<PlanPtr> boxings;
   std::vector<Output> outputs;
-  std::vector<Window> input_windows, output_windows;
+  /// Shared with the steps of plans.
+  std::shared_ptr<Windows> windows = std::make_shared<Windows>();
   bool is_global = false, runs_here = true;
   /// The op makes a partial value from nothing, and this rank is not the one to hold it.
   bool holds_zeros = false;

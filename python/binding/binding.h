@@ -51,7 +51,7 @@ struct TensorBase {
 /// Null unless `object` is a tensor.
 const Tensor* unwrap(nb::handle object) noexcept;
 /// A new reference to the tensor's one Python object, or to None.
-nb::handle wrap(const Tensor& tensor) noexcept;
+nb::handle wrap(Tensor tensor) noexcept;
 /// False unless `object` is a Python or NumPy number that a Scalar holds.
 bool read_scalar(nb::handle object, Scalar& scalar) noexcept;
 /// An Error if it holds more than `kMaxDims`, and a TypeError if it is no sequence of integers.
@@ -72,6 +72,7 @@ void bind_autograd(nb::module_& module);
 void bind_comm(nb::module_& module);
 void bind_job(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
+void bind_members(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_planning(nb::module_& module);
@@ -85,17 +86,28 @@ struct type_caster<plait::python::Spelled<kType>> {
   static constexpr auto Name = const_name(kType.text);
 };
 
+/// It lends the Python object's own handle, since counting references is much of a small op's time.
 template <>
 struct type_caster<plait::Tensor> {
-  NB_TYPE_CASTER(plait::Tensor, const_name("Tensor"))
+  using Value = plait::Tensor;
+  template <class>
+  using Cast = const Value&;
+  static constexpr auto Name = const_name("Tensor");
+
+  template <class>
+  static constexpr bool can_cast() {
+    return true;
+  }
   bool from_python(handle source, uint8_t, cleanup_list*) noexcept {
-    const plait::Tensor* tensor = plait::python::unwrap(source);
-    if (tensor != nullptr) value = *tensor;
+    tensor = plait::python::unwrap(source);
     return tensor != nullptr;
   }
-  static handle from_cpp(const plait::Tensor& tensor, rv_policy, cleanup_list*) noexcept {
-    return plait::python::wrap(tensor);
+  static handle from_cpp(Value made, rv_policy, cleanup_list*) noexcept {
+    return plait::python::wrap(std::move(made));
   }
+  explicit operator const Value&() const { return *tensor; }
+
+  const Value* tensor = nullptr;
 };
 
 template <>

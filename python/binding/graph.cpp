@@ -32,45 +32,6 @@ struct Update {
   std::shared_ptr<graph::RecordedUpdate> record;
 };
 
-/// Visits each key and value of some dicts, and after those of one the dict itself, until false.
-template <class Visit>
-bool all_entries(const nb::list& dicts, Visit visit) {
-  for (nb::handle dict : dicts) {
-    if (!PyDict_Check(dict.ptr())) throw nb::type_error("expected a list of dicts");
-    PyObject *key = nullptr, *value = nullptr;
-    for (Py_ssize_t place = 0; PyDict_Next(dict.ptr(), &place, &key, &value) != 0;) {
-      if (!visit(key) || !visit(value)) return false;
-    }
-    if (!visit(dict.ptr())) return false;
-  }
-  return true;
-}
-
-/// Each call and each compile of a graph looks through all the dicts of its modules.
-void bind_entries(nb::module_& module) {
-  module.def(
-      "entries_of", [](const nb::list& dicts) -> Object<"list[Any]"> {
-        nb::list entries;
-        all_entries(dicts, [&](nb::handle item) {
-          entries.append(item);
-          return true;
-        });
-        return entries;
-      });
-  module.def("have_entries", [](const nb::list& dicts, const nb::list& entries) {
-    size_t index = 0;
-    const auto is_next = [&](PyObject* item) {
-      return index < entries.size() && PyList_GET_ITEM(entries.ptr(), index++) == item;
-    };
-    return all_entries(dicts, is_next) && index == entries.size();
-  });
-  module.def("hold_tensors", [](const nb::list& dicts) {
-    return !all_entries(dicts, [](PyObject* item) {
-      return PyUnicode_CheckExact(item) || PyDict_CheckExact(item) || unwrap(item) == nullptr;
-    });
-  });
-}
-
 /// The scopes around that of the running module.
 thread_local std::vector<const char*> outer_scopes;
 
@@ -165,8 +126,8 @@ Object<"list[tuple[Any, ...]]"> tensors_of(const plan::Fragment& fragment) {
     const plan::Buffer& one = fragment.buffers[index];
     if (one.nbytes == 0 || (one.role == plan::Role::kChunk && !one.is_used())) continue;
     tensors.append(nb::make_tuple(one.name, kRoles[static_cast<int>(one.role)], one.nbytes,
-                                  to_tuple(one.shape), one.meta.dtype(), one.first, one.end,
-                                  fragment.buffers[fragment.block_of(index)].offset,
+                                  to_tuple(fragment.shape_of(one)), one.meta.dtype(), one.first,
+                                  one.end, fragment.buffers[fragment.block_of(index)].offset,
                                   one.in_place_of != plan::kNoBuffer, name_of(one.site)));
   }
   return tensors;
@@ -355,7 +316,6 @@ void bind_executor(nb::module_& module) {
 }  // namespace
 
 void bind_graph(nb::module_& module) {
-  bind_entries(module);
   bind_capture(module);
   bind_plan(module);
   bind_executor(module);

@@ -1,7 +1,5 @@
 #include <nanobind/stl/string.h>
 
-#include <unordered_map>
-
 #include "core/error.h"
 #include "kernels/instruction_set.h"
 #include "kernels/threads.h"
@@ -11,31 +9,6 @@
 
 namespace plait::python {
 namespace {
-
-/// The lines of one code object that have made a call, by instruction.
-struct CodeSites {
-  bool is_internal;
-  std::unordered_map<int, Site> sites;
-};
-
-/// The name alone may be that of a user's module, and the folder also holds the installed packages.
-bool is_standard(const std::string& package, nb::handle file) {
-  const nb::handle names = PySys_GetObject("stdlib_module_names");
-  if (!names || !nb::cast<bool>(names.attr("__contains__")(package))) return false;
-  const nb::module_ os = nb::module_::import_("os");
-  const nb::object folder =
-      os.attr("path").attr("dirname")(nb::getattr(os, "__file__", nb::str("")));
-  return nb::cast<bool>(file.attr("startswith")(nb::make_tuple("<frozen ", folder + nb::str("/"))));
-}
-
-/// Python's own library counts: contextlib, copy or functools may stand between the user and plait.
-bool is_internal(PyFrameObject* frame, PyCodeObject* code) {
-  const auto globals = nb::steal<nb::dict>(PyFrame_GetGlobals(frame));
-  std::string name;
-  if (!nb::try_cast(globals.get("__name__", nb::none()), name)) return false;
-  const std::string package = name.substr(0, name.find('.'));
-  return package == "plait" || is_standard(package, code->co_filename);
-}
 
 void wait_without_gil(const std::function<void()>& wait) {
   if (PyGILState_Check() == 0) return wait();
@@ -111,42 +84,11 @@ void bind_process(nb::module_& module) {
 
 }  // namespace
 
-// What follows is never destroyed: Python frees its last tensors after static objects are gone.
-
+// It is never destroyed: Python frees its last tensors after static objects are gone.
 Worker& default_worker() {
   static auto* const worker =
       new Worker(JobConfig::from_environment(), ops::basics(), {wait_without_gil, user_site});
   return *worker;
-}
-
-const Site* user_site() {
-  static auto* const known = new std::unordered_map<PyCodeObject*, CodeSites>();
-  nb::object held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  PyObject* called = nullptr;
-  while (held) {
-    auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
-    PyCodeObject* code = PyFrame_GetCode(frame);
-    const nb::object code_object = nb::steal(reinterpret_cast<PyObject*>(code));
-    auto entry = known->find(code);
-    if (entry == known->end()) {
-      code_object.inc_ref();  // its address must not come to mean other code
-      entry = known->emplace(code, CodeSites{is_internal(frame, code), {}}).first;
-    }
-    if (!entry->second.is_internal) {
-      const auto [site, is_new] = entry->second.sites.try_emplace(PyFrame_GetLasti(frame));
-      if (is_new) {
-        // A file's name need not be UTF-8, but the messages that give it must be.
-        const nb::object file =
-            nb::steal(PyUnicode_AsEncodedString(code->co_filename, "utf-8", "backslashreplace"));
-        site->second = {PyBytes_AsString(file.ptr()), PyFrame_GetLineNumber(frame),
-                        called != nullptr ? PyUnicode_AsUTF8(called) : ""};
-      }
-      return &site->second;
-    }
-    called = code->co_name;
-    held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
-  }
-  return nullptr;
 }
 
 }  // namespace plait::python
@@ -166,6 +108,7 @@ NB_MODULE(_C, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_comm(module);
   bind_job(module);
   bind_checkpoint(module);
+  bind_members(module);
   bind_graph(module);
   bind_gpu(module);
   bind_planning(module);

@@ -151,7 +151,7 @@ void bind_layers(nb::module_& module) {
   module.def(
       "dot",
       [](const Tensor& a, const Tensor& b, int64_t summed_axes, MaybeTensor bias) {
-        return ops::dot(a, b, summed_axes, bias.value_or(Tensor()));
+        return bias ? ops::dot(a, b, summed_axes, *bias) : ops::dot(a, b, summed_axes, {});
       },
       "a"_a, "b"_a, "summed_axes"_a, "bias"_a = nb::none(),
       "Sums the last axes of `a` against the first of `b`. No axes merge, so any split survives.");

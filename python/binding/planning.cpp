@@ -61,7 +61,8 @@ Object<"list[tuple[str, tuple[int, ...], tuple[str, ...]]]"> chunk_tensors(Self 
                              : "local";
     tensors.append(nb::make_tuple(
         to_str(one.name), nb::make_tuple(one.nbytes, block.offset, one.first, one.end),
-        nb::make_tuple(made_in(fragment, one), text("{} {}", one.meta.dtype(), one.shape), layout,
+        nb::make_tuple(made_in(fragment, one),
+                       text("{} {}", one.meta.dtype(), fragment.shape_of(one)), layout,
                        to_str(name_of(one.site)))));
   }
   return tensors;

@@ -194,16 +194,16 @@ const Tensor* unwrap(nb::handle object) noexcept {
   return is_tensor && nb::inst_ready(object) ? &nb::inst_ptr<TensorBase>(object)->tensor : nullptr;
 }
 
-nb::handle wrap(const Tensor& tensor) noexcept {
+nb::handle wrap(Tensor tensor) noexcept {
   if (!tensor) return nb::none().release();
   // An object whose last reference is gone may still be running its finalisers.
   if (auto* known = static_cast<PyObject*>(tensor->host_object); known && Py_REFCNT(known) > 0) {
     return Py_NewRef(known);
   }
   nb::object object = nb::inst_alloc(tensor_type);
-  new (nb::inst_ptr<TensorBase>(object)) TensorBase(tensor);
-  nb::inst_mark_ready(object);
   tensor->host_object = object.ptr();
+  new (nb::inst_ptr<TensorBase>(object)) TensorBase(std::move(tensor));
+  nb::inst_mark_ready(object);
   return object.release();
 }
 

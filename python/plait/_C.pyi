@@ -340,6 +340,12 @@ class TensorBase:
 
     def __matmul__(self, arg: NDArray[Any] | Tensor, /) -> Tensor: ...
 
+    def to_global(self, placement: plait._C.placement | None = None, sbp: plait._C.sbp | Sequence[plait._C.sbp] | None = None, **kwargs) -> Tensor:
+        """The tensor as a global one in this layout; see `plait.to_global`."""
+
+    def to_consistent(self, placement: plait._C.placement | None = None, sbp: plait._C.sbp | Sequence[plait._C.sbp] | None = None, **kwargs) -> Tensor:
+        """The tensor as a global one in this layout; see `plait.to_global`."""
+
 def register_types(arg0: object, arg1: object, /) -> None:
     """Names the classes that results are made of."""
 
@@ -602,6 +608,11 @@ def read_checkpoint_index(arg: object, /) -> tuple[int, list[str], dict[str, tup
 def seal_checkpoint_index(arg: object, /) -> bytes: ...
 
 def checksum(arg: object, /) -> str: ...
+
+def walk_modules(arg: dict, /) -> tuple[list[Any], dict[int, str], dict[str, Tensor], list[dict[str, Any]]]:
+    """
+    The modules, their paths by id, their tensors by name, and their dicts of members.
+    """
 
 def entries_of(arg: list, /) -> list[Any]: ...
 

@@ -116,10 +116,8 @@ def tensor_local_to_global(
 def tensor_to_global(
     self: Tensor, placement: _C.placement | None = None, sbp: Sbps | None = None, **kwargs: Any
 ) -> Tensor:
-    """The tensor as a global one in this layout; see `plait.to_global`."""
+    """The cases of `Tensor.to_global` that the binding leaves to Python."""
     if self.is_global:
-        if placement is None and not kwargs:  # A small move takes no longer than the checks.
-            return _C.global_to_global(self, None, sbp, None, False)
         return global_to_global(self, placement, sbp, **kwargs)
     if "grad_sbp" in kwargs:
         raise TypeError("to_global: grad_sbp is only for a tensor that is global already")

@@ -294,7 +294,6 @@ class Tensor(_C.TensorBase):
 
     # Layouts
 
-    to_global = to_consistent = _casts.tensor_to_global
     local_to_global = _casts.tensor_local_to_global
     global_to_global = _casts.global_to_global
     to_local = _casts.tensor_to_local

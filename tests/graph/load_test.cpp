@@ -33,6 +33,13 @@ std::string saved_plan(Worker& worker) {
   return plan::to_bytes(*bind_trace(capture, compile(worker, capture.tape(), {}), names).plan);
 }
 
+/// Gives the operand a form of its own, to change.
+plan::Form& own_form(plan::Operand& operand) {
+  const auto form = std::make_shared<plan::Form>(*operand.form);
+  operand.form = form;
+  return *form;
+}
+
 Tensor run(Worker& worker, const plan::Plan& plan) {
   const Tensor x = counting(worker, {4, 2}, kRows);
   Executor executor(worker, load(worker, plan, {.values = {{"w", to_local(x).dense_copy()}}}));
@@ -65,18 +72,33 @@ TEST(Load, AStepThatItsOpWouldNotMakeIsRefused) {
             [](Fragment& f) { f.steps[0].scalars.push_back(Scalar().in_slot(0)); });
     refused("has no axis", [](Fragment& f) { f.steps[2].axes = {2}; });
     refused("not what the op gives", [](Fragment& f) { f.steps[2].axes = {1}; });
-    refused("this rank's region", [](Fragment& f) { f.steps[0].reads[0].view.shape = {1, 2}; });
+    refused("this rank's region", [](Fragment& f) {
+      own_form(f.steps[0].reads[0]).view.shape = {1, 2};
+    });
     refused("no memory", [](Fragment& f) { f.steps[0].reads[0].buffer = plan::kNoBuffer; });
-    refused("repeats", [](Fragment& f) { f.steps[0].writes[0].view.strides = {0, 1}; });
-    refused("overlap", [](Fragment& f) { f.steps[1].reads[0].view.strides = {1, 2}; });
+    refused("repeats", [](Fragment& f) { own_form(f.steps[0].writes[0]).view.strides = {0, 1}; });
+    refused("overlap", [](Fragment& f) { own_form(f.steps[1].reads[0]).view.strides = {1, 2}; });
     refused("may not", [](Fragment& f) { f.steps[0].writes[0] = f.steps[0].reads[0]; });
     refused("dtype", [](Fragment& f) {
-      Meta& meta = f.steps[0].reads[0].meta;
+      Meta& meta = own_form(f.steps[0].reads[0]).meta;
       meta = Meta(meta.shape(), DType::kInt8, meta.layout());
     });
     refused("a transfer has moves", [](Fragment& f) { f.steps.back().moves.clear(); });
     refused("does not fit", [](Fragment& f) { f.buffers[f.outputs[0]].nbytes *= 2; });
   });
+}
+
+TEST(Load, LinesThatWouldEachCopyALongNameAreRefused) {
+  const std::string name(1 << 20, 'x');
+  std::vector<Site> lines;
+  plan::Plan plan;
+  lines.reserve(65);
+  for (int line = 0; line < 65; ++line) {
+    const Site& site = lines.emplace_back(Site{name, line, ""});
+    plan.fragment.buffers.push_back({.site = &site, .meta = Meta({0}, DType::kBool)});
+  }
+  EXPECT_THAT([&] { plan::from_bytes(plan::to_bytes(plan)); },
+              ThrowsMessage<ValueError>(HasSubstr("its lines' names")));
 }
 
 TEST(Load, DamageBehindAGoodChecksumIsRefusedOrHarmless) {

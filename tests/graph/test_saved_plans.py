@@ -407,3 +407,12 @@ def all_ranks_refuse_what_one_cannot_load():
 
 
 test_scenario = as_test(__file__)
+
+
+def test_modules_that_nest_too_deeply_are_a_recursion_error():
+    graph, inner = nn.Graph.trace(flow.relu), nn.Sequential()
+    graph.model = inner
+    for _ in range(5000):
+        inner.append(inner := nn.Sequential())
+    with pytest.raises(RecursionError):
+        graph(rows(3))

@@ -10,11 +10,13 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
+std::shared_ptr<const Form> floats(int64_t stride) {
+  return std::make_shared<Form>(View{nullptr, DType::kFloat32, {16}, {stride}}, Meta());
+}
+
 /// a = 0; b = copy(a); c = copy(b), where c takes the place that a has left.
 Fragment sound_fragment() {
-  const auto whole = [](int buffer) {
-    return Operand{buffer, 0, View::dense(nullptr, DType::kFloat32, {16})};
-  };
+  const auto whole = [](int buffer) { return Operand{buffer, 0, floats(1)}; };
   return {.buffers = {{.name = "a", .nbytes = 64, .first = 0, .end = 2, .offset = 0},
                       {.name = "b", .nbytes = 64, .first = 1, .end = 3, .offset = 64},
                       {.name = "c", .nbytes = 64, .first = 2, .end = 3, .offset = 0}},
@@ -35,7 +37,7 @@ TEST(ValidateMemory, FindsEachKindOfFault) {
   expect_refused("overlap", [](Fragment& f) { f.buffers[2].offset = 64; });
   expect_refused("within the chunk", [](Fragment& f) { f.chunk_bytes = 100; });
   expect_refused("reaches outside", [](Fragment& f) { f.steps[1].reads[0].offset = 4; });
-  expect_refused("reaches outside", [](Fragment& f) { f.steps[1].reads[0].view.strides[0] = -1; });
+  expect_refused("reaches outside", [](Fragment& f) { f.steps[1].reads[0].form = floats(-1); });
   expect_refused("outside its lifetime", [](Fragment& f) { f.buffers[0].end = 1; });
   expect_refused("does not exist", [](Fragment& f) { f.steps[0].writes[0].buffer = 3; });
   expect_refused("still in use", [](Fragment& f) {

@@ -28,7 +28,7 @@ bool is_small(const plan::Plan& plan) {
     for (const auto* operands : {&step.reads, &step.writes}) {
       for (const plan::Operand& operand : *operands) {
         // An empty tensor may still have long axes to loop over.
-        Dims shape = operand.view.shape;
+        Dims shape = operand.view().shape;
         std::ranges::replace(shape, 0, 1);
         if (shape.product() > kMostElements) return false;
       }

@@ -118,10 +118,12 @@ class _Loader:
         held = self._held = dict(self._weights)
         self._state: dict[str, Tensor] = {}
         for optimizer, (tensors, _) in zip(parts.optimizers, self._host["updates"], strict=False):
-            parameters = optimizer._parameters()
-            for index, name, label in tensors if optimizer.state else []:
-                if (tensor := optimizer.state.get(parameters[index], {}).get(name)) is not None:
-                    self._state[label] = tensor
+            states = [optimizer.state.get(each, {}) for each in optimizer._parameters()]
+            self._state |= {
+                label: states[i][name]
+                for i, name, label in tensors
+                if states[i].get(name) is not None
+            }
         held |= self._state
         state_names = {label for tensors, _ in self._host["updates"] for _, _, label in tensors}
         self._constants = list(self._variables.keys() - state_names - set(self._host["weights"]))

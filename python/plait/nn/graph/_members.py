@@ -29,47 +29,14 @@ class Members:
 
     def __init__(self, tops: Mapping[str, Module]) -> None:
         self._tops = dict(tops)
-        self.modules: list[Module] = []
-        self.paths: dict[int, str] = {}
+        modules, paths, tensors, self._tables = _C.walk_modules(self._tops)
+        self.modules: list[Module] = modules
+        self.paths = paths
         """By the module's id."""
-        tensors: dict[int, tuple[str, Tensor]] = {}
-        self._tables: list[dict[str, Any]] = []
-        for prefix, top in tops.items():
-            buffers: list[tuple[str, dict[str, Any]]] = []
-            self._walk(prefix, top, tensors, buffers)
-            for path, table in buffers:
-                self._name(path, table, tensors)
-        self.tensors = dict(tensors.values())
+        self.tensors = tensors
         """By name. A tied one comes once."""
         self._held = _C.entries_of(self._tables)
         self._attributes = list(map(vars, self.modules))
-
-    def _walk(
-        self,
-        path: str,
-        module: Module,
-        tensors: dict[int, tuple[str, Tensor]],
-        buffers: list[tuple[str, dict[str, Any]]],
-    ) -> None:
-        if id(module) in self.paths:
-            return
-        self.modules.append(module)
-        self.paths[id(module)] = path
-        state = vars(module)
-        self._tables += state["_parameters"], state["_buffers"], state["_modules"]
-        if state["_parameters"]:
-            self._name(path, state["_parameters"], tensors)
-        if state["_buffers"]:
-            buffers.append((path, state["_buffers"]))
-        for name, child in state["_modules"].items():
-            if child is not None:
-                self._walk(f"{path}.{name}", child, tensors, buffers)
-
-    @staticmethod
-    def _name(path: str, table: dict[str, Any], tensors: dict[int, tuple[str, Tensor]]) -> None:
-        for name, tensor in table.items():
-            if tensor is not None and id(tensor) not in tensors:
-                tensors[id(tensor)] = f"{path}.{name}", tensor
 
     def are_unchanged(self) -> bool:
         """Whether each is still in its place, whatever has been added."""

@@ -1,0 +1,121 @@
+// Each call, compile and load of a graph looks through all the dicts of its modules.
+
+#include <unordered_set>
+
+#include "python/binding/binding.h"
+
+namespace plait::python {
+namespace {
+
+/// Visits each key and value of some dicts, and after those of one the dict itself, until false.
+template <class Visit>
+bool all_entries(const nb::list& dicts, Visit visit) {
+  for (nb::handle dict : dicts) {
+    if (!PyDict_Check(dict.ptr())) throw nb::type_error("expected a list of dicts");
+    PyObject *key = nullptr, *value = nullptr;
+    for (Py_ssize_t place = 0; PyDict_Next(dict.ptr(), &place, &key, &value) != 0;) {
+      if (!visit(key) || !visit(value)) return false;
+    }
+    if (!visit(dict.ptr())) return false;
+  }
+  return true;
+}
+
+/// Makes too deep a recursion a RecursionError.
+struct Level {
+  Level() {
+    if (Py_EnterRecursiveCall(" in the modules of a graph") != 0) throw nb::python_error();
+  }
+  ~Level() { Py_LeaveRecursiveCall(); }
+};
+
+/// What is held twice comes once, under its first name.
+class ModuleWalk {
+ public:
+  /// Its parameters are named before its buffers.
+  void add(nb::handle path, nb::handle top) {
+    visit(path, top);
+    for (const auto& [owner, table] : std::exchange(buffers_, {})) name_tensors(owner, table);
+  }
+
+  nb::list modules, tables;
+  nb::dict paths, tensors;
+
+ private:
+  /// As an f-string would, for a name of a subclass of str.
+  nb::object joined(nb::handle path, nb::handle name) const {
+    const nb::object text = nb::steal(PyObject_Format(name.ptr(), nullptr));
+    if (!text) throw nb::python_error();
+    return path + dot_ + text;
+  }
+
+  void visit(nb::handle path, nb::handle module) {
+    if (module.is_none() || !seen_.insert(module.ptr()).second) return;
+    modules.append(module);
+    paths[nb::int_(reinterpret_cast<uintptr_t>(module.ptr()))] = path;
+    const auto table = [&](nb::handle name) {
+      auto found = nb::cast<nb::dict>(nb::getattr(module, name));
+      tables.append(found);
+      return found;
+    };
+    name_tensors(path, table(parameters_name_));
+    if (nb::dict own = table(buffers_name_); own.size() > 0) {
+      buffers_.emplace_back(nb::borrow(path), std::move(own));
+    }
+    const Level level;
+    for (const auto& [name, child] : table(modules_name_)) visit(joined(path, name), child);
+  }
+
+  void name_tensors(nb::handle path, const nb::dict& table) {
+    for (const auto& [name, tensor] : table) {
+      if (tensor.is_none() || !seen_.insert(tensor.ptr()).second) continue;
+      tensors[joined(path, name)] = tensor;
+    }
+  }
+
+  static nb::object interned(const char* text) {
+    return nb::steal(PyUnicode_InternFromString(text));
+  }
+
+  const nb::object dot_ = interned("."), parameters_name_ = interned("_parameters"),
+                   buffers_name_ = interned("_buffers"), modules_name_ = interned("_modules");
+  std::unordered_set<PyObject*> seen_;
+  std::vector<std::pair<nb::object, nb::dict>> buffers_;
+};
+
+}  // namespace
+
+void bind_members(nb::module_& module) {
+  module.def(
+      "walk_modules",
+      [](const nb::dict& tops)
+          -> Object<"tuple[list[Any], dict[int, str], dict[str, Tensor], list[dict[str, Any]]]"> {
+        ModuleWalk walk;
+        for (const auto& [name, top] : tops) walk.add(name, top);
+        return nb::make_tuple(walk.modules, walk.paths, walk.tensors, walk.tables);
+      },
+      "The modules, their paths by id, their tensors by name, and their dicts of members.");
+  module.def(
+      "entries_of", [](const nb::list& dicts) -> Object<"list[Any]"> {
+        nb::list entries;
+        all_entries(dicts, [&](nb::handle item) {
+          entries.append(item);
+          return true;
+        });
+        return entries;
+      });
+  module.def("have_entries", [](const nb::list& dicts, const nb::list& entries) {
+    size_t index = 0;
+    const auto is_next = [&](PyObject* item) {
+      return index < entries.size() && PyList_GET_ITEM(entries.ptr(), index++) == item;
+    };
+    return all_entries(dicts, is_next) && index == entries.size();
+  });
+  module.def("hold_tensors", [](const nb::list& dicts) {
+    return !all_entries(dicts, [](PyObject* item) {
+      return PyUnicode_CheckExact(item) || PyDict_CheckExact(item) || unwrap(item) == nullptr;
+    });
+  });
+}
+
+}  // namespace plait::python
