@@ -58,11 +58,12 @@ void check_implicit_allowed(const boxing::Plan& plan, const char* op) {
 
 Tensor box(const Tensor& source, const boxing::Plan& plan, const char* op) {
   check_may_box(op, plan.source, plan.target.layout());
-  Tensor result = Tensor::allocate(source.worker(), plan.target);
-  Transit move{&plan, source, result, source.id()};
+  const View region =
+      View::dense(nullptr, source.dtype(), source.ndim() > 0 ? plan.target_region.size : Dims());
+  Transit move{&plan, source, Tensor::allocate(source.worker(), plan.target, region), source.id()};
   transfer({&move, 1}, op);
-  name_result(result, move.id, op);
-  return result;
+  name_result(move.target, move.id, op);
+  return std::move(move.target);
 }
 
 Tensor box_for_reading(const Tensor& source, const boxing::Plan& plan, const char* op) {

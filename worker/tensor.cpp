@@ -16,7 +16,8 @@ Tensor Tensor::allocate(Worker& worker, const Meta& meta) {
 Tensor Tensor::allocate(Worker& worker, const Meta& meta, const View& region) {
   Recorder* recorder = this_thread.recorder;
   // A rank outside the placement needs no GPU.
-  const DeviceType device = is_held(meta, worker.rank()) ? meta.device() : DeviceType::kCpu;
+  const bool is_on_host = meta.device() == DeviceType::kCpu || !is_held(meta, worker.rank());
+  const DeviceType device = is_on_host ? DeviceType::kCpu : meta.device();
   const auto make_storage = [&] {
     if (recorder != nullptr) return recorder->allocate(meta, region);
     if (DryRun* dry_run = worker.dry_run()) return dry_run->allocate(worker, meta, region);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <utility>
 
 #include "transport/shm/loan.h"
 #include "transport/shm/segment.h"
@@ -59,6 +60,18 @@ void prefetch(std::span<const std::byte> bytes) {
   }
 }
 
+/// The same for the writer, which has to own the lines.
+void prefetch_to_write(std::span<std::byte> bytes) {
+  for (size_t at = 0; at < std::min(bytes.size(), 2 * kPage); at += kCell) {
+#if defined(__x86_64__)
+    // Without a flag the compiler would emit a prefetch for reading. Older CPUs ignore this one.
+    asm("prefetchw %0" : : "m"(bytes[at]));
+#else
+    __builtin_prefetch(&bytes[at], 1);
+#endif
+  }
+}
+
 class ShmOutlet final : public Outlet {
  public:
   ShmOutlet(const Descriptor& memory, Descriptor socket, const Bell& own)
@@ -88,8 +101,11 @@ class ShmOutlet final : public Outlet {
 
   bool flush() override {
     if (published_ == committed_) return true;
-    ring_.state().written.store(published_ = committed_);
+    const size_t size = committed_ - std::exchange(published_, committed_);
+    ring_.state().written.store(committed_);
     if (take_flag(ring_.state().reader_asleep)) wake_reader();
+    // The next message is likely as long, and the answer to this one is not here yet.
+    prefetch_to_write(ring_.piece(committed_, std::min(size, room())));
     return true;
   }
 
