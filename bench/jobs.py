@@ -29,6 +29,8 @@ class Job:
     ranks: int = 2
     threads: int = 1
     over_tcp: bool = False
+    cores: int | None = None
+    """Confines the job to so few that its ranks have to share them."""
 
     def run(self) -> Figures:
         """What the script prints, and `launch to exit` in ms."""
@@ -36,6 +38,9 @@ class Job:
         command = [*self._launcher(), str(ROOT / "bench" / "peers" / script), *arguments]
         if shutil.which(command[0]) is None:
             sys.exit(f"There is no {command[0]}; run `make peers` first.")
+        if self.cores is not None:
+            allowed = sorted(os.sched_getaffinity(0))[: self.cores]
+            command = ["taskset", "--cpu-list", ",".join(map(str, allowed)), *command]
         start = time.perf_counter()
         job = subprocess.run(command, env=self._environment(), capture_output=True, text=True)
         elapsed = time.perf_counter() - start
@@ -51,6 +56,8 @@ class Job:
             flags = f"--standalone --local-addr 127.0.0.1 --nproc-per-node {self.ranks}"
             return [str(ROOT / ".peers/bin/torchrun"), *flags.split()]
         flags = f"--allow-run-as-root --oversubscribe -n {self.ranks} --mca oob_tcp_if_include lo"
+        if self.cores is not None:  # It would take all of the machine's cores for its own.
+            flags += " --bind-to none --mca mpi_yield_when_idle 1"
         mpirun = shutil.which("mpirun.openmpi") or "mpirun"
         return [mpirun, *flags.split(), str(ROOT / ".venv/bin/python")]
 

@@ -24,6 +24,8 @@ STEP_TARGETS = {
     "resnet50-b4 dp": 1.4,
 }
 RESNET_GFLOP_AN_IMAGE = 24.3
+SHORT_JOBS = 3
+"""For each repeat. One job of small ops may take twice as long as the next, on a shared host."""
 
 
 @dataclass(frozen=True)
@@ -56,20 +58,25 @@ class Row:
 
 
 def eager_rows(repeats: int) -> Iterator[Row]:
-    times = medians({side: Job(side, f"eager_{side}.py") for side in ("plait", "torch")}, repeats)
+    jobs = {side: Job(side, f"eager_{side}.py") for side in ("plait", "torch")}
+    times = medians(jobs, SHORT_JOBS * repeats)
     for op in ("add", "matmul"):
-        ours, theirs = times["plait"][op], times["torch"][op]
-        yield Row(f"Eager {op}, 8 x 8", "DTensor", "µs", ours, theirs, 10, is_headline=True)
+        ours, theirs, limit = times["plait"][op], times["torch"][op], times["plait"]["memcpy"]
+        yield Row(f"Eager {op}, 8 x 8", "DTensor", "µs", ours, theirs, 10, limit, is_headline=True)
 
 
 def boxing_times(repeats: int, sides: str, ranks: int = 2) -> tuple[Figures, Figures]:
-    jobs = {side: Job(side, f"boxing.py {side} {sides}", ranks) for side in ("plait", "mpi")}
+    cores = 2 if ranks > 2 else None
+    jobs = {
+        side: Job(side, f"boxing.py {side} {sides}", ranks, cores=cores)
+        for side in ("plait", "mpi")
+    }
     times = medians(jobs, repeats)
     return times["plait"], times["mpi"]
 
 
 def boxing_rows(repeats: int) -> Iterator[Row]:
-    plait, mpi = boxing_times(repeats, " ".join(map(str, SIDES)))
+    plait, mpi = boxing_times(SHORT_JOBS * repeats, " ".join(map(str, SIDES)))
     rows = []
     for side, size in SIDES.items():
         for move, share in MOVES.items():
@@ -151,7 +158,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = ["eager", "boxing", *STEP_TARGETS, "products", "scaling"]
     parser.add_argument("parts", nargs="*", help=f"those that start with these words: {parts}")
-    parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="JOBS")
+    parser.add_argument(
+        "--repeats",
+        type=int,
+        choices=range(1, 100),
+        default=3,
+        metavar="JOBS",
+        help=f"for each side; {SHORT_JOBS} times as many for eager and boxing",
+    )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows")
     args = parser.parse_args()

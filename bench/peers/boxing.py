@@ -58,7 +58,7 @@ else:
 
 figures = {}
 for side in map(int, sys.argv[2:]):
-    calls = min(max((1 << 24) // side**2, 2), 2000)
+    calls = min(max((1 << 26) // side**2, 2), 80_000 // ranks**2)
     for name, move in moves(side).items():
         figures[f"{name} {side}"] = median_us(move, calls, barrier)
 figures["MiB"] = peak_resident_mib()

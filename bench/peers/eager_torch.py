@@ -13,7 +13,7 @@ n = dist.get_world_size()
 mesh = init_device_mesh("cpu", (n,))
 x = DTensor.from_local(torch.ones(8 // n, 8), mesh, [Shard(0)])
 w = DTensor.from_local(torch.ones(8, 8), mesh, [Replicate()])
-out = {"add": median_us(lambda: x + x, 10000), "matmul": median_us(lambda: x @ w, 10000)}
+out = {"add": median_us(lambda: x + x, 20_000), "matmul": median_us(lambda: x @ w, 20_000)}
 if dist.get_rank() == 0:
     print(json.dumps(out))
 dist.destroy_process_group()
