@@ -71,9 +71,9 @@ std::string host_name() {
   return name.data();
 }
 
-int usable_cores() {
+int usable_cores(int process) {
   cpu_set_t allowed;
-  int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+  int cores = sched_getaffinity(process, sizeof allowed, &allowed) == 0
                   ? CPU_COUNT(&allowed)
                   : static_cast<int>(std::thread::hardware_concurrency());
   if (const double quota = core_quota(); quota > 0) {
@@ -81,6 +81,8 @@ int usable_cores() {
   }
   return std::max(cores, 1);
 }
+
+int cores_of_job() { return std::max(usable_cores(), usable_cores(getppid())); }
 
 unsigned fork_generation() {
   static std::atomic<unsigned> generation = 0;

@@ -57,8 +57,10 @@ struct AbstractName {
 bool is_loopback(const std::string& numeric_address);
 std::string host_name();
 
-/// The cores that this process may run on, within its cgroup's quota.
-int usable_cores();
+/// The cores that a process, by default this one, may run on, within this one's quota.
+int usable_cores(int process = 0);
+/// Those of all the ranks of this machine. mpirun and srun may bind each to a core of their own.
+int cores_of_job();
 
 /// Differs between a process and its forked child. Reading it is no system call.
 unsigned fork_generation();

@@ -48,7 +48,7 @@ Engine::Engine(Member& member, std::unique_ptr<Fabric> fabric)
 
 void Engine::open() {
   const std::vector<int>& machines = member_.machines();
-  may_spin_ = std::ranges::count(machines, machines[member_.config().rank]) <= usable_cores();
+  may_spin_ = std::ranges::count(machines, machines[member_.config().rank]) <= cores_of_job();
   fabric_->open();
   is_open_ = true;
 }
