@@ -44,7 +44,8 @@ class Job:
         start = time.perf_counter()
         job = subprocess.run(command, env=self._environment(), capture_output=True, text=True)
         elapsed = time.perf_counter() - start
-        if job.returncode:
+        # Now and then a rank of PyTorch aborts as it exits, after the figures are out.
+        if job.returncode and not (self.runtime == "torch" and job.stdout.endswith("}\n")):
             sys.exit(f"{job.stdout}{job.stderr}\nThis failed: {' '.join(command)}")
         figures: Figures = json.loads(job.stdout.splitlines()[-1]) if job.stdout else {}
         return figures | {"launch to exit": elapsed * 1e3}

@@ -13,14 +13,9 @@ from plait import _C, _job, _lazy
 from plait import amp as amp
 from plait import autograd as autograd
 from plait import comm as comm
-from plait import cuda as cuda
-from plait import distributed as distributed
 from plait import env as env
-from plait import linalg as linalg
-from plait import memory as memory
 from plait import ops as ops
 from plait import sbp as sbp
-from plait import utils as utils
 from plait._C import ConsistencyError as ConsistencyError
 from plait._C import Generator as Generator
 from plait._C import PeerError as PeerError
@@ -72,16 +67,31 @@ from plait.autograd import set_grad_enabled as set_grad_enabled
 
 if TYPE_CHECKING:
     from plait import checkpoint as checkpoint
+    from plait import cuda as cuda
+    from plait import distributed as distributed
+    from plait import linalg as linalg
+    from plait import memory as memory
     from plait import nn as nn
     from plait import optim as optim
     from plait import safetensors as safetensors
+    from plait import utils as utils
     from plait._serialization import load as load
     from plait._serialization import save as save
     from plait._shard import shard as shard
 del TYPE_CHECKING
 _lazy.offer(
     __name__,
-    ["checkpoint", "nn", "optim", "safetensors"],
+    [
+        "checkpoint",
+        "cuda",
+        "distributed",
+        "linalg",
+        "memory",
+        "nn",
+        "optim",
+        "safetensors",
+        "utils",
+    ],
     {"load": "_serialization", "save": "_serialization", "shard": "_shard"},
 )
 

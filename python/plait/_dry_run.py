@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 
-@dataclasses.dataclass(frozen=True)
-class Script:
+class Script(NamedTuple):
     plan: Callable[[Any, Any, Any], NoReturn]
     """Takes the place of a graph's call, and is given the graph, the args and the kwargs."""
     has_gpus: bool

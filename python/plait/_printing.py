@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
 _PREFIX = "tensor("
 
 
-@dataclasses.dataclass
 class _Options:
     precision: int = 4
     threshold: float = 1000
