@@ -73,8 +73,16 @@ template <class T, int kRows>
 HWY_INLINE void multiply_rows(const DirectProduct<T>& p, int64_t row) {
   constexpr int64_t kWidth = kTileVectors * kLanes<T>;
   int64_t column = 0;
-  for (; column + kWidth <= p.n; column += kWidth) {
+  // One vector alone has too few sums to keep the units busy, so four are better as two twos.
+  const bool ends_in_twos = kTileVectors == 3 && p.n > kWidth && p.n % kWidth == kLanes<T>;
+  for (; column + kWidth <= p.n - (ends_in_twos ? kWidth : 0); column += kWidth) {
     multiply_tile<T, kRows, kTileVectors>(p, row, column, Whole<T>{kWidth - kLanes<T>});
+  }
+  if constexpr (kTileVectors == 3) {
+    for (; (ends_in_twos && column < p.n) || p.n - column == 2 * kLanes<T>;
+         column += 2 * kLanes<T>) {
+      multiply_tile<T, kRows, 2>(p, row, column, Whole<T>{kLanes<T>});
+    }
   }
   multiply_rest<T, kRows, kTileVectors>(p, row, column);
 }
