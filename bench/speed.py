@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import runpy
 import statistics
 from collections.abc import Iterator
@@ -134,6 +135,11 @@ def product_rows(repeats: int) -> Iterator[Row]:
         yield Row(work, "oneDNN", "µs", times[f"plait {size}"], times[f"oneDNN {size}"], None)
 
 
+def tensor_mib(side: int) -> int:
+    """A rank holds the addend, its half of the rows and a whole result, each in pages of 2 MiB."""
+    return sum(2 * math.ceil(share * side**2 / 2**19) for share in (1, 0.5, 1))
+
+
 def scaling_rows(repeats: int) -> Iterator[Row]:
     step = "step_plait.py gpt-medium dp graph"
     times = medians({str(n): Job("plait", step, ranks=1, threads=n) for n in (1, 2)}, repeats)
@@ -149,8 +155,7 @@ def scaling_rows(repeats: int) -> Iterator[Row]:
         sum(figures[size][f"{move} {side}"] for move in MOVES) / 1e3 for size, side in sides.items()
     )
     yield Row("The four moves, 640 MiB", "10 x 64 MiB", "ms", large, 10 * small, 10 / 12)
-    # A rank holds the addend, its half of the rows, and at most a whole result.
-    small, large = (figures[size]["MiB"] - 2.5 * side**2 / 2**18 for size, side in sides.items())
+    small, large = (figures[size]["MiB"] - tensor_mib(side) for size, side in sides.items())
     yield Row("Memory beside the tensors, 640 MiB", "64 MiB", "MiB", large, small, 0.95)
 
 

@@ -1,8 +1,9 @@
 // A matrix product with no set-up cost: a tile of the result stays in registers over all of k.
 
 /// As many sums as leave registers for one row of b and one element of a.
-inline constexpr int kTileRows = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_SCALAR ? 4 : 6;
-inline constexpr int kTileVectors = kTileRows == 4 ? 3 : 4;
+/// With AVX2, 4 x 3 would fit too, but it reads twice as many lines of b for each multiplication.
+inline constexpr int kTileRows = 6;
+inline constexpr int kTileVectors = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_SCALAR ? 2 : 4;
 
 /// The tile at `row` and `column`, whose last vector of columns is at `last`.
 template <class T, int kRows, int kVectors, class Place>
@@ -33,6 +34,8 @@ template <class T, int kRows, int kVectors, class Place>
       }
     }
     for (int64_t step = std::min(left, kLine); step > 0; --step, a += a_column, b += b_row) {
+      // A narrow tile takes one line from each row of b, which is no stream that the CPU follows.
+      if constexpr (kTileVectors == 2) __builtin_prefetch(b + 8 * b_row);
       Pack<T> right[kVectors];
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j) right[j] = load(b, j);
@@ -73,16 +76,8 @@ template <class T, int kRows>
 HWY_INLINE void multiply_rows(const DirectProduct<T>& p, int64_t row) {
   constexpr int64_t kWidth = kTileVectors * kLanes<T>;
   int64_t column = 0;
-  // One vector alone has too few sums to keep the units busy, so four are better as two twos.
-  const bool ends_in_twos = kTileVectors == 3 && p.n > kWidth && p.n % kWidth == kLanes<T>;
-  for (; column + kWidth <= p.n - (ends_in_twos ? kWidth : 0); column += kWidth) {
+  for (; column + kWidth <= p.n; column += kWidth) {
     multiply_tile<T, kRows, kTileVectors>(p, row, column, Whole<T>{kWidth - kLanes<T>});
-  }
-  if constexpr (kTileVectors == 3) {
-    for (; (ends_in_twos && column < p.n) || p.n - column == 2 * kLanes<T>;
-         column += 2 * kLanes<T>) {
-      multiply_tile<T, kRows, 2>(p, row, column, Whole<T>{kLanes<T>});
-    }
   }
   multiply_rest<T, kRows, kTileVectors>(p, row, column);
 }
