@@ -32,7 +32,7 @@ Object<"Tensor"> to_global_method(Handle<"Self"> self, Handle<"placement"> place
                                   const nb::kwargs& options) {
   const Tensor* x = unwrap(self);
   std::optional<Placement> where;
-  if (x != nullptr && x->is_global() && options.size() == 0 && nb::try_cast(placement, where)) {
+  if (x != nullptr && x->is_global() && options.empty() && nb::try_cast(placement, where)) {
     return nb::steal(wrap(global_to_global(*x, where, sbp, nb::none(), false)));
   }
   const nb::object in_python = nb::module_::import_("plait._casts").attr("tensor_to_global");

@@ -59,7 +59,7 @@ class ModuleWalk {
       return found;
     };
     name_tensors(path, table(parameters_name_));
-    if (nb::dict own = table(buffers_name_); own.size() > 0) {
+    if (nb::dict own = table(buffers_name_); !own.empty()) {
       buffers_.emplace_back(nb::borrow(path), std::move(own));
     }
     const Level level;
