@@ -66,8 +66,9 @@ def eager_rows(repeats: int) -> Iterator[Row]:
         yield Row(f"Eager {op}, 8 x 8", "DTensor", "µs", ours, theirs, 10, limit, is_headline=True)
 
 
-def boxing_times(repeats: int, sides: str, ranks: int = 2) -> tuple[Figures, Figures]:
-    cores = 2 if ranks > 2 else None
+def boxing_times(
+    repeats: int, sides: str, ranks: int = 2, cores: int | None = None
+) -> tuple[Figures, Figures]:
     jobs = {
         side: Job(side, f"boxing.py {side} {sides}", ranks, cores=cores)
         for side in ("plait", "mpi")
@@ -145,7 +146,7 @@ def scaling_rows(repeats: int) -> Iterator[Row]:
     times = medians({str(n): Job("plait", step, ranks=1, threads=n) for n in (1, 2)}, repeats)
     yield Row("gpt-medium, 2 threads", "1 thread", "ms", times["2"]["ms"], times["1"]["ms"], 1.7)
 
-    plait, mpi = boxing_times(repeats, "32", ranks=8)
+    plait, mpi = boxing_times(repeats, "32", ranks=8, cores=2)
     yield Row("P to B, 4 KiB, 8 ranks", "Open MPI", "µs", plait["P to B 32"], mpi["P to B 32"], 1)
 
     sides = {"small": 4096, "large": 12954}  # 64 and 640 MiB

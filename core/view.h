@@ -44,8 +44,12 @@ struct View {
 std::pair<int64_t, int64_t> extent_of(const View& view);
 /// Whether the address ranges that two views span meet.
 bool may_overlap(const View& a, const View& b);
+/// Whether two views would give the same addresses if they started at the same one.
+bool step_alike(const View& a, const View& b);
 /// Whether two views give the same address for every index.
-bool same_elements(const View& a, const View& b);
+inline bool same_elements(const View& a, const View& b) {
+  return a.data == b.data && step_alike(a, b);
+}
 
 /// Where a view lies in the global tensor of which it is a region.
 struct Window {
@@ -53,9 +57,11 @@ struct Window {
   Dims whole;
 };
 
-/// Those of a kernel's inputs and outputs.
-struct Windows {
-  std::vector<Window> in, out;
+/// What a kernel is told besides its operands and its numbers.
+struct KernelSetup {
+  Dims axes, ints;
+  DType dtype = DType::kFloat32;
+  std::vector<Window> in_windows, out_windows;
 };
 
 }  // namespace plait

@@ -29,9 +29,12 @@ class VariableList {
     const View& view = tensor.view();
     const bool has_data = view.data != nullptr && view.numel() > 0;
     found->second.members.push_back(bound_.variables.size());
-    bound_.plan->variables.push_back({named.name, found->second.buffer, tensor.meta(),
-                                      has_data ? view.data - tensor->storage->buffer.data() : 0,
-                                      view.strides, named.start});
+    // A dry run's tensor may have been made for another rank.
+    const Dims size = region(tensor.meta(), bound_.plan->fragment.rank).size;
+    const plan::Operand place{found->second.buffer,
+                              has_data ? view.data - tensor->storage->buffer.data() : 0,
+                              forms_.of({nullptr, view.dtype, size, view.strides}, tensor.meta())};
+    bound_.plan->variables.push_back({named.name, place, named.start});
     bound_.variables.push_back(tensor.alias());
   }
 
@@ -64,6 +67,7 @@ class VariableList {
   std::span<const Named> names_;
   BoundPlan& bound_;
   std::unordered_map<const Storage*, Members> storages_;
+  plan::Forms forms_;
   int captured_ = 0;
 };
 
@@ -75,10 +79,12 @@ void list_variables(const Capture& capture, std::span<const Named> names, BoundP
   }
   // Other parts of those storages, through tensors that may be gone by now.
   for (const Assumption& met : capture.assumptions()) {
-    if (list.is_listed(met.storage, met.view)) continue;
+    const View view = met.form->at(met.data);
+    if (list.is_listed(met.storage, view)) continue;
     for (const auto& [buffer, tensor] : capture.variables()) {
       if (tensor->storage.get() != met.storage) continue;
-      list.add_captured(Tensor::on_storage(capture.worker(), met.meta, tensor->storage, met.view));
+      list.add_captured(
+          Tensor::on_storage(capture.worker(), met.form->meta, tensor->storage, view));
     }
   }
 }
@@ -116,13 +122,6 @@ BoundPlan bind_trace(const Capture& capture, plan::Fragment fragment,
     plan.draws.push_back({number, draw.is_global});
   }
   return bound;
-}
-
-View region_view(const plan::Variable& variable, int rank, std::byte* buffer) {
-  const Meta& meta = variable.meta;
-  const View view{buffer, meta.dtype(), region(meta, rank).size, variable.strides};
-  const bool has_data = is_held(meta, rank) && view.numel() > 0;
-  return {has_data ? buffer + variable.offset : buffer, view.dtype, view.shape, view.strides};
 }
 
 }  // namespace plait::graph

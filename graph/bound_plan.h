@@ -27,11 +27,6 @@ struct Named {
 /// Completes a compiled fragment, with all its ranks. What was captured gets a name of its own.
 BoundPlan bind_trace(const Capture& capture, plan::Fragment fragment, std::span<const Named> names);
 
-inline Attrs attrs_of(const plan::Step& step) {
-  return {Dims(step.axes), Dims(step.ints), step.dtype};
-}
-
-/// This rank's region of a variable, if its buffer starts at `buffer`.
-View region_view(const plan::Variable& variable, int rank, std::byte* buffer);
+inline Attrs attrs_of(const KernelSetup& setup) { return {setup.axes, setup.ints, setup.dtype}; }
 
 }  // namespace plait::graph

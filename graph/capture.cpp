@@ -77,7 +77,7 @@ void Capture::meet(const Tensor& tensor) {
   before_.push_back({tensor, *tensor.operator->(), tensor.history(), tensor->storage->version,
                      link != nullptr ? link->seen : 0});
   if (link == nullptr || link->shares_memory) {
-    assumptions_.push_back({tensor.watch(), tensor->storage.get(), tensor.view(), tensor.meta()});
+    assumptions_.emplace_back(tensor, forms_.of(tensor.view(), tensor.meta()));
   }
   // The trace's gradients are its own, and end at what existed before it.
   const std::shared_ptr<GradSlot> slot = std::exchange(tensor->grad_slot, {});
@@ -136,21 +136,13 @@ bool Capture::name_variable(const Tensor& tensor, const std::string& name) {
   return true;
 }
 
-std::shared_ptr<const plan::Form> Capture::form_of(const View& view, const Meta& meta) {
-  auto& known = forms_[mix(meta.digest(), view.strides.digest(), view.numel())];
-  if (!known || known->meta != meta || known->view.dtype != view.dtype ||
-      known->view.shape != view.shape || known->view.strides != view.strides) {
-    known = std::make_shared<plan::Form>(view, meta);
-  }
-  return known;
-}
-
 plan::Operand Capture::operand(const Tensor& tensor, const View& view) {
   const bool has_data = view.data != nullptr && view.numel() > 0;
   // Outside the placement, a tensor of no dimensions has no element either.
   const bool is_absent = view.ndim() == 0 && !tensor.is_held_here();
-  return {buffer_of(tensor), has_data ? view.data - tensor->storage->buffer.data() : 0,
-          is_absent ? form_of(view.expanded({0}), tensor.meta()) : form_of(view, tensor.meta())};
+  return {
+      buffer_of(tensor), has_data ? view.data - tensor->storage->buffer.data() : 0,
+      is_absent ? forms_.of(view.expanded({0}), tensor.meta()) : forms_.of(view, tensor.meta())};
 }
 
 Tensor Capture::add_input(const Meta& meta) {
@@ -221,7 +213,7 @@ void Capture::kernel(const Decision& decision, std::span<const Tensor> inputs,
   step.writes.reserve(outputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     step.reads.push_back(has(op.rule.meta_only, i)
-                             ? plan::Operand{.form = form_of(inputs[i].view(), inputs[i].meta())}
+                             ? plan::Operand{.form = forms_.of(inputs[i].view(), inputs[i].meta())}
                              : operand(inputs[i]));
   }
   for (const Tensor& output : outputs) step.writes.push_back(operand(output));
@@ -230,11 +222,8 @@ void Capture::kernel(const Decision& decision, std::span<const Tensor> inputs,
     note_blocks(entry, inputs.size(), outputs);
     if (op.rule.meta_only == kAll) dry_run->depends_on_addend(outputs[0].layout());
   }
-  step.axes.assign(decision.attrs.axes.begin(), decision.attrs.axes.end());
-  step.ints.assign(decision.attrs.ints.begin(), decision.attrs.ints.end());
-  step.dtype = decision.attrs.dtype;
+  step.setup = decision.setup;
   step.scalars.assign(scalars.begin(), scalars.end());
-  step.windows = decision.windows;
   if (decision.is_global && this_thread.depth == 1) {
     entry.digest = decision.digest;
     for (Scalar scalar : scalars) {

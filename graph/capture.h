@@ -16,16 +16,23 @@ struct Variable {
 
 /// A tensor from before the trace as it was then; the plan holds while it stays so.
 struct Assumption {
-  std::weak_ptr<TensorState> tensor;
-  const Storage* storage;
-  View view;
-  Meta meta;
+  Assumption(const Tensor& now, std::shared_ptr<const plan::Form> form)
+      : tensor(now.watch()),
+        storage(now->storage.get()),
+        data(now.view().data),
+        form(std::move(form)) {}
 
   bool holds() const {
     const Tensor now = Tensor::from_watch(tensor);
     return !now ||
-           (now->storage.get() == storage && now.meta() == meta && same_elements(now.view(), view));
+           (now->storage.get() == storage && now.meta() == form->meta && now.view().data == data &&
+            (step_alike(now.view(), form->view) || now.view().numel() == 0));
   }
+
+  std::weak_ptr<TensorState> tensor;
+  const Storage* storage;
+  std::byte* data;
+  std::shared_ptr<const plan::Form> form;
 };
 
 struct RecordedUpdate;
@@ -115,7 +122,6 @@ class Capture : public Recorder {
 
   int buffer_of(const Tensor& tensor);
   std::shared_ptr<Storage> storage_for(int buffer);
-  std::shared_ptr<const plan::Form> form_of(const View& view, const Meta& meta);
   plan::Operand operand(const Tensor& tensor, const View& view);
   plan::Operand operand(const Tensor& tensor) { return operand(tensor, tensor.view()); }
   Entry& append(plan::Step::Kind kind, const char* op, const Tensor& result);
@@ -131,7 +137,7 @@ class Capture : public Recorder {
   uintptr_t next_address_;
   /// Of the storages that are alive: those of the trace, and the variables'.
   std::unordered_map<const Storage*, int> buffers_;
-  std::unordered_map<Digest, std::shared_ptr<const plan::Form>> forms_;
+  plan::Forms forms_;
   std::vector<Variable> variables_;
   std::vector<Assumption> assumptions_;
   std::unordered_set<const TensorState*> met_;

@@ -1,6 +1,8 @@
 #include "graph/check.h"
 
 #include <bit>
+#include <memory_resource>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "core/error.h"
@@ -14,8 +16,11 @@ using plan::Operand;
 using plan::Role;
 using Kind = plan::Step::Kind;
 
-void require(bool holds, const char* fault) {
-  if (!holds) fail("{}", fault);
+/// Apart, so that the checks of each operand are short enough to be inlined.
+[[noreturn]] void refuse(const char* fault) { fail("{}", fault); }
+
+inline void require(bool holds, const char* fault) {
+  if (!holds) refuse(fault);
 }
 
 int64_t region_bytes(const plan::Buffer& buffer, int rank) {
@@ -35,17 +40,21 @@ void check_buffers(const plan::Plan& plan) {
       is_listed[index] = true;
     }
   }
-  std::unordered_set<std::string_view> names(plan.variables.size());
+  std::pmr::monotonic_buffer_resource nodes;
+  std::pmr::unordered_set<std::string_view> names(plan.variables.size(), &nodes);
   for (const plan::Variable& variable : plan.variables) {
-    const plan::Buffer& buffer = fragment.buffers[variable.buffer];
-    const auto [first, end] = extent_of(region_view(variable, fragment.rank, nullptr));
+    const Operand& place = variable.place;
+    const Meta& meta = place.meta();
+    const plan::Buffer& buffer = fragment.buffers[place.buffer];
+    const auto [first, end] = place.form->extent;
     require(buffer.role == Role::kVariable && names.insert(variable.name).second &&
-                variable.meta.device() == buffer.meta.device() &&
-                (first == end || !is_held(variable.meta, fragment.rank) ||
-                 (variable.offset % size_of(variable.meta.dtype()) == 0 &&
-                  variable.offset + first >= 0 && variable.offset + end <= buffer.nbytes)),
+                meta.device() == buffer.meta.device() &&
+                place.view().shape == region(meta, fragment.rank).size &&
+                (first == end || !is_held(meta, fragment.rank) ||
+                 (place.offset % size_of(meta.dtype()) == 0 && place.offset + first >= 0 &&
+                  place.offset + end <= buffer.nbytes)),
             "a variable does not fit its buffer");
-    is_listed[variable.buffer] = true;
+    is_listed[place.buffer] = true;
   }
   int64_t accumulators = 0;
   for (size_t index = 0; index < is_listed.size(); ++index) {
@@ -62,127 +71,157 @@ void check_buffers(const plan::Plan& plan) {
   }
 }
 
-class StepChecker {
- public:
-  explicit StepChecker(const plan::Plan& plan) : plan_(plan), fragment_(plan.fragment) {
-    // A buffer comes after the one whose memory it takes, by its first step but not by its index.
-    blocks_.assign(fragment_.buffers.size(), plan::kNoBuffer);
-    std::vector<int> chain;
-    for (int index = 0; index < std::ssize(blocks_); ++index) {
-      int at = index;
-      for (; blocks_[at] == plan::kNoBuffer && earlier(at) != plan::kNoBuffer; at = earlier(at)) {
-        chain.push_back(at);
-      }
-      if (blocks_[at] == plan::kNoBuffer) blocks_[at] = at;
-      for (int link : chain) blocks_[link] = blocks_[at];
-      chain.clear();
-    }
-  }
+/// Whether two steps differ in nothing that an op's rule sees.
+bool are_alike(const plan::Step& a, const plan::Step& b) {
+  const auto have_same_forms = [](const auto& some, const auto& others) {
+    return std::ranges::equal(some, others, {}, &Operand::form, &Operand::form);
+  };
+  return a.op == b.op && a.setup->axes == b.setup->axes && a.setup->ints == b.setup->ints &&
+         a.setup->dtype == b.setup->dtype && a.scalars.size() == b.scalars.size() &&
+         have_same_forms(a.reads, b.reads) && have_same_forms(a.writes, b.writes);
+}
 
-  void check(plan::Step& step) {
-    for (const Operand& read : step.reads) check_operand(read);
-    for (const Operand& written : step.writes) check_writable(written);
-    for (Scalar scalar : step.scalars) {
-      const int64_t count = plan::is_drawn(scalar.slot()) ? std::ssize(plan_.draws) : plan_.numbers;
-      require(scalar.slot() < 3 * count, "it reads a number that nothing gives");
-    }
-    require(step.moves.empty() != (step.kind == Kind::kTransfer), "only a transfer has moves");
-    if (step.kind == Kind::kKernel) check_kernel(step);
-    if (step.kind == Kind::kCopy) check_copy(step);
-    if (step.kind == Kind::kTransfer) check_transfer(step);
-  }
+void check_is_region(const Operand& operand, const Meta& meta, int rank) {
+  Dims size = region(meta, rank).size;
+  if (size.empty() && !is_held(meta, rank)) size = {0};
+  require(operand.view().dtype == meta.dtype() && operand.view().shape == size,
+          "an operand is not this rank's region of its tensor");
+}
 
- private:
-  int earlier(int buffer) const { return fragment_.buffers[buffer].in_place_of; }
-
-  void check_operand(const Operand& operand) const {
-    require(operand.buffer == plan::kNoBuffer ||
-                fragment_.buffers[blocks_[operand.buffer]].meta.device() == operand.meta().device(),
-            "an operand is on another device than its memory");
-    require(operand.offset % size_of(operand.view().dtype) == 0, "an operand is misaligned");
-  }
-
-  void check_writable(const Operand& written) const {
-    check_operand(written);
-    require(written.buffer != plan::kNoBuffer && fragment_.buffers[written.buffer].is_written,
-            "it writes to what it may not");
+void check_no_repeats(const plan::Step& step) {
+  for (const Operand& written : step.writes) {
     const View& view = written.view();
     for (int axis = 0; axis < view.ndim(); ++axis) {
       require(view.strides[axis] != 0 || view.shape[axis] < 2 || view.numel() == 0,
               "a result repeats its elements");
     }
   }
+}
 
-  /// The validator has shown that live blocks are apart.
-  void check_apart(const Operand& a, const Operand& b, bool may_be_same) const {
-    if (a.buffer == plan::kNoBuffer || blocks_[a.buffer] != blocks_[b.buffer]) return;
-    const auto located = [](const Operand& operand) {
-      View view = operand.view();
-      view.data = std::bit_cast<std::byte*>((uintptr_t{1} << 60) + operand.offset);
-      return view;
-    };
-    const View x = located(a), y = located(b);
-    require((may_be_same && same_elements(x, y)) || !may_overlap(x, y), "its operands overlap");
-  }
-
-  void check_is_region(const Operand& operand, const Meta& meta) const {
-    Dims size = region(meta, fragment_.rank).size;
-    if (size.empty() && !is_held(meta, fragment_.rank)) size = {0};
-    require(operand.view().dtype == meta.dtype() && operand.view().shape == size,
-            "an operand is not this rank's region of its tensor");
-  }
-
-  const Decision& decision_for(const plan::Step& step) {
-    const Op*& known = ops_[step.op];
-    if (known == nullptr) known = &ops::find(step.op);
-    const Op& op = *known;
+/// A kernel's step that its op's rule would make, wherever its operands lie.
+struct Approved {
+  Approved(const plan::Step& step, int rank) : step(step), op(ops::find(step.op)) {
     require(op.kernel != nullptr, "its op has no kernel");
-    const Attrs attrs = attrs_of(step);
-    Digest key = mix(std::bit_cast<uintptr_t>(&op), attrs.digest());
-    for (const Operand& read : step.reads) key = mix(key, read.meta().digest());
-    const auto found = decisions_.find(key);
-    if (found != decisions_.end() && found->second.op == &op && found->second.attrs == attrs &&
-        std::ranges::equal(found->second.inputs, step.reads, {}, {}, &Operand::meta)) {
-      return found->second;
-    }
     std::vector<Meta> inputs;
     inputs.reserve(step.reads.size());
     for (const Operand& read : step.reads) inputs.push_back(read.meta());
-    return decisions_.insert_or_assign(key, decide(op, attrs, inputs, fragment_.rank))
-        .first->second;
-  }
-
-  void check_kernel(plan::Step& step) {
-    const Decision& decision = decision_for(step);
-    const Op& op = *decision.op;
+    const Decision decision = decide(op, attrs_of(*step.setup), inputs, rank);
     require(decision.runs_here, "it is another rank's");
     require(std::ssize(step.scalars) == op.scalars, "it has the wrong count of numbers");
     require(step.writes.size() == decision.outputs.size(), "it has the wrong count of results");
-    for (size_t i = 0; i < step.reads.size(); ++i) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
       require(!decision.boxings[i], "an operand is in a layout that the op cannot take");
+      const Meta& meta = inputs[i];
       if (has(op.rule.meta_only, i)) {
-        // Only its meta counts, and it may never have had a region.
-        const Meta& meta = decision.inputs[i];
-        const Dims size = region(meta, fragment_.rank).size;
-        step.reads[i] = {
-            .form = std::make_shared<plan::Form>(View::dense(nullptr, meta.dtype(), size), meta)};
-        continue;
-      }
-      require(step.reads[i].buffer != plan::kNoBuffer, "an operand has no memory");
-      if (regions_.insert(step.reads[i].form.get()).second) {
-        check_is_region(step.reads[i], decision.inputs[i]);
+        const View dense = View::dense(nullptr, meta.dtype(), region(meta, rank).size);
+        stand_ins.emplace_back(i, Operand{.form = std::make_shared<plan::Form>(dense, meta)});
+      } else {
+        check_is_region(step.reads[i], meta, rank);
       }
     }
+    check_no_repeats(step);
     for (size_t i = 0; i < step.writes.size(); ++i) {
       const Operand& written = step.writes[i];
       const Decision::Output& output = decision.outputs[i];
       require(written.meta() == output.meta && written.view().shape == output.region.shape,
               "a result is not what the op gives");
       require(op.works_in_place || written.view().is_contiguous(), "a result is not dense");
-      for (const Operand& read : step.reads) check_apart(read, written, op.works_in_place);
+    }
+    setup = decision.setup;
+  }
+
+  plan::Step step;
+  const Op& op;
+  /// For the operands of which only the meta counts, and that may never have had a region.
+  std::vector<std::pair<size_t, Operand>> stand_ins;
+  /// With the windows, which are not stored.
+  std::shared_ptr<const KernelSetup> setup;
+};
+
+class StepChecker {
+ public:
+  explicit StepChecker(const plan::Plan& plan) : plan_(plan), fragment_(plan.fragment) {
+    memories_.reserve(fragment_.buffers.size());
+    for (int index = 0; index < std::ssize(fragment_.buffers); ++index) {
+      const int block = fragment_.block_of(index);
+      memories_.push_back(
+          {block, fragment_.buffers[block].meta.device(), fragment_.buffers[index].is_written});
+    }
+  }
+
+  void check(plan::Step& step) {
+    for (const Operand& read : step.reads) check_operand(read);
+    for (const Operand& written : step.writes) {
+      check_operand(written);
+      require(written.buffer != plan::kNoBuffer && memories_[written.buffer].is_written,
+              "it writes to what it may not");
+    }
+    for (Scalar scalar : step.scalars) {
+      const int64_t count = plan::is_drawn(scalar.slot()) ? std::ssize(plan_.draws) : plan_.numbers;
+      require(scalar.slot() < 3 * count, "it reads a number that nothing gives");
+    }
+    require(step.moves.empty() != (step.kind == Kind::kTransfer), "only a transfer has moves");
+    if (step.kind == Kind::kKernel) return check_kernel(step);
+    check_no_repeats(step);
+    if (step.kind == Kind::kCopy) check_copy(step);
+    if (step.kind == Kind::kTransfer) check_transfer(step);
+  }
+
+ private:
+  /// What each use of a buffer needs to know of it.
+  struct Memory {
+    int block;
+    DeviceType device;
+    bool is_written;
+  };
+
+  void check_operand(const Operand& operand) const {
+    require(operand.buffer == plan::kNoBuffer ||
+                memories_[operand.buffer].device == operand.meta().device(),
+            "an operand is on another device than its memory");
+    require(operand.offset % size_of(operand.view().dtype) == 0, "an operand is misaligned");
+  }
+
+  /// The validator has shown that live blocks are apart.
+  void check_apart(const Operand& a, const Operand& b, bool may_be_same) const {
+    if (a.buffer == plan::kNoBuffer || memories_[a.buffer].block != memories_[b.buffer].block)
+      return;
+    if (may_be_same && a.form == b.form && a.offset == b.offset) return;
+    const auto located = [](const Operand& operand) {
+      return operand.form->at(std::bit_cast<std::byte*>((uintptr_t{1} << 60) + operand.offset));
+    };
+    const View x = located(a), y = located(b);
+    require((may_be_same && same_elements(x, y)) || !may_overlap(x, y), "its operands overlap");
+  }
+
+  /// Layers and micro-batches repeat a few kinds of step, and the reader gives those the same
+  /// forms.
+  const Approved& approved_like(const plan::Step& step) {
+    Digest key = mix(std::bit_cast<uintptr_t>(step.op), step.setup->axes.digest(),
+                     step.setup->ints.digest());
+    for (const auto* operands : {&step.reads, &step.writes}) {
+      for (const Operand& each : *operands) key = 31 * key + std::bit_cast<uintptr_t>(&*each.form);
+    }
+    if (const auto found = approved_.find(key); found != approved_.end()) {
+      if (are_alike(found->second.step, step)) return found->second;
+      approved_.erase(found);
+    }
+    return approved_.try_emplace(key, step, fragment_.rank).first->second;
+  }
+
+  void check_kernel(plan::Step& step) {
+    const Approved& approved = approved_like(step);
+    for (size_t i = 0; i < step.reads.size(); ++i) {
+      require(step.reads[i].buffer != plan::kNoBuffer || has(approved.op.rule.meta_only, i),
+              "an operand has no memory");
+    }
+    for (const auto& [index, stand_in] : approved.stand_ins) step.reads[index] = stand_in;
+    for (size_t i = 0; i < step.writes.size(); ++i) {
+      const Operand& written = step.writes[i];
+      for (const Operand& read : step.reads) check_apart(read, written, approved.op.works_in_place);
       for (size_t other = 0; other < i; ++other) check_apart(step.writes[other], written, false);
     }
-    step.windows = decision.windows;
+    step.setup = approved.setup;
   }
 
   static void check_copy(const plan::Step& step) {
@@ -211,19 +250,16 @@ class StepChecker {
                   step.reads[i].meta().device() == source.device() &&
                   step.writes[i].meta().device() == target.device(),
               "its moves are between different devices");
-      check_is_region(step.reads[i], source);
-      check_is_region(step.writes[i], source.with(target));
+      check_is_region(step.reads[i], source, fragment_.rank);
+      check_is_region(step.writes[i], source.with(target), fragment_.rank);
       check_apart(step.reads[i], step.writes[i], boxing::can_run_in_place(source.layout(), target));
     }
   }
 
   const plan::Plan& plan_;
   const plan::Fragment& fragment_;
-  std::vector<int> blocks_;
-  /// Those that have been found to be the regions of their metas.
-  std::unordered_set<const plan::Form*> regions_;
-  std::unordered_map<const char*, const Op*> ops_;
-  std::unordered_map<Digest, Decision> decisions_;
+  std::vector<Memory> memories_;
+  std::unordered_map<Digest, Approved> approved_;
 };
 
 }  // namespace

@@ -89,13 +89,13 @@ Executor::Executor(Worker& worker, BoundPlan bound, std::shared_ptr<Chunk> chunk
     const Tensor& tensor = bound_.variables[i];
     if (!tensor) continue;
     const plan::Variable& variable = plan().variables[i];
-    if (!is_listed[variable.buffer]) variables_.push_back({variable.buffer, tensor});
+    if (!is_listed[variable.place.buffer]) variables_.push_back({variable.place.buffer, tensor});
     if (tensor.is_held_here() && tensor.view().numel() > 0) {
-      addresses_[variable.buffer] = tensor.view().data - variable.offset;
-    } else if (!is_listed[variable.buffer]) {
-      addresses_[variable.buffer] = tensor->storage->buffer.data();
+      addresses_[variable.place.buffer] = tensor.view().data - variable.place.offset;
+    } else if (!is_listed[variable.place.buffer]) {
+      addresses_[variable.place.buffer] = tensor->storage->buffer.data();
     }
-    is_listed[variable.buffer] = true;
+    is_listed[variable.place.buffer] = true;
   }
 }
 
@@ -103,11 +103,12 @@ void Executor::prepare_steps() {
   std::vector<Prepared> all;
   all.reserve(fragment_.steps.size());
   for (const plan::Step& step : fragment_.steps) {
-    Prepared& prepared = all.emplace_back(Prepared{.attrs = attrs_of(step),
-                                                   .reads = views_of(step.reads),
-                                                   .writes = views_of(step.writes),
-                                                   .scalars = step.scalars});
-    if (step.kind == Kind::kKernel) prepared.op = &ops::find(step.op);
+    Prepared& prepared = all.emplace_back(Prepared{
+        .reads = views_of(step.reads), .writes = views_of(step.writes), .scalars = step.scalars});
+    if (step.kind == Kind::kKernel) {
+      prepared.op = &ops::find(step.op);
+      prepared.attrs = attrs_of(*step.setup);
+    }
     for (const auto& [source, target] : step.moves) {
       prepared.plans.push_back(worker_.decisions().plan(source, target));
     }
@@ -256,8 +257,9 @@ Event Executor::run_step(const plan::Step& step, Prepared& prepared, TensorId ru
       if (const int32_t slot = step.scalars[i].slot(); slot >= 0)
         prepared.scalars[i] = slots_.at(slot);
     }
-    prepared.op->kernel({*prepared.op, worker_.stream(device), reads, writes, step.windows->in,
-                         step.windows->out, prepared.attrs, prepared.scalars});
+    prepared.op->kernel({*prepared.op, worker_.stream(device), reads, writes,
+                         step.setup->in_windows, step.setup->out_windows, prepared.attrs,
+                         prepared.scalars});
   } else if (step.kind == Kind::kZero) {
     kernels::fill(worker_.stream(device), 0, writes[0]);
   } else if (step.kind == Kind::kCopy) {

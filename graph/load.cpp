@@ -53,7 +53,7 @@ class Binder {
   }
 
   void check() {
-    for (const plan::Variable& variable : plan_.variables) ++homes_[variable.buffer].members;
+    for (const plan::Variable& variable : plan_.variables) ++homes_[variable.place.buffer].members;
     for (const plan::Step& step : fragment_.steps) {
       for (const plan::Operand& operand : step.reads) note_use(operand);
       for (const plan::Operand& operand : step.writes) note_use(operand);
@@ -64,7 +64,7 @@ class Binder {
     for (const plan::Variable& variable : plan_.variables) {
       if (const Tensor* value = value_for(variable)) {
         check_value(variable, *value);
-      } else if (!homes_[variable.buffer].storage && !variable.start) {
+      } else if (!homes_[variable.place.buffer].storage && !variable.start) {
         fail("it needs the variable {:?}, which is neither held nor saved with it", variable.name);
       }
     }
@@ -77,11 +77,8 @@ class Binder {
     bound.variables.reserve(plan_.variables.size());
     for (const plan::Variable& variable : plan_.variables) {
       const Tensor* held = held_for(variable);
-      if (held != nullptr) {
-        bound.assumptions.push_back(
-            {held->watch(), (*held)->storage.get(), held->view(), held->meta()});
-      }
-      const bool is_in_held = homes_[variable.buffer].holder != nullptr;
+      if (held != nullptr) bound.assumptions.emplace_back(*held, variable.place.form);
+      const bool is_in_held = homes_[variable.place.buffer].holder != nullptr;
       bound.variables.push_back(held != nullptr ? held->alias()
                                 : is_in_held    ? Tensor()
                                                 : make(variable));
@@ -137,22 +134,21 @@ class Binder {
 
   void check_held(const plan::Variable& variable, const Tensor& held) {
     refresh(held);
-    if (held.meta() != variable.meta) {
-      fail("its variable {:?} is {}, but the graph's is {}", variable.name, variable.meta,
+    if (held.meta() != variable.meta()) {
+      fail("its variable {:?} is {}, but the graph's is {}", variable.name, variable.meta(),
            held.meta());
     }
     const View& view = held.view();
-    if (has_data(held) &&
-        !same_elements(view, {view.data, view.dtype, view.shape, variable.strides})) {
+    if (has_data(held) && !step_alike(view, variable.place.view())) {
       fail("its variable {:?} has the strides {}, but the graph's has {}", variable.name,
-           variable.strides, view.strides);
+           variable.place.view().strides, view.strides);
     }
-    if (fragment_.buffers[variable.buffer].is_written) check_writable(kName, held, false);
-    Home& home = homes_[variable.buffer];
+    if (fragment_.buffers[variable.place.buffer].is_written) check_writable(kName, held, false);
+    Home& home = homes_[variable.place.buffer];
     const bool is_placed = home.holder != nullptr;
     if (is_placed && !has_data(held)) return;
     const Buffer& memory = held->storage->buffer;
-    const int64_t start = has_data(held) ? view.data - memory.data() - variable.offset : 0;
+    const int64_t start = has_data(held) ? view.data - memory.data() - variable.place.offset : 0;
     const bool was_empty = is_placed && !has_data(*held_for(*home.holder));
     if (is_placed && (home.storage != held->storage || (!was_empty && home.start != start))) {
       fail("its variables {:?} and {:?} lie in one block of memory, but the graph's do not",
@@ -166,9 +162,9 @@ class Binder {
 
   void check_value(const plan::Variable& variable, const Tensor& value) const {
     refresh(value);
-    const View wanted = region_view(variable, fragment_.rank, nullptr);
+    const View& wanted = variable.place.view();
     if (value.is_global() || value.dtype() != wanted.dtype ||
-        (is_held(variable.meta, fragment_.rank) && value.shape() != wanted.shape)) {
+        (is_held(variable.meta(), fragment_.rank) && value.shape() != wanted.shape)) {
       fail("the value of {:?} must be {} {} local, but it is {}", variable.name, wanted.dtype,
            wanted.shape, value.meta());
     }
@@ -197,7 +193,7 @@ class Binder {
     std::ranges::sort(spans, std::less(), &Span::first);
     const Span *furthest = nullptr, *furthest_written = nullptr;
     for (const Span& span : spans) {
-      const bool is_written = fragment_.buffers[span.variable->buffer].is_written;
+      const bool is_written = fragment_.buffers[span.variable->place.buffer].is_written;
       const Span* other = is_written ? furthest : furthest_written;
       if (other != nullptr && std::less()(span.first, other->end)) {
         fail("the graph's {:?} and {:?} share memory, but its own do not", other->variable->name,
@@ -217,12 +213,12 @@ class Binder {
   }
 
   Tensor make(const plan::Variable& variable) {
-    Home& home = homes_[variable.buffer];
-    const plan::Buffer& buffer = fragment_.buffers[variable.buffer];
+    Home& home = homes_[variable.place.buffer];
+    const plan::Buffer& buffer = fragment_.buffers[variable.place.buffer];
     const Tensor* value = value_for(variable);
-    const View dense = region_view(variable, fragment_.rank, nullptr);
+    const View& view = variable.place.view();
     const bool adopts = value != nullptr && home.members == 1 && !buffer.is_written &&
-                        variable.offset == 0 && dense.is_contiguous() &&
+                        variable.place.offset == 0 && view.is_contiguous() &&
                         value->view().is_contiguous() && value->view().nbytes() == buffer.nbytes;
     const DeviceType device = buffer.nbytes > 0 ? buffer.meta.device() : DeviceType::kCpu;
     if (adopts && value->device() == device) {
@@ -234,9 +230,10 @@ class Binder {
     } else if (!home.storage) {
       home.storage = std::make_shared<Storage>(worker_.allocator(device), buffer.nbytes);
     }
+    const bool is_empty = !is_held(variable.meta(), fragment_.rank) || view.numel() == 0;
+    std::byte* data = home.storage->buffer.data() + (is_empty ? 0 : variable.place.offset);
     Tensor tensor =
-        Tensor::on_storage(worker_, variable.meta, home.storage,
-                           region_view(variable, fragment_.rank, home.storage->buffer.data()));
+        Tensor::on_storage(worker_, variable.meta(), home.storage, variable.place.form->at(data));
     // A rank outside the graph has the digest, but an id of its own.
     tensor->birth = {mix(fragment_.digest, digest_of(variable.name)), plan_.id};
     if (value != nullptr) {

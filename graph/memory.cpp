@@ -37,7 +37,7 @@ void work_in_place(plan::Fragment& fragment) {
     const plan::Step& step = fragment.steps[index];
     const auto take_over = [&](const plan::Operand& read, const plan::Operand& written) {
       if (!can_take_over(fragment, index, read, written)) return false;
-      fragment.buffers[written.buffer].in_place_of = read.buffer;
+      fragment.hand_over(read.buffer, written.buffer);
       return true;
     };
     if (step.kind == Kind::kTransfer) {

@@ -1,6 +1,7 @@
 #include "ops/registry.h"
 
-#include <map>
+#include <algorithm>
+#include <unordered_map>
 
 #include "core/error.h"
 #include "ops/functions.h"
@@ -8,9 +9,9 @@
 namespace plait::ops {
 namespace {
 
-std::map<std::string_view, Op>& registry() {
+std::unordered_map<std::string_view, Op>& registry() {
   // Never destroyed: tensors that outlive static objects still point at their ops.
-  static auto* const ops = new std::map<std::string_view, Op>();
+  static auto* const ops = new std::unordered_map<std::string_view, Op>();
   return *ops;
 }
 
@@ -31,6 +32,7 @@ const Op& find(std::string_view name) {
 std::vector<const Op*> all() {
   std::vector<const Op*> ops;
   for (const auto& [name, op] : registry()) ops.push_back(&op);
+  std::ranges::sort(ops, {}, [](const Op* op) { return std::string_view(op->name); });
   return ops;
 }
 

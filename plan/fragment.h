@@ -7,7 +7,7 @@
 
 #include "core/region.h"
 #include "core/site.h"
-#include "core/view.h"
+#include "plan/form.h"
 
 namespace plait::plan {
 
@@ -28,6 +28,8 @@ enum class Role : uint8_t {
 
 struct Buffer {
   Role role = Role::kChunk;
+  /// By any rank, since all of them count the writes to a global tensor.
+  bool is_written = false;
   std::string name;
   /// The path of the module that made it, and the user's line. Both live for ever.
   const char* module = "";
@@ -35,29 +37,15 @@ struct Buffer {
   /// Of the whole tensor, of which it holds this rank's region.
   Meta meta;
   int64_t nbytes = 0;
-  /// By any rank, since all of them count the writes to a global tensor.
-  bool is_written = false;
   /// It is used by the steps from `first` up to, but not including, `end`.
   int first = 0, end = 0;
-  /// The buffer whose memory it takes over as that one dies, or else its place in the chunk.
-  int in_place_of = kNoBuffer;
+  /// The buffer whose memory it takes over as that one dies, and the first that had that memory.
+  int in_place_of = kNoBuffer, first_owner = kNoBuffer;
+  /// In the chunk, unless it takes over.
   int64_t offset = 0;
 
   bool is_used() const { return first < end; }
   int64_t aligned_bytes() const { return aligned(nbytes); }
-};
-
-/// All of an operand but its address. A plan has few different ones, so operands share them.
-struct Form {
-  Form(const View& any, Meta meta)
-      : view{nullptr, any.dtype, any.shape, any.strides},
-        meta(std::move(meta)),
-        extent(extent_of(view)) {}
-
-  View view;
-  /// Of the tensor that the view is this rank's region of; in a copy, a part of that.
-  Meta meta;
-  std::pair<int64_t, int64_t> extent;
 };
 
 /// A view whose address is an offset into a buffer. With no buffer, its data is not used.
@@ -88,24 +76,23 @@ struct Step {
   };
 
   Kind kind = Kind::kKernel;
+  /// Of a transfer.
+  Reduction reduction = Reduction::kSum;
+  // For reports.
+  Phase phase = Phase::kForward;
+  int micro_batch = 0;
+
   /// The op's name, or for a transfer that of the call that needed it. It lives for ever.
   const char* op = "";
   const Site* site = nullptr;
   std::vector<Operand> reads, writes;
 
-  // Of a kernel.
-  std::vector<int64_t> axes, ints;
-  DType dtype = DType::kFloat32;
+  // Of a kernel. Steps that are alike share the setup.
+  std::shared_ptr<const KernelSetup> setup;
   std::vector<Scalar> scalars;
-  std::shared_ptr<const Windows> windows;
 
-  // Of a transfer, which has a move for each read and write.
+  /// Of a transfer: one for each read and write.
   std::vector<Move> moves;
-  Reduction reduction = Reduction::kSum;
-
-  // For reports.
-  Phase phase = Phase::kForward;
-  int micro_batch = 0;
 };
 
 /// A part of the forward pass that is computed again in the backward pass.
@@ -146,8 +133,12 @@ struct Fragment {
   Dims shape_of(const Buffer& buffer) const { return region(buffer.meta, rank).size; }
   /// The buffer that owns the memory of `buffer`.
   int block_of(int buffer) const {
-    while (buffers[buffer].in_place_of != kNoBuffer) buffer = buffers[buffer].in_place_of;
-    return buffer;
+    return buffers[buffer].first_owner == kNoBuffer ? buffer : buffers[buffer].first_owner;
+  }
+  /// Call it in the order of the steps.
+  void hand_over(int from, int to) {
+    buffers[to].in_place_of = from;
+    buffers[to].first_owner = block_of(from);
   }
 };
 

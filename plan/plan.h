@@ -11,14 +11,13 @@ namespace plait::plan {
 /// A tensor from before the trace. Several may lie in one buffer.
 struct Variable {
   std::string name;
-  int buffer = kNoBuffer;
-  Meta meta;
-  /// Where this rank's region lies in the buffer: bytes to its first element, and its strides.
-  int64_t offset = 0;
-  Dims strides;
+  /// This rank's region.
+  Operand place;
   /// State that the graph made itself, such as a momentum, is filled with this if no value is
   /// given.
   std::optional<double> start;
+
+  const Meta& meta() const { return place.meta(); }
 };
 
 inline constexpr int kDefaultGenerator = 0;

@@ -3,7 +3,6 @@
 
 #include "core/error.h"
 #include "core/lasting.h"
-#include "core/region.h"
 #include "plan/file.h"
 #include "plan/stored.h"
 #include "plan/validate.h"
@@ -23,14 +22,17 @@ const Site* lasting_site(const Site& site) {
   return &sites.try_emplace({site.file, site.line, site.call}, site).first->second;
 }
 
-int64_t within(const char* what, int64_t value, int64_t lowest, int64_t highest) {
-  if (value < lowest || value > highest) {
-    fail("invalid plan: {} is {}, not from {} to {}", what, value, lowest, highest);
-  }
+/// Apart, so that the check of each cell is short enough to be inlined.
+[[noreturn]] void refuse_number(const char* what, int64_t value, int64_t lowest, int64_t highest) {
+  fail("invalid plan: {} is {}, not from {} to {}", what, value, lowest, highest);
+}
+
+inline int64_t within(const char* what, int64_t value, int64_t lowest, int64_t highest) {
+  if (value < lowest || value > highest) refuse_number(what, value, lowest, highest);
   return value;
 }
 
-int below(const char* what, int64_t value, int64_t end) {
+inline int below(const char* what, int64_t value, int64_t end) {
   return static_cast<int>(within(what, value, 0, end - 1));
 }
 
@@ -41,6 +43,12 @@ const auto& at(const char* what, const Table& table, uint32_t index) {
 
 Dims dims_of(const google::protobuf::RepeatedField<int64_t>& field) {
   return Dims(std::span(field.data(), static_cast<size_t>(field.size())));
+}
+
+std::string take_name(std::string_view& names, uint32_t size) {
+  std::string name(names.substr(0, within("a name's size", size, 0, std::ssize(names))));
+  names.remove_prefix(size);
+  return name;
 }
 
 DType dtype_named(std::string_view name) {
@@ -68,9 +76,20 @@ View view_of(DType dtype, const Dims& shape, const Dims& strides) {
   return {nullptr, dtype, shape, strides};
 }
 
+/// The validator refuses a handover that this misses, which is one that no step makes.
+void find_first_owners(Fragment& fragment) {
+  for (const Step& step : fragment.steps) {
+    for (const Operand& written : step.writes) {
+      if (written.buffer == kNoBuffer) continue;
+      const int earlier = fragment.buffers[written.buffer].in_place_of;
+      if (earlier != kNoBuffer) fragment.hand_over(earlier, written.buffer);
+    }
+  }
+}
+
 class Reader {
  public:
-  /// It takes the longer strings out of `in`.
+  /// It takes the host's text out of `in`.
   explicit Reader(stored::Plan& in)
       : in_(in), buffer_count_(in.buffers().roles_size()), step_count_(in.steps().calls_size()) {}
 
@@ -82,9 +101,7 @@ class Reader {
     rank_ = below("the rank", in_.rank(), plan.world_size);
     read_tables(plan.world_size);
     plan.fragment = fragment();
-    plan.variables.reserve(in_.variables_size());
-    for (stored::Variable& each : *in_.mutable_variables())
-      plan.variables.push_back(variable(each));
+    plan.variables = variables();
     for (const stored::Draw& draw : in_.draws()) {
       plan.draws.push_back(
           {below("a generator", draw.generator(), in_.draws_size() + 1), draw.is_global()});
@@ -121,9 +138,7 @@ class Reader {
       below("a placement's rank", placements_.back().highest_rank(), world_size);
     }
     for (const stored::Meta& each : in_.metas()) {
-      const Meta& made =
-          metas_.emplace_back(dims_of(each.shape()), dtype_named(each.dtype()), layout(each));
-      regions_.push_back(region(made, rank_).size);
+      metas_.emplace_back(dims_of(each.shape()), dtype_named(each.dtype()), layout(each));
     }
     for (const stored::View& each : in_.views()) {
       const Meta& whole = meta(each.meta());
@@ -159,6 +174,7 @@ class Reader {
                  .chunk_bytes = within("the chunk's size", in_.chunk_bytes(), 0, kMostBytes)};
     out.buffers = buffers();
     out.steps = steps();
+    find_first_owners(out);
     for (const stored::Checkpoint& each : in_.checkpoints()) {
       out.checkpoints.push_back({lasting_word(each.module()), buffer_indices(each.kept())});
     }
@@ -177,8 +193,7 @@ class Reader {
       const auto cell = [&](const auto& column) { return at("a buffer", column, index); };
       Buffer& out = all.emplace_back();
       out.role = at("a role", stored::kRoles, cell(in.roles()));
-      out.name = names.substr(0, within("a name's size", cell(in.name_sizes()), 0, names.size()));
-      names.remove_prefix(out.name.size());
+      out.name = take_name(names, cell(in.name_sizes()));
       out.module = lasting_word(cell(in.modules()));
       if (const int site = cell(in.sites()); site != -1) out.site = at("a line", sites_, site);
       out.meta = meta(cell(in.metas()));
@@ -212,15 +227,14 @@ class Reader {
     within("a count of moves", in.moves_size(), 0, in.writes_size());
     within("a count of attributes", std::max(in.axes_size(), in.ints_size()), 0, kMaxDims);
     Step out{.kind = at("a kind of step", stored::kKinds, in.kind()),
+             .reduction = at("a reduction", stored::kReductions, in.reduction()),
+             .phase = at("a phase", stored::kPhases, in.phase()),
              .op = lasting_word(in.op()),
              .site = in.has_site() ? at("a line", sites_, in.site()) : nullptr,
              .reads = operands(in.reads()),
              .writes = operands(in.writes()),
-             .axes = {in.axes().begin(), in.axes().end()},
-             .ints = {in.ints().begin(), in.ints().end()},
-             .dtype = dtype_named(word(in.dtype())),
-             .reduction = at("a reduction", stored::kReductions, in.reduction()),
-             .phase = at("a phase", stored::kPhases, in.phase())};
+             .setup = std::make_shared<KernelSetup>(KernelSetup{
+                 dims_of(in.axes()), dims_of(in.ints()), dtype_named(word(in.dtype()))})};
     for (const stored::Move& move : in.moves()) {
       out.moves.push_back({meta(move.source()), meta(move.target()).layout()});
     }
@@ -265,14 +279,20 @@ class Reader {
             bytes(in.variables()), bytes(in.lower_bound())};
   }
 
-  Variable variable(stored::Variable& in) const {
-    Variable out{.name = std::move(*in.mutable_name()),
-                 .buffer = buffer_index(in.buffer()),
-                 .meta = meta(in.meta()),
-                 .offset = within("a variable's offset", in.offset(), 0, kMostBytes)};
-    out.strides = view_of(out.meta.dtype(), regions_[in.meta()], dims_of(in.strides())).strides;
-    if (in.has_start()) out.start = in.start();
-    return out;
+  std::vector<Variable> variables() const {
+    const stored::Variables& in = in_.variables();
+    std::string_view names = in.names();
+    std::vector<Variable> all(in.buffers_size());
+    for (int index = 0; index < in.buffers_size(); ++index) {
+      const auto cell = [&](const auto& column) { return at("a variable", column, index); };
+      Variable& out = all[index];
+      out.name = take_name(names, cell(in.name_sizes()));
+      out.place = {buffer_index(cell(in.buffers())),
+                   within("a variable's offset", cell(in.offsets()), 0, kMostBytes),
+                   at("a view", forms_, cell(in.views()))};
+      if (cell(in.has_start())) out.start = cell(in.starts());
+    }
+    return all;
   }
 
   stored::Plan& in_;
@@ -281,7 +301,6 @@ class Reader {
   std::vector<const char*> lasting_words_;
   std::vector<Placement> placements_;
   std::vector<Meta> metas_;
-  std::vector<Dims> regions_;
   std::vector<std::shared_ptr<const Form>> forms_;
   std::vector<const Site*> sites_;
 };

@@ -29,12 +29,15 @@ void validate_handovers(const Fragment& fragment) {
   for (int index = 0; index < std::ssize(fragment.buffers); ++index) {
     const Buffer& buffer = fragment.buffers[index];
     const int earlier = buffer.in_place_of;
-    if (earlier == kNoBuffer) continue;
+    if (earlier == kNoBuffer && buffer.first_owner == kNoBuffer) continue;
     if (earlier < 0 || earlier >= std::ssize(fragment.buffers) || is_taken[earlier] ||
         fragment.buffers[earlier].first >= buffer.first ||
         fragment.buffers[earlier].end > buffer.first + 1 ||
         fragment.buffers[earlier].nbytes < buffer.nbytes) {
       fail("invalid plan: {} takes over memory that is too small or still in use", buffer.name);
+    }
+    if (buffer.first_owner != fragment.block_of(earlier)) {
+      fail("invalid plan: {} takes over memory, but no step writes it there", buffer.name);
     }
     is_taken[earlier] = true;
   }
@@ -49,17 +52,21 @@ void validate_chunk(const Fragment& fragment) {
     if (buffer.nbytes > 0) end_of_block[block] = std::max(end_of_block[block], buffer.end);
   }
   // Sweeps through time, with the live blocks by address. At each step the ends come first.
-  std::vector<std::tuple<int, bool, int>> events;
+  struct Event {
+    int64_t time;
+    int block;
+  };
+  std::vector<Event> events;
   for (int block = 0; block < std::ssize(end_of_block); ++block) {
     if (end_of_block[block] == 0) continue;
-    events.emplace_back(fragment.buffers[block].first, true, block);
-    events.emplace_back(end_of_block[block], false, block);
+    events.push_back({2 * int64_t{fragment.buffers[block].first} + 1, block});
+    events.push_back({2 * int64_t{end_of_block[block]}, block});
   }
-  std::ranges::sort(events);
+  std::ranges::stable_sort(events, {}, &Event::time);
   std::map<int64_t, const Buffer*> live;
-  for (const auto& [step, starts, block] : events) {
+  for (const auto& [time, block] : events) {
     const Buffer& buffer = fragment.buffers[block];
-    if (!starts) {
+    if (time % 2 == 0) {
       live.erase(buffer.offset);
       continue;
     }
@@ -70,7 +77,7 @@ void validate_chunk(const Fragment& fragment) {
     if (const auto above = live.lower_bound(end); above != live.begin()) {
       const Buffer& below = *std::prev(above)->second;
       if (below.offset + below.nbytes > buffer.offset) {
-        fail("invalid plan: {} and {} overlap at step {}", buffer.name, below.name, step);
+        fail("invalid plan: {} and {} overlap at step {}", buffer.name, below.name, time / 2);
       }
     }
     live[buffer.offset] = &buffer;

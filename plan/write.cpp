@@ -19,19 +19,27 @@ void fill(Field* field, const Values& values) {
   field->Add(values.begin(), values.end());
 }
 
+template <class Columns>
+void add_name(const std::string& name, Columns& out) {
+  out.mutable_names()->append(name);
+  out.add_name_sizes(name.size());
+}
+
+using IndexByBytes = std::unordered_map<std::string, uint32_t>;
+
+/// The index of `message` in `table`, to which it is added if it is new.
+template <class Message, class Table>
+uint32_t stored_once(const Message& message, IndexByBytes& known, Table& table) {
+  const auto [found, is_new] = known.try_emplace(message.SerializeAsString(), known.size());
+  if (is_new) *table.Add() = message;
+  return found->second;
+}
+
 struct ByDigest {
   template <class T>
   size_t operator()(const T& value) const {
     return value.digest();
   }
-};
-
-struct ViewKey {
-  uint32_t meta;
-  Dims shape, strides;
-
-  bool operator==(const ViewKey&) const = default;
-  Digest digest() const { return mix(meta, shape.digest(), strides.digest()); }
 };
 
 class Writer {
@@ -56,7 +64,7 @@ class Writer {
       out.set_module(word(checkpoint.module));
       fill(out.mutable_kept(), checkpoint.kept);
     }
-    for (const Variable& variable : plan.variables) write(variable, *out_.add_variables());
+    for (const Variable& variable : plan.variables) write(variable, *out_.mutable_variables());
     for (const Draw& draw : plan.draws) {
       stored::Draw& out = *out_.add_draws();
       out.set_generator(draw.generator);
@@ -106,13 +114,13 @@ class Writer {
   }
 
   uint32_t view(const Operand& operand) {
-    const ViewKey key{meta(operand.meta()), operand.view().shape, operand.view().strides};
-    const auto [found, is_new] = views_.try_emplace(key, views_.size());
+    const Form& form = *forms_.of(operand.view(), operand.meta());
+    const auto [found, is_new] = views_.try_emplace(&form, views_.size());
     if (!is_new) return found->second;
     stored::View& out = *out_.add_views();
-    out.set_meta(key.meta);
-    fill(out.mutable_shape(), key.shape);
-    fill(out.mutable_strides(), key.strides);
+    out.set_meta(meta(form.meta));
+    fill(out.mutable_shape(), form.view.shape);
+    fill(out.mutable_strides(), form.view.strides);
     return found->second;
   }
 
@@ -128,8 +136,7 @@ class Writer {
 
   void write(const Buffer& buffer, stored::Buffers& out) {
     out.add_roles(index_in(stored::kRoles, buffer.role));
-    out.mutable_names()->append(buffer.name);
-    out.add_name_sizes(buffer.name.size());
+    add_name(buffer.name, out);
     out.add_modules(word(buffer.module));
     out.add_sites(buffer.site != nullptr ? static_cast<int32_t>(site(*buffer.site)) : -1);
     out.add_metas(meta(buffer.meta));
@@ -147,9 +154,7 @@ class Writer {
     if (scalar.kind() == NumberKind::kInteger) out.set_integer(scalar.as_int());
     if (scalar.kind() == NumberKind::kFloating) out.set_floating(scalar.as_double());
     if (scalar.slot() >= 0) out.set_slot(scalar.slot());
-    const auto [found, is_new] = scalars_.try_emplace(out.SerializeAsString(), scalars_.size());
-    if (is_new) *out_.add_scalars() = out;
-    return found->second;
+    return stored_once(out, scalars_, *out_.mutable_scalars());
   }
 
   uint32_t call(const Step& step) {
@@ -160,9 +165,10 @@ class Writer {
     if (step.site != nullptr) out.set_site(site(*step.site));
     for (const Operand& operand : step.reads) out.add_reads(view(operand));
     for (const Operand& operand : step.writes) out.add_writes(view(operand));
-    fill(out.mutable_axes(), step.axes);
-    fill(out.mutable_ints(), step.ints);
-    out.set_dtype(word(name_of(step.dtype)));
+    const KernelSetup none, &setup = step.setup ? *step.setup : none;
+    fill(out.mutable_axes(), setup.axes);
+    fill(out.mutable_ints(), setup.ints);
+    out.set_dtype(word(name_of(setup.dtype)));
     out.set_scalar_count(step.scalars.size());
     for (const auto& [source, target] : step.moves) {
       stored::Move& move = *out.add_moves();
@@ -171,9 +177,7 @@ class Writer {
     }
     out.set_reduction(index_in(stored::kReductions, step.reduction));
     out.set_phase(index_in(stored::kPhases, step.phase));
-    const auto [found, is_new] = calls_.try_emplace(out.SerializeAsString(), calls_.size());
-    if (is_new) *out_.add_calls() = out;
-    return found->second;
+    return stored_once(out, calls_, *out_.mutable_calls());
   }
 
   void write(const Step& step, stored::Steps& out) {
@@ -203,23 +207,23 @@ class Writer {
     out.set_lower_bound(footprint.lower_bound);
   }
 
-  void write(const Variable& variable, stored::Variable& out) {
-    out.set_name(variable.name);
-    out.set_buffer(variable.buffer);
-    out.set_meta(meta(variable.meta));
-    out.set_offset(variable.offset);
-    fill(out.mutable_strides(), variable.strides);
-    if (variable.start) out.set_start(*variable.start);
+  void write(const Variable& variable, stored::Variables& out) {
+    add_name(variable.name, out);
+    out.add_buffers(variable.place.buffer);
+    out.add_views(view(variable.place));
+    out.add_offsets(variable.place.offset);
+    out.add_has_start(variable.start.has_value());
+    out.add_starts(variable.start.value_or(0));
   }
 
   stored::Plan& out_;
   std::unordered_map<std::string_view, uint32_t> words_;
   std::unordered_map<Placement, uint32_t, ByDigest> placements_;
   std::unordered_map<Meta, uint32_t, ByDigest> metas_;
-  std::unordered_map<ViewKey, uint32_t, ByDigest> views_;
+  Forms forms_;
+  std::unordered_map<const Form*, uint32_t> views_;
   std::unordered_map<const Site*, uint32_t> sites_;
-  /// By their serialised messages.
-  std::unordered_map<std::string, uint32_t> scalars_, calls_;
+  IndexByBytes scalars_, calls_;
   stored::Call latest_call_;
 };
 

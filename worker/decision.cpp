@@ -68,7 +68,7 @@ void add_output(Decision& decision, const Meta& computed, int rank,
         std::make_shared<const boxing::Plan>(boxing::plan(computed, meta.layout(), rank, machines));
   }
   const Region held = region(meta, rank);
-  decision.windows->out.push_back({held.offset, meta.shape()});
+  decision.setup->out_windows.push_back({held.offset, meta.shape()});
   decision.outputs.push_back({meta, View::dense(nullptr, meta.dtype(), held.size), reduction});
 }
 
@@ -83,6 +83,8 @@ void decide_from_inputs(Decision& decision, int rank, const boxing::Machines& ma
   if (op.refine != nullptr) op.refine({op.name, inputs, attrs, factors});
 
   const Signature signature = choose_signature(op.rule, factors, inputs);
+  decision.boxings.reserve(inputs.size());
+  decision.setup->in_windows.reserve(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Layout& layout = signature.inputs[i];
     PlanPtr& boxing = decision.boxings.emplace_back();
@@ -90,8 +92,8 @@ void decide_from_inputs(Decision& decision, int rank, const boxing::Machines& ma
       boxing =
           std::make_shared<const boxing::Plan>(boxing::plan(inputs[i], layout, rank, machines));
     }
-    decision.windows->in.push_back(
-        {region(inputs[i].with(layout), rank).offset, inputs[i].shape()});
+    const Meta boxed = layout == inputs[i].layout() ? inputs[i] : inputs[i].with(layout);
+    decision.setup->in_windows.push_back({region(boxed, rank).offset, boxed.shape()});
   }
   for (size_t i = 0; i < signature.outputs.size(); ++i) {
     add_output(decision, Meta(factors.output_shapes[i], dtypes[i], signature.outputs[i]), rank,
@@ -130,6 +132,7 @@ void check_one_placement(const char* op, std::span<const Meta> inputs) {
 Decision decide(const Op& op, const Attrs& attrs, std::span<const Meta> inputs, int rank,
                 const boxing::Machines& machines) {
   Decision decision{.op = &op, .attrs = attrs, .inputs = {inputs.begin(), inputs.end()}};
+  decision.setup = std::make_shared<KernelSetup>(KernelSetup{attrs.axes, attrs.ints, attrs.dtype});
   decision.digest = mix(digest_of(op.name), attrs.digest());
   for (const Meta& input : inputs) decision.digest = mix(decision.digest, input.digest());
   if (!inputs.empty()) {

@@ -29,7 +29,7 @@ struct Decision {
   std::vector<PlanPtr> boxings;
   std::vector<Output> outputs;
   /// Shared with the steps of plans.
-  std::shared_ptr<Windows> windows = std::make_shared<Windows>();
+  std::shared_ptr<KernelSetup> setup;
   bool is_global = false, runs_here = true;
   /// The op makes a partial value from nothing, and this rank is not the one to hold it.
   bool holds_zeros = false;

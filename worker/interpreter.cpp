@@ -175,8 +175,8 @@ class Invocation {
       SmallVector<View> in, out;
       for (const Tensor& input : boxed_) in.push_back(input.view());
       for (const Tensor& result : results) out.push_back(result.view());
-      op_.kernel({op_, worker_.stream(results[0].device()), in, out, decision_->windows->in,
-                  decision_->windows->out, decision_->attrs, scalars_});
+      op_.kernel({op_, worker_.stream(results[0].device()), in, out, decision_->setup->in_windows,
+                  decision_->setup->out_windows, decision_->attrs, scalars_});
     }
     for (size_t i = 0; i < results.size(); ++i) {
       if (const PlanPtr& plan = decision_->outputs[i].reduction) {

@@ -2,9 +2,11 @@
 
 #include <cctype>
 #include <map>
+#include <memory_resource>
 #include <optional>
 
 #include "core/error.h"
+#include "core/small_vector.h"
 
 namespace plait {
 namespace {
@@ -15,12 +17,12 @@ struct Term {
 };
 
 struct Pattern {
-  std::vector<Term> terms;
+  SmallVector<Term> terms;
   bool is_optional = false, repeats = false;
 };
 
 struct ParsedRule {
-  std::vector<Pattern> inputs, outputs;
+  SmallVector<Pattern> inputs, outputs;
 };
 
 ParsedRule parse(const char* op, std::string_view rule) {
@@ -34,16 +36,16 @@ ParsedRule parse(const char* op, std::string_view rule) {
     return true;
   };
   ParsedRule parsed;
-  std::vector<Pattern>* side = &parsed.inputs;
-  side->emplace_back();
+  SmallVector<Pattern>* side = &parsed.inputs;
+  side->push_back({});
   while (!rest.empty()) {
     if (eat(" ")) continue;
     if (eat("->")) {
       if (side == &parsed.outputs) refuse("has two arrows");
       side = &parsed.outputs;
-      side->emplace_back();
+      side->push_back({});
     } else if (eat(",")) {
-      side->emplace_back();
+      side->push_back({});
     } else if (eat("?")) {
       side->back().is_optional = true;
     } else if (eat("*")) {
@@ -78,8 +80,11 @@ class Binder {
       fail<TypeError>("{}: expected {} tensors but got {}", op_, parsed_.inputs.size(),
                       inputs_.size());
     }
+    result_.inputs.reserve(inputs_.size());
+    result_.factors.reserve(kMaxDims);
     // An operand with two open groups can be read once another has settled one of them.
-    for (size_t pass = 0; pass < parsed_.inputs.size(); ++pass) {
+    for (size_t known = SIZE_MAX; known != group_lengths_.size();) {
+      known = group_lengths_.size();
       for (size_t i = 0; i < inputs_.size(); ++i) measure_groups(i);
     }
     for (size_t i = 0; i < inputs_.size(); ++i) bind_input(i);
@@ -100,9 +105,9 @@ class Binder {
   }
 
   /// The axes of an input that its known terms leave over, and the groups that may take them.
-  std::pair<int64_t, std::vector<std::string_view>> open_part(size_t input) const {
+  std::pair<int64_t, SmallVector<std::string_view, 2>> open_part(size_t input) const {
     int64_t left = inputs_[input].ndim();
-    std::vector<std::string_view> open;
+    SmallVector<std::string_view, 2> open;
     for (const Term& term : pattern_of(input).terms) {
       if (!term.is_group) {
         --left;
@@ -189,9 +194,11 @@ class Binder {
   const Rule& rule_;
   std::span<const Meta> inputs_;
   ParsedRule parsed_;
-  std::map<std::string_view, int64_t> group_lengths_;
+  std::array<std::byte, 2048> room_;
+  std::pmr::monotonic_buffer_resource memory_{room_.data(), room_.size()};
+  std::pmr::map<std::string_view, int64_t> group_lengths_{&memory_};
   int64_t broadcast_length_ = 0;
-  std::map<std::pair<std::string_view, int64_t>, int64_t> names_;
+  std::pmr::map<std::pair<std::string_view, int64_t>, int64_t> names_{&memory_};
   Factors result_;
 };
 

@@ -73,6 +73,8 @@ void bind_comm(nb::module_& module);
 void bind_job(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_members(nb::module_& module);
+void bind_capture(nb::module_& module);
+void bind_plan(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_planning(nb::module_& module);

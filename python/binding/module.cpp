@@ -109,6 +109,8 @@ NB_MODULE(_C, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_job(module);
   bind_checkpoint(module);
   bind_members(module);
+  bind_capture(module);
+  bind_plan(module);
   bind_graph(module);
   bind_gpu(module);
   bind_planning(module);

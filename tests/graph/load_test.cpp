@@ -40,6 +40,10 @@ plan::Form& own_form(plan::Operand& operand) {
   return *form;
 }
 
+void set_axis(plan::Step& step, int axis) {
+  step.setup = std::make_shared<KernelSetup>(KernelSetup{.axes = {axis}});
+}
+
 Tensor run(Worker& worker, const plan::Plan& plan) {
   const Tensor x = counting(worker, {4, 2}, kRows);
   Executor executor(worker, load(worker, plan, {.values = {{"w", to_local(x).dense_copy()}}}));
@@ -70,8 +74,8 @@ TEST(Load, AStepThatItsOpWouldNotMakeIsRefused) {
     refused("count of numbers", [](Fragment& f) { f.steps[2].scalars.emplace_back(1); });
     refused("nothing gives",
             [](Fragment& f) { f.steps[0].scalars.push_back(Scalar().in_slot(0)); });
-    refused("has no axis", [](Fragment& f) { f.steps[2].axes = {2}; });
-    refused("not what the op gives", [](Fragment& f) { f.steps[2].axes = {1}; });
+    refused("has no axis", [](Fragment& f) { set_axis(f.steps[2], 2); });
+    refused("not what the op gives", [](Fragment& f) { set_axis(f.steps[2], 1); });
     refused("this rank's region", [](Fragment& f) {
       own_form(f.steps[0].reads[0]).view.shape = {1, 2};
     });
@@ -85,6 +89,32 @@ TEST(Load, AStepThatItsOpWouldNotMakeIsRefused) {
     });
     refused("a transfer has moves", [](Fragment& f) { f.steps.back().moves.clear(); });
     refused("does not fit", [](Fragment& f) { f.buffers[f.outputs[0]].nbytes *= 2; });
+    plan::Plan plan = sound;
+    own_form(plan.variables.at(0).place).view.shape = {1, 2};
+    EXPECT_THAT([&] { run(worker, plan::from_bytes(plan::to_bytes(plan))); },
+                ThrowsMessage<ValueError>(HasSubstr("a variable does not fit")));
+  });
+}
+
+TEST(Load, AStepIsCheckedThoughAnEarlierOneIsLikeIt) {
+  run_workers(1, [](Worker& worker) {
+    Capture capture(worker);
+    const Tensor x = capture.add_input(Meta({2, 2}, DType::kFloat32));
+    const auto times_x = [&](const Tensor& y) {
+      return ops::apply("matmul", {y, x}, {.axes = {1}});
+    };
+    capture.add_output(times_x(times_x(x)));
+    capture.stop();
+    const plan::Plan sound = *bind_trace(capture, compile(worker, capture.tape(), {}), {}).plan;
+    const auto refused = [&](const char* why, void (*spoil)(plan::Step&)) {
+      plan::Plan plan = sound;
+      spoil(plan.fragment.steps.at(1));
+      EXPECT_THAT([&] { load(worker, plan::from_bytes(plan::to_bytes(plan)), {}); },
+                  ThrowsMessage<ValueError>(HasSubstr(why)));
+    };
+    refused("overlap", [](plan::Step& step) { step.reads[1] = step.writes[0]; });
+    refused("no memory", [](plan::Step& step) { step.reads[1].buffer = plan::kNoBuffer; });
+    refused("count of numbers", [](plan::Step& step) { step.scalars.emplace_back(1); });
   });
 }
 

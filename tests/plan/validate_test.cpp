@@ -42,8 +42,18 @@ TEST(ValidateMemory, FindsEachKindOfFault) {
   expect_refused("does not exist", [](Fragment& f) { f.steps[0].writes[0].buffer = 3; });
   expect_refused("still in use", [](Fragment& f) {
     f.buffers[0].end = 3;
-    f.buffers[1].in_place_of = 0;
+    f.hand_over(0, 1);
   });
+  expect_refused("no step writes it", [](Fragment& f) { f.buffers[1].in_place_of = 0; });
+}
+
+TEST(ValidateMemory, AChainOfHandoversIsOneBlock) {
+  Fragment fragment = sound_fragment();
+  fragment.hand_over(0, 1);
+  fragment.hand_over(1, 2);
+  fragment.chunk_bytes = 64;
+  EXPECT_EQ(fragment.block_of(2), 0);
+  EXPECT_NO_THROW(validate_memory(fragment));
 }
 
 void validate_pair(const std::vector<Message>& first, const std::vector<Message>& second) {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -94,7 +95,7 @@ class Optimizer:
         self.param_groups.append(param_group)
 
     def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
+        return [*itertools.chain.from_iterable(group["params"] for group in self.param_groups)]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops or zeroes the gradients, without communicating."""

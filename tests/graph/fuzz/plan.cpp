@@ -22,7 +22,7 @@ bool is_small(const plan::Plan& plan) {
     nbytes = std::min(nbytes + buffer.nbytes, kMostBytes);
   }
   for (const plan::Variable& variable : plan.variables) {
-    if (variable.meta.nbytes() >= kMostBytes) return false;
+    if (variable.meta().nbytes() >= kMostBytes) return false;
   }
   for (const plan::Step& step : plan.fragment.steps) {
     for (const auto* operands : {&step.reads, &step.writes}) {
@@ -47,7 +47,7 @@ Tensor filled(Worker& worker, const Meta& meta, int byte) {
 void run(Worker& worker, const plan::Plan& plan, int byte) {
   graph::Sources sources;
   for (const plan::Variable& variable : plan.variables) {
-    const Meta region(variable.meta.shape(), variable.meta.dtype());
+    const Meta region(variable.meta().shape(), variable.meta().dtype());
     if (!variable.start) sources.values[variable.name] = filled(worker, region, byte);
   }
   graph::Executor executor(worker, graph::load(worker, plan, sources));

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,13 +11,14 @@ from plait._ops.creation import zeros
 from plait._tensor import Tensor
 from plait.amp import GradScaler
 from plait.autograd import no_grad
-from plait.nn.graph import _arguments, _saving, _training
+from plait.nn.graph import _saving, _training
 from plait.nn.graph._family import Family
 from plait.nn.graph._formulas import Numbers
+from plait.nn.graph._host import Host
 from plait.nn.graph._parts import Parts
 from plait.nn.graph._plan import Plan
 from plait.nn.graph._saving import CONSTANTS, STATES, PlanError
-from plait.nn.graph._update import Update
+from plait.nn.graph._update import Update, held_state
 from plait.sbp import broadcast
 
 _MALFORMED = (AttributeError, IndexError, KeyError, OverflowError, RecursionError, TypeError)
@@ -52,9 +52,7 @@ class _Loader:
         self, parts: Parts, family: Family, entry: Mapping[str, Any], stored: _C.Plan, stamp: str
     ) -> None:
         self._parts, self._family, self._entry, self._stored = parts, family, entry, stored
-        self._host = json.loads(stored.host)
-        self._outline = self._host["training"]
-        self._variables = stored.variables
+        self._host = Host(stored)
         self._values = {**entry.get(STATES, {}), **entry.get(CONSTANTS, {})}
         if not all(type(k) is str and isinstance(v, Tensor) for k, v in self._values.items()):
             raise PlanError("its variables must be tensors, by name")
@@ -69,18 +67,17 @@ class _Loader:
         own, _ = family.weights_of(parts, inherited)
         self._weights = own | inherited
         self._check_weights(own, inherited)
-        if self._outline["optimizers"] and not parts.optimizers and family.base.optimizers:
+        if self._host.training["optimizers"] and not parts.optimizers and family.base.optimizers:
             family.lend_training(parts)
         if family.shares_training_with(parts):
             self._saved = None
-        names = {id(tensor): name for name, tensor in self._weights.items()}
-        _training.check_fits(parts, names, self._outline, self._saved)
+        names = dict(zip(map(id, self._weights.values()), self._weights, strict=True))
+        _training.check_fits(parts, names, self._host.training, self._saved)
         frozen = [names[id(p)] for p in parts.trained() if not p.requires_grad]
-        if parts.optimizers and (differing := sorted(set(frozen) ^ set(self._host["frozen"]))):
+        if parts.optimizers and (differing := sorted(set(frozen) ^ set(self._host.frozen))):
             raise PlanError(f"it differs from the graph in whether it trains {_some(differing)}")
         if self._saved is None:
             self._check_conditions(Numbers(parts, family.progress))
-        self._returned = _arguments.restored(self._host["results"])
         self._generators = [_C.Generator() for _ in self._entry.get("generators", [])]
         for generator, state in zip(
             self._generators, self._entry.get("generators", []), strict=True
@@ -89,8 +86,8 @@ class _Loader:
         self._find_held(inherited)
 
     def _check_weights(self, own: dict[str, Tensor], inherited: dict[str, Tensor]) -> None:
-        wanted = self._host["weights"]
-        if missing := [name for name in wanted if name not in self._weights]:
+        self._unheld_weights = [name for name in self._host.weights if name not in self._weights]
+        if missing := self._unheld_weights:
             # A trained tensor outside the modules comes with the optimizer, or from the file.
             lacking = [name for name in missing if not name.startswith("parameter.")]
             if lacking and (self._parts.modules or inherited):
@@ -102,11 +99,12 @@ class _Loader:
                     f"it was saved without its weights, {_some(unsaved)}; load it into a graph "
                     "that holds the modules, or after share_from() if it is of a graph that shares"
                 )
-        if extra := [name for name in own if name not in self._variables and name not in inherited]:
+        known = self._host.variables
+        if extra := [name for name in own if name not in known and name not in inherited]:
             raise PlanError(f"it has other variables than the graph: it lacks {_some(extra)}")
 
     def _check_conditions(self, numbers: Numbers) -> None:
-        for formula, value in self._host["conditions"]:
+        for formula, value in self._host.conditions:
             if (now := numbers.assume(formula)) != value:
                 raise PlanError(
                     f"it was compiled for other settings of the optimizer: {formula} was "
@@ -114,19 +112,16 @@ class _Loader:
                 )
 
     def _find_held(self, inherited: dict[str, Tensor]) -> None:
-        parts, family, values = self._parts, self._family, self._values
+        parts, family, host, values = self._parts, self._family, self._host, self._values
         held = self._held = dict(self._weights)
         self._state: dict[str, Tensor] = {}
-        for optimizer, (tensors, _) in zip(parts.optimizers, self._host["updates"], strict=False):
-            states = [optimizer.state.get(each, {}) for each in optimizer._parameters()]
-            self._state |= {
-                label: states[i][name]
-                for i, name, label in tensors
-                if states[i].get(name) is not None
-            }
+        for optimizer, entries in zip(parts.optimizers, host.tensors, strict=False):
+            found = held_state(optimizer, entries.parameters_in(optimizer), entries.names)
+            pairs = zip(entries.values, found, strict=True)
+            self._state |= {label: tensor for label, tensor in pairs if tensor is not None}
         held |= self._state
-        state_names = {label for tensors, _ in self._host["updates"] for _, _, label in tensors}
-        self._constants = list(self._variables.keys() - state_names - set(self._host["weights"]))
+        states = (entries.values for entries in host.tensors)
+        self._constants = list(set(host.variables).difference(host.weights, *states))
         attributes = parts.members().attributes() if self._constants else {}
         for name in self._constants:
             if name in family.constants and name not in values:
@@ -136,7 +131,7 @@ class _Loader:
         # What another graph lends is never overwritten.
         for name in [*inherited, *(self._state if family.shares_training_with(parts) else [])]:
             values.pop(name, None)
-        for name, axis in self._host["zero"].items():
+        for name, axis in host.zero.items():
             weight = self._weights.get(name)
             if (
                 weight is not None
@@ -158,29 +153,28 @@ class _Loader:
         executor = _C.Executor(
             self._stored, self._held, self._values, self._generators, self._stamp, chunk
         )
-        variables = self._held | executor.variables([*self._variables.keys() - self._held.keys()])
-        for name in host["weights"]:
-            if name not in self._weights:
-                parts.loose[name] = variables[name]
+        made = executor.variables([name for name in host.variables if name not in self._held])
+        variables = self._held | made if made else self._held
+        parts.loose |= {name: variables[name] for name in self._unheld_weights}
         if is_first:
             family.constants = executor.variables(self._constants)
         if self._saved is not None:
-            _training.restore(parts, variables, self._outline, self._saved)
+            _training.restore(parts, variables, host.training, self._saved)
             ids = set(map(id, parts.trained()))
             for name, tensor in parts.loose.items():
-                tensor.requires_grad = id(tensor) in ids and name not in host["frozen"]
+                tensor.requires_grad = id(tensor) in ids and name not in host.frozen
             family.progress.has_updated = self._saved["has_updated"]
         elif is_first:
             family.progress.has_updated = bool(self._state)
 
         numbers = Numbers(parts, family.progress)
-        numbers.formulas = host["numbers"]
-        for formula, _ in host["conditions"]:
+        numbers.formulas = host.numbers
+        for formula, _ in host.conditions:
             numbers.assume(formula)
         trained = parts.trained()
         numbers.watch(lambda: [parameter.requires_grad for parameter in trained])
-        pairs = zip(parts.optimizers, host["updates"], strict=True)
-        updates = [Update(optimizer, numbers, *update) for optimizer, update in pairs]
+        rows = zip(parts.optimizers, host.tensors, host.counts, strict=True)
+        updates = [Update(each, numbers, tensors, counts) for each, tensors, counts in rows]
         for update in updates:
             update.adopt_state(variables)
         scaler = parts.scaler if updates and isinstance(parts.scaler, GradScaler) else None
@@ -191,9 +185,9 @@ class _Loader:
             updates,
             scaler,
             members,
-            host["arguments"],
-            self._returned,
-            host["weights"],
+            host.arguments,
+            host.returned,
+            host.weights,
             family.constants,
         )
 

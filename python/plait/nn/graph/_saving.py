@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from plait import _C
 from plait._tensor import Tensor
-from plait.nn.graph import _arguments, _training
+from plait.nn.graph import _host, _training
 from plait.nn.graph._plan import Plan
 
 if TYPE_CHECKING:
@@ -24,24 +23,6 @@ class PlanError(ValueError, RuntimeError):
     """A saved plan is damaged, or does not fit the job or the graph that is to load it."""
 
     __module__ = "plait.nn.graph"
-
-
-def _host_text(plan: Plan, rest: dict[str, Any]) -> str:
-    if " at 0x" in json.dumps(plan.outline):
-        raise TypeError(
-            "runtime_state_dict: the graph was called with an object that another process could "
-            "not recognise; pass tensors, numbers, strings and None, in tuples, lists and dicts"
-        )
-    variables = plan.executor.plan.variables
-    host = {
-        "arguments": plan.outline,
-        "results": _arguments.stored(plan.returned),
-        "weights": [name for name in plan.weights if name in variables],
-        "numbers": plan.numbers.formulas,
-        "conditions": plan.numbers.conditions,
-        "updates": [[each.tensors, each.counts] for each in plan.updates],
-    }
-    return json.dumps(host | rest, separators=(",", ":"))
 
 
 def _metas(prefix: str, metas: list[Any]) -> dict[str, Any]:
@@ -77,7 +58,7 @@ def _entry(plan: Plan, key: str, left_out: Collection[str]) -> dict[str, Any]:
     """The plan, and under `key` the regions of its variables but for those in `left_out`."""
     compiled = plan.executor.plan
     if plan.describe is not None:
-        compiled.host, plan.describe = _host_text(plan, plan.describe()), None
+        compiled.host, plan.describe = _host.text_of(plan, plan.describe()), None
     buffers = compiled.variables
     elsewhere = {buffers[name] for name in left_out if name in buffers}
     names = [name for name, buffer in buffers.items() if buffer not in elsewhere]
@@ -90,7 +71,7 @@ def _entry(plan: Plan, key: str, left_out: Collection[str]) -> dict[str, Any]:
 
 
 def _state_names(plan: Plan) -> list[str]:
-    return [label for update in plan.updates for _, _, label in update.tensors]
+    return [label for update in plan.updates for label in update.tensors.values]
 
 
 def without_values(plan: Plan) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import dataclasses
 import itertools
 import operator
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from plait._tensor import Tensor
 from plait.nn.graph._formulas import Formula, Numbers, Reader
@@ -56,41 +57,63 @@ class _TracedState(dict[str, Any]):
         return Varying(self._numbers, ("state", *self._place, name, default))
 
 
+class Entries(NamedTuple):
+    """Some entries of an optimizer's state, in columns."""
+
+    owners: list[int]
+    """The places of their parameters among the optimizer's."""
+    names: list[str]
+    values: list[Any]
+
+    def add(self, owner: int, name: str, value: Any) -> None:
+        self.owners.append(owner)
+        self.names.append(name)
+        self.values.append(value)
+
+    def mapped(self, change: Callable[[Any], Any]) -> Entries:
+        return Entries(self.owners, self.names, list(map(change, self.values)))
+
+    def parameters_in(self, optimizer: Optimizer) -> list[Tensor]:
+        return list(map(optimizer._parameters().__getitem__, self.owners))
+
+
+def held_state(optimizer: Optimizer, owners: list[Tensor], names: list[str]) -> Iterator[Any]:
+    """None for an entry that it lacks. This runs for each call, so it leaves its loops to C."""
+    return map(dict.get, map(optimizer.state.get, owners, itertools.repeat({})), names)
+
+
 @dataclasses.dataclass
 class Update:
-    """The host's share of an optimizer's step: it keeps the optimizer's state dict up to date.
-
-    A parameter goes by its place among the optimizer's.
-    """
+    """The host's share of an optimizer's step: it keeps the optimizer's state dict up to date."""
 
     optimizer: Optimizer
     numbers: Numbers
-    tensors: list[tuple[int, str, str]]
-    """Each parameter's state tensors, by the optimizer's name for it and by the plan's."""
-    counts: list[tuple[int, str, Formula]]
+    tensors: Entries
+    """With the names of the plan's variables."""
+    counts: Entries
+    """With the formulas of their next values."""
     _readers: list[tuple[Tensor, str, Reader]] = dataclasses.field(default_factory=list)
 
     def adopt_state(self, variables: dict[str, Tensor]) -> None:
         """Gives the optimizer the tensors that the plan made, once that is ready to run."""
-        optimizer, parameters = self.optimizer, self.optimizer._parameters()
-        owners = [parameters[index] for index, _, _ in self.tensors]
-        names = [name for _, name, _ in self.tensors]
-        tensors = [variables[label] for _, _, label in self.tensors]
+        optimizer, (_, names, labels) = self.optimizer, self.tensors
+        owners = self.tensors.parameters_in(optimizer)
+        tensors = list(map(variables.__getitem__, labels))
         for parameter, name, tensor in zip(owners, names, tensors, strict=True):
             optimizer.state[parameter][name] = tensor
 
         def are_still_held() -> bool:
-            """It runs for each call and each shared compile, so it leaves its loops to C."""
-            states = map(optimizer.state.get, owners, itertools.repeat({}))
-            return all(map(operator.is_, map(dict.get, states, names), tensors))
+            return all(map(operator.is_, held_state(optimizer, owners, names), tensors))
 
         self.numbers.watch(lambda: [len(group["params"]) for group in optimizer.param_groups])
         self.numbers.watch(are_still_held)
 
     def count_step(self) -> None:
-        if self.counts and not self._readers:
-            parameters, reader = self.optimizer._parameters(), self.numbers.reader
-            self._readers = [(parameters[i], name, reader(each)) for i, name, each in self.counts]
+        counts = self.counts
+        if counts.names and not self._readers:
+            owners = counts.parameters_in(self.optimizer)
+            readers = map(self.numbers.reader, counts.values)
+            self._readers = list(zip(owners, counts.names, readers, strict=True))
         values = [read() for _, _, read in self._readers]
         for (parameter, name, _), value in zip(self._readers, values, strict=True):
             self.optimizer.state[parameter][name] = value
@@ -127,7 +150,7 @@ def trace_update(
     twin = _twin(optimizer, number, tracer.numbers)
     twin.clip_grad()
     twin.step()
-    update = Update(optimizer, tracer.numbers, [], [])
+    update = Update(optimizer, tracer.numbers, Entries([], [], []), Entries([], [], []))
     for index, parameter in enumerate(optimizer._parameters()):
         for name, value in twin.state[parameter].items():
             if isinstance(value, Tensor):
@@ -137,9 +160,9 @@ def trace_update(
                 if not tracer.capture.name_variable(value, label):
                     raise RuntimeError(_unsupported(optimizer, name))
                 variables[label] = value
-                update.tensors.append((index, name, label))
+                update.tensors.add(index, name, label)
             elif type(value) is Varying:
-                update.counts.append((index, name, value.formula))
+                update.counts.add(index, name, value.formula)
             elif name not in optimizer.state.get(parameter, {}):
                 raise RuntimeError(_unsupported(optimizer, name))
     return update

@@ -1,0 +1,113 @@
+// A plan as data: its bytes, and what it says of itself.
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/error.h"
+#include "graph/compile.h"
+#include "graph/load.h"
+#include "plan/file.h"
+#include "python/binding/binding.h"
+#include "worker/claims.h"
+#include "worker/dry_run.h"
+#include "worker/views.h"
+
+namespace plait::python {
+namespace {
+
+/// Its shape, dtype, device, and if it is global its placement and SBPs.
+nb::tuple to_python(const Meta& meta) {
+  nb::list sbps;
+  for (Sbp sbp : meta.layout().sbp()) sbps.append(sbp);
+  const std::string device(name_of(meta.device()));
+  return nb::make_tuple(to_tuple(meta.shape()), meta.dtype(), device,
+                        meta.is_global() ? nb::cast(meta.placement()) : nb::none(),
+                        nb::tuple(sbps));
+}
+
+Object<"list[tuple[tuple[int, ...], dtype, str, placement | None, tuple[sbp, ...]]]"> metas_of(
+    const plan::Fragment& fragment, const std::vector<int>& buffers) {
+  nb::list metas;
+  for (int buffer : buffers) metas.append(to_python(fragment.buffers[buffer].meta));
+  return metas;
+}
+
+std::vector<int> ranks_of(const plan::Plan& plan) {
+  const Placement group = graph::ranks_of(plan.fragment.buffers, plan.fragment.rank);
+  return group ? group.ranks() : std::vector<int>();
+}
+
+Placement line_of(const std::vector<int>& ranks) {
+  return {DeviceType::kCpu, ranks, {std::ssize(ranks)}};
+}
+
+/// Whether a run leaves no trace: it writes no variable, draws nothing and sends nothing.
+bool is_pure(const plan::Plan& plan) {
+  const auto is_written = [&](const plan::Variable& variable) {
+    return plan.fragment.buffers[variable.place.buffer].is_written;
+  };
+  return plan.draws.empty() && std::ranges::none_of(plan.variables, is_written) &&
+         std::ranges::count(plan.fragment.steps, plan::Step::Kind::kTransfer, &plan::Step::kind) ==
+             0;
+}
+
+/// `data` is bytes, or a dense local tensor of them on the CPU.
+plan::Plan read_plan(nb::handle data) {
+  if (const Tensor* tensor = unwrap(data)) {
+    refresh(*tensor);
+    const View& view = tensor->view();
+    PLAIT_ASSERT(tensor->device() == DeviceType::kCpu && view.is_contiguous());
+    check_has_values(*tensor);
+    tensor->worker().synchronize(DeviceType::kCpu);
+    return plan::from_bytes({view.as<const char>(), static_cast<size_t>(view.nbytes())});
+  }
+  const auto bytes = nb::steal<nb::bytes>(PyBytes_FromObject(data.ptr()));
+  if (!bytes.is_valid()) throw nb::python_error();
+  return plan::from_bytes({bytes.c_str(), bytes.size()});
+}
+
+}  // namespace
+
+void bind_plan(nb::module_& module) {
+  using plan::Plan;
+  nb::class_<Plan>(module, "Plan", "One rank's compiled graph as plain data.")
+      .def("__init__", [](Plan* self, nb::handle data) { new (self) Plan(read_plan(data)); })
+      .def("to_bytes",
+           [](const Plan& self) {
+             const std::string bytes = plan::to_bytes(self);
+             return nb::bytes(bytes.data(), bytes.size());
+           })
+      .def("check_world_size", [](const Plan& x) { graph::check_world_size(default_worker(), x); })
+      .def_rw("name", &Plan::name)
+      .def_rw("host", &Plan::host)
+      .def_rw("id", &Plan::id)
+      .def_ro("world_size", &Plan::world_size)
+      .def_prop_ro("rank", [](const Plan& self) { return self.fragment.rank; })
+      .def_prop_ro("ranks", ranks_of)
+      .def_prop_ro("is_pure", is_pure)
+      .def_prop_ro("inputs", [](const Plan& x) { return metas_of(x.fragment, x.fragment.inputs); })
+      .def_prop_ro("outputs",
+                   [](const Plan& x) { return metas_of(x.fragment, x.fragment.outputs); })
+      .def_prop_ro(
+          "variables", [](const Plan& self) -> Object<"dict[str, int]"> {
+            nb::dict buffers;
+            for (const plan::Variable& each : self.variables)
+              buffers[nb::cast(each.name)] = each.place.buffer;
+            return buffers;
+          },
+          "The number of each one's buffer.");
+  module.def("retarget_plan", [](const nb::bytes& data, bool to_cuda) {
+    const std::string bytes = plan::retargeted({data.c_str(), data.size()},
+                                               to_cuda ? DeviceType::kCuda : DeviceType::kCpu);
+    return nb::bytes(bytes.data(), bytes.size());
+  });
+  module.def("refuse_plan", [](const std::vector<int>& ranks, const std::string& reason) {
+    graph::refuse_load(default_worker(), line_of(ranks), reason);
+  });
+  module.def("tell_turn", [](const std::vector<int>& ranks, uint64_t key) {
+    tell(default_worker(), "a call of a shared graph", ranks.at(0), ranks, key);
+    return key;
+  });
+}
+
+}  // namespace plait::python
