@@ -100,10 +100,7 @@ TEST(Load, AStepIsCheckedThoughAnEarlierOneIsLikeIt) {
   run_workers(1, [](Worker& worker) {
     Capture capture(worker);
     const Tensor x = capture.add_input(Meta({2, 2}, DType::kFloat32));
-    const auto times_x = [&](const Tensor& y) {
-      return ops::apply("matmul", {y, x}, {.axes = {1}});
-    };
-    capture.add_output(times_x(times_x(x)));
+    capture.add_output(ops::matmul(ops::matmul(x, x), x));
     capture.stop();
     const plan::Plan sound = *bind_trace(capture, compile(worker, capture.tape(), {}), {}).plan;
     const auto refused = [&](const char* why, void (*spoil)(plan::Step&)) {
