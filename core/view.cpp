@@ -77,7 +77,7 @@ bool may_overlap(const View& a, const View& b) {
   return a.data + a_first < b.data + b_end && b.data + b_first < a.data + a_end;
 }
 
-bool step_alike(const View& a, const View& b) {
+bool have_same_strides(const View& a, const View& b) {
   if (a.dtype != b.dtype || a.shape != b.shape) return false;
   for (int axis = 0; axis < a.ndim(); ++axis) {
     if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;

@@ -45,16 +45,18 @@ std::pair<int64_t, int64_t> extent_of(const View& view);
 /// Whether the address ranges that two views span meet.
 bool may_overlap(const View& a, const View& b);
 /// Whether two views would give the same addresses if they started at the same one.
-bool step_alike(const View& a, const View& b);
+bool have_same_strides(const View& a, const View& b);
 /// Whether two views give the same address for every index.
 inline bool same_elements(const View& a, const View& b) {
-  return a.data == b.data && step_alike(a, b);
+  return a.data == b.data && have_same_strides(a, b);
 }
 
 /// Where a view lies in the global tensor of which it is a region.
 struct Window {
   Dims offset;
   Dims whole;
+
+  bool operator==(const Window&) const = default;
 };
 
 /// What a kernel is told besides its operands and its numbers.
@@ -62,6 +64,8 @@ struct KernelSetup {
   Dims axes, ints;
   DType dtype = DType::kFloat32;
   std::vector<Window> in_windows, out_windows;
+
+  bool operator==(const KernelSetup&) const = default;
 };
 
 }  // namespace plait

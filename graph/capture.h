@@ -26,7 +26,7 @@ struct Assumption {
     const Tensor now = Tensor::from_watch(tensor);
     return !now ||
            (now->storage.get() == storage && now.meta() == form->meta && now.view().data == data &&
-            (step_alike(now.view(), form->view) || now.view().numel() == 0));
+            (have_same_strides(now.view(), form->view) || now.view().numel() == 0));
   }
 
   std::weak_ptr<TensorState> tensor;

@@ -76,9 +76,9 @@ bool are_alike(const plan::Step& a, const plan::Step& b) {
   const auto have_same_forms = [](const auto& some, const auto& others) {
     return std::ranges::equal(some, others, {}, &Operand::form, &Operand::form);
   };
-  return a.op == b.op && a.setup->axes == b.setup->axes && a.setup->ints == b.setup->ints &&
-         a.setup->dtype == b.setup->dtype && a.scalars.size() == b.scalars.size() &&
-         have_same_forms(a.reads, b.reads) && have_same_forms(a.writes, b.writes);
+  return a.op == b.op && (a.setup == b.setup || *a.setup == *b.setup) &&
+         a.scalars.size() == b.scalars.size() && have_same_forms(a.reads, b.reads) &&
+         have_same_forms(a.writes, b.writes);
 }
 
 void check_is_region(const Operand& operand, const Meta& meta, int rank) {

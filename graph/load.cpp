@@ -139,7 +139,7 @@ class Binder {
            held.meta());
     }
     const View& view = held.view();
-    if (has_data(held) && !step_alike(view, variable.place.view())) {
+    if (has_data(held) && !have_same_strides(view, variable.place.view())) {
       fail("its variable {:?} has the strides {}, but the graph's has {}", variable.name,
            variable.place.view().strides, view.strides);
     }

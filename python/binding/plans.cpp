@@ -82,6 +82,7 @@ void bind_plan(nb::module_& module) {
       .def_rw("host", &Plan::host)
       .def_rw("id", &Plan::id)
       .def_ro("world_size", &Plan::world_size)
+      .def_ro("numbers", &Plan::numbers)
       .def_prop_ro("rank", [](const Plan& self) { return self.fragment.rank; })
       .def_prop_ro("ranks", ranks_of)
       .def_prop_ro("is_pure", is_pure)

@@ -749,6 +749,9 @@ class Plan:
     def world_size(self) -> int: ...
 
     @property
+    def numbers(self) -> int: ...
+
+    @property
     def rank(self) -> int: ...
 
     @property

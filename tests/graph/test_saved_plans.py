@@ -2,6 +2,7 @@
 
 import collections
 import io
+import json
 from pathlib import Path
 
 import numpy as np
@@ -332,6 +333,7 @@ def test_training_that_a_graph_cannot_take_over_is_refused():
     for other, given, reason in [
         (frozen, state, "whether it trains 'model.bias'"),
         (None, state, "LambdaLR, runs code"),
+        (None, state | {"training": state["training"] | {"counts": [[]]}}, "other optimizers"),
         (regression("SGD", halving), state, "optimizers"),
         (regression("Adam"), state, "its scheduler is LambdaLR"),
         (regression("Adam", amsgrad=True), no_values, "amsgrad"),
@@ -340,6 +342,56 @@ def test_training_that_a_graph_cannot_take_over_is_refused():
             loaded(given, other)
     holder = loaded(state, regression("Adam", halving))
     assert_array_equal(losses(holder, [rows(3)] * 3), losses(graph, [rows(3)] * 3))
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_state_of_a_parameter_with_no_gradient_is_saved_for_every_shape(is_frozen):
+    model = linear()
+    model.spare = nn.Parameter(flow.ones(2))
+    optimizer = flow.optim.Adam(model.parameters())
+    (model(rows(2)) * model.spare).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    model.spare.requires_grad_(not is_frozen)
+    graph = Regression(model, optimizer)
+    graph.enable_save_runtime_state_dict()
+    bare = loaded(called(graph, 3, 5).runtime_state_dict())
+    batches = [rows(5), rows(3), rows(5)]
+    assert_array_equal(losses(bare, batches), losses(graph, batches))
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        (("tensors",), []),
+        (("tensors", 0, 0, 0), 99),
+        (("tensors", 0, 0, 0), 0.5),
+        (("tensors", 0, 2, 0), -1),
+        (("counts",), []),
+        (("counts", 0, 0, 0), -1),
+        (("counts", 0, 1), []),
+        (("weights", 0), -1),
+        (("numbers",), 2),
+        (("formulas", 0), ["sqrt", 2]),
+        (("formulas", 0), ["add", 1, ["setting", 0, 1, "lr"]]),
+        (("formulas", 0), ["state", 1, 0, "step", 0]),
+        (("conditions",), [[["nope"], 1]]),
+        (("frozen",), None),
+    ],
+)
+def test_a_faulty_host_part_with_a_sound_checksum_is_refused(path, value):
+    state = copied(called(regression("Adam"), 3).runtime_state_dict())
+    plan = _saving.plan_in(state)
+    place = host = json.loads(plan.host)
+    for key in path[:-1]:
+        place = place[key]
+    place[path[-1]] = value
+    plan.host = json.dumps(host)
+    holder = regression("Adam", seed=1)
+    for graph in (holder, nn.Graph()):
+        with pytest.raises(PlanError, match="damaged"):
+            loaded(_saving.for_rank(state, plan), graph)
+    assert_same(holder.model.weight, linear(1).weight)
 
 
 def test_files_of_version_1():

@@ -21,6 +21,24 @@ _BINARY = {
 }
 
 
+def is_readable(formula: Formula, groups: list[int], parameters: list[int]) -> bool:
+    """Whether a stored one fits optimizers with so many groups and parameters."""
+    if type(formula) is not list:
+        return True
+    name, count = formula[0], len(formula) - 1
+    if name == "state":
+        return count == 4 and formula[1] >= 0 and 0 <= formula[2] < parameters[formula[1]]
+    if name == "setting":
+        return count == 3 and formula[1] >= 0 and 0 <= formula[2] < groups[formula[1]]
+    if count == 0:
+        return name in ("first update", "loss scale")
+    return (
+        name in (_UNARY if count == 1 else _BINARY if count == 2 else ())
+        and is_readable(formula[1], groups, parameters)
+        and is_readable(formula[-1], groups, parameters)
+    )
+
+
 class Progress:
     """What a plan has done so far to the optimizer's state that it made."""
 

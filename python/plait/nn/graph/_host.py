@@ -1,6 +1,7 @@
 """What only Python reads of a saved plan, which holds it as JSON.
 
-A variable goes by its place among the plan's, and a formula is written once.
+`weights` and `tensors` give a variable by its place among the plan's, and `counts` gives a formula
+by its place in `formulas`, of which the first are the plan's run-time numbers.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from typing import Any
 
 from plait import _C
 from plait.nn.graph import _arguments
+from plait.nn.graph._formulas import is_readable
 from plait.nn.graph._plan import Plan
 from plait.nn.graph._update import Entries
 
@@ -43,22 +45,51 @@ def text_of(plan: Plan, rest: dict[str, Any]) -> str:
     return json.dumps(host | rest, separators=(",", ":"))
 
 
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise ValueError(f"it is damaged: its {what} do not fit the rest")
+
+
+def _are_below(places: list[int], end: int) -> bool:
+    return not places or (min(places) >= 0 and max(places) < end and type(sum(places)) is int)
+
+
+def _entries(tables: list[Any], values: list[Any], parameters: list[int]) -> list[Entries]:
+    """One for each optimizer, with the `values` for which its places stand."""
+    _require(len(tables) == len(parameters), "optimizers")
+    for (owners, names, places), count in zip(tables, parameters, strict=True):
+        _require(
+            len(owners) == len(names) == len(places)
+            and _are_below(owners, count)
+            and _are_below(places, len(values)),
+            "optimizer's entries",
+        )
+    return [Entries(*each).mapped(values.__getitem__) for each in tables]
+
+
 class Host:
-    """That of a stored plan. Damage raises whatever its lookups do."""
+    """That of a stored plan. Damage is a ValueError, or whatever its lookups raise."""
 
     def __init__(self, stored: _C.Plan) -> None:
         host = json.loads(stored.host)
         self.variables = stored.variables
-        name_at, formula_at = list(self.variables).__getitem__, host["formulas"].__getitem__
+        names, formulas = list(self.variables), host["formulas"]
         self.arguments = host["arguments"]
         self.returned = _arguments.restored(host["results"])
-        self.weights = list(map(name_at, host["weights"]))
-        self.conditions: list[Any] = host["conditions"]
-        self.numbers: list[Any] = host["formulas"][: host["numbers"]]
-        self.tensors = [Entries(*each).mapped(name_at) for each in host["tensors"]]
-        """The state of each optimizer, as are the `counts`."""
-        self.counts = [Entries(*each).mapped(formula_at) for each in host["counts"]]
+        _require(_are_below(host["weights"], len(names)), "weights")
+        self.weights = list(map(names.__getitem__, host["weights"]))
         self.training: dict[str, Any] = host["training"]
+        groups = list(map(len, self.training["parameters"]))
+        parameters = [sum(map(len, each)) for each in self.training["parameters"]]
+        _require(len(groups) == len(self.training["optimizers"]), "optimizers")
+        self.conditions = [(formula, value) for formula, value in host["conditions"]]
+        _require(host["numbers"] == stored.numbers <= len(formulas), "run-time numbers")
+        for formula in [*formulas, *(formula for formula, _ in self.conditions)]:
+            _require(is_readable(formula, groups, parameters), "formulas")
+        self.numbers: list[Any] = formulas[: stored.numbers]
+        self.tensors = _entries(host["tensors"], names, parameters)
+        """The state of each optimizer, as are the `counts`."""
+        self.counts = _entries(host["counts"], formulas, parameters)
         self.zero: dict[str, int] = host["zero"]
         """The mesh axis over which ZeRO splits each weight."""
-        self.frozen: list[str] = host["frozen"]
+        self.frozen: set[str] = set(host["frozen"])

@@ -74,7 +74,7 @@ class _Loader:
         names = dict(zip(map(id, self._weights.values()), self._weights, strict=True))
         _training.check_fits(parts, names, self._host.training, self._saved)
         frozen = [names[id(p)] for p in parts.trained() if not p.requires_grad]
-        if parts.optimizers and (differing := sorted(set(frozen) ^ set(self._host.frozen))):
+        if parts.optimizers and (differing := sorted(set(frozen) ^ self._host.frozen)):
             raise PlanError(f"it differs from the graph in whether it trains {_some(differing)}")
         if self._saved is None:
             self._check_conditions(Numbers(parts, family.progress))

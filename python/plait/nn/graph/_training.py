@@ -92,7 +92,12 @@ def check_fits(parts: Parts, names: dict[int, str], outline: dict[str, Any], sav
         raise ValueError("its optimizers have other groups of parameters than the graph's")
     if parts.optimizers and own["scaler"] != outline["scaler"] and (parts.scaler or saved is None):
         raise ValueError(f"its scaler is {outline['scaler']}, but the graph's is {own['scaler']}")
-    for each in saved["schedulers"] if saved else []:
+    if saved is None:
+        return
+    sizes = [(len(groups), sum(map(len, groups))) for groups in outline["parameters"]]
+    if sizes != list(zip(map(len, saved["settings"]), map(len, saved["counts"]), strict=False)):
+        raise ValueError("its training state is of other optimizers than its plan")
+    for each in saved["schedulers"]:
         held = _held_schedulers(parts, each["optimizer"])
         if not held:
             _new_scheduler(each["kinds"], None)
