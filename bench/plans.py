@@ -135,11 +135,13 @@ def report_compiles(size: str) -> None:
             "after other compiles": [compile_times(size, kind, next(lengths)) for _ in rounds],
         }
         for where, rows in times.items():
-            first, shared, build, load = map(statistics.median, zip(*rows, strict=True))
+            # Shares are taken within a round, as the host's speed changes between them.
+            shares = [(first, *(part / first for part in parts)) for first, *parts in rows]
+            first, shared, build, load = map(statistics.median, zip(*shares, strict=True))
             print(
                 f"GPT-2's {kind}, {where}: the first compile takes {first * 1e3:.1f} ms, a shared "
-                f"one {shared / first:.2f} of it (target: 0.5; build alone {build / first:.2f}), "
-                f"a load {load / first:.2f} (0.2)"
+                f"one {shared:.2f} of it (target: 0.5; build alone {build:.2f}), "
+                f"a load {load:.2f} (0.2)"
             )
 
 

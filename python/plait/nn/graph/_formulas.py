@@ -21,22 +21,38 @@ _BINARY = {
 }
 
 
-def is_readable(formula: Formula, groups: list[int], parameters: list[int]) -> bool:
+def pattern_of(formula: Formula) -> tuple[Formula, int]:
+    """The formula with None for the first parameter whose state it reads, and that one's place.
+
+    ("for", place, pattern) then means the same as the formula.
+    """
+    owner = None
+
+    def blanked(part: Formula) -> Formula:
+        nonlocal owner
+        if not isinstance(part, tuple | list):
+            return part
+        if part[0] != "state":
+            return [part[0], *map(blanked, part[1:])]
+        owner = part[2] if owner is None else owner
+        return [*part[:2], None, *part[3:]] if part[2] == owner else part
+
+    return blanked(formula), owner or 0
+
+
+def is_readable(pattern: Formula, owner: int, groups: list[int], parameters: list[int]) -> bool:
     """Whether a stored one fits optimizers with so many groups and parameters."""
-    if type(formula) is not list:
+    if type(pattern) is not list:
         return True
-    name, count = formula[0], len(formula) - 1
+    name, *arguments = pattern
     if name == "state":
-        return count == 4 and formula[1] >= 0 and 0 <= formula[2] < parameters[formula[1]]
+        number, index, _, _ = arguments
+        return number >= 0 and (owner if index is None else index) in range(parameters[number])
     if name == "setting":
-        return count == 3 and formula[1] >= 0 and 0 <= formula[2] < groups[formula[1]]
-    if count == 0:
-        return name in ("first update", "loss scale")
-    return (
-        name in (_UNARY if count == 1 else _BINARY if count == 2 else ())
-        and is_readable(formula[1], groups, parameters)
-        and is_readable(formula[-1], groups, parameters)
-    )
+        number, group, _ = arguments
+        return number >= 0 and group in range(groups[number])
+    names = [("first update", "loss scale"), _UNARY, _BINARY][len(arguments)]
+    return name in names and all(is_readable(x, owner, groups, parameters) for x in arguments)
 
 
 class Progress:
@@ -59,16 +75,18 @@ class Numbers:
         self._readers: list[Reader] = []
         self._checks: list[tuple[Reader, Any]] = []
 
-    def reader(self, formula: Formula) -> Reader:
+    def reader(self, formula: Formula, owner: int = 0) -> Reader:
         """A function that gives its value at the time."""
         if not isinstance(formula, tuple | list):
             return lambda: formula
         name, *arguments = formula
+        if name == "for":
+            return self.reader(arguments[1], owner=arguments[0])
         if name in _BINARY:
-            combine, first, second = _BINARY[name], *map(self.reader, arguments)
+            combine, first, second = _BINARY[name], *(self.reader(x, owner) for x in arguments)
             return lambda: combine(first(), second())
         if name in _UNARY:
-            convert, inner = _UNARY[name], self.reader(arguments[0])
+            convert, inner = _UNARY[name], self.reader(arguments[0], owner)
             return lambda: convert(inner())
         if name == "first update":
             progress = self.progress
@@ -80,7 +98,7 @@ class Numbers:
             _, group, key = arguments
             return lambda: optimizer.param_groups[group].get(key)
         number, index, key, default = arguments
-        parameter = self._parameters[number][index]
+        parameter = self._parameters[number][owner if index is None else index]
         return lambda: optimizer.state.get(parameter, {}).get(key, default)
 
     def values(self) -> list[Any]:

@@ -1,19 +1,37 @@
 """What only Python reads of a saved plan, which holds it as JSON.
 
 `weights` and `tensors` give a variable by its place among the plan's, and `counts` gives a formula
-by its place in `formulas`, of which the first are the plan's run-time numbers.
+by its place in `formulas`, of which the first are the plan's run-time numbers. Most formulas differ
+only in their parameter, so `formulas` is two columns: a place in `patterns`, and the parameter's.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
 from typing import Any
 
 from plait import _C
 from plait.nn.graph import _arguments
-from plait.nn.graph._formulas import is_readable
+from plait.nn.graph._formulas import Formula, is_readable, pattern_of
 from plait.nn.graph._plan import Plan
 from plait.nn.graph._update import Entries
+
+
+def _place_in(table: list[Any], places: dict[str, int], value: Any) -> int:
+    place = places.setdefault(json.dumps(value), len(table))
+    if place == len(table):
+        table.append(value)
+    return place
+
+
+def _as_patterns(formulas: list[Formula]) -> dict[str, Any]:
+    patterns: list[Formula] = []
+    places: dict[str, int] = {}
+    pairs = list(map(pattern_of, formulas))
+    kinds = [_place_in(patterns, places, pattern) for pattern, _ in pairs]
+    return {"patterns": patterns, "formulas": [kinds, [owner for _, owner in pairs]]}
 
 
 def text_of(plan: Plan, rest: dict[str, Any]) -> str:
@@ -25,13 +43,7 @@ def text_of(plan: Plan, rest: dict[str, Any]) -> str:
     variables = {name: place for place, name in enumerate(plan.executor.plan.variables)}
     formulas = list(plan.numbers.formulas)
     places = {json.dumps(formula): place for place, formula in enumerate(formulas)}
-
-    def place_of(formula: Any) -> int:
-        place = places.setdefault(json.dumps(formula), len(formulas))
-        if place == len(formulas):
-            formulas.append(formula)
-        return place
-
+    place_of = functools.partial(_place_in, formulas, places)
     host = {
         "arguments": plan.outline,
         "results": _arguments.stored(plan.returned),
@@ -39,10 +51,8 @@ def text_of(plan: Plan, rest: dict[str, Any]) -> str:
         "conditions": plan.numbers.conditions,
         "tensors": [each.tensors.mapped(variables.__getitem__) for each in plan.updates],
         "counts": [each.counts.mapped(place_of) for each in plan.updates],
-        "numbers": len(plan.numbers.formulas),
-        "formulas": formulas,
     }
-    return json.dumps(host | rest, separators=(",", ":"))
+    return json.dumps(host | _as_patterns(formulas) | rest, separators=(",", ":"))
 
 
 def _require(holds: bool, what: str) -> None:
@@ -52,6 +62,20 @@ def _require(holds: bool, what: str) -> None:
 
 def _are_below(places: list[int], end: int) -> bool:
     return not places or (min(places) >= 0 and max(places) < end and type(sum(places)) is int)
+
+
+def _formulas(host: dict[str, Any], groups: list[int], parameters: list[int]) -> list[Formula]:
+    patterns, (kinds, owners) = host["patterns"], host["formulas"]
+    _require(
+        len(kinds) == len(owners)
+        and _are_below(kinds, len(patterns))
+        and _are_below(owners, max([1, *parameters])),
+        "formulas",
+    )
+    # A pattern that fits its last parameter fits the others.
+    for kind, owner in dict(sorted(zip(kinds, owners, strict=True))).items():
+        _require(is_readable(patterns[kind], owner, groups, parameters), "formulas")
+    return list(zip(itertools.repeat("for"), owners, map(patterns.__getitem__, kinds)))
 
 
 def _entries(tables: list[Any], values: list[Any], parameters: list[int]) -> list[Entries]:
@@ -73,7 +97,7 @@ class Host:
     def __init__(self, stored: _C.Plan) -> None:
         host = json.loads(stored.host)
         self.variables = stored.variables
-        names, formulas = list(self.variables), host["formulas"]
+        names = list(self.variables)
         self.arguments = host["arguments"]
         self.returned = _arguments.restored(host["results"])
         _require(_are_below(host["weights"], len(names)), "weights")
@@ -83,9 +107,10 @@ class Host:
         parameters = [sum(map(len, each)) for each in self.training["parameters"]]
         _require(len(groups) == len(self.training["optimizers"]), "optimizers")
         self.conditions = [(formula, value) for formula, value in host["conditions"]]
-        _require(host["numbers"] == stored.numbers <= len(formulas), "run-time numbers")
-        for formula in [*formulas, *(formula for formula, _ in self.conditions)]:
-            _require(is_readable(formula, groups, parameters), "formulas")
+        for formula, _ in self.conditions:
+            _require(is_readable(formula, 0, groups, parameters), "conditions")
+        formulas = _formulas(host, groups, parameters)
+        _require(stored.numbers <= len(formulas), "run-time numbers")
         self.numbers: list[Any] = formulas[: stored.numbers]
         self.tensors = _entries(host["tensors"], names, parameters)
         """The state of each optimizer, as are the `counts`."""

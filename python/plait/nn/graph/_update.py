@@ -99,12 +99,13 @@ class Update:
         optimizer, (_, names, labels) = self.optimizer, self.tensors
         owners = self.tensors.parameters_in(optimizer)
         tensors = list(map(variables.__getitem__, labels))
-        for parameter, name, tensor in zip(owners, names, tensors, strict=True):
-            optimizer.state[parameter][name] = tensor
 
         def are_still_held() -> bool:
             return all(map(operator.is_, held_state(optimizer, owners, names), tensors))
 
+        if not are_still_held():
+            for parameter, name, tensor in zip(owners, names, tensors, strict=True):
+                optimizer.state[parameter][name] = tensor
         self.numbers.watch(lambda: [len(group["params"]) for group in optimizer.param_groups])
         self.numbers.watch(are_still_held)
 
