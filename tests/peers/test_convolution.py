@@ -79,7 +79,7 @@ IMAGES = [(2, (2, 3, 9, 8)), (2, (3, 7, 10)), (2, (0, 3, 9, 8)), (1, (2, 3, 11))
 def test_max_pool_with_indices(axes, shape):
     for window, dilation in itertools.product(windows(axes), [1, 2]):
         settings = {**window, "dilation": dilation, "return_indices": True}
-        check(f"max_pool{axes}d", [shape], "float32", settings)
+        check(("max_pool1d", "max_pool2d")[axes - 1], [shape], "float32", settings)
 
 
 @pytest.mark.parametrize(("axes", "shape"), IMAGES)
@@ -87,15 +87,17 @@ def test_avg_pool_with_each_divisor(axes, shape):
     divisors = [{}, {"count_include_pad": False}, {"divisor_override": 5}][: axes + 1]
     for window, divisor in itertools.product(windows(axes), divisors):
         settings = {**window, **divisor, "stride": window["stride"] or window["kernel_size"]}
-        check(f"avg_pool{axes}d", [shape], "float64", settings, order=2)
+        check(("avg_pool1d", "avg_pool2d")[axes - 1], [shape], "float64", settings, order=2)
 
 
 @pytest.mark.parametrize(("axes", "shape"), IMAGES)
 def test_adaptive_pools(axes, shape):
+    average = ("adaptive_avg_pool1d", "adaptive_avg_pool2d")[axes - 1]
+    largest = ("adaptive_max_pool1d", "adaptive_max_pool2d")[axes - 1]
     for size in [1, 3, 13, *([(5, None), (2, 7)] if axes == 2 else [])]:
         settings = {"output_size": size}
-        check(f"adaptive_avg_pool{axes}d", [shape], "float64", settings, order=2)
-        check(f"adaptive_max_pool{axes}d", [shape], "float32", {**settings, "return_indices": True})
+        check(average, [shape], "float64", settings, order=2)
+        check(largest, [shape], "float32", {**settings, "return_indices": True})
 
 
 @pytest.mark.parametrize(
