@@ -81,7 +81,7 @@ lint: build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build
+	$(BIN)/python scripts/tidy.py --build build --jobs $(JOBS) $(sort $(filter %.cpp,$(CXX_FILES)))
 
 format: build
 	$(BIN)/python scripts/op_table.py

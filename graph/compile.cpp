@@ -16,7 +16,7 @@
 namespace plait::graph {
 namespace {
 
-constexpr const char* kName = "the compiling of a graph";
+constexpr const char* kCompiling = "the compiling of a graph";
 
 /// Returns the graph's digest, or finds by bisection the first step on which ranks differ.
 Digest agree_on_steps(Worker& worker, const Tape& tape, const Placement& group) {
@@ -30,12 +30,12 @@ Digest agree_on_steps(Worker& worker, const Tape& tape, const Placement& group) 
   if (!group) return prefixes.back();
   const auto agree_up_to = [&](size_t count) {
     const Digest mine = count < prefixes.size() ? prefixes[count] : ~prefixes.back();
-    return std::ranges::count(gather_claims(worker, kName, group, mine), mine) == group.size();
+    return std::ranges::count(gather_claims(worker, kCompiling, group, mine), mine) == group.size();
   };
   if (agree_up_to(prefixes.size())) return prefixes.back();
 
   size_t same = 0,
-         different = std::ranges::max(gather_claims(worker, kName, group, prefixes.size()));
+         different = std::ranges::max(gather_claims(worker, kCompiling, group, prefixes.size()));
   while (different - same > 1) {
     const size_t middle = (same + different) / 2;
     (agree_up_to(middle) ? same : different) = middle;
@@ -49,7 +49,7 @@ Digest agree_on_steps(Worker& worker, const Tape& tape, const Placement& group) 
     }
   }
   std::vector<std::string> entries;
-  for (const Words& words : gather_claims(worker, kName, group, Words(mine))) {
+  for (const Words& words : gather_claims(worker, kCompiling, group, Words(mine))) {
     entries.push_back(words.str());
   }
   fail<ConsistencyError>("ranks compiled different graphs, which first differ here:{}",
@@ -126,11 +126,11 @@ std::vector<plan::Message> messages_of(Worker& worker, const plan::Fragment& fra
 
 void validate_together(Worker& worker, const plan::Fragment& fragment, const Placement& group) {
   const std::vector<plan::Message> mine = messages_of(worker, fragment);
-  const std::vector<size_t> counts = gather_claims(worker, kName, group, mine.size());
+  const std::vector<size_t> counts = gather_claims(worker, kCompiling, group, mine.size());
   const size_t most = std::ranges::max(counts);
   std::vector<plan::Message> all(most * group.size());
   std::ranges::copy(mine, all.data() + most * group.index_of(worker.rank()));
-  gather_bytes(worker, kName, group, std::as_writable_bytes(std::span(all)));
+  gather_bytes(worker, kCompiling, group, std::as_writable_bytes(std::span(all)));
   std::vector<std::vector<plan::Message>> by_rank;
   for (size_t i = 0; i < counts.size(); ++i) {
     by_rank.emplace_back(all.data() + most * i, all.data() + most * i + counts[i]);
@@ -170,7 +170,7 @@ void check_that_it_fits(Worker& worker, const plan::Fragment& fragment, const Pl
   }
   if (mine.total > mine.limit) mine.largest = Words(largest_buffers(fragment));
   const std::vector<Need> all =
-      group ? gather_claims(worker, kName, group, mine) : std::vector{mine};
+      group ? gather_claims(worker, kCompiling, group, mine) : std::vector{mine};
   for (size_t i = 0; i < all.size(); ++i) {
     if (all[i].total <= all[i].limit) continue;
     fail(
@@ -220,7 +220,7 @@ plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes) {
   place_in_chunk(fragment, passes.reuse_memory);
   plan::validate_memory(fragment);
   const plan::Footprint mine = footprint_of(fragment);
-  fragment.footprints = group ? gather_claims(worker, kName, group, mine) : std::vector{mine};
+  fragment.footprints = group ? gather_claims(worker, kCompiling, group, mine) : std::vector{mine};
   if (DryRun* dry_run = worker.dry_run()) {
     for (int i = 0; group && i < group.size(); ++i) fragment.footprints[i].rank = group.ranks()[i];
     // The job that loads the plan checks its messages, and that it fits on its machines.

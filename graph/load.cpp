@@ -11,7 +11,7 @@
 namespace plait::graph {
 namespace {
 
-constexpr const char* kName = "the loading of a plan";
+constexpr const char* kLoading = "the loading of a plan";
 
 struct Claim {
   uint64_t id = 0;
@@ -20,7 +20,7 @@ struct Claim {
 };
 
 void agree(Worker& worker, const Placement& group, const Claim& mine) {
-  const std::vector<Claim> all = gather_claims(worker, kName, group, mine);
+  const std::vector<Claim> all = gather_claims(worker, kLoading, group, mine);
   for (size_t i = 0; i < all.size(); ++i) {
     if (const std::string refusal = all[i].refusal.str(); !refusal.empty()) {
       fail<ValueError>("rank {} cannot load its part: {}", group.ranks()[i], refusal);
@@ -143,7 +143,7 @@ class Binder {
       fail("its variable {:?} has the strides {}, but the graph's has {}", variable.name,
            variable.place.view().strides, view.strides);
     }
-    if (fragment_.buffers[variable.place.buffer].is_written) check_writable(kName, held, false);
+    if (fragment_.buffers[variable.place.buffer].is_written) check_writable(kLoading, held, false);
     Home& home = homes_[variable.place.buffer];
     const bool is_placed = home.holder != nullptr;
     if (is_placed && !has_data(held)) return;
@@ -270,7 +270,7 @@ void check_rank(Worker& worker, plan::Plan& plan) {
       fail("it is the part of rank {}, but this is rank {}; each rank saves and loads its own file",
            fragment.rank, worker.rank());
     }
-    worker.check_usable(kName, placement);
+    worker.check_usable(kLoading, placement);
   }
   fragment.rank = worker.rank();
 }
@@ -288,7 +288,7 @@ void check_world_size(const Worker& worker, const plan::Plan& plan) {
 }
 
 BoundPlan load(Worker& worker, plan::Plan stored, const Sources& sources) {
-  check_not_tracing(kName);
+  check_not_tracing(kLoading);
   check_world_size(worker, stored);
   BoundPlan bound{.plan = std::make_shared<plan::Plan>(std::move(stored)),
                   .generators = {worker.generator()}};
@@ -321,7 +321,7 @@ BoundPlan load(Worker& worker, plan::Plan stored, const Sources& sources) {
 void refuse_load(Worker& worker, const Placement& group, std::string_view reason) {
   if (!group || !group.contains(worker.rank())) return;
   const Words refusal(reason.empty() ? "no reason was given" : reason);
-  gather_claims(worker, kName, group, Claim{.refusal = refusal});
+  gather_claims(worker, kLoading, group, Claim{.refusal = refusal});
 }
 
 }  // namespace plait::graph

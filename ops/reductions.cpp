@@ -118,7 +118,7 @@ const Op& arg_extreme(const char* name) {
   });
 }
 
-[[maybe_unused]] const Op* const kOthers[] = {
+[[maybe_unused]] const Op* const kOtherReductions[] = {
     &reduction("prod", Reduction::kProduct, {.inputs = kAll}, product_gradient),
     &reduction("amax", Reduction::kMax, kBoth, extreme_gradient),
     &reduction("amin", Reduction::kMin, kBoth, extreme_gradient),

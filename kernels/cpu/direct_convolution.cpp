@@ -45,9 +45,9 @@ class Step {
 };
 
 /// A tensor that we hold row-major and that the convolution may want in blocks of channels.
-struct Operand {
-  Operand(const dnnl::engine& engine, int argument, const memory::desc& ours,
-          const dnnl::primitive_desc& user, bool is_result)
+struct BlockedOperand {
+  BlockedOperand(const dnnl::engine& engine, int argument, const memory::desc& ours,
+                 const dnnl::primitive_desc& user, bool is_result)
       : argument(argument),
         is_result(is_result),
         ours(ours),
@@ -65,7 +65,7 @@ struct Operand {
 
 struct Plan {
   Step convolution;
-  std::array<Operand, 3> operands;  // x, weight and y
+  std::array<BlockedOperand, 3> operands;  // x, weight and y
   memory::desc bias;
 };
 
@@ -106,15 +106,15 @@ std::optional<Plan> make_plan(const dnnl::engine& engine, const ConvolutionCall<
 
   const bool makes_x = call.pass == Pass::kInputGrad, makes_y = call.pass == Pass::kOutput;
   const bool makes_weight = call.pass == Pass::kWeightGrad;
-  return Plan{
-      Step(chosen),
-      {Operand(engine, makes_x ? DNNL_ARG_DIFF_SRC : DNNL_ARG_SRC, floats(x_shape, Tag::nchw),
-               chosen, makes_x),
-       Operand(engine, makes_weight ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS,
-               floats(weight_shape, groups > 1 ? Tag::goihw : Tag::oihw), chosen, makes_weight),
-       Operand(engine, makes_y ? DNNL_ARG_DST : DNNL_ARG_DIFF_DST, floats(y_shape, Tag::nchw),
-               chosen, makes_y)},
-      bias};
+  return Plan{Step(chosen),
+              {BlockedOperand(engine, makes_x ? DNNL_ARG_DIFF_SRC : DNNL_ARG_SRC,
+                              floats(x_shape, Tag::nchw), chosen, makes_x),
+               BlockedOperand(engine, makes_weight ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS,
+                              floats(weight_shape, groups > 1 ? Tag::goihw : Tag::oihw), chosen,
+                              makes_weight),
+               BlockedOperand(engine, makes_y ? DNNL_ARG_DST : DNNL_ARG_DIFF_DST,
+                              floats(y_shape, Tag::nchw), chosen, makes_y)},
+              bias};
 }
 
 /// One thread's use of oneDNN. Making a plan compiles code, so plans are kept.
@@ -133,7 +133,7 @@ class Library {
     Arguments arguments;
     std::array<memory, 3> ours, theirs;
     for (int i = 0; i < 3; ++i) {
-      const Operand& operand = operands[i];
+      const BlockedOperand& operand = operands[i];
       ours[i] = memory(operand.ours, engine_, data[i]);
       theirs[i] = operand.reorder ? memory(operand.theirs, engine_, staging[i].data()) : ours[i];
       arguments[operand.argument] = theirs[i];
@@ -153,7 +153,7 @@ class Library {
   static constexpr size_t kMostPlans = 1024;
   using Key = std::array<int64_t, 17>;
 
-  void reorder(const Operand& operand, const memory& from, const memory& to) {
+  void reorder(const BlockedOperand& operand, const memory& from, const memory& to) {
     if (operand.reorder) operand.reorder->run(stream_, {{DNNL_ARG_FROM, from}, {DNNL_ARG_TO, to}});
   }
 

@@ -7,11 +7,10 @@
 #include <set>
 
 #include "boxing/plan.h"
+#include "support/sbps.h"
 
 namespace plait::boxing {
 namespace {
-
-const Sbp kRows = Sbp::split(0), kWhole = Sbp::broadcast(), kParts = Sbp::partial_sum();
 
 Placement on(std::vector<int> ranks, Dims mesh = {}) {
   if (mesh.empty()) mesh = {std::ssize(ranks)};

@@ -1,12 +1,10 @@
 #include "boxing/plan.h"
 
 #include <gtest/gtest.h>
+#include "support/sbps.h"
 
 namespace plait::boxing {
 namespace {
-
-const Sbp kRows = Sbp::split(0), kColumns = Sbp::split(1);
-const Sbp kWhole = Sbp::broadcast(), kParts = Sbp::partial_sum();
 
 Plan plan_of(const Layout& from, const Layout& to, int rank) {
   return plan(Meta({6, 4}, DType::kFloat32, from), to, rank);

@@ -14,7 +14,6 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
-constexpr Token kToken{1, 2};
 /// More than any link can stage, even with the kernel's TCP buffers.
 constexpr int64_t kHuge = 3'000'001;
 

@@ -14,7 +14,6 @@ using ::testing::HasSubstr;
 using ::testing::StartsWith;
 using ::testing::ThrowsMessage;
 
-constexpr Token kToken{1, 2};
 const Site kLine{"train.py", 41};
 
 /// A rank, with a buffer that is too large to be staged.

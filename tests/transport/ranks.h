@@ -6,6 +6,8 @@
 
 namespace plait {
 
+inline constexpr Token kToken{1, 2};
+
 /// MPI alone if mpirun started this program, and otherwise the rest. `kAuto` stands for two
 /// machines, so that a rank has links of both kinds.
 std::vector<TransportKind> transports_to_test();

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "support/sbps.h"
 #include "support/workers.h"
 #include "worker/consistency.h"
 
@@ -12,8 +13,6 @@ using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-const Sbp kRows = Sbp::split(0), kColumns = Sbp::split(1);
 
 /// An op whose implementation is `body`.
 template <class Body>

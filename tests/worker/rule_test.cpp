@@ -3,12 +3,10 @@
 #include <gtest/gtest.h>
 
 #include "core/error.h"
+#include "support/sbps.h"
 
 namespace plait {
 namespace {
-
-const Sbp kRows = Sbp::split(0), kColumns = Sbp::split(1);
-const Sbp kWhole = Sbp::broadcast(), kParts = Sbp::partial_sum();
 
 std::string chosen(const Rule& rule, const std::vector<std::pair<Dims, Sbp>>& inputs) {
   std::vector<Meta> metas;

@@ -8,7 +8,7 @@
 namespace plait::doubles {
 namespace {
 
-constexpr size_t kWorkspace = 1024;
+constexpr size_t kProductWorkspace = 1024;
 
 /// The attributes that the double knows, with their defaults and their sizes in bytes.
 class Attributes {
@@ -193,8 +193,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
   const Operation& asked = as<Operation>(operation);
   const cublasStatus_t status = Problem(asked, {a, b, c, d}, {}).check(asked);
   *found = status == CUBLAS_STATUS_SUCCESS ? 1 : 0;
-  results[0] = {.workspaceSize =
-                    std::min<size_t>(kWorkspace, wishes[CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES]),
+  results[0] = {.workspaceSize = std::min<size_t>(kProductWorkspace,
+                                                  wishes[CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES]),
                 .state = status};
   for (int i = 0; i < 4; ++i)
     results[0].algo.data[i] = wishes[CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + i];

@@ -1,0 +1,77 @@
+"""Runs clang-tidy on C++ files, those of one folder and target as one text.
+
+Nearly all of its time goes to the standard headers, which it then reads once for many files. Where
+it finds fault with such a batch, each file is checked alone, and only that verdict counts.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shlex
+import subprocess
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+CONFIG = Path(__file__).resolve().parents[1] / ".clang-tidy"
+Flags = tuple[str, ...]
+
+
+def batches_of(files: list[Path], build: Path) -> list[tuple[Flags, list[Path]]]:
+    """The files with their compiler's flags, the longest batch first."""
+    commands = json.loads((build / "compile_commands.json").read_text())
+    by_file = {Path(each["file"]).resolve(): shlex.split(each["command"]) for each in commands}
+    batches: dict[Flags, list[Path]] = defaultdict(list)
+    alone: list[tuple[Flags, list[Path]]] = []
+    for file in files:
+        if words := by_file.get(file.resolve()):
+            batches[(*words[1 : words.index("-o")], f"-iquote{file.resolve().parent}")].append(file)
+        else:
+            alone.append(((), [file]))
+    return sorted([*batches.items(), *alone], key=lambda batch: -len(batch[1]))
+
+
+def tidy(*arguments: str | Path) -> str | None:
+    """What it printed, if it found a fault."""
+    command = ["clang-tidy", "--quiet", f"--config-file={CONFIG}", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    return result.stdout + result.stderr if result.returncode else None
+
+
+def are_clean_together(flags: Flags, files: list[Path]) -> bool:
+    if len(files) == 1:
+        return False  # Its check alone is all that it needs.
+    # Joined and not included, since some checks look at the main file only.
+    with tempfile.TemporaryDirectory() as folder:
+        joined = Path(folder, "batch.cpp")
+        joined.write_bytes(b"\n".join(file.read_bytes() for file in files))
+        faults = tidy(joined, "--", *flags)
+    if faults and (clash := [line for line in faults.splitlines() if "redefinition" in line]):
+        name = clash[0].partition("error: ")[2].partition(" [")[0]
+        print(f"{files[0].parent} is checked file by file, which is slower: {name}", flush=True)
+    return faults is None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, required=True)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("files", type=Path, nargs="+")
+    args = parser.parse_args()
+    batches = batches_of(args.files, args.build)
+    with ThreadPoolExecutor(args.jobs) as pool:
+        verdicts = pool.map(lambda batch: are_clean_together(*batch), batches)
+        doubtful = [
+            file
+            for (_, files), is_clean in zip(batches, verdicts, strict=True)
+            for file in ([] if is_clean else files)
+        ]
+        faults = list(filter(None, pool.map(lambda file: tidy("-p", args.build, file), doubtful)))
+    if faults:
+        raise SystemExit("".join(faults))
+
+
+if __name__ == "__main__":
+    main()
