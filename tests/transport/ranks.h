@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "support/job.h"
+#include "transport/transport.h"
 
 namespace plait {
 
