@@ -12,4 +12,7 @@ if(TARGET plait_mpi)
                    $<TARGET_FILE:transport_tests> --gtest_brief=1 --gtest_filter=*/Mpi)
   set_tests_properties(transport_mpi PROPERTIES TIMEOUT 900 ENVIRONMENT_MODIFICATION
                        LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:plait_mpi>)
+  # Open MPI has no frame pointers, so only the slow unwinder reaches the suppressed frames.
+  set(leak_check fast_unwind_on_malloc=0:suppressions=${PROJECT_SOURCE_DIR}/tests/support/lsan.supp)
+  set_property(TEST transport_mpi PROPERTY ENVIRONMENT LSAN_OPTIONS=${leak_check})
 endif()

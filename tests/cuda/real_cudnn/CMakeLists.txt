@@ -16,3 +16,6 @@ add_test(NAME real_cudnn COMMAND real_cudnn_tests --gtest_brief=1)
 set_tests_properties(
   real_cudnn PROPERTIES TIMEOUT 900 ENVIRONMENT
                         LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR}:${CUDAToolkit_LIBRARY_DIR})
+# cuDNN leaks in modules that it unloads, where no suppression can name them. The tests against its
+# double check the same code of plait for leaks.
+set_property(TEST real_cudnn APPEND PROPERTY ENVIRONMENT LSAN_OPTIONS=detect_leaks=0)
