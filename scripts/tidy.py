@@ -1,7 +1,8 @@
 """Runs clang-tidy on C++ files, those of one folder and target as one text.
 
-Nearly all of its time goes to the standard headers, which it then reads once for many files. Where
-it finds fault with such a batch, each file is checked alone, and only that verdict counts.
+Most of its time goes to the standard headers, which it then reads once for many files. Where it
+finds fault with such a batch, each file is checked alone, and only that verdict counts. A batch
+passes an unused `using` that a later file uses, and a missing include that an earlier one has.
 """
 
 from __future__ import annotations

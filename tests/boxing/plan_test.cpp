@@ -1,6 +1,7 @@
 #include "boxing/plan.h"
 
 #include <gtest/gtest.h>
+
 #include "support/sbps.h"
 
 namespace plait::boxing {

@@ -6,13 +6,12 @@
 #include "core/error.h"
 #include "core/region.h"
 #include "core/view.h"
+#include "support/sbps.h"
 
 namespace plait {
 namespace {
 
 using testing::ElementsAre;
-
-const Sbp kRows = Sbp::split(0);
 
 std::vector<int64_t> rows_by_rank(const Meta& meta, int ranks) {
   std::vector<int64_t> rows(ranks);

@@ -8,6 +8,7 @@
 #include "graph/compile.h"
 #include "graph/executor.h"
 #include "plan/file.h"
+#include "support/sbps.h"
 #include "support/workers.h"
 #include "worker/interpreter.h"
 
@@ -18,8 +19,6 @@ using plan::Fragment;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-constexpr Sbp kRows = Sbp::split(0);
 
 /// The sums of the columns of (x + w) * w, where both are 4 x 2 and split by rows.
 std::string saved_plan(Worker& worker) {
