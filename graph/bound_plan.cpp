@@ -34,7 +34,7 @@ class VariableList {
     const plan::Operand place{found->second.buffer,
                               has_data ? view.data - tensor->storage->buffer.data() : 0,
                               forms_.of({nullptr, view.dtype, size, view.strides}, tensor.meta())};
-    bound_.plan->variables.push_back({named.name, place, named.start});
+    bound_.plan->variables.push_back({{named.name}, place, named.start});
     bound_.variables.push_back(tensor.alias());
   }
 

@@ -120,7 +120,7 @@ int Capture::buffer_of(const Tensor& tensor) {
   }
   const int buffer = buffers_[storage] = static_cast<int>(tape_.buffers.size());
   tape_.buffers.push_back({.role = plan::Role::kVariable,
-                           .name = text("captured-{}", variables_.size()),
+                           .name = {"captured-", std::to_string(variables_.size())},
                            .site = worker_.site(),
                            .meta = tensor.meta(),
                            .nbytes = bytes_under(tensor)});
@@ -132,7 +132,7 @@ bool Capture::name_variable(const Tensor& tensor, const std::string& name) {
   refresh(tensor);
   if (tensor->storage->trace != 0) return false;
   plan::Buffer& buffer = tape_.buffers[buffer_of(tensor)];
-  if (buffer.name.starts_with("captured-")) buffer.name = name;
+  if (buffer.name.str().starts_with("captured-")) buffer.name = {name};
   return true;
 }
 
@@ -150,7 +150,7 @@ Tensor Capture::add_input(const Meta& meta) {
   plan::Buffer& buffer = tape_.buffers[tape_.inputs.emplace_back(buffer_of(input))];
   buffer.role = plan::Role::kInput;
   buffer.site = worker_.site();
-  buffer.name = text("input-{}", tape_.inputs.size() - 1);
+  buffer.name = {"input-", std::to_string(tape_.inputs.size() - 1)};
   return input;
 }
 
@@ -185,7 +185,7 @@ std::array<Scalar, 2> Capture::draw(const Generator& generator, bool is_global) 
 Entry& Capture::append(Kind kind, const char* op, const Tensor& result) {
   const bool is_checkpointed = checkpoint_depth_ > 0 && phase_ == Phase::kForward;
   return tape_.entries.emplace_back(
-      Entry{.step = {.kind = kind, .op = op, .site = worker_.site()},
+      Entry{.step = {{.kind = kind, .op = op, .site = worker_.site()}},
             .runs_here = result.is_held_here(),
             .placement = result.placement(),
             .phase = phase_,
@@ -196,11 +196,11 @@ Entry& Capture::append(Kind kind, const char* op, const Tensor& result) {
 void Capture::name_results(const Entry& entry) {
   for (const plan::Operand& written : entry.step.writes) {
     plan::Buffer& buffer = tape_.buffers[written.buffer];
-    if (!buffer.name.empty()) continue;
+    if (!buffer.name.str().empty()) continue;
     buffer.module = this_thread.scope;
     buffer.site = entry.step.site;
-    buffer.name = text("{}{}{}-{}", buffer.module, *buffer.module == '\0' ? "" : "-", entry.step.op,
-                       written.buffer);
+    buffer.name = {buffer.module, *buffer.module == '\0' ? "" : "-", entry.step.op, "-",
+                   std::to_string(written.buffer)};
   }
 }
 

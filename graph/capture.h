@@ -16,7 +16,7 @@ struct Variable {
 
 /// A tensor from before the trace as it was then; the plan holds while it stays so.
 struct Assumption {
-  Assumption(const Tensor& now, std::shared_ptr<const plan::Form> form)
+  Assumption(const Tensor& now, plan::FormPtr form)
       : tensor(now.watch()),
         storage(now->storage.get()),
         data(now.view().data),
@@ -32,7 +32,7 @@ struct Assumption {
   std::weak_ptr<TensorState> tensor;
   const Storage* storage;
   std::byte* data;
-  std::shared_ptr<const plan::Form> form;
+  plan::FormPtr form;
 };
 
 struct RecordedUpdate;

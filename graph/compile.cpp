@@ -62,13 +62,14 @@ plan::Fragment own_part(Tape& tape, int rank) {
                           .inputs = tape.inputs,
                           .outputs = tape.outputs};
   std::set<int> own_checkpoints;
-  fragment.steps.reserve(std::ranges::count(tape.entries, true, &Entry::runs_here));
+  std::vector<const plan::Step*> steps;
+  steps.reserve(tape.entries.size());
   for (Entry& entry : tape.entries) {
     for (const plan::Operand& written : entry.step.writes) {
       fragment.buffers[written.buffer].is_written = true;
     }
     if (!entry.runs_here) continue;
-    const int index = static_cast<int>(fragment.steps.size());
+    const int index = static_cast<int>(steps.size());
     entry.for_each_operand([&](const plan::Operand& operand, bool) {
       plan::Buffer& buffer = fragment.buffers[operand.buffer];
       if (!buffer.is_used()) buffer.first = index;
@@ -78,19 +79,25 @@ plan::Fragment own_part(Tape& tape, int rank) {
     if (entry.checkpoint >= 0 && entry.micro_batch == 0) own_checkpoints.insert(entry.checkpoint);
     entry.step.phase = entry.phase;
     entry.step.micro_batch = entry.micro_batch;
-    fragment.steps.push_back(std::move(entry.step));
+    steps.push_back(&entry.step);
   }
+  fragment.steps = plan::Steps(steps);
   for (int index : own_checkpoints) fragment.checkpoints.push_back(tape.checkpoints[index]);
   return fragment;
 }
 
-std::vector<DryRun::BlockOperand> block_operands(const Tape& tape, const plan::Fragment& fragment) {
+/// Counts through a step's reads and then its writes.
+const plan::Operand& operand_at(const plan::Step& step, size_t index) {
+  return index < step.reads.size() ? step.reads[index] : step.writes.at(index - step.reads.size());
+}
+
+std::vector<DryRun::BlockOperand> block_operands(const Tape& tape) {
   std::vector<DryRun::BlockOperand> found;
   int index = 0;
   for (const Entry& entry : tape.entries) {
     if (!entry.runs_here) continue;
     for (const auto& [place, geometry] : entry.blocks) {
-      const plan::Operand& operand = operand_at(fragment.steps[index], place);
+      const plan::Operand& operand = operand_at(entry.step, place);
       if (operand.buffer == plan::kNoBuffer || operand.view().numel() == 0) continue;
       found.push_back({index, place, operand.offset, geometry});
     }
@@ -102,9 +109,10 @@ std::vector<DryRun::BlockOperand> block_operands(const Tape& tape, const plan::F
 std::vector<plan::Message> messages_of(Worker& worker, const plan::Fragment& fragment) {
   std::vector<plan::Message> messages;
   int64_t round = 0;
-  for (const plan::Step& step : fragment.steps) {
+  for (const plan::StepView step : fragment.steps) {
+    if (step.call.moves.empty()) continue;
     std::map<int, std::vector<plan::Message>> by_round;
-    for (const auto& [source, target] : step.moves) {
+    for (const auto& [source, target] : step.call.moves) {
       const PlanPtr plan = worker.decisions().plan(source, target);
       const int64_t size = size_of(source.dtype());
       for (const boxing::Round& one : plan->schedule.rounds) {
@@ -224,7 +232,7 @@ plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes) {
   if (DryRun* dry_run = worker.dry_run()) {
     for (int i = 0; group && i < group.size(); ++i) fragment.footprints[i].rank = group.ranks()[i];
     // The job that loads the plan checks its messages, and that it fits on its machines.
-    dry_run->set_block_operands(block_operands(tape, fragment));
+    dry_run->set_block_operands(block_operands(tape));
     return fragment;
   }
   check_together(worker, fragment, group);

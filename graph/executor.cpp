@@ -16,10 +16,10 @@ namespace {
 
 using Kind = plan::Step::Kind;
 
-std::vector<View> views_of(const std::vector<plan::Operand>& operands) {
+std::vector<View> views_of(const std::vector<plan::FormPtr>& forms) {
   std::vector<View> views;
-  views.reserve(operands.size());
-  for (const plan::Operand& operand : operands) views.push_back(operand.view());
+  views.reserve(forms.size());
+  for (const plan::FormPtr& form : forms) views.push_back(form->view);
   return views;
 }
 
@@ -99,17 +99,19 @@ Executor::Executor(Worker& worker, BoundPlan bound, std::shared_ptr<Chunk> chunk
   }
 }
 
-void Executor::prepare_steps() {
+void Executor::prepare_calls() {
   std::vector<Prepared> all;
-  all.reserve(fragment_.steps.size());
-  for (const plan::Step& step : fragment_.steps) {
-    Prepared& prepared = all.emplace_back(Prepared{
-        .reads = views_of(step.reads), .writes = views_of(step.writes), .scalars = step.scalars});
-    if (step.kind == Kind::kKernel) {
-      prepared.op = &ops::find(step.op);
-      prepared.attrs = attrs_of(*step.setup);
+  all.reserve(fragment_.steps.calls().size());
+  for (const plan::Call& call : fragment_.steps.calls()) {
+    Prepared& prepared =
+        all.emplace_back(Prepared{.reads = views_of(call.reads),
+                                  .writes = views_of(call.writes),
+                                  .scalars = std::vector<Scalar>(call.scalar_count)});
+    if (call.kind == Kind::kKernel) {
+      prepared.op = &ops::find(call.op);
+      prepared.attrs = attrs_of(*call.setup);
     }
-    for (const auto& [source, target] : step.moves) {
+    for (const auto& [source, target] : call.moves) {
       prepared.plans.push_back(worker_.decisions().plan(source, target));
     }
   }
@@ -178,7 +180,7 @@ std::vector<Tensor> Executor::run(
     fail("the plan {} takes: {}{} numbers", plan().name, wanted, plan().numbers);
   }
   if (chunk_.is_in_use()) fail("a graph was called during a call of one that shares its chunk");
-  if (prepared_.empty()) prepare_steps();
+  if (prepared_.empty()) prepare_calls();
   locate_chunk();
   const Scoped running(chunk_.is_in_use(), true);
   const Scoped no_grad(this_thread.grad_enabled, false);
@@ -209,7 +211,7 @@ std::vector<Tensor> Executor::run(
   if (!may_update || may_update(outputs)) {
     kernels::join_updates(
         worker_.stream(worker_.has_opened_gpu() ? DeviceType::kCuda : DeviceType::kCpu),
-        [&] { run_steps(fragment_.update_start, prepared_.size(), run); });
+        [&] { run_steps(fragment_.update_start, fragment_.steps.size(), run); });
   }
 
   for (const auto& [buffer, tensor] : variables_) {
@@ -225,13 +227,13 @@ std::vector<Tensor> Executor::run(
 
 void Executor::run_steps(size_t first, size_t end, TensorId run) {
   const auto launch = [&](size_t index, bool is_aside) {
-    const plan::Step& step = fragment_.steps[index];
-    Prepared& prepared = prepared_[index];
-    const auto locate = [&](const std::vector<plan::Operand>& operands, std::vector<View>& views) {
+    const plan::StepView step = fragment_.steps[index];
+    Prepared& prepared = prepared_[step.call_index];
+    const auto locate = [&](const plan::Accesses& operands, std::vector<View>& views) {
       for (size_t i = 0; i < operands.size(); ++i) {
-        const int buffer = operands[i].buffer;
-        if (buffer == plan::kNoBuffer || addresses_[buffer] == nullptr) continue;
-        views[i].data = addresses_[buffer] + operands[i].offset;
+        const plan::Place place = operands[i];
+        std::byte* start = place.buffer == plan::kNoBuffer ? nullptr : addresses_[place.buffer];
+        views[i].data = start == nullptr ? nullptr : start + place.offset;
       }
     };
     locate(step.reads, prepared.reads);
@@ -242,27 +244,29 @@ void Executor::run_steps(size_t first, size_t end, TensorId run) {
   for (size_t index = first; index < end; ++index) launch(index, false);
 }
 
-Event Executor::run_step(const plan::Step& step, Prepared& prepared, TensorId run, bool is_aside) {
+Event Executor::run_step(const plan::StepView& step, Prepared& prepared, TensorId run,
+                         bool is_aside) {
+  const plan::Call& call = step.call;
   const DeviceType device = step.writes[0].meta().device();
   const auto &reads = prepared.reads, &writes = prepared.writes;
   std::optional<Timeline::Span> timed;
-  if (Timeline* timeline = worker_.member().timeline(); timeline && step.kind != Kind::kTransfer) {
-    const char* name = step.kind == Kind::kKernel ? step.op
-                       : step.kind == Kind::kCopy ? "copy"
+  if (Timeline* timeline = worker_.member().timeline(); timeline && call.kind != Kind::kTransfer) {
+    const char* name = call.kind == Kind::kKernel ? call.op
+                       : call.kind == Kind::kCopy ? "copy"
                                                   : "fill";
-    timed.emplace(*timeline, Timeline::Activity{"kernel", name, step.site});
+    timed.emplace(*timeline, Timeline::Activity{"kernel", name, call.site});
   }
-  if (step.kind == Kind::kKernel) {
+  if (call.kind == Kind::kKernel) {
     for (size_t i = 0; i < step.scalars.size(); ++i) {
-      if (const int32_t slot = step.scalars[i].slot(); slot >= 0)
-        prepared.scalars[i] = slots_.at(slot);
+      const int32_t slot = step.scalars[i].slot();
+      prepared.scalars[i] = slot >= 0 ? slots_.at(slot) : step.scalars[i];
     }
     prepared.op->kernel({*prepared.op, worker_.stream(device), reads, writes,
-                         step.setup->in_windows, step.setup->out_windows, prepared.attrs,
+                         call.setup->in_windows, call.setup->out_windows, prepared.attrs,
                          prepared.scalars});
-  } else if (step.kind == Kind::kZero) {
+  } else if (call.kind == Kind::kZero) {
     kernels::fill(worker_.stream(device), 0, writes[0]);
-  } else if (step.kind == Kind::kCopy) {
+  } else if (call.kind == Kind::kCopy) {
     if (same_elements(reads[0], writes[0])) return {};
     worker_.copy(reads[0], step.reads[0].meta().device(), writes[0], device);
   } else {
@@ -270,9 +274,9 @@ Event Executor::run_step(const plan::Step& step, Prepared& prepared, TensorId ru
     for (size_t i = 0; i < reads.size(); ++i) {
       moves.push_back({prepared.plans[i].get(), reads[i], writes[i], run});
     }
-    const Scoped site(this_thread.known_site, step.site);
-    if (is_aside) return worker_.start_transfer(moves, step.op);
-    worker_.transfer(moves, step.op, step.reduction);
+    const Scoped site(this_thread.known_site, call.site);
+    if (is_aside) return worker_.start_transfer(moves, call.op);
+    worker_.transfer(moves, call.op, call.reduction);
   }
   return {};
 }

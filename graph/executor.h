@@ -29,7 +29,7 @@ class Executor {
                           const std::function<bool(const std::vector<Tensor>&)>& may_update = {});
 
  private:
-  /// A step with all that can be looked up ahead of a run.
+  /// A call with all that can be looked up ahead of a run. Each of its steps fills in the rest.
   struct Prepared {
     const Op* op = nullptr;
     Attrs attrs;
@@ -38,13 +38,13 @@ class Executor {
     std::vector<Scalar> scalars;
   };
 
-  void prepare_steps();
+  void prepare_calls();
   void locate_chunk();
   TensorId identify_run(const std::vector<Tensor>& inputs, std::span<const Scalar> numbers);
   void fill_slots(std::span<const Scalar> numbers);
   void run_steps(size_t first, size_t end, TensorId run);
   /// A transfer that is set aside goes to the side stream, and gives its end.
-  Event run_step(const plan::Step& step, Prepared& prepared, TensorId run, bool is_aside);
+  Event run_step(const plan::StepView& step, Prepared& prepared, TensorId run, bool is_aside);
 
   Worker& worker_;
   BoundPlan bound_;

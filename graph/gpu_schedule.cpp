@@ -24,15 +24,15 @@ bool stays_put(const plan::Fragment& fragment, int buffer) {
 
 /// Whether `holds(buffer)` for each buffer that the step reads or writes.
 template <class Holds>
-bool all_buffers(const plan::Step& step, Holds holds) {
-  const auto fits = [&](const plan::Operand& operand) {
+bool all_buffers(const plan::StepView& step, Holds holds) {
+  const auto fits = [&](const plan::Access& operand) {
     return operand.buffer == plan::kNoBuffer || holds(operand.buffer);
   };
   return std::ranges::all_of(step.reads, fits) && std::ranges::all_of(step.writes, fits);
 }
 
-bool repeats_exactly(const plan::Fragment& fragment, const plan::Step& step) {
-  return step.kind != Kind::kTransfer &&
+bool repeats_exactly(const plan::Fragment& fragment, const plan::StepView& step) {
+  return step.call.kind != Kind::kTransfer &&
          std::ranges::none_of(step.scalars, [](Scalar scalar) { return scalar.slot() >= 0; }) &&
          all_buffers(step, [&](int buffer) {
            return fragment.buffers[buffer].meta.device() == DeviceType::kCuda &&
@@ -40,8 +40,8 @@ bool repeats_exactly(const plan::Fragment& fragment, const plan::Step& step) {
          });
 }
 
-bool may_share_memory(const plan::Fragment& fragment, const plan::Operand& a,
-                      const plan::Operand& b) {
+bool may_share_memory(const plan::Fragment& fragment, const plan::Access& a,
+                      const plan::Access& b) {
   if (a.buffer == plan::kNoBuffer || b.buffer == plan::kNoBuffer) return false;
   const plan::Buffer& x = fragment.buffers[fragment.block_of(a.buffer)];
   const plan::Buffer& y = fragment.buffers[fragment.block_of(b.buffer)];
@@ -52,11 +52,11 @@ bool may_share_memory(const plan::Fragment& fragment, const plan::Operand& a,
   return x.offset < y.offset + y.nbytes && y.offset < x.offset + x.nbytes;
 }
 
-bool depends_on(const plan::Fragment& fragment, const plan::Step& later,
-                const plan::Step& earlier) {
+bool depends_on(const plan::Fragment& fragment, const plan::StepView& later,
+                const plan::StepView& earlier) {
   const auto meet = [&](const auto& some, const auto& others) {
-    for (const plan::Operand& one : some) {
-      for (const plan::Operand& other : others) {
+    for (const plan::Access one : some) {
+      for (const plan::Access other : others) {
         if (may_share_memory(fragment, one, other)) return true;
       }
     }
@@ -66,9 +66,9 @@ bool depends_on(const plan::Fragment& fragment, const plan::Step& later,
          meet(later.writes, earlier.writes);
 }
 
-bool can_be_set_aside(Worker& worker, const plan::Step& step) {
-  if (step.kind != Kind::kTransfer || step.reduction != Reduction::kSum) return false;
-  const auto& [source, target] = step.moves[0];
+bool can_be_set_aside(Worker& worker, const plan::Call& call) {
+  if (call.kind != Kind::kTransfer || call.reduction != Reduction::kSum) return false;
+  const auto& [source, target] = call.moves[0];
   return source.device() == DeviceType::kCuda && target.device() == DeviceType::kCuda &&
          worker.decisions().plan(source, target)->has_messages();
 }
@@ -76,20 +76,20 @@ bool can_be_set_aside(Worker& worker, const plan::Step& step) {
 }  // namespace
 
 bool GpuSchedule::is_for(const plan::Fragment& fragment) {
-  return std::ranges::any_of(fragment.steps, [](const plan::Step& step) {
-    return step.kind != Kind::kTransfer && step.writes[0].meta().device() == DeviceType::kCuda;
+  return std::ranges::any_of(fragment.steps.calls(), [](const plan::Call& call) {
+    return call.kind != Kind::kTransfer && call.writes[0]->meta.device() == DeviceType::kCuda;
   });
 }
 
 GpuSchedule::GpuSchedule(Worker& worker, const plan::Fragment& fragment)
     : worker_(worker), stretches_(fragment.steps.size()), needed_at_(fragment.steps.size()) {
-  const std::vector<plan::Step>& steps = fragment.steps;
+  const plan::Steps& steps = fragment.steps;
   const auto update_start = static_cast<size_t>(fragment.update_start);
   std::vector<bool> is_boundary(steps.size() + 1);
   is_boundary[update_start] = is_boundary[steps.size()] = true;
   const bool overlaps = is_switched_on("PLAIT_CUDA_OVERLAP");
   for (size_t index = 0; overlaps && index < steps.size(); ++index) {
-    if (!can_be_set_aside(worker, steps[index])) continue;
+    if (!can_be_set_aside(worker, steps[index].call)) continue;
     const size_t end = index < update_start ? update_start : steps.size();
     size_t later = index + 1;
     while (later < end && !depends_on(fragment, steps[later], steps[index])) ++later;

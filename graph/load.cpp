@@ -35,28 +35,30 @@ void agree(Worker& worker, const Placement& group, const Claim& mine) {
   }
 }
 
-const Tensor* find_in(const TensorsByName& tensors, const std::string& name) {
-  const auto found = tensors.find(name);
-  return found == tensors.end() ? nullptr : &found->second;
-}
-
 /// Checks everything before it changes anything.
 class Binder {
  public:
   Binder(Worker& worker, const plan::Plan& plan, const Sources& sources)
-      : worker_(worker), plan_(plan), fragment_(plan.fragment), homes_(fragment_.buffers.size()) {
-    given_.reserve(plan.variables.size());
+      : worker_(worker),
+        plan_(plan),
+        fragment_(plan.fragment),
+        sources_(sources),
+        home_numbers_(fragment_.buffers.size(), kNoHome) {
+    homes_.reserve(plan.variables.size());
     for (const plan::Variable& variable : plan.variables) {
-      given_.push_back(
-          {find_in(sources.held, variable.name), find_in(sources.values, variable.name)});
+      int& number = home_numbers_[variable.place.buffer];
+      if (number == kNoHome) {
+        number = static_cast<int>(homes_.size());
+        homes_.emplace_back();
+      }
+      ++homes_[number].members;
     }
   }
 
   void check() {
-    for (const plan::Variable& variable : plan_.variables) ++homes_[variable.place.buffer].members;
-    for (const plan::Step& step : fragment_.steps) {
-      for (const plan::Operand& operand : step.reads) note_use(operand);
-      for (const plan::Operand& operand : step.writes) note_use(operand);
+    for (const plan::StepView step : fragment_.steps) {
+      for (const plan::Access operand : step.reads) note_use(operand);
+      for (const plan::Access operand : step.writes) note_use(operand);
     }
     for (const plan::Variable& variable : plan_.variables) {
       if (const Tensor* held = held_for(variable)) check_held(variable, *held);
@@ -64,7 +66,7 @@ class Binder {
     for (const plan::Variable& variable : plan_.variables) {
       if (const Tensor* value = value_for(variable)) {
         check_value(variable, *value);
-      } else if (!homes_[variable.place.buffer].storage && !variable.start) {
+      } else if (!home_of(variable).storage && !variable.start) {
         fail("it needs the variable {:?}, which is neither held nor saved with it", variable.name);
       }
     }
@@ -78,7 +80,7 @@ class Binder {
     for (const plan::Variable& variable : plan_.variables) {
       const Tensor* held = held_for(variable);
       if (held != nullptr) bound.assumptions.emplace_back(*held, variable.place.form);
-      const bool is_in_held = homes_[variable.place.buffer].holder != nullptr;
+      const bool is_in_held = home_of(variable).holder != nullptr;
       bound.variables.push_back(held != nullptr ? held->alias()
                                 : is_in_held    ? Tensor()
                                                 : make(variable));
@@ -107,23 +109,24 @@ class Binder {
     int64_t start = 0;
   };
 
-  /// What the sources have for a variable. Either may be null.
-  struct Given {
-    const Tensor *held, *value;
-  };
+  static constexpr int kNoHome = -1;
 
-  const Given& given_for(const plan::Variable& variable) const {
-    return given_[&variable - plan_.variables.data()];
-  }
-  const Tensor* held_for(const plan::Variable& variable) const { return given_for(variable).held; }
-  const Tensor* value_for(const plan::Variable& variable) const {
-    return given_for(variable).value;
+  Home& home_of(const plan::Variable& variable) {
+    return homes_[home_numbers_[variable.place.buffer]];
   }
 
-  void note_use(const plan::Operand& operand) {
+  const Tensor* find_in(const std::vector<Tensor>& list, const plan::Variable& variable) const {
+    const size_t index = &variable - plan_.variables.data();
+    return index < list.size() && list[index] ? &list[index] : nullptr;
+  }
+  const Tensor* held_for(const plan::Variable& one) const { return find_in(sources_.held, one); }
+  const Tensor* value_for(const plan::Variable& one) const { return find_in(sources_.values, one); }
+
+  void note_use(const plan::Access& operand) {
+    if (operand.buffer == plan::kNoBuffer || home_numbers_[operand.buffer] == kNoHome) return;
     const auto [first, end] = operand.form->extent;
-    if (operand.buffer == plan::kNoBuffer || first == end) return;
-    Home& home = homes_[operand.buffer];
+    if (first == end) return;
+    Home& home = homes_[home_numbers_[operand.buffer]];
     home.first = std::min(home.first, operand.offset + first);
     home.end = std::max(home.end, operand.offset + end);
   }
@@ -144,7 +147,7 @@ class Binder {
            variable.place.view().strides, view.strides);
     }
     if (fragment_.buffers[variable.place.buffer].is_written) check_writable(kLoading, held, false);
-    Home& home = homes_[variable.place.buffer];
+    Home& home = home_of(variable);
     const bool is_placed = home.holder != nullptr;
     if (is_placed && !has_data(held)) return;
     const Buffer& memory = held->storage->buffer;
@@ -181,6 +184,7 @@ class Binder {
       const plan::Variable* variable;
     };
     std::vector<Span> spans;
+    spans.reserve(homes_.size());
     for (const Home& home : homes_) {
       if (home.holder == nullptr || home.first >= home.end) continue;
       const Buffer& memory = home.storage->buffer;
@@ -213,7 +217,7 @@ class Binder {
   }
 
   Tensor make(const plan::Variable& variable) {
-    Home& home = homes_[variable.place.buffer];
+    Home& home = home_of(variable);
     const plan::Buffer& buffer = fragment_.buffers[variable.place.buffer];
     const Tensor* value = value_for(variable);
     const View& view = variable.place.view();
@@ -235,7 +239,7 @@ class Binder {
     Tensor tensor =
         Tensor::on_storage(worker_, variable.meta(), home.storage, variable.place.form->at(data));
     // A rank outside the graph has the digest, but an id of its own.
-    tensor->birth = {mix(fragment_.digest, digest_of(variable.name)), plan_.id};
+    tensor->birth = {mix(fragment_.digest, digest_of(variable.name.str())), plan_.id};
     if (value != nullptr) {
       copy(*value, tensor);
     } else if (has_data(tensor)) {
@@ -247,10 +251,10 @@ class Binder {
   Worker& worker_;
   const plan::Plan& plan_;
   const plan::Fragment& fragment_;
+  const Sources& sources_;
   /// By buffer.
+  std::vector<int> home_numbers_;
   std::vector<Home> homes_;
-  /// In the order of the plan's variables.
-  std::vector<Given> given_;
 };
 
 void check_rank(Worker& worker, plan::Plan& plan) {
@@ -276,6 +280,16 @@ void check_rank(Worker& worker, plan::Plan& plan) {
 }
 
 }  // namespace
+
+std::vector<Tensor> in_order_of(const plan::Plan& plan, const TensorsByName& tensors) {
+  std::vector<Tensor> list;
+  list.reserve(plan.variables.size());
+  for (const plan::Variable& variable : plan.variables) {
+    const auto found = tensors.find(variable.name.str());
+    list.push_back(found == tensors.end() ? Tensor() : found->second);
+  }
+  return list;
+}
 
 void check_world_size(const Worker& worker, const plan::Plan& plan) {
   const int world_size = worker.config().world_size;

@@ -2,21 +2,26 @@
 
 // Makes a stored plan ready to run:
 //
-//   Executor executor(worker, load(worker, plan::from_bytes(bytes), {.values = weights}));
+//   Executor executor(worker, load(worker, plan, {.values = in_order_of(plan, weights)}));
+
+#include <map>
 
 #include "graph/bound_plan.h"
 
 namespace plait::graph {
 
-using TensorsByName = std::unordered_map<std::string, Tensor>;
+using TensorsByName = std::map<std::string, Tensor, std::less<>>;
 
-/// Where a plan's variables come from. Names that it lacks are ignored.
+/// A tensor or null for each of the plan's variables. Other names are ignored.
+std::vector<Tensor> in_order_of(const plan::Plan& plan, const TensorsByName& tensors);
+
+/// Where a plan's variables come from. A list has a tensor or null for each, or is empty.
 struct Sources {
   /// Used where they lie. Each has its variable's meta and strides.
-  TensorsByName held;
-  /// This rank's regions, as local tensors. One is copied into the held tensor of its name; with
+  std::vector<Tensor> held;
+  /// This rank's regions, as local tensors. One is copied into its variable's held tensor; with
   /// none, the plan keeps its memory if it only reads it, and a copy otherwise.
-  TensorsByName values;
+  std::vector<Tensor> values;
   /// Those that the plan numbers from 1. One that is missing is seeded from the system's entropy.
   std::vector<Generator> generators;
   /// Anything else that all the ranks of the plan must have in common.

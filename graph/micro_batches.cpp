@@ -37,7 +37,7 @@ void Capture::take_gradient(Collected& collected, const std::optional<Layout>& l
       total = collected.parts.insert(total, Tensor::allocate(worker_, part.meta()));
       plan::Buffer& buffer = tape_.buffers[buffer_of(*total)];
       buffer.role = plan::Role::kAccumulator;
-      buffer.name = collected.name + "-grad";
+      buffer.name = {collected.name, "-grad"};
       zero(*total);
     }
     call_into({*total}, *worker_.ops().add, {*total, part});
@@ -82,7 +82,8 @@ std::vector<Tensor> Capture::repeat(std::span<const Tensor> inputs,
     if (renamed[buffer] != plan::kNoBuffer) return renamed[buffer];
     if (tape_.buffers[buffer].role != plan::Role::kChunk) return buffer;
     renamed[buffer] = tape_.add_buffer_like(buffer);
-    tape_.buffers.back().name += text("/{}", micro_batch);
+    plan::Name& name = tape_.buffers.back().name;
+    name = {name.str(), "/", std::to_string(micro_batch)};
     return renamed[buffer];
   };
 

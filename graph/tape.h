@@ -11,12 +11,6 @@ namespace plait::graph {
 
 using plan::Phase;
 
-/// Counts through a step's reads and then its writes.
-template <class Step>
-auto& operand_at(Step& step, size_t index) {
-  return index < step.reads.size() ? step.reads[index] : step.writes.at(index - step.reads.size());
-}
-
 struct Entry {
   plan::Step step;
   bool runs_here = true;

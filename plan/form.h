@@ -23,10 +23,12 @@ struct Form {
   std::pair<int64_t, int64_t> extent;
 };
 
+using FormPtr = std::shared_ptr<const Form>;
+
 /// Makes each different form once.
 class Forms {
  public:
-  const std::shared_ptr<const Form>& of(const View& view, const Meta& meta) {
+  const FormPtr& of(const View& view, const Meta& meta) {
     const Digest key = mix(meta.digest(), view.strides.digest(), view.numel());
     for (auto [known, end] = forms_.equal_range(key); known != end; ++known) {
       const Form& form = *known->second;
@@ -39,7 +41,7 @@ class Forms {
   }
 
  private:
-  std::unordered_multimap<Digest, std::shared_ptr<const Form>> forms_;
+  std::unordered_multimap<Digest, FormPtr> forms_;
 };
 
 }  // namespace plait::plan

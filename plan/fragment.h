@@ -2,16 +2,14 @@
 
 // A rank's part of a compiled graph, as plain data.
 
-#include <string>
 #include <vector>
 
 #include "core/region.h"
-#include "core/site.h"
-#include "plan/form.h"
+#include "plan/name.h"
+#include "plan/steps.h"
 
 namespace plait::plan {
 
-inline constexpr int kNoBuffer = -1;
 inline constexpr int64_t kAlignment = 64;
 
 constexpr int64_t aligned(int64_t nbytes) {
@@ -30,7 +28,7 @@ struct Buffer {
   Role role = Role::kChunk;
   /// By any rank, since all of them count the writes to a global tensor.
   bool is_written = false;
-  std::string name;
+  Name name;
   /// The path of the module that made it, and the user's line. Both live for ever.
   const char* module = "";
   const Site* site = nullptr;
@@ -46,53 +44,6 @@ struct Buffer {
 
   bool is_used() const { return first < end; }
   int64_t aligned_bytes() const { return aligned(nbytes); }
-};
-
-/// A view whose address is an offset into a buffer. With no buffer, its data is not used.
-struct Operand {
-  int buffer = kNoBuffer;
-  int64_t offset = 0;
-  std::shared_ptr<const Form> form;
-
-  const View& view() const { return form->view; }
-  const Meta& meta() const { return form->meta; }
-};
-
-/// Run-time scalars come from one table. The host gives numbers, such as a learning rate, and each
-/// random draw gives a seed and an offset.
-constexpr int32_t number_slot(int32_t index) { return 3 * index; }
-constexpr int32_t seed_slot(int32_t draw) { return 3 * draw + 1; }
-constexpr int32_t offset_slot(int32_t draw) { return 3 * draw + 2; }
-constexpr bool is_drawn(int32_t slot) { return slot >= 0 && slot % 3 != 0; }
-
-/// `kCollect` copies a micro-batch's results into the outputs.
-enum class Phase : uint8_t { kPrologue, kForward, kBackward, kCollect, kEpilogue, kUpdate };
-
-struct Step {
-  enum class Kind : uint8_t { kKernel, kCopy, kZero, kTransfer };
-  struct Move {
-    Meta source;
-    Layout target;
-  };
-
-  Kind kind = Kind::kKernel;
-  /// Of a transfer.
-  Reduction reduction = Reduction::kSum;
-  // For reports.
-  Phase phase = Phase::kForward;
-  int micro_batch = 0;
-
-  /// The op's name, or for a transfer that of the call that needed it. It lives for ever.
-  const char* op = "";
-  const Site* site = nullptr;
-  std::vector<Operand> reads, writes;
-
-  // Of a kernel. Steps that are alike share the setup.
-  std::shared_ptr<const KernelSetup> setup;
-  std::vector<Scalar> scalars;
-
-  /// Of a transfer: one for each read and write.
-  std::vector<Move> moves;
 };
 
 /// A part of the forward pass that is computed again in the backward pass.
@@ -120,7 +71,7 @@ struct Fragment {
   /// The same on all ranks.
   Digest digest = 0;
   std::vector<Buffer> buffers;
-  std::vector<Step> steps;
+  Steps steps;
   std::vector<int> inputs, outputs;
   /// The steps from here on update the variables; the host may skip them after an overflow.
   int update_start = 0;

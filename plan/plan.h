@@ -10,7 +10,7 @@ namespace plait::plan {
 
 /// A tensor from before the trace. Several may lie in one buffer.
 struct Variable {
-  std::string name;
+  Name name;
   /// This rank's region.
   Operand place;
   /// State that the graph made itself, such as a momentum, is filled with this if no value is

@@ -45,10 +45,8 @@ Dims dims_of(const google::protobuf::RepeatedField<int64_t>& field) {
   return Dims(std::span(field.data(), static_cast<size_t>(field.size())));
 }
 
-std::string take_name(std::string_view& names, uint32_t size) {
-  std::string name(names.substr(0, within("a name's size", size, 0, std::ssize(names))));
-  names.remove_prefix(size);
-  return name;
+Name take_name(Name& names, uint32_t size) {
+  return names.take_front(within("a name's size", size, 0, std::ssize(names.str())));
 }
 
 DType dtype_named(std::string_view name) {
@@ -78,8 +76,8 @@ View view_of(DType dtype, const Dims& shape, const Dims& strides) {
 
 /// The validator refuses a handover that this misses, which is one that no step makes.
 void find_first_owners(Fragment& fragment) {
-  for (const Step& step : fragment.steps) {
-    for (const Operand& written : step.writes) {
+  for (const StepView step : fragment.steps) {
+    for (const Access written : step.writes) {
       if (written.buffer == kNoBuffer) continue;
       const int earlier = fragment.buffers[written.buffer].in_place_of;
       if (earlier != kNoBuffer) fragment.hand_over(earlier, written.buffer);
@@ -89,7 +87,7 @@ void find_first_owners(Fragment& fragment) {
 
 class Reader {
  public:
-  /// It takes the host's text out of `in`.
+  /// It takes the host's text and the names out of `in`.
   explicit Reader(stored::Plan& in)
       : in_(in), buffer_count_(in.buffers().roles_size()), step_count_(in.steps().calls_size()) {}
 
@@ -185,8 +183,8 @@ class Reader {
   }
 
   std::vector<Buffer> buffers() {
-    const stored::Buffers& in = in_.buffers();
-    std::string_view names = in.names();
+    stored::Buffers& in = *in_.mutable_buffers();
+    Name names(std::move(*in.mutable_names()));
     std::vector<Buffer> all;
     all.reserve(buffer_count_);
     for (int index = 0; index < buffer_count_; ++index) {
@@ -207,10 +205,10 @@ class Reader {
     return all;
   }
 
-  std::vector<Operand> operands(const google::protobuf::RepeatedField<uint32_t>& views) const {
-    std::vector<Operand> all;
+  std::vector<FormPtr> forms(const google::protobuf::RepeatedField<uint32_t>& views) const {
+    std::vector<FormPtr> all;
     all.reserve(views.size());
-    for (uint32_t view : views) all.push_back({.form = at("a view", forms_, view)});
+    for (uint32_t view : views) all.push_back(at("a view", forms_, view));
     return all;
   }
 
@@ -221,48 +219,48 @@ class Reader {
     return in.has_slot() ? value.in_slot(below("a slot", in.slot(), INT32_MAX)) : value;
   }
 
-  /// It lacks the memory and the numbers.
-  Step step_of(const stored::Call& in) {
+  Call call(const stored::Call& in) {
     within("a count of results", in.writes_size(), 1, kMostItems);
     within("a count of moves", in.moves_size(), 0, in.writes_size());
     within("a count of attributes", std::max(in.axes_size(), in.ints_size()), 0, kMaxDims);
-    Step out{.kind = at("a kind of step", stored::kKinds, in.kind()),
-             .reduction = at("a reduction", stored::kReductions, in.reduction()),
-             .phase = at("a phase", stored::kPhases, in.phase()),
-             .op = lasting_word(in.op()),
-             .site = in.has_site() ? at("a line", sites_, in.site()) : nullptr,
-             .reads = operands(in.reads()),
-             .writes = operands(in.writes()),
-             .setup = std::make_shared<KernelSetup>(KernelSetup{
-                 dims_of(in.axes()), dims_of(in.ints()), dtype_named(word(in.dtype()))})};
+    within("a count of numbers", in.scalar_count(), 0, in_.steps().scalars_size());
+    Action action{.kind = at("a kind of step", stored::kKinds, in.kind()),
+                  .reduction = at("a reduction", stored::kReductions, in.reduction()),
+                  .phase = at("a phase", stored::kPhases, in.phase()),
+                  .op = lasting_word(in.op()),
+                  .site = in.has_site() ? at("a line", sites_, in.site()) : nullptr,
+                  .setup = std::make_shared<KernelSetup>(KernelSetup{
+                      dims_of(in.axes()), dims_of(in.ints()), dtype_named(word(in.dtype()))})};
     for (const stored::Move& move : in.moves()) {
-      out.moves.push_back({meta(move.source()), meta(move.target()).layout()});
+      action.moves.push_back({meta(move.source()), meta(move.target()).layout()});
     }
-    return out;
+    return {std::move(action), forms(in.reads()), forms(in.writes()), in.scalar_count()};
   }
 
-  std::vector<Step> steps() {
-    std::vector<Step> calls, steps;
-    for (const stored::Call& each : in_.calls()) calls.push_back(step_of(each));
+  Steps steps() {
     std::vector<Scalar> scalars;
+    scalars.reserve(in_.scalars_size());
     for (const stored::Scalar& each : in_.scalars()) scalars.push_back(scalar(each));
     const stored::Steps& in = in_.steps();
+    Steps steps;
+    steps.reserve(step_count_, in.buffers_size(), in.scalars_size());
+    // A call that no step makes is left out.
+    std::vector<int> calls(in_.calls_size(), -1);
     uint32_t operand = 0, number = 0;
-    steps.reserve(step_count_);
     for (int index = 0; index < step_count_; ++index) {
-      Step& step = steps.emplace_back(at("a call", calls, in.calls(index)));
-      step.micro_batch =
-          below("a micro-batch", at("a step", in.micro_batches(), index), kMostItems);
-      for (auto* operands : {&step.reads, &step.writes}) {
-        for (Operand& out : *operands) {
-          out.buffer = buffer_or_none(at("an operand", in.buffers(), operand));
-          const int64_t offset = at("an operand", in.offsets(), operand++);
-          out.offset = within("an operand's offset", offset, 0, kMostBytes);
-        }
+      const int stored = below("a call", in.calls(index), in_.calls_size());
+      if (calls[stored] < 0) calls[stored] = steps.add_call(call(in_.calls(stored)));
+      const Steps::Blanks blanks = steps.add_step(
+          calls[stored],
+          below("a micro-batch", at("a step", in.micro_batches(), index), kMostItems));
+      for (Place& out : blanks.places) {
+        out.buffer = buffer_or_none(at("an operand", in.buffers(), operand));
+        const int64_t offset = at("an operand", in.offsets(), operand++);
+        out.offset = within("an operand's offset", offset, 0, kMostBytes);
       }
-      const uint32_t count = in_.calls(static_cast<int>(in.calls(index))).scalar_count();
-      step.scalars.resize(within("a count of numbers", count, 0, in.scalars_size() - number));
-      for (Scalar& out : step.scalars) out = at("a number", scalars, in.scalars()[number++]);
+      for (Scalar& out : blanks.scalars) {
+        out = at("a number", scalars, at("a step's number", in.scalars(), number++));
+      }
     }
     return steps;
   }
@@ -279,9 +277,9 @@ class Reader {
             bytes(in.variables()), bytes(in.lower_bound())};
   }
 
-  std::vector<Variable> variables() const {
-    const stored::Variables& in = in_.variables();
-    std::string_view names = in.names();
+  std::vector<Variable> variables() {
+    stored::Variables& in = *in_.mutable_variables();
+    Name names(std::move(*in.mutable_names()));
     std::vector<Variable> all(in.buffers_size());
     for (int index = 0; index < in.buffers_size(); ++index) {
       const auto cell = [&](const auto& column) { return at("a variable", column, index); };
@@ -301,7 +299,7 @@ class Reader {
   std::vector<const char*> lasting_words_;
   std::vector<Placement> placements_;
   std::vector<Meta> metas_;
-  std::vector<std::shared_ptr<const Form>> forms_;
+  std::vector<FormPtr> forms_;
   std::vector<const Site*> sites_;
 };
 

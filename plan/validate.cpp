@@ -2,13 +2,15 @@
 
 #include <deque>
 #include <map>
+#include <memory_resource>
+#include <utility>
 
 #include "core/error.h"
 
 namespace plait::plan {
 namespace {
 
-void validate_access(const Fragment& fragment, int step, const Operand& operand) {
+void validate_access(const Fragment& fragment, int step, const Access& operand) {
   if (operand.buffer == kNoBuffer) return;
   if (operand.buffer < 0 || operand.buffer >= std::ssize(fragment.buffers)) {
     fail("invalid plan: step {} uses buffer {}, which does not exist", step, operand.buffer);
@@ -43,6 +45,21 @@ void validate_handovers(const Fragment& fragment) {
   }
 }
 
+/// A list of blocks for each step. A block is in one list at most.
+class BlocksByStep {
+ public:
+  BlocksByStep(int last_step, size_t blocks) : heads_(last_step + 1, kNoBuffer), nexts_(blocks) {}
+
+  void add(int step, int block) { nexts_[block] = std::exchange(heads_[step], block); }
+  template <class Visit>
+  void visit(int step, Visit visit) const {
+    for (int block = heads_[step]; block != kNoBuffer; block = nexts_[block]) visit(block);
+  }
+
+ private:
+  std::vector<int> heads_, nexts_;
+};
+
 void validate_chunk(const Fragment& fragment) {
   std::vector<int> end_of_block(fragment.buffers.size());
   for (int index = 0; index < std::ssize(fragment.buffers); ++index) {
@@ -52,35 +69,32 @@ void validate_chunk(const Fragment& fragment) {
     if (buffer.nbytes > 0) end_of_block[block] = std::max(end_of_block[block], buffer.end);
   }
   // Sweeps through time, with the live blocks by address. At each step the ends come first.
-  struct Event {
-    int64_t time;
-    int block;
-  };
-  std::vector<Event> events;
-  for (int block = 0; block < std::ssize(end_of_block); ++block) {
+  const int last = end_of_block.empty() ? 0 : std::ranges::max(end_of_block);
+  BlocksByStep born(last, end_of_block.size()), dying = born;
+  for (int block = static_cast<int>(end_of_block.size()); block-- > 0;) {
     if (end_of_block[block] == 0) continue;
-    events.push_back({2 * int64_t{fragment.buffers[block].first} + 1, block});
-    events.push_back({2 * int64_t{end_of_block[block]}, block});
+    born.add(fragment.buffers[block].first, block);
+    dying.add(end_of_block[block], block);
   }
-  std::ranges::stable_sort(events, {}, &Event::time);
-  std::map<int64_t, const Buffer*> live;
-  for (const auto& [time, block] : events) {
-    const Buffer& buffer = fragment.buffers[block];
-    if (time % 2 == 0) {
-      live.erase(buffer.offset);
-      continue;
-    }
-    const int64_t end = buffer.offset + buffer.nbytes;
-    if (buffer.offset < 0 || buffer.offset % kAlignment != 0 || end > fragment.chunk_bytes) {
-      fail("invalid plan: {} does not lie within the chunk", buffer.name);
-    }
-    if (const auto above = live.lower_bound(end); above != live.begin()) {
-      const Buffer& below = *std::prev(above)->second;
-      if (below.offset + below.nbytes > buffer.offset) {
-        fail("invalid plan: {} and {} overlap at step {}", buffer.name, below.name, time / 2);
+  std::pmr::monotonic_buffer_resource nodes;
+  std::pmr::map<int64_t, const Buffer*> live(&nodes);
+  for (int step = 0; step < last; ++step) {
+    dying.visit(step, [&](int block) { live.erase(fragment.buffers[block].offset); });
+    born.visit(step, [&](int block) {
+      const Buffer& buffer = fragment.buffers[block];
+      const int64_t end = buffer.offset + buffer.nbytes;
+      if (buffer.offset < 0 || buffer.offset % kAlignment != 0 || end > fragment.chunk_bytes) {
+        fail("invalid plan: {} does not lie within the chunk", buffer.name);
       }
-    }
-    live[buffer.offset] = &buffer;
+      const auto above = live.lower_bound(end);
+      if (above != live.begin()) {
+        const Buffer& below = *std::prev(above)->second;
+        if (below.offset + below.nbytes > buffer.offset) {
+          fail("invalid plan: {} and {} overlap at step {}", buffer.name, below.name, step);
+        }
+      }
+      live.emplace_hint(above, buffer.offset, &buffer);
+    });
   }
 }
 
@@ -102,9 +116,9 @@ struct Player {
 
 void validate_memory(const Fragment& fragment) {
   for (int index = 0; index < std::ssize(fragment.steps); ++index) {
-    const Step& step = fragment.steps[index];
-    for (const Operand& operand : step.reads) validate_access(fragment, index, operand);
-    for (const Operand& operand : step.writes) validate_access(fragment, index, operand);
+    const StepView step = fragment.steps[index];
+    for (const Access operand : step.reads) validate_access(fragment, index, operand);
+    for (const Access operand : step.writes) validate_access(fragment, index, operand);
   }
   validate_handovers(fragment);
   validate_chunk(fragment);

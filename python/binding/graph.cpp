@@ -29,7 +29,7 @@ Object<"list[tuple[Any, ...]]"> tensors_of(const plan::Fragment& fragment) {
   for (int index = 0; index < std::ssize(fragment.buffers); ++index) {
     const plan::Buffer& one = fragment.buffers[index];
     if (one.nbytes == 0 || (one.role == plan::Role::kChunk && !one.is_used())) continue;
-    tensors.append(nb::make_tuple(one.name, kRoles[static_cast<int>(one.role)], one.nbytes,
+    tensors.append(nb::make_tuple(one.name.str(), kRoles[static_cast<int>(one.role)], one.nbytes,
                                   to_tuple(fragment.shape_of(one)), one.meta.dtype(), one.first,
                                   one.end, fragment.buffers[fragment.block_of(index)].offset,
                                   one.in_place_of != plan::kNoBuffer, name_of(one.site)));
@@ -55,19 +55,19 @@ void compile(Executor* self, Capture& capture, const graph::Passes& passes, cons
   new (self) Executor(capture.worker(), std::move(bound), std::move(chunk));
 }
 
-graph::TensorsByName by_name(const nb::dict& given) {
-  graph::TensorsByName tensors(given.size());
-  for (const auto& [name, tensor] : given) {
-    tensors.emplace(nb::cast<std::string_view>(name), nb::cast<Tensor>(tensor));
-  }
+std::vector<Tensor> tensors_or_nulls(const nb::list& given) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(given.size());
+  for (nb::handle each : given)
+    tensors.push_back(each.is_none() ? Tensor() : nb::cast<Tensor>(each));
   return tensors;
 }
 
 /// It leaves `stored` empty.
-void load(Executor* self, plan::Plan& stored, const nb::dict& held, const nb::dict& values,
+void load(Executor* self, plan::Plan& stored, const nb::list& held, const nb::list& values,
           std::vector<Generator> generators, std::string stamp, ChunkPtr chunk) {
-  const graph::Sources sources{by_name(held), by_name(values), std::move(generators),
-                               std::move(stamp)};
+  const graph::Sources sources{tensors_or_nulls(held), tensors_or_nulls(values),
+                               std::move(generators), std::move(stamp)};
   Worker& worker = default_worker();
   new (self)
       Executor(worker, graph::load(worker, std::exchange(stored, {}), sources), std::move(chunk));
@@ -87,10 +87,25 @@ Object<"dict[str, Tensor]"> variables_of(const Executor& self,
   const std::unordered_set<std::string_view> wanted(names.begin(), names.end());
   nb::dict tensors;
   for (size_t i = 0; i < self.bound().variables.size() && !wanted.empty(); ++i) {
-    const std::string& name = self.plan().variables[i].name;
+    const std::string_view name = self.plan().variables[i].name.str();
     const Tensor& tensor = self.bound().variables[i];
     if (!tensor || !wanted.contains(name)) continue;
     tensors[nb::cast(name)] = regions ? region_of(tensor) : tensor.alias();
+  }
+  return tensors;
+}
+
+Object<"list[Tensor]"> completed(const Executor& self, const nb::list& held) {
+  nb::list tensors;
+  for (size_t i = 0; nb::handle given : held) {
+    const Tensor& own = self.bound().variables.at(i++);
+    if (!given.is_none()) {
+      tensors.append(given);
+    } else if (own) {
+      tensors.append(own.alias());
+    } else {
+      tensors.append(nb::none());
+    }
   }
   return tensors;
 }
@@ -102,6 +117,7 @@ void bind_executor(nb::module_& module) {
       .def("__init__", load, "Loads, with all the ranks of the graph, and leaves the plan empty.")
       .def_prop_ro("plan", [](const Executor& self) { return self.bound().plan; })
       .def("variables", variables_of, "names"_a, "regions"_a = false)
+      .def("completed", completed, "The list that it was loaded with, and what it made for a None.")
       .def("generators", [](const Executor& self) { return self.bound().generators; })
       .def("accepts", [](const Executor& self, TensorList inputs) { return self.accepts(inputs); })
       .def("is_current", &Executor::is_current)

@@ -1,5 +1,6 @@
 // Each call, compile and load of a graph looks through all the dicts of its modules.
 
+#include <memory_resource>
 #include <unordered_set>
 
 #include "python/binding/binding.h"
@@ -44,9 +45,13 @@ class ModuleWalk {
  private:
   /// As an f-string would, for a name of a subclass of str.
   nb::object joined(nb::handle path, nb::handle name) const {
-    const nb::object text = nb::steal(PyObject_Format(name.ptr(), nullptr));
-    if (!text) throw nb::python_error();
-    return path + dot_ + text;
+    const bool is_plain = PyUnicode_CheckExact(name.ptr());
+    const nb::object last =
+        is_plain ? nb::borrow(name) : nb::steal(PyObject_Format(name.ptr(), nullptr));
+    if (!last) throw nb::python_error();
+    nb::object whole = nb::steal(PyUnicode_Join(dot_.ptr(), nb::make_tuple(path, last).ptr()));
+    if (!whole) throw nb::python_error();
+    return whole;
   }
 
   void visit(nb::handle path, nb::handle module) {
@@ -79,7 +84,8 @@ class ModuleWalk {
 
   const nb::object dot_ = interned("."), parameters_name_ = interned("_parameters"),
                    buffers_name_ = interned("_buffers"), modules_name_ = interned("_modules");
-  std::unordered_set<PyObject*> seen_;
+  std::pmr::monotonic_buffer_resource nodes_;
+  std::pmr::unordered_set<PyObject*> seen_{1024, &nodes_};
   std::vector<std::pair<nb::object, nb::dict>> buffers_;
 };
 

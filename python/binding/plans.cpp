@@ -1,6 +1,7 @@
 // A plan as data: its bytes, and what it says of itself.
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "core/error.h"
@@ -14,6 +15,8 @@
 
 namespace plait::python {
 namespace {
+
+using namespace nb::literals;
 
 /// Its shape, dtype, device, and if it is global its placement and SBPs.
 nb::tuple to_python(const Meta& meta) {
@@ -46,9 +49,21 @@ bool is_pure(const plan::Plan& plan) {
   const auto is_written = [&](const plan::Variable& variable) {
     return plan.fragment.buffers[variable.place.buffer].is_written;
   };
+  const auto is_transfer = [](const plan::Call& call) {
+    return call.kind == plan::Call::Kind::kTransfer;
+  };
   return plan.draws.empty() && std::ranges::none_of(plan.variables, is_written) &&
-         std::ranges::count(plan.fragment.steps, plan::Step::Kind::kTransfer, &plan::Step::kind) ==
-             0;
+         std::ranges::none_of(plan.fragment.steps.calls(), is_transfer);
+}
+
+/// A function that gives the `cell` of each of a plan's variables.
+template <class Cell>
+auto column_of(Cell cell) {
+  return [cell](const plan::Plan& plan) {
+    std::vector<decltype(cell(plan.variables[0]))> column(plan.variables.size());
+    std::ranges::transform(plan.variables, column.begin(), cell);
+    return column;
+  };
 }
 
 /// `data` is bytes, or a dense local tensor of them on the CPU.
@@ -89,19 +104,28 @@ void bind_plan(nb::module_& module) {
       .def_prop_ro("inputs", [](const Plan& x) { return metas_of(x.fragment, x.fragment.inputs); })
       .def_prop_ro("outputs",
                    [](const Plan& x) { return metas_of(x.fragment, x.fragment.outputs); })
-      .def_prop_ro(
-          "variables", [](const Plan& self) -> Object<"dict[str, int]"> {
-            nb::dict buffers;
-            for (const plan::Variable& each : self.variables)
-              buffers[nb::cast(each.name)] = each.place.buffer;
-            return buffers;
-          },
-          "The number of each one's buffer.");
+      .def_prop_ro("variable_names",
+                   column_of([](const plan::Variable& x) { return x.name.str(); }))
+      .def_prop_ro("variable_buffers",
+                   column_of([](const plan::Variable& x) { return x.place.buffer; }));
   module.def("retarget_plan", [](const nb::bytes& data, bool to_cuda) {
     const std::string bytes = plan::retargeted({data.c_str(), data.size()},
                                                to_cuda ? DeviceType::kCuda : DeviceType::kCpu);
     return nb::bytes(bytes.data(), bytes.size());
   });
+  module.def(
+      "are_below",
+      [](nb::handle places, Py_ssize_t end) {
+        if (!PyList_CheckExact(places.ptr())) return false;
+        for (nb::handle each : nb::borrow<nb::list>(places)) {
+          int is_huge = 0;  // It then gives -1.
+          const long place =
+              PyLong_CheckExact(each.ptr()) ? PyLong_AsLongAndOverflow(each.ptr(), &is_huge) : -1;
+          if (place < 0 || place >= end) return false;
+        }
+        return true;
+      },
+      "places"_a.none(), "end"_a, "Whether it is a list of integers from 0 to below `end`.");
   module.def("refuse_plan", [](const std::vector<int>& ranks, const std::string& reason) {
     graph::refuse_load(default_worker(), line_of(ranks), reason);
   });

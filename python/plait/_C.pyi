@@ -767,10 +767,15 @@ class Plan:
     def outputs(self) -> list[tuple[tuple[int, ...], dtype, str, placement | None, tuple[sbp, ...]]]: ...
 
     @property
-    def variables(self) -> dict[str, int]:
-        """The number of each one's buffer."""
+    def variable_names(self) -> list[str]: ...
+
+    @property
+    def variable_buffers(self) -> list[int]: ...
 
 def retarget_plan(arg0: bytes, arg1: bool, /) -> bytes: ...
+
+def are_below(places: object | None, end: int) -> bool:
+    """Whether it is a list of integers from 0 to below `end`."""
 
 def refuse_plan(arg0: Sequence[int], arg1: str, /) -> None: ...
 
@@ -785,13 +790,16 @@ class Executor:
         """Compiles, with all the ranks of the graph."""
 
     @overload
-    def __init__(self, arg0: Plan, arg1: dict, arg2: dict, arg3: Sequence[Generator], arg4: str, arg5: Chunk, /) -> None:
+    def __init__(self, arg0: Plan, arg1: list, arg2: list, arg3: Sequence[Generator], arg4: str, arg5: Chunk, /) -> None:
         """Loads, with all the ranks of the graph, and leaves the plan empty."""
 
     @property
     def plan(self) -> Plan: ...
 
     def variables(self, names: Sequence[str], regions: bool = False) -> dict[str, Tensor]: ...
+
+    def completed(self, arg: list, /) -> list[Tensor]:
+        """The list that it was loaded with, and what it made for a None."""
 
     def generators(self) -> list[Generator]: ...
 

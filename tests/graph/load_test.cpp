@@ -9,13 +9,14 @@
 #include "graph/executor.h"
 #include "plan/file.h"
 #include "support/sbps.h"
+#include "support/steps.h"
 #include "support/workers.h"
 #include "worker/interpreter.h"
 
 namespace plait::graph {
 namespace {
 
-using plan::Fragment;
+using StepList = std::vector<plan::Step>;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
@@ -45,8 +46,22 @@ void set_axis(plan::Step& step, int axis) {
 
 Tensor run(Worker& worker, const plan::Plan& plan) {
   const Tensor x = counting(worker, {4, 2}, kRows);
-  Executor executor(worker, load(worker, plan, {.values = {{"w", to_local(x).dense_copy()}}}));
+  const TensorsByName weights{{"w", to_local(x).dense_copy()}};
+  Executor executor(worker, load(worker, plan, {.values = in_order_of(plan, weights)}));
   return executor.run({x}).at(0);
+}
+
+template <class Spoil>
+plan::Plan spoiled(plan::Plan plan, Spoil spoil) {
+  StepList steps = list_of(plan.fragment.steps);
+  spoil(steps);
+  plan.fragment.steps = table_of(steps);
+  return plan;
+}
+
+void expect_refused(Worker& worker, const plan::Plan& plan, const char* why) {
+  EXPECT_THAT([&] { run(worker, plan::from_bytes(plan::to_bytes(plan))); },
+              ThrowsMessage<ValueError>(HasSubstr(why)));
 }
 
 TEST(Load, APlanRunsFromItsBytesAndItsWeights) {
@@ -59,39 +74,35 @@ TEST(Load, APlanRunsFromItsBytesAndItsWeights) {
 TEST(Load, AStepThatItsOpWouldNotMakeIsRefused) {
   run_workers(2, [](Worker& worker) {
     const plan::Plan sound = plan::from_bytes(saved_plan(worker));
-    const auto refused = [&](const char* why, void (*spoil)(Fragment&)) {
-      plan::Plan plan = sound;
-      spoil(plan.fragment);
-      EXPECT_THAT([&] { run(worker, plan::from_bytes(plan::to_bytes(plan))); },
-                  ThrowsMessage<ValueError>(HasSubstr(why)));
+    const auto refused = [&](const char* why, void (*spoil)(StepList&)) {
+      expect_refused(worker, spoiled(sound, spoil), why);
     };
-    refused("no op named", [](Fragment& f) { f.steps[0].op = "launch"; });
-    refused("no kernel", [](Fragment& f) { f.steps[0].op = "empty"; });
-    refused("expected 2 tensors", [](Fragment& f) { f.steps[0].reads.pop_back(); });
+    refused("no op named", [](StepList& steps) { steps[0].op = "launch"; });
+    refused("no kernel", [](StepList& steps) { steps[0].op = "empty"; });
+    refused("expected 2 tensors", [](StepList& steps) { steps[0].reads.pop_back(); });
     refused("count of results",
-            [](Fragment& f) { f.steps[0].writes.push_back(f.steps[0].writes[0]); });
-    refused("count of numbers", [](Fragment& f) { f.steps[2].scalars.emplace_back(1); });
-    refused("nothing gives",
-            [](Fragment& f) { f.steps[0].scalars.push_back(Scalar().in_slot(0)); });
-    refused("has no axis", [](Fragment& f) { set_axis(f.steps[2], 2); });
-    refused("not what the op gives", [](Fragment& f) { set_axis(f.steps[2], 1); });
-    refused("this rank's region", [](Fragment& f) {
-      own_form(f.steps[0].reads[0]).view.shape = {1, 2};
+            [](StepList& steps) { steps[0].writes.push_back(steps[0].writes[0]); });
+    refused("count of numbers", [](StepList& steps) { steps[2].scalars.emplace_back(1); });
+    refused("has no axis", [](StepList& steps) { set_axis(steps[2], 2); });
+    refused("not what the op gives", [](StepList& steps) { set_axis(steps[2], 1); });
+    refused("this rank's region", [](StepList& steps) {
+      own_form(steps[0].reads[0]).view.shape = {1, 2};
     });
-    refused("no memory", [](Fragment& f) { f.steps[0].reads[0].buffer = plan::kNoBuffer; });
-    refused("repeats", [](Fragment& f) { own_form(f.steps[0].writes[0]).view.strides = {0, 1}; });
-    refused("overlap", [](Fragment& f) { own_form(f.steps[1].reads[0]).view.strides = {1, 2}; });
-    refused("may not", [](Fragment& f) { f.steps[0].writes[0] = f.steps[0].reads[0]; });
-    refused("dtype", [](Fragment& f) {
-      Meta& meta = own_form(f.steps[0].reads[0]).meta;
+    refused("no memory", [](StepList& steps) { steps[0].reads[0].buffer = plan::kNoBuffer; });
+    refused("repeats", [](StepList& steps) { own_form(steps[0].writes[0]).view.strides = {0, 1}; });
+    refused("overlap", [](StepList& steps) { own_form(steps[1].reads[0]).view.strides = {1, 2}; });
+    refused("may not", [](StepList& steps) { steps[0].writes[0] = steps[0].reads[0]; });
+    refused("dtype", [](StepList& steps) {
+      Meta& meta = own_form(steps[0].reads[0]).meta;
       meta = Meta(meta.shape(), DType::kInt8, meta.layout());
     });
-    refused("a transfer has moves", [](Fragment& f) { f.steps.back().moves.clear(); });
-    refused("does not fit", [](Fragment& f) { f.buffers[f.outputs[0]].nbytes *= 2; });
+    refused("a transfer has moves", [](StepList& steps) { steps.back().moves.clear(); });
     plan::Plan plan = sound;
+    plan.fragment.buffers[plan.fragment.outputs[0]].nbytes *= 2;
+    expect_refused(worker, plan, "does not fit");
+    plan = sound;
     own_form(plan.variables.at(0).place).view.shape = {1, 2};
-    EXPECT_THAT([&] { run(worker, plan::from_bytes(plan::to_bytes(plan))); },
-                ThrowsMessage<ValueError>(HasSubstr("a variable does not fit")));
+    expect_refused(worker, plan, "a variable does not fit");
   });
 }
 
@@ -103,14 +114,39 @@ TEST(Load, AStepIsCheckedThoughAnEarlierOneIsLikeIt) {
     capture.stop();
     const plan::Plan sound = *bind_trace(capture, compile(worker, capture.tape(), {}), {}).plan;
     const auto refused = [&](const char* why, void (*spoil)(plan::Step&)) {
-      plan::Plan plan = sound;
-      spoil(plan.fragment.steps.at(1));
-      EXPECT_THAT([&] { load(worker, plan::from_bytes(plan::to_bytes(plan)), {}); },
-                  ThrowsMessage<ValueError>(HasSubstr(why)));
+      expect_refused(worker, spoiled(sound, [&](StepList& steps) { spoil(steps.at(1)); }), why);
     };
     refused("overlap", [](plan::Step& step) { step.reads[1] = step.writes[0]; });
     refused("no memory", [](plan::Step& step) { step.reads[1].buffer = plan::kNoBuffer; });
     refused("count of numbers", [](plan::Step& step) { step.scalars.emplace_back(1); });
+  });
+}
+
+TEST(Load, ANumberThatNothingGivesIsRefused) {
+  run_workers(1, [](Worker& worker) {
+    Capture capture(worker);
+    for (int value : {1, 2}) capture.add_output(ops::full(worker, Meta({2}, DType::kInt32), value));
+    capture.stop();
+    const plan::Plan sound = *bind_trace(capture, compile(worker, capture.tape(), {}), {}).plan;
+    for (int32_t slot : {plan::number_slot(0), plan::seed_slot(0)}) {
+      const auto vary = [&](StepList& steps) {
+        steps.at(1).scalars.at(0) = Scalar().in_slot(slot);
+      };
+      expect_refused(worker, spoiled(sound, vary), "nothing gives");
+    }
+  });
+}
+
+TEST(Load, AnOperandOfWhichOnlyTheMetaCountsMustHaveNoMemory) {
+  run_workers(1, [](Worker& worker) {
+    Capture capture(worker);
+    const Tensor x = capture.add_input(Meta({2, 2}, DType::kFloat32));
+    capture.add_output(ops::apply("copy", {x, x}));
+    capture.stop();
+    const plan::Plan sound = *bind_trace(capture, compile(worker, capture.tape(), {}), {}).plan;
+    EXPECT_NO_THROW(load(worker, plan::from_bytes(plan::to_bytes(sound)), {}));
+    const auto give_memory = [](StepList& steps) { steps.at(0).reads.at(0) = steps[0].writes[0]; };
+    expect_refused(worker, spoiled(sound, give_memory), "never read");
   });
 }
 

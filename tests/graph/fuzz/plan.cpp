@@ -24,11 +24,11 @@ bool is_small(const plan::Plan& plan) {
   for (const plan::Variable& variable : plan.variables) {
     if (variable.meta().nbytes() >= kMostBytes) return false;
   }
-  for (const plan::Step& step : plan.fragment.steps) {
-    for (const auto* operands : {&step.reads, &step.writes}) {
-      for (const plan::Operand& operand : *operands) {
+  for (const plan::Call& call : plan.fragment.steps.calls()) {
+    for (const auto* forms : {&call.reads, &call.writes}) {
+      for (const plan::FormPtr& form : *forms) {
         // An empty tensor may still have long axes to loop over.
-        Dims shape = operand.view().shape;
+        Dims shape = form->view.shape;
         std::ranges::replace(shape, 0, 1);
         if (shape.product() > kMostElements) return false;
       }
@@ -48,7 +48,7 @@ void run(Worker& worker, const plan::Plan& plan, int byte) {
   graph::Sources sources;
   for (const plan::Variable& variable : plan.variables) {
     const Meta region(variable.meta().shape(), variable.meta().dtype());
-    if (!variable.start) sources.values[variable.name] = filled(worker, region, byte);
+    sources.values.push_back(variable.start ? Tensor() : filled(worker, region, byte));
   }
   graph::Executor executor(worker, graph::load(worker, plan, sources));
   std::vector<Tensor> inputs;

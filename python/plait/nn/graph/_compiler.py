@@ -99,13 +99,13 @@ class Compiler:
         )
 
         if is_first:
-            captured = [name for name in executor.plan.variables if name not in named]
+            captured = [name for name in executor.plan.variable_names if name not in named]
             constants = family.constants = executor.variables(captured)
         if not self._is_repeated:
             trained = self._trained
             numbers.watch(lambda: [parameter.requires_grad for parameter in trained])
             for update in self._updates:
-                update.adopt_state(self._state)
+                update.adopt_state([self._state[name] for name in update.tensors.values])
             family.update = self._keeps or family.update
         weights = list(self._weights | inherited)
         outline = _arguments.outline_of(arguments)

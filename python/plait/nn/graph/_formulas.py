@@ -115,9 +115,12 @@ class Numbers:
 
     def watch(self, read: Reader) -> Any:
         """The same for what makes sense only in this process."""
-        value = read()
-        self._checks.append((read, value))
+        self.expect(read, value := read())
         return value
+
+    def expect(self, read: Reader, value: Any) -> None:
+        """The same where its value is known."""
+        self._checks.append((read, value))
 
     def still_hold(self) -> bool:
         return all(read() == value for read, value in self._checks)

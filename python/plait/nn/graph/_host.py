@@ -40,7 +40,7 @@ def text_of(plan: Plan, rest: dict[str, Any]) -> str:
             "runtime_state_dict: the graph was called with an object that another process could "
             "not recognise; pass tensors, numbers, strings and None, in tuples, lists and dicts"
         )
-    variables = {name: place for place, name in enumerate(plan.executor.plan.variables)}
+    variables = {name: place for place, name in enumerate(plan.executor.plan.variable_names)}
     formulas = list(plan.numbers.formulas)
     places = {json.dumps(formula): place for place, formula in enumerate(formulas)}
     place_of = functools.partial(_place_in, formulas, places)
@@ -60,21 +60,20 @@ def _require(holds: bool, what: str) -> None:
         raise ValueError(f"it is damaged: its {what} do not fit the rest")
 
 
-def _are_below(places: list[int], end: int) -> bool:
-    return not places or (min(places) >= 0 and max(places) < end and type(sum(places)) is int)
-
-
 def _formulas(host: dict[str, Any], groups: list[int], parameters: list[int]) -> list[Formula]:
     patterns, (kinds, owners) = host["patterns"], host["formulas"]
+    last = max([1, *parameters]) - 1
     _require(
         len(kinds) == len(owners)
-        and _are_below(kinds, len(patterns))
-        and _are_below(owners, max([1, *parameters])),
+        and _C.are_below(kinds, len(patterns))
+        and _C.are_below(owners, last + 1),
         "formulas",
     )
-    # A pattern that fits its last parameter fits the others.
-    for kind, owner in dict(sorted(zip(kinds, owners, strict=True))).items():
-        _require(is_readable(patterns[kind], owner, groups, parameters), "formulas")
+    for kind, pattern in enumerate(patterns):
+        # A pattern that fits one parameter fits the earlier ones, and most fit the very last.
+        if not is_readable(pattern, last, groups, parameters):
+            own = itertools.compress(owners, map(kind.__eq__, kinds))
+            _require(is_readable(pattern, max(own, default=0), groups, parameters), "formulas")
     return list(zip(itertools.repeat("for"), owners, map(patterns.__getitem__, kinds)))
 
 
@@ -84,8 +83,8 @@ def _entries(tables: list[Any], values: list[Any], parameters: list[int]) -> lis
     for (owners, names, places), count in zip(tables, parameters, strict=True):
         _require(
             len(owners) == len(names) == len(places)
-            and _are_below(owners, count)
-            and _are_below(places, len(values)),
+            and _C.are_below(owners, count)
+            and _C.are_below(places, len(values)),
             "optimizer's entries",
         )
     return [Entries(*each).mapped(values.__getitem__) for each in tables]
@@ -96,12 +95,12 @@ class Host:
 
     def __init__(self, stored: _C.Plan) -> None:
         host = json.loads(stored.host)
-        self.variables = stored.variables
-        names = list(self.variables)
+        self.variables = names = stored.variable_names
         self.arguments = host["arguments"]
         self.returned = _arguments.restored(host["results"])
-        _require(_are_below(host["weights"], len(names)), "weights")
-        self.weights = list(map(names.__getitem__, host["weights"]))
+        self.weight_places: list[int] = host["weights"]
+        _require(_C.are_below(self.weight_places, len(names)), "weights")
+        self.weights = list(map(names.__getitem__, self.weight_places))
         self.training: dict[str, Any] = host["training"]
         groups = list(map(len, self.training["parameters"]))
         parameters = [sum(map(len, each)) for each in self.training["parameters"]]
@@ -114,6 +113,7 @@ class Host:
         self.numbers: list[Any] = formulas[: stored.numbers]
         self.tensors = _entries(host["tensors"], names, parameters)
         """The state of each optimizer, as are the `counts`."""
+        self.state_places: list[list[int]] = [places for _, _, places in host["tensors"]]
         self.counts = _entries(host["counts"], formulas, parameters)
         self.zero: dict[str, int] = host["zero"]
         """The mesh axis over which ZeRO splits each weight."""

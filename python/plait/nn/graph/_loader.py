@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -99,8 +100,9 @@ class _Loader:
                     f"it was saved without its weights, {_some(unsaved)}; load it into a graph "
                     "that holds the modules, or after share_from() if it is of a graph that shares"
                 )
-        known = self._host.variables
-        if extra := [name for name in own if name not in known and name not in inherited]:
+        unlisted = own.keys() - self._host.weights - inherited.keys()
+        if unlisted and (unknown := unlisted.difference(self._host.variables)):
+            extra = [name for name in own if name in unknown]
             raise PlanError(f"it has other variables than the graph: it lacks {_some(extra)}")
 
     def _check_conditions(self, numbers: Numbers) -> None:
@@ -113,23 +115,30 @@ class _Loader:
 
     def _find_held(self, inherited: dict[str, Tensor]) -> None:
         parts, family, host, values = self._parts, self._family, self._host, self._values
-        held = self._held = dict(self._weights)
-        self._state: dict[str, Tensor] = {}
-        for optimizer, entries in zip(parts.optimizers, host.tensors, strict=False):
+        names = host.variables
+        held: list[Tensor | None] = [None] * len(names)
+        self._held = held
+        for place, name in zip(host.weight_places, host.weights, strict=True):
+            held[place] = self._weights.get(name)
+        state_places = list(itertools.chain(*host.state_places))
+        for optimizer, entries, places in zip(
+            parts.optimizers, host.tensors, host.state_places, strict=False
+        ):
             found = held_state(optimizer, entries.parameters_in(optimizer), entries.names)
-            pairs = zip(entries.values, found, strict=True)
-            self._state |= {label: tensor for label, tensor in pairs if tensor is not None}
-        held |= self._state
-        states = (entries.values for entries in host.tensors)
-        self._constants = list(set(host.variables).difference(host.weights, *states))
-        attributes = parts.members().attributes() if self._constants else {}
-        for name in self._constants:
+            for place, tensor in zip(places, found, strict=True):
+                held[place] = tensor
+        self._holds_state = any(held[place] is not None for place in state_places)
+        others = set(range(len(names))).difference(host.weight_places, state_places)
+        self._constants = [names[place] for place in others]
+        attributes = parts.members().attributes() if others else {}
+        for place, name in zip(others, self._constants, strict=True):
             if name in family.constants and name not in values:
-                held[name] = family.constants[name]
-            elif name in attributes:
-                held[name] = attributes[name]
+                held[place] = family.constants[name]
+            else:
+                held[place] = attributes.get(name, self._weights.get(name))
         # What another graph lends is never overwritten.
-        for name in [*inherited, *(self._state if family.shares_training_with(parts) else [])]:
+        lent_state = state_places if family.shares_training_with(parts) else []
+        for name in [*inherited, *(names[i] for i in lent_state if held[i] is not None)]:
             values.pop(name, None)
         for name, axis in host.zero.items():
             weight = self._weights.get(name)
@@ -150,22 +159,26 @@ class _Loader:
 
     def load(self, chunk: _C.Chunk, is_first: bool) -> Plan:
         parts, family, host = self._parts, self._family, self._host
+        values = list(map(self._values.get, host.variables)) if self._values else []
         executor = _C.Executor(
-            self._stored, self._held, self._values, self._generators, self._stamp, chunk
+            self._stored, self._held, values, self._generators, self._stamp, chunk
         )
-        made = executor.variables([name for name in host.variables if name not in self._held])
-        variables = self._held | made if made else self._held
-        parts.loose |= {name: variables[name] for name in self._unheld_weights}
+        variables = executor.completed(self._held)
+        if self._unheld_weights or self._saved is not None:
+            by_name = self._weights | dict(zip(host.variables, variables, strict=True))
+            if inside := [name for name in self._unheld_weights if by_name[name] is None]:
+                raise PlanError(f"the graph lacks {_some(inside)}, but holds the memory around it")
+            parts.loose |= {name: by_name[name] for name in self._unheld_weights}
         if is_first:
             family.constants = executor.variables(self._constants)
         if self._saved is not None:
-            _training.restore(parts, variables, host.training, self._saved)
+            _training.restore(parts, by_name, host.training, self._saved)
             ids = set(map(id, parts.trained()))
             for name, tensor in parts.loose.items():
                 tensor.requires_grad = id(tensor) in ids and name not in host.frozen
             family.progress.has_updated = self._saved["has_updated"]
         elif is_first:
-            family.progress.has_updated = bool(self._state)
+            family.progress.has_updated = self._holds_state
 
         numbers = Numbers(parts, family.progress)
         numbers.formulas = host.numbers
@@ -175,8 +188,8 @@ class _Loader:
         numbers.watch(lambda: [parameter.requires_grad for parameter in trained])
         rows = zip(parts.optimizers, host.tensors, host.counts, strict=True)
         updates = [Update(each, numbers, tensors, counts) for each, tensors, counts in rows]
-        for update in updates:
-            update.adopt_state(variables)
+        for update, places in zip(updates, host.state_places, strict=True):
+            update.adopt_state(list(map(variables.__getitem__, places)))
         scaler = parts.scaler if updates and isinstance(parts.scaler, GradScaler) else None
         members = [parts.members(), *([] if parts is family.base else [family.base.members()])]
         return Plan(

@@ -59,7 +59,7 @@ def _entry(plan: Plan, key: str, left_out: Collection[str]) -> dict[str, Any]:
     compiled = plan.executor.plan
     if plan.describe is not None:
         compiled.host, plan.describe = _host.text_of(plan, plan.describe()), None
-    buffers = compiled.variables
+    buffers = dict(zip(compiled.variable_names, compiled.variable_buffers, strict=True))
     elsewhere = {buffers[name] for name in left_out if name in buffers}
     names = [name for name, buffer in buffers.items() if buffer not in elsewhere]
     entry = for_rank({}, compiled)

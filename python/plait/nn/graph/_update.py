@@ -94,11 +94,10 @@ class Update:
     """With the formulas of their next values."""
     _readers: list[tuple[Tensor, str, Reader]] = dataclasses.field(default_factory=list)
 
-    def adopt_state(self, variables: dict[str, Tensor]) -> None:
-        """Gives the optimizer the tensors that the plan made, once that is ready to run."""
-        optimizer, (_, names, labels) = self.optimizer, self.tensors
+    def adopt_state(self, tensors: list[Tensor]) -> None:
+        """Gives the optimizer the plan's tensor for each entry, once that is ready to run."""
+        optimizer, names = self.optimizer, self.tensors.names
         owners = self.tensors.parameters_in(optimizer)
-        tensors = list(map(variables.__getitem__, labels))
 
         def are_still_held() -> bool:
             return all(map(operator.is_, held_state(optimizer, owners, names), tensors))
@@ -107,7 +106,7 @@ class Update:
             for parameter, name, tensor in zip(owners, names, tensors, strict=True):
                 optimizer.state[parameter][name] = tensor
         self.numbers.watch(lambda: [len(group["params"]) for group in optimizer.param_groups])
-        self.numbers.watch(are_still_held)
+        self.numbers.expect(are_still_held, True)
 
     def count_step(self) -> None:
         counts = self.counts

@@ -1,0 +1,68 @@
+#pragma once
+
+// One step of a graph, as a trace records it and the passes rewrite it.
+
+#include <vector>
+
+#include "core/site.h"
+#include "plan/form.h"
+
+namespace plait::plan {
+
+inline constexpr int kNoBuffer = -1;
+
+/// A view whose address is an offset into a buffer. With no buffer, its data is not used.
+struct Operand {
+  int buffer = kNoBuffer;
+  int64_t offset = 0;
+  FormPtr form;
+
+  const View& view() const { return form->view; }
+  const Meta& meta() const { return form->meta; }
+};
+
+/// Run-time scalars come from one table. The host gives numbers, such as a learning rate, and each
+/// random draw gives a seed and an offset.
+constexpr int32_t number_slot(int32_t index) { return 3 * index; }
+constexpr int32_t seed_slot(int32_t draw) { return 3 * draw + 1; }
+constexpr int32_t offset_slot(int32_t draw) { return 3 * draw + 2; }
+constexpr bool is_drawn(int32_t slot) { return slot >= 0 && slot % 3 != 0; }
+
+/// `kCollect` copies a micro-batch's results into the outputs.
+enum class Phase : uint8_t { kPrologue, kForward, kBackward, kCollect, kEpilogue, kUpdate };
+
+/// What a step does to its operands.
+struct Action {
+  enum class Kind : uint8_t { kKernel, kCopy, kZero, kTransfer };
+  struct Move {
+    Meta source;
+    Layout target;
+
+    bool operator==(const Move&) const = default;
+  };
+
+  Kind kind = Kind::kKernel;
+  /// Of a transfer.
+  Reduction reduction = Reduction::kSum;
+  /// For reports.
+  Phase phase = Phase::kForward;
+  /// The op's name, or for a transfer that of the call that needed it. It lives for ever.
+  const char* op = "";
+  const Site* site = nullptr;
+  /// Of a kernel. Steps that are alike share it.
+  std::shared_ptr<const KernelSetup> setup;
+  /// Of a transfer: one for each read and write.
+  std::vector<Move> moves;
+
+  bool operator==(const Action&) const = default;
+};
+
+struct Step : Action {
+  /// For reports.
+  int micro_batch = 0;
+  std::vector<Operand> reads, writes;
+  /// Of a kernel.
+  std::vector<Scalar> scalars;
+};
+
+}  // namespace plait::plan
