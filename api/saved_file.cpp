@@ -149,13 +149,11 @@ class Reader {
       fail("it has a newer format; upgrade plait");
     }
     SavedPlan saved{plan::from_bytes(bytes_of(entry_of(*dict.at("exe_plan"))))};
-    graph::TensorsByName values;
     for (const char* key : {"states", "constants"}) {
       for (const auto& [name, node] : members_of(member_or_null(dict, key))) {
-        values[name] = tensor_of(*node);
+        saved.sources.values[name] = tensor_of(*node);
       }
     }
-    saved.sources.values = graph::in_order_of(saved.plan, values);
     for (const json& state : items_of(member_or_null(dict, "generators"))) {
       saved.sources.generators.emplace_back().set_state(items_of(state).get<Generator::State>());
     }

@@ -28,14 +28,12 @@ SavedGraph::SavedGraph(Worker& worker, const std::string& file) {
     const auto chunk = std::make_shared<graph::Chunk>();
     graph::TensorsByName earlier;
     for (auto& [plan, sources] : plans) {
-      sources.held = graph::in_order_of(plan, earlier);
-      for (size_t i = 0; i < sources.held.size(); ++i) {
-        if (sources.values[i]) sources.held[i] = {};
+      for (const auto& [name, tensor] : earlier) {
+        if (!sources.values.contains(name)) sources.held[name] = tensor;
       }
       graph::BoundPlan bound = graph::load(worker, std::move(plan), sources);
       for (size_t i = 0; i < bound.variables.size(); ++i) {
-        if (bound.variables[i])
-          earlier.emplace(bound.plan->variables[i].name.str(), bound.variables[i]);
+        if (bound.variables[i]) earlier.emplace(bound.plan->variables[i].name, bound.variables[i]);
       }
       executors_.push_back(std::make_unique<graph::Executor>(worker, std::move(bound), chunk));
     }

@@ -98,41 +98,58 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.thread_time() - start
 
 
-def compile_times(size: str, kind: str, length: int) -> tuple[float, ...]:
-    """A first compile, a shared one, its `build`, and a load. No weight is touched."""
+def graphs_of(size: str, kind: str, count: int) -> list[Step]:
+    """On one model and optimizer."""
+    model = gpt2(size)
+    optimizer = None
+    if (settings := KINDS[kind]) is not None:
+        optimizer = flow.optim.AdamW([{"params": list(model.parameters()), **settings}])
+    return [Step(model, optimizer) for _ in range(count)]
 
-    def graphs(count: int) -> list[Step]:
-        model = gpt2(size)
-        optimizer = None
-        if (settings := KINDS[kind]) is not None:
-            optimizer = flow.optim.AdamW([{"params": list(model.parameters()), **settings}])
-        return [Step(model, optimizer) for _ in range(count)]
 
-    (base, sharer), (holder,) = graphs(2), graphs(1)
+def load_time(holder: Step, saved: Any) -> float:
+    # The optimizer's state counts as weights, so the holder has it already.
+    for optimizer in holder._parts.optimizers:
+        for parameter in optimizer._parameters():
+            names = ("exp_avg", "exp_avg_sq")
+            optimizer.state[parameter] = {name: flow.empty_like(parameter) for name in names}
+    return seconds_of(lambda: holder.load_runtime_state_dict(saved, warmup_with_run=False))
+
+
+def compile_times(size: str, kind: str, length: int) -> tuple[list[float], Any]:
+    """A first compile, a shared one and its `build`; and the first plan. No weight is touched."""
+    base, sharer = graphs_of(size, kind, 2)
     batch, longer = tokens(4, length), tokens(4, length + 1)
     base.enable_shared()
     first = seconds_of(lambda: base._compile_ahead(batch))
     sharer.share_from(base)
     shared = seconds_of(lambda: sharer._compile_ahead(longer))
     assert base._latest is not None
-    saved = _saving.without_values(base._latest)
-    # The optimizer's state counts as weights, so the holder has it already.
-    for optimizer in holder._parts.optimizers:
-        for parameter in optimizer._parameters():
-            names = ("exp_avg", "exp_avg_sq")
-            optimizer.state[parameter] = {name: flow.empty_like(parameter) for name in names}
-    load = seconds_of(lambda: holder.load_runtime_state_dict(saved, warmup_with_run=False))
-    return first, shared, sharer.build_seconds, load
+    return [first, shared, sharer.build_seconds], _saving.without_values(base._latest)
+
+
+def times_in_new_processes(size: str, kind: str) -> list[float]:
+    """One compiles and shares. Another, which compiles nothing, loads."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, __file__, "--size", size, "--kind", kind]
+        file = Path(folder, "plan")
+        return run([*command, "--save", file])[:-1] + run([*command, "--load", file])[:-1]
+
+
+def times_in_this_process(size: str, kind: str, length: int) -> list[float]:
+    times, saved = compile_times(size, kind, length)
+    return [*times, load_time(graphs_of(size, kind, 1)[0], saved)]
 
 
 def report_compiles(size: str) -> None:
     rounds, lengths = range(SIZES[size][2]), itertools.count(130, 2)
     for kind in KINDS:
-        command = [sys.executable, __file__, "--size", size, "--times", kind]
-        times: dict[str, list[Any]] = {
-            "in a new process": [run(command)[:-1] for _ in rounds],
+        times = {
+            "in new processes": [times_in_new_processes(size, kind) for _ in rounds],
             # New lengths each time, since ops remember the shapes that they have seen.
-            "after other compiles": [compile_times(size, kind, next(lengths)) for _ in rounds],
+            "after other compiles": [
+                times_in_this_process(size, kind, next(lengths)) for _ in rounds
+            ],
         }
         for where, rows in times.items():
             # Shares are taken within a round, as the host's speed changes between them.
@@ -163,10 +180,16 @@ def main() -> None:
     parser.add_argument("--only", choices=reports)
     parser.add_argument("--size", choices=SIZES, default="full")
     parser.add_argument("--resident", type=int, nargs="+", help=argparse.SUPPRESS)
-    parser.add_argument("--times", choices=KINDS, help=argparse.SUPPRESS)
+    parser.add_argument("--kind", choices=KINDS, help=argparse.SUPPRESS)
+    parser.add_argument("--save", help=argparse.SUPPRESS)
+    parser.add_argument("--load", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.times:
-        return print(*compile_times(args.size, args.times, 128))
+    if args.save:
+        times, saved = compile_times(args.size, args.kind, 128)
+        flow.save(saved, args.save)
+        return print(*times)
+    if args.load:
+        return print(load_time(graphs_of(args.size, args.kind, 1)[0], flow.load(args.load)))
     if args.resident:
         return print_peak_resident(args.size, args.resident)
     for name in [args.only] if args.only else reports:
