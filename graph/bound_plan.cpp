@@ -34,7 +34,7 @@ class VariableList {
     const plan::Operand place{found->second.buffer,
                               has_data ? view.data - tensor->storage->buffer.data() : 0,
                               forms_.of({nullptr, view.dtype, size, view.strides}, tensor.meta())};
-    bound_.plan->variables.push_back({{named.name}, place, named.start});
+    bound_.plan->variables.push_back({named.name, place, named.start});
     bound_.variables.push_back(tensor.alias());
   }
 
@@ -54,8 +54,8 @@ class VariableList {
     std::string name;
     do {
       name = text("captured-{}", captured_++);
-    } while (std::ranges::count(names_, name, &Named::name) > 0);
-    add({name, tensor});
+    } while (std::ranges::any_of(names_, [&](const Named& x) { return x.name.str() == name; }));
+    add({{name}, tensor});
   }
 
  private:

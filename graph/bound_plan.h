@@ -18,7 +18,7 @@ struct BoundPlan {
 
 /// A tensor that a trace may have used.
 struct Named {
-  std::string name;
+  plan::Name name;
   Tensor tensor;
   /// See plan::Variable.
   std::optional<double> start;

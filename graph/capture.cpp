@@ -110,17 +110,26 @@ std::shared_ptr<Storage> Capture::allocate(const Meta& meta, const View& region)
   return storage_for(static_cast<int>(tape_.buffers.size()) - 1);
 }
 
-int Capture::buffer_of(const Tensor& tensor) {
-  const Storage* storage = tensor->storage.get();
+int Capture::variable_buffer(const Storage& storage) const {
   // A dead storage of the trace may have left its address to a new variable.
-  const auto known = buffers_.find(storage);
-  if (known != buffers_.end() &&
-      (storage->trace != 0 || tape_.buffers[known->second].role == plan::Role::kVariable)) {
-    return known->second;
+  const auto known = buffers_.find(&storage);
+  const bool is_variable =
+      known != buffers_.end() && tape_.buffers[known->second].role == plan::Role::kVariable;
+  return is_variable ? known->second : plan::kNoBuffer;
+}
+
+int Capture::buffer_of(const Tensor& tensor, const plan::Name& name_if_new) {
+  const Storage* storage = tensor->storage.get();
+  if (storage->trace != 0) {
+    if (const auto known = buffers_.find(storage); known != buffers_.end()) return known->second;
+  } else if (const int known = variable_buffer(*storage); known != plan::kNoBuffer) {
+    return known;
   }
   const int buffer = buffers_[storage] = static_cast<int>(tape_.buffers.size());
   tape_.buffers.push_back({.role = plan::Role::kVariable,
-                           .name = {"captured-", std::to_string(variables_.size())},
+                           .name = name_if_new.str().empty()
+                                       ? plan::Name{"captured-", std::to_string(variables_.size())}
+                                       : name_if_new,
                            .site = worker_.site(),
                            .meta = tensor.meta(),
                            .nbytes = bytes_under(tensor)});
@@ -128,11 +137,20 @@ int Capture::buffer_of(const Tensor& tensor) {
   return buffer;
 }
 
-bool Capture::name_variable(const Tensor& tensor, const std::string& name) {
+void Capture::expect_variables(size_t count) {
+  before_.reserve(before_.size() + count);
+  assumptions_.reserve(assumptions_.size() + count);
+  variables_.reserve(variables_.size() + count);
+  met_.reserve(met_.size() + count);
+  buffers_.reserve(std::max(tape_.buffers.capacity(), buffers_.size() + count));
+}
+
+bool Capture::name_variable(const Tensor& tensor, std::string_view name) {
   refresh(tensor);
   if (tensor->storage->trace != 0) return false;
-  plan::Buffer& buffer = tape_.buffers[buffer_of(tensor)];
-  if (buffer.name.str().starts_with("captured-")) buffer.name = {name};
+  const plan::Name given{name};
+  plan::Buffer& buffer = tape_.buffers[buffer_of(tensor, given)];
+  if (buffer.name.str().starts_with("captured-")) buffer.name = given;
   return true;
 }
 

@@ -55,7 +55,13 @@ class Capture : public Recorder {
   /// Makes the value that `tensor` has at the end the next output of a run.
   void add_output(const Tensor& tensor);
   /// False for a tensor of the trace, which is no variable.
-  bool name_variable(const Tensor& tensor, const std::string& name);
+  bool name_variable(const Tensor& tensor, std::string_view name);
+  /// Whether the memory of this tensor from before the trace is that of a variable.
+  bool has_variable(const Tensor& tensor) const {
+    return variable_buffer(*tensor->storage) != plan::kNoBuffer;
+  }
+  /// Makes room for so many more tensors from before the trace.
+  void expect_variables(size_t count);
 
   /// Whether the trace has used this tensor from before it.
   bool has_met(const Tensor& tensor) const { return met_.contains(tensor.operator->()); }
@@ -120,7 +126,8 @@ class Capture : public Recorder {
     std::vector<Tensor> parts;
   };
 
-  int buffer_of(const Tensor& tensor);
+  int variable_buffer(const Storage& storage) const;
+  int buffer_of(const Tensor& tensor, const plan::Name& name_if_new = {});
   std::shared_ptr<Storage> storage_for(int buffer);
   plan::Operand operand(const Tensor& tensor, const View& view);
   plan::Operand operand(const Tensor& tensor) { return operand(tensor, tensor.view()); }

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "graph/packing.h"
 #include "worker/tensor.h"
 
 namespace plait::graph {
@@ -31,6 +32,9 @@ class Chunk {
     std::shared_ptr<Chunk> chunk_;
     ByDevice<int64_t> nbytes_;
   };
+
+  /// That of the latest plan that was compiled for it.
+  PackingOrder packing_order;
 
  private:
   ByDevice<std::multiset<int64_t>> claims_;

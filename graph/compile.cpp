@@ -208,7 +208,7 @@ void check_together(Worker& worker, const plan::Fragment& fragment, const Placem
   check_that_it_fits(worker, fragment, group);
 }
 
-plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes) {
+plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes, PackingOrder* order) {
   const Placement group = ranks_of(tape.buffers, worker.rank());
   const Digest digest = agree_on_steps(worker, tape, group);
   // An accumulator's zeroing was recorded where it was first needed.
@@ -225,7 +225,9 @@ plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes) {
   fragment.digest = digest;
   fragment.schedule = std::move(schedule);
   if (passes.work_in_place) work_in_place(fragment);
-  place_in_chunk(fragment, passes.reuse_memory);
+  // A dry run compiles for one rank after another, and in the job each of those starts afresh.
+  PackingOrder none;
+  place_in_chunk(fragment, passes.reuse_memory, order && !worker.dry_run() ? *order : none);
   plan::validate_memory(fragment);
   const plan::Footprint mine = footprint_of(fragment);
   fragment.footprints = group ? gather_claims(worker, kCompiling, group, mine) : std::vector{mine};

@@ -38,7 +38,7 @@ void agree(Worker& worker, const Placement& group, const Claim& mine) {
 /// Checks everything before it changes anything.
 class Binder {
  public:
-  Binder(Worker& worker, const plan::Plan& plan, const Sources& sources)
+  Binder(Worker& worker, const plan::Plan& plan, const OrderedSources& sources)
       : worker_(worker),
         plan_(plan),
         fragment_(plan.fragment),
@@ -251,7 +251,7 @@ class Binder {
   Worker& worker_;
   const plan::Plan& plan_;
   const plan::Fragment& fragment_;
-  const Sources& sources_;
+  const OrderedSources& sources_;
   /// By buffer.
   std::vector<int> home_numbers_;
   std::vector<Home> homes_;
@@ -279,8 +279,6 @@ void check_rank(Worker& worker, plan::Plan& plan) {
   fragment.rank = worker.rank();
 }
 
-}  // namespace
-
 std::vector<Tensor> in_order_of(const plan::Plan& plan, const TensorsByName& tensors) {
   std::vector<Tensor> list;
   list.reserve(plan.variables.size());
@@ -290,6 +288,8 @@ std::vector<Tensor> in_order_of(const plan::Plan& plan, const TensorsByName& ten
   }
   return list;
 }
+
+}  // namespace
 
 void check_world_size(const Worker& worker, const plan::Plan& plan) {
   const int world_size = worker.config().world_size;
@@ -301,7 +301,13 @@ void check_world_size(const Worker& worker, const plan::Plan& plan) {
       plan.world_size);
 }
 
-BoundPlan load(Worker& worker, plan::Plan stored, const Sources& sources) {
+BoundPlan load(Worker& worker, plan::Plan plan, const Sources& sources) {
+  const OrderedSources ordered{in_order_of(plan, sources.held), in_order_of(plan, sources.values),
+                               sources.generators, sources.stamp};
+  return load_ordered(worker, std::move(plan), ordered);
+}
+
+BoundPlan load_ordered(Worker& worker, plan::Plan stored, const OrderedSources& sources) {
   check_not_tracing(kLoading);
   check_world_size(worker, stored);
   BoundPlan bound{.plan = std::make_shared<plan::Plan>(std::move(stored)),

@@ -2,7 +2,7 @@
 
 // Makes a stored plan ready to run:
 //
-//   Executor executor(worker, load(worker, plan, {.values = in_order_of(plan, weights)}));
+//   Executor executor(worker, load(worker, plan::from_bytes(bytes), {.values = weights}));
 
 #include <map>
 
@@ -10,27 +10,30 @@
 
 namespace plait::graph {
 
-using TensorsByName = std::map<std::string, Tensor, std::less<>>;
-
-/// A tensor or null for each of the plan's variables. Other names are ignored.
-std::vector<Tensor> in_order_of(const plan::Plan& plan, const TensorsByName& tensors);
-
-/// Where a plan's variables come from. A list has a tensor or null for each, or is empty.
-struct Sources {
+/// Where a plan's variables come from.
+template <class Table>
+struct SourcesIn {
   /// Used where they lie. Each has its variable's meta and strides.
-  std::vector<Tensor> held;
+  Table held;
   /// This rank's regions, as local tensors. One is copied into its variable's held tensor; with
   /// none, the plan keeps its memory if it only reads it, and a copy otherwise.
-  std::vector<Tensor> values;
+  Table values;
   /// Those that the plan numbers from 1. One that is missing is seeded from the system's entropy.
   std::vector<Generator> generators;
   /// Anything else that all the ranks of the plan must have in common.
   std::string stamp;
 };
 
+using TensorsByName = std::map<std::string, Tensor, std::less<>>;
+/// Names that the plan lacks are ignored.
+using Sources = SourcesIn<TensorsByName>;
+/// A tensor or null for each of the plan's variables, in their order. A list may end early.
+using OrderedSources = SourcesIn<std::vector<Tensor>>;
+
 /// All the ranks of the plan load together. If it does not fit the job or the sources on one of
 /// them, or if their plans are not of one compile, all throw a ValueError and nothing is changed.
 BoundPlan load(Worker& worker, plan::Plan plan, const Sources& sources);
+BoundPlan load_ordered(Worker& worker, plan::Plan plan, const OrderedSources& sources);
 
 /// The part of `load` that each rank does alone: a ValueError for a job of another size.
 void check_world_size(const Worker& worker, const plan::Plan& plan);

@@ -80,9 +80,10 @@ std::vector<Lifetime> lifetimes_of(std::span<const Block> blocks) {
   return lifetimes;
 }
 
-void place_in_chunk(plan::Fragment& fragment, bool reuse) {
+void place_in_chunk(plan::Fragment& fragment, bool reuse, PackingOrder& order) {
   const std::vector<Block> blocks = blocks_in_chunk(fragment);
-  const std::vector<int64_t> offsets = reuse ? pack(lifetimes_of(blocks)) : std::vector<int64_t>();
+  const std::vector<int64_t> offsets =
+      reuse ? pack_like(order, lifetimes_of(blocks)) : std::vector<int64_t>();
   for (size_t i = 0; i < blocks.size(); ++i) {
     const int64_t offset = reuse ? offsets[i] : fragment.chunk_bytes;
     fragment.buffers[blocks[i].owner].offset = offset;

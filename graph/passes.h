@@ -2,6 +2,7 @@
 
 // No pass changes a result.
 
+#include "graph/packing.h"
 #include "graph/tape.h"
 
 namespace plait::graph {
@@ -30,6 +31,6 @@ std::vector<plan::Turn> schedule_of(const Tape& tape);
 void work_in_place(plan::Fragment& fragment);
 
 /// Gives each buffer of the chunk its offset. Without `reuse` they lie end to end.
-void place_in_chunk(plan::Fragment& fragment, bool reuse);
+void place_in_chunk(plan::Fragment& fragment, bool reuse, PackingOrder& order);
 
 }  // namespace plait::graph

@@ -89,8 +89,9 @@ bool Capture::repeat_update(const RecordedUpdate& update, std::span<const Tensor
   buffers_.reserve(buffers_.size() + update.variables.size());
   tape_.entries.reserve(tape_.entries.size() + update.entries.size());
   for (const auto& [old, tensor] : update.variables) {
-    const int buffer = renamed[old] = buffer_of(tensor);
-    tape_.buffers[buffer].name = update.buffers.at(old).name;
+    const plan::Name& name = update.buffers.at(old).name;
+    const int buffer = renamed[old] = buffer_of(tensor, name);
+    tape_.buffers[buffer].name = name;
   }
   assumptions_.insert(assumptions_.end(), update.assumptions.begin(), update.assumptions.end());
   for (const Entry& entry : update.entries) {

@@ -29,9 +29,18 @@ thread_local std::vector<const char*> outer_scopes;
 
 void name_variables(Capture& capture, const nb::dict& tensors) {
   const Scoped one_line(this_thread.known_site, capture.worker().site());
+  capture.expect_variables(tensors.size());
   for (const auto& [name, tensor] : tensors) {
-    capture.name_variable(nb::cast<Tensor>(tensor), nb::cast<std::string>(name));
+    capture.name_variable(nb::cast<Tensor>(tensor), nb::cast<std::string_view>(name));
   }
+}
+
+void name_other_variables(Capture& capture, const nb::dict& tensors) {
+  nb::dict others;
+  for (const auto& [name, tensor] : tensors) {
+    if (!capture.has_variable(nb::cast<Tensor>(tensor))) others[name] = tensor;
+  }
+  name_variables(capture, others);
 }
 
 }  // namespace
@@ -68,6 +77,7 @@ void bind_capture(nb::module_& module) {
       .def("has_met", &Capture::has_met)
       .def("name_variable", &Capture::name_variable)
       .def("name_variables", name_variables)
+      .def("name_other_variables", name_other_variables, "Those whose memory it does not use yet.")
       .def("size",
            [](const Capture& self) {
              return std::tuple(self.tape().entries.size(), self.tape().buffers.size());

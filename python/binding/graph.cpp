@@ -44,13 +44,14 @@ void compile(Executor* self, Capture& capture, const graph::Passes& passes, cons
   std::vector<graph::Named> named;
   named.reserve(tensors.size());
   for (const auto& [name, tensor] : tensors) {
-    named.push_back({nb::cast<std::string>(name), nb::cast<Tensor>(tensor)});
+    named.push_back({{nb::cast<std::string_view>(name)}, nb::cast<Tensor>(tensor)});
     if (PyObject* start = PyDict_GetItem(starts.ptr(), name.ptr())) {
       named.back().start = nb::cast<double>(nb::handle(start));
     }
   }
-  graph::BoundPlan bound =
-      graph::bind_trace(capture, graph::compile(capture.worker(), capture.tape(), passes), named);
+  graph::BoundPlan bound = graph::bind_trace(
+      capture, graph::compile(capture.worker(), capture.tape(), passes, &chunk->packing_order),
+      named);
   bound.plan->numbers = numbers;
   new (self) Executor(capture.worker(), std::move(bound), std::move(chunk));
 }
@@ -66,11 +67,11 @@ std::vector<Tensor> tensors_or_nulls(const nb::list& given) {
 /// It leaves `stored` empty.
 void load(Executor* self, plan::Plan& stored, const nb::list& held, const nb::list& values,
           std::vector<Generator> generators, std::string stamp, ChunkPtr chunk) {
-  const graph::Sources sources{tensors_or_nulls(held), tensors_or_nulls(values),
-                               std::move(generators), std::move(stamp)};
+  const graph::OrderedSources sources{tensors_or_nulls(held), tensors_or_nulls(values),
+                                      std::move(generators), std::move(stamp)};
   Worker& worker = default_worker();
-  new (self)
-      Executor(worker, graph::load(worker, std::exchange(stored, {}), sources), std::move(chunk));
+  new (self) Executor(worker, graph::load_ordered(worker, std::exchange(stored, {}), sources),
+                      std::move(chunk));
 }
 
 /// A local tensor on the memory of this rank's region.

@@ -690,6 +690,9 @@ class Capture:
 
     def name_variables(self, arg: dict, /) -> None: ...
 
+    def name_other_variables(self, arg: dict, /) -> None:
+        """Those whose memory it does not use yet."""
+
     def size(self) -> tuple[int, int]: ...
 
     def reserve(self, arg0: int, arg1: int, /) -> None: ...

@@ -29,7 +29,7 @@ std::string saved_plan(Worker& worker) {
   const Tensor sums = ops::sum(ops::apply("mul", {ops::apply("add", {x, weight}), weight}), {0});
   capture.add_output(to_global(sums, Layout::broadcast(worker.world())));
   capture.stop();
-  const Named names[] = {{"w", weight}};
+  const Named names[] = {{{"w"}, weight}};
   return plan::to_bytes(*bind_trace(capture, compile(worker, capture.tape(), {}), names).plan);
 }
 
@@ -46,8 +46,7 @@ void set_axis(plan::Step& step, int axis) {
 
 Tensor run(Worker& worker, const plan::Plan& plan) {
   const Tensor x = counting(worker, {4, 2}, kRows);
-  const TensorsByName weights{{"w", to_local(x).dense_copy()}};
-  Executor executor(worker, load(worker, plan, {.values = in_order_of(plan, weights)}));
+  Executor executor(worker, load(worker, plan, {.values = {{"w", to_local(x).dense_copy()}}}));
   return executor.run({x}).at(0);
 }
 

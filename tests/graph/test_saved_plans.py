@@ -360,6 +360,41 @@ def test_state_of_a_parameter_with_no_gradient_is_saved_for_every_shape(is_froze
     assert_array_equal(losses(bare, batches), losses(graph, batches))
 
 
+def test_optimizers_of_different_sizes():
+    def graph(seed):
+        model = nn.Sequential(linear(seed, 4), linear(seed))
+        first, *others = model.parameters()
+        step = Regression(model, flow.optim.Adam([first]))
+        step.add_optimizer(flow.optim.Adagrad(others, lr_decay=0.1))
+        step.enable_save_runtime_state_dict()
+        return step
+
+    saved, batches = called(graph(0), 3), [rows(3)] * 3
+    others = [loaded(saved.runtime_state_dict(), holder) for holder in (None, graph(1))]
+    expected = losses(saved, batches)
+    for other in others:
+        assert_array_equal(losses(other, batches), expected)
+
+
+def test_a_trained_part_of_a_weight_loads_only_with_its_optimizer_or_with_no_module():
+    class Shifted(Regression):
+        def build(self, x):
+            return super().build(x + self.shift[0])
+
+    model = linear()
+    model.weight.requires_grad_(False)
+    shift = nn.Parameter(model.weight.detach()[0])
+    graph = Shifted(model, flow.optim.SGD([shift], lr=0.1))
+    graph.shift = [shift]
+    graph.enable_save_runtime_state_dict()
+    state, holder = called(graph, 3).runtime_state_dict(), Forward(linear(1))
+    with pytest.raises(PlanError, match=r"trains 'parameter\.0' in the memory of a weight"):
+        loaded(state, holder)
+    assert_same(holder.model.weight, linear(1).weight)
+    bare, batches = loaded(state), [rows(3)] * 3
+    assert_array_equal(losses(bare, batches), losses(graph, batches))
+
+
 @pytest.mark.parametrize(
     ("path", "value"),
     [
@@ -371,6 +406,9 @@ def test_state_of_a_parameter_with_no_gradient_is_saved_for_every_shape(is_froze
         (("counts", 0, 0, 0), -1),
         (("counts", 0, 1), []),
         (("weights", 0), -1),
+        (("weights", 0), 2**70),
+        (("weights", 0), True),
+        (("weights",), None),
         (("formulas",), [[0], [0]]),
         (("formulas", 0, 0), -1),
         (("formulas", 1, -1), 2),

@@ -26,6 +26,12 @@ class Forward(nn.Graph):
         return self.model(x)
 
 
+class Regression(graph_training.Step):
+    def build(self, x):
+        (loss := self.model(x).square().mean()).backward()
+        return loss
+
+
 def network(seed=0):
     flow.manual_seed(seed)
     return nn.Sequential(nn.Linear(4, 256), nn.Tanh(), nn.Linear(256, 256), nn.Linear(256, 3))
@@ -97,6 +103,19 @@ def test_the_chunk_is_that_of_the_largest_and_sharers_outlive_the_base():
         assert_gives(automatic, model, rows(count))
     automatic(rows(400))
     assert held() - before == automatic.memory_report().chunk
+
+
+def test_a_later_shape_needs_no_more_memory_than_it_would_alone():
+    def step():
+        model = network()
+        return Regression(model, flow.optim.Adam(model.parameters()))
+
+    shared = step()
+    for count in (64, 65, 1, 700, 256, 3):
+        alone = step()
+        for graph in (shared, alone):
+            graph(rows(count))
+        assert shared.memory_report().chunk <= alone.memory_report().chunk
 
 
 def test_a_sharer_with_a_module_of_its_own_uses_the_weights_of_the_base():

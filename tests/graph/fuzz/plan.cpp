@@ -45,12 +45,12 @@ Tensor filled(Worker& worker, const Meta& meta, int byte) {
 }
 
 void run(Worker& worker, const plan::Plan& plan, int byte) {
-  graph::Sources sources;
+  graph::OrderedSources sources;
   for (const plan::Variable& variable : plan.variables) {
     const Meta region(variable.meta().shape(), variable.meta().dtype());
     sources.values.push_back(variable.start ? Tensor() : filled(worker, region, byte));
   }
-  graph::Executor executor(worker, graph::load(worker, plan, sources));
+  graph::Executor executor(worker, graph::load_ordered(worker, plan, sources));
   std::vector<Tensor> inputs;
   for (int buffer : plan.fragment.inputs) {
     inputs.push_back(filled(worker, plan.fragment.buffers[buffer].meta, byte));

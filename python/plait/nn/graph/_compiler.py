@@ -222,7 +222,7 @@ class Compiler:
 
         fits = list(parts.optimizers), parts.scaler, list(found), len(numbers.formulas)
         if kept is not None and kept.fits == fits and capture.repeat_update(kept.record, grads):
-            capture.name_variables(kept.state)  # Also that of parameters which get no gradient.
+            capture.name_other_variables(kept.state)  # That of parameters which get no gradient.
             numbers.take_over(kept.numbers)
             self._updates, self._state, self._starts = kept.updates, kept.state, kept.starts
             self._is_repeated = True

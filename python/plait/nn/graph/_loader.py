@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -84,7 +83,15 @@ class _Loader:
             self._generators, self._entry.get("generators", []), strict=True
         ):
             generator._set_state(state)
-        self._find_held(inherited)
+        self._find_held()
+        self._check_unheld_are_apart()
+        # What another graph lends is never overwritten.
+        for name in [
+            *inherited,
+            *(self._state_names if family.shares_training_with(parts) else []),
+        ]:
+            self._values.pop(name, None)
+        self._split_for_zero()
 
     def _check_weights(self, own: dict[str, Tensor], inherited: dict[str, Tensor]) -> None:
         self._unheld_weights = [name for name in self._host.weights if name not in self._weights]
@@ -113,34 +120,48 @@ class _Loader:
                     f"{value!r}, and is {now!r}"
                 )
 
-    def _find_held(self, inherited: dict[str, Tensor]) -> None:
-        parts, family, host, values = self._parts, self._family, self._host, self._values
+    def _find_held(self) -> None:
+        """What the graph has for each of the plan's variables, in their order."""
+        parts, family, host = self._parts, self._family, self._host
         names = host.variables
         held: list[Tensor | None] = [None] * len(names)
         self._held = held
         for place, name in zip(host.weight_places, host.weights, strict=True):
             held[place] = self._weights.get(name)
-        state_places = list(itertools.chain(*host.state_places))
-        for optimizer, entries, places in zip(
-            parts.optimizers, host.tensors, host.state_places, strict=False
-        ):
+
+        self._state_names: list[str] = []
+        rows = zip(parts.optimizers, host.tensors, host.state_places, strict=False)
+        for optimizer, entries, places in rows:
             found = held_state(optimizer, entries.parameters_in(optimizer), entries.names)
             for place, tensor in zip(places, found, strict=True):
-                held[place] = tensor
-        self._holds_state = any(held[place] is not None for place in state_places)
-        others = set(range(len(names))).difference(host.weight_places, state_places)
+                if tensor is not None:
+                    held[place] = tensor
+                    self._state_names.append(names[place])
+
+        others = set(range(len(names))).difference(host.weight_places, *host.state_places)
         self._constants = [names[place] for place in others]
         attributes = parts.members().attributes() if others else {}
         for place, name in zip(others, self._constants, strict=True):
-            if name in family.constants and name not in values:
+            if name in family.constants and name not in self._values:
                 held[place] = family.constants[name]
             else:
                 held[place] = attributes.get(name, self._weights.get(name))
-        # What another graph lends is never overwritten.
-        lent_state = state_places if family.shares_training_with(parts) else []
-        for name in [*inherited, *(names[i] for i in lent_state if held[i] is not None)]:
-            values.pop(name, None)
-        for name, axis in host.zero.items():
+
+    def _check_unheld_are_apart(self) -> None:
+        """A weight gets a tensor of its own only if none of its memory is the graph's."""
+        if not self._unheld_weights:
+            return
+        buffers = self._stored.variable_buffers
+        taken = {buffer for buffer, x in zip(buffers, self._held, strict=True) if x is not None}
+        buffer_of = dict(zip(self._host.variables, buffers, strict=True))
+        if inside := [name for name in self._unheld_weights if buffer_of[name] in taken]:
+            raise PlanError(
+                f"it trains {_some(inside)} in the memory of a weight; load it into a graph that "
+                "has the optimizer too, or no modules"
+            )
+
+    def _split_for_zero(self) -> None:
+        for name, axis in self._host.zero.items():
             weight = self._weights.get(name)
             if (
                 weight is not None
@@ -148,7 +169,7 @@ class _Loader:
                 and weight.sbp[axis : axis + 1] == (broadcast,)
             ):
                 self._unsplit.append((weight, weight.detach()))
-                parts.split_for_zero(weight, axis)
+                self._parts.split_for_zero(weight, axis)
 
     def undo(self) -> None:
         for weight, whole in self._unsplit:
@@ -166,8 +187,6 @@ class _Loader:
         variables = executor.completed(self._held)
         if self._unheld_weights or self._saved is not None:
             by_name = self._weights | dict(zip(host.variables, variables, strict=True))
-            if inside := [name for name in self._unheld_weights if by_name[name] is None]:
-                raise PlanError(f"the graph lacks {_some(inside)}, but holds the memory around it")
             parts.loose |= {name: by_name[name] for name in self._unheld_weights}
         if is_first:
             family.constants = executor.variables(self._constants)
@@ -178,7 +197,7 @@ class _Loader:
                 tensor.requires_grad = id(tensor) in ids and name not in host.frozen
             family.progress.has_updated = self._saved["has_updated"]
         elif is_first:
-            family.progress.has_updated = self._holds_state
+            family.progress.has_updated = bool(self._state_names)
 
         numbers = Numbers(parts, family.progress)
         numbers.formulas = host.numbers
