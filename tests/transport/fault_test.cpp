@@ -66,8 +66,18 @@ TEST_P(Failing, BothRanksRaiseOnDifferentShapesAndNoByteIsUsed) {
 
 TEST_P(Failing, EmptyMessagesAreComparedToo) {
   const std::string report = report_of(2, [](Rank& rank) {
-    if (rank.number == 0) return rank.exchange({.sends = {{1, {1, 3}, rank.first(0)}}});
-    EXPECT_THROW(rank.exchange({.receives = {{0, kToken, rank.first(0)}}}), ConsistencyError);
+    const auto send = [&] { rank.exchange({.sends = {{1, {1, 3}, rank.first(0)}}}); };
+    const auto receive = [&] {
+      rank.exchange({.receives = {{1 - rank.number, kToken, rank.first(0)}}});
+    };
+    if (rank.number == 1) {
+      EXPECT_THROW(receive(), ConsistencyError);
+    } else if (suites_use_gpus) {
+      // There a sender waits for its receiver, so the report may reach it here or later.
+      EXPECT_THROW((send(), receive()), ConsistencyError);
+    } else {
+      send();
+    }
   });
   EXPECT_THAT(report, StartsWith("plait: ranks disagree"));
 }
