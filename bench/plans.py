@@ -21,7 +21,7 @@ from packing_plans import ROOT, tokens
 
 import plait as flow
 from plait import Tensor, nn
-from plait.nn.graph import _saving
+from plait.nn.graph import _saving, _training
 
 SIZES = {  # Of GPT-2's Config, of models.py's GPT, and the rounds for a median.
     "full": ((50257, 1024, 768, 3072, 12, 12), "gpt-medium", 15),
@@ -116,6 +116,18 @@ def load_time(holder: Step, saved: Any) -> float:
     return seconds_of(lambda: holder.load_runtime_state_dict(saved, warmup_with_run=False))
 
 
+def without_weights(graph: Step) -> dict[str, Any]:
+    """Its runtime state dict as after one call, with no tensor in `states`."""
+    plan = graph._latest
+    assert plan is not None
+    saved = _saving.without_values(plan)
+    for update in plan.updates:
+        update.count_step()
+    if plan.updates:
+        saved["training"] = _training.saved(graph._parts, has_updated=True)
+    return saved
+
+
 def compile_times(size: str, kind: str, length: int) -> tuple[list[float], Any]:
     """A first compile, a shared one and its `build`; and the first plan. No weight is touched."""
     base, sharer = graphs_of(size, kind, 2)
@@ -124,8 +136,7 @@ def compile_times(size: str, kind: str, length: int) -> tuple[list[float], Any]:
     first = seconds_of(lambda: base._compile_ahead(batch))
     sharer.share_from(base)
     shared = seconds_of(lambda: sharer._compile_ahead(longer))
-    assert base._latest is not None
-    return [first, shared, sharer.build_seconds], _saving.without_values(base._latest)
+    return [first, shared, sharer.build_seconds], without_weights(base)
 
 
 def times_in_new_processes(size: str, kind: str) -> list[float]:
@@ -152,7 +163,7 @@ def report_compiles(size: str) -> None:
             ],
         }
         for where, rows in times.items():
-            # Shares are taken within a round, as the host's speed changes between them.
+            # Shares are taken within a round, since the host's speed drifts.
             shares = [(first, *(part / first for part in parts)) for first, *parts in rows]
             first, shared, build, load = map(statistics.median, zip(*shares, strict=True))
             print(

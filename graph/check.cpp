@@ -244,6 +244,7 @@ void check_and_complete(plan::Plan& plan) {
   try {
     check_buffers(plan);
     const StepChecker checker(plan);
+    // A call is checked at its first step, which an error can then name.
     std::vector<std::optional<const Op*>> ops(steps.calls().size());
     for (index = 0; index < steps.size(); ++index) {
       const int call = steps[index].call_index;

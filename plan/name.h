@@ -23,9 +23,9 @@ class Name {
     first_ = {kept, kept->data()};
   }
 
-  std::string_view str() const { return {first_.get(), size_}; }
+  std::string_view str() const { return {first_.get(), first_ ? size_ : 0}; }
 
-  /// Cuts off and returns its first `size` bytes, which it must have.
+  /// Returns its first `size` bytes, which it must have, and keeps the rest.
   Name take_front(size_t size) {
     Name front = *this;
     front.size_ = size;

@@ -28,7 +28,7 @@ struct Access : Place {
   const Meta& meta() const { return form->meta; }
 };
 
-/// Goes through a table whose `operator[]` puts its items together.
+/// Goes through a table whose `operator[]` puts its items together. It must not outlive that.
 template <class Table, class Item>
 struct Cursor {
   using value_type = Item;
@@ -84,7 +84,7 @@ class Steps {
   explicit Steps(std::span<const Step* const> steps);
 
   void reserve(size_t steps, size_t places, size_t scalars);
-  /// Returns its index. Some step must then make it, or nothing would check it.
+  /// Returns its index. Some step must then make it: the checks and the reports rely on that.
   int add_call(Call call);
   Blanks add_step(int call, int micro_batch);
 

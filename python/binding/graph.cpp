@@ -96,17 +96,11 @@ Object<"dict[str, Tensor]"> variables_of(const Executor& self,
   return tensors;
 }
 
-Object<"list[Tensor]"> completed(const Executor& self, const nb::list& held) {
+Object<"list[Any]"> completed(const Executor& self, const nb::list& held) {
   nb::list tensors;
   for (size_t i = 0; nb::handle given : held) {
     const Tensor& own = self.bound().variables.at(i++);
-    if (!given.is_none()) {
-      tensors.append(given);
-    } else if (own) {
-      tensors.append(own.alias());
-    } else {
-      tensors.append(nb::none());
-    }
+    tensors.append(given.is_none() && own ? nb::cast(own.alias()) : nb::borrow(given));
   }
   return tensors;
 }
@@ -118,7 +112,9 @@ void bind_executor(nb::module_& module) {
       .def("__init__", load, "Loads, with all the ranks of the graph, and leaves the plan empty.")
       .def_prop_ro("plan", [](const Executor& self) { return self.bound().plan; })
       .def("variables", variables_of, "names"_a, "regions"_a = false)
-      .def("completed", completed, "The list that it was loaded with, and what it made for a None.")
+      .def("completed", completed,
+           "The list that it was loaded with, with what it made for each None. It makes nothing in "
+           "held memory.")
       .def("generators", [](const Executor& self) { return self.bound().generators; })
       .def("accepts", [](const Executor& self, TensorList inputs) { return self.accepts(inputs); })
       .def("is_current", &Executor::is_current)

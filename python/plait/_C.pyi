@@ -801,8 +801,10 @@ class Executor:
 
     def variables(self, names: Sequence[str], regions: bool = False) -> dict[str, Tensor]: ...
 
-    def completed(self, arg: list, /) -> list[Tensor]:
-        """The list that it was loaded with, and what it made for a None."""
+    def completed(self, arg: list, /) -> list[Any]:
+        """
+        The list that it was loaded with, with what it made for each None. It makes nothing in held memory.
+        """
 
     def generators(self) -> list[Generator]: ...
 

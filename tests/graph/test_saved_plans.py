@@ -334,6 +334,7 @@ def test_training_that_a_graph_cannot_take_over_is_refused():
         (frozen, state, "whether it trains 'model.bias'"),
         (None, state, "LambdaLR, runs code"),
         (None, state | {"training": state["training"] | {"counts": [[]]}}, "other optimizers"),
+        (None, state | {"training": state["training"] | {"scaler": {}}}, "damaged"),
         (regression("SGD", halving), state, "optimizers"),
         (regression("Adam"), state, "its scheduler is LambdaLR"),
         (regression("Adam", amsgrad=True), no_values, "amsgrad"),
@@ -376,6 +377,27 @@ def test_optimizers_of_different_sizes():
         assert_array_equal(losses(other, batches), expected)
 
 
+def test_state_in_one_block_loads_only_into_a_graph_that_holds_all_of_it_or_none():
+    def graph(held):
+        model, block = linear(), flow.zeros(10)
+        optimizer = flow.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        views = [(model.weight, block[:8].view(2, 4)), (model.bias, block[8:])]
+        for parameter, view in views[:held]:
+            optimizer.state[parameter]["momentum_buffer"] = view
+        step = Regression(model, optimizer)
+        step.enable_save_runtime_state_dict()
+        return step
+
+    saved, batches = called(graph(2), 3, 3), [rows(3)] * 3
+    state = saved.runtime_state_dict()
+    with pytest.raises(PlanError, match=r"lacks 'model\.bias-momentum', but holds other tensors"):
+        loaded(state, graph(1))
+    others = [loaded(state, graph(held)) for held in (0, 2)]
+    expected = losses(saved, batches)
+    for other in others:
+        assert_array_equal(losses(other, batches), expected)
+
+
 def test_a_trained_part_of_a_weight_loads_only_with_its_optimizer_or_with_no_module():
     class Shifted(Regression):
         def build(self, x):
@@ -388,7 +410,7 @@ def test_a_trained_part_of_a_weight_loads_only_with_its_optimizer_or_with_no_mod
     graph.shift = [shift]
     graph.enable_save_runtime_state_dict()
     state, holder = called(graph, 3).runtime_state_dict(), Forward(linear(1))
-    with pytest.raises(PlanError, match=r"trains 'parameter\.0' in the memory of a weight"):
+    with pytest.raises(PlanError, match=r"lacks 'parameter\.0', but holds other tensors"):
         loaded(state, holder)
     assert_same(holder.model.weight, linear(1).weight)
     bare, batches = loaded(state), [rows(3)] * 3
@@ -417,6 +439,8 @@ def test_a_trained_part_of_a_weight_loads_only_with_its_optimizer_or_with_no_mod
         (("patterns", 0), ["state", 1, 0, "step", 0]),
         (("conditions",), [[["nope"], 1]]),
         (("frozen",), None),
+        (("training", "parameters", 0, 0, 0), "model.wdight"),
+        (("training", "scaler"), "Ruler"),
     ],
 )
 def test_a_faulty_host_part_with_a_sound_checksum_is_refused(path, value):

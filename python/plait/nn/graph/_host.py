@@ -105,6 +105,9 @@ class Host:
         groups = list(map(len, self.training["parameters"]))
         parameters = [sum(map(len, each)) for each in self.training["parameters"]]
         _require(len(groups) == len(self.training["optimizers"]), "optimizers")
+        trained = itertools.chain(*itertools.chain(*self.training["parameters"]))
+        _require(set(self.weights).issuperset(trained), "parameters")
+        _require(self.training["scaler"] in (None, "GradScaler", "StaticGradScaler"), "settings")
         self.conditions = [(formula, value) for formula, value in host["conditions"]]
         for formula, _ in self.conditions:
             _require(is_readable(formula, 0, groups, parameters), "conditions")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -148,16 +149,17 @@ class _Loader:
                 held[place] = attributes.get(name, self._weights.get(name))
 
     def _check_unheld_are_apart(self) -> None:
-        """A weight gets a tensor of its own only if none of its memory is the graph's."""
-        if not self._unheld_weights:
+        """The graph is to get a tensor for each, and none is made in memory that it holds."""
+        host = self._host
+        if not self._unheld_weights and len(self._state_names) == sum(map(len, host.state_places)):
             return
-        buffers = self._stored.variable_buffers
-        taken = {buffer for buffer, x in zip(buffers, self._held, strict=True) if x is not None}
-        buffer_of = dict(zip(self._host.variables, buffers, strict=True))
-        if inside := [name for name in self._unheld_weights if buffer_of[name] in taken]:
+        buffers, held = self._stored.variable_buffers, self._held
+        taken = {buffer for buffer, x in zip(buffers, held, strict=True) if x is not None}
+        places = itertools.chain(host.weight_places, *host.state_places)
+        if inside := [host.variables[i] for i in places if held[i] is None and buffers[i] in taken]:
             raise PlanError(
-                f"it trains {_some(inside)} in the memory of a weight; load it into a graph that "
-                "has the optimizer too, or no modules"
+                f"the graph lacks {_some(inside)}, but holds other tensors in the same memory; "
+                "load it into a graph that has all of them, or none"
             )
 
     def _split_for_zero(self) -> None:
@@ -185,14 +187,14 @@ class _Loader:
             self._stored, self._held, values, self._generators, self._stamp, chunk
         )
         variables = executor.completed(self._held)
-        if self._unheld_weights or self._saved is not None:
-            by_name = self._weights | dict(zip(host.variables, variables, strict=True))
+        if self._unheld_weights:
+            by_name = dict(zip(host.variables, variables, strict=True))
             parts.loose |= {name: by_name[name] for name in self._unheld_weights}
         if is_first:
             family.constants = executor.variables(self._constants)
         if self._saved is not None:
-            _training.restore(parts, by_name, host.training, self._saved)
-            ids = set(map(id, parts.trained()))
+            _training.restore(parts, self._weights | parts.loose, host.training, self._saved)
+            ids = set(map(id, parts.trained() if parts.loose else []))
             for name, tensor in parts.loose.items():
                 tensor.requires_grad = id(tensor) in ids and name not in host.frozen
             family.progress.has_updated = self._saved["has_updated"]

@@ -94,6 +94,11 @@ def check_fits(parts: Parts, names: dict[int, str], outline: dict[str, Any], sav
         raise ValueError(f"its scaler is {outline['scaler']}, but the graph's is {own['scaler']}")
     if saved is None:
         return
+    if not (
+        isinstance(saved["has_updated"], bool)
+        and isinstance(saved["scaler"], dict) == (outline["scaler"] is not None)
+    ):
+        raise ValueError("its training state is damaged")
     sizes = [(len(groups), sum(map(len, groups))) for groups in outline["parameters"]]
     if sizes != list(zip(map(len, saved["settings"]), map(len, saved["counts"]), strict=False)):
         raise ValueError("its training state is of other optimizers than its plan")
