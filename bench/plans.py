@@ -24,7 +24,7 @@ from plait import Tensor, nn
 from plait.nn.graph import _saving, _training
 
 SIZES = {  # Of GPT-2's Config, of models.py's GPT, and the rounds for a median.
-    "full": ((50257, 1024, 768, 3072, 12, 12), "gpt-medium", 15),
+    "full": ((50257, 1024, 768, 3072, 12, 12), "gpt-medium", 31),
     "tiny": ((500, 1024, 48, 192, 2, 4), "gpt-small", 1),
 }
 KINDS: dict[str, dict[str, float] | None] = {  # The optimizer's settings, if it has one.

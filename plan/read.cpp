@@ -330,6 +330,17 @@ std::string_view message_in(std::string_view bytes) {
   return message;
 }
 
+Plan read_message(std::string_view message) {
+  google::protobuf::ArenaOptions options;
+  options.max_block_size = 1 << 16;
+  google::protobuf::Arena arena(options);
+  auto& in = *google::protobuf::Arena::CreateMessage<stored::Plan>(&arena);
+  if (!in.ParseFromArray(message.data(), static_cast<int>(message.size()))) {
+    fail("it is damaged: its message does not parse");
+  }
+  return Reader(in).read();
+}
+
 }  // namespace
 
 std::string retargeted(std::string_view bytes, DeviceType device) {
@@ -347,15 +358,7 @@ std::string retargeted(std::string_view bytes, DeviceType device) {
 
 Plan from_bytes(std::string_view bytes) {
   try {
-    const std::string_view message = message_in(bytes);
-    google::protobuf::ArenaOptions options;
-    options.max_block_size = 1 << 16;
-    google::protobuf::Arena arena(options);
-    auto& in = *google::protobuf::Arena::CreateMessage<stored::Plan>(&arena);
-    if (!in.ParseFromArray(message.data(), static_cast<int>(message.size()))) {
-      fail("it is damaged: its message does not parse");
-    }
-    Plan plan = Reader(in).read();
+    Plan plan = read_message(message_in(bytes));
     validate_memory(plan.fragment);
     return plan;
   } catch (const Error& error) {

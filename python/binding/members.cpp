@@ -36,20 +36,18 @@ class ModuleWalk {
   /// Its parameters are named before its buffers.
   void add(nb::handle path, nb::handle top) {
     visit(path, top);
-    for (const auto& [owner, table] : std::exchange(buffers_, {})) name_tensors(owner, table);
+    for (const auto& [prefix, table] : std::exchange(buffers_, {})) name_tensors(prefix, table);
   }
 
-  nb::list modules, tables;
-  nb::dict paths, tensors;
+  nb::list modules, paths, tables;
+  nb::dict tensors;
 
  private:
   /// As an f-string would, for a name of a subclass of str.
-  nb::object joined(nb::handle path, nb::handle name) const {
-    const bool is_plain = PyUnicode_CheckExact(name.ptr());
-    const nb::object last =
-        is_plain ? nb::borrow(name) : nb::steal(PyObject_Format(name.ptr(), nullptr));
-    if (!last) throw nb::python_error();
-    nb::object whole = nb::steal(PyUnicode_Join(dot_.ptr(), nb::make_tuple(path, last).ptr()));
+  static nb::object joined(nb::handle prefix, nb::handle name) {
+    const nb::object text = nb::steal(PyObject_Format(name.ptr(), nullptr));
+    if (!text) throw nb::python_error();
+    nb::object whole = nb::steal(PyUnicode_Concat(prefix.ptr(), text.ptr()));
     if (!whole) throw nb::python_error();
     return whole;
   }
@@ -57,24 +55,25 @@ class ModuleWalk {
   void visit(nb::handle path, nb::handle module) {
     if (module.is_none() || !seen_.insert(module.ptr()).second) return;
     modules.append(module);
-    paths[nb::int_(reinterpret_cast<uintptr_t>(module.ptr()))] = path;
+    paths.append(path);
     const auto table = [&](nb::handle name) {
       auto found = nb::cast<nb::dict>(nb::getattr(module, name));
       tables.append(found);
       return found;
     };
-    name_tensors(path, table(parameters_name_));
+    const nb::object prefix = joined(path, dot_);
+    name_tensors(prefix, table(parameters_name_));
     if (nb::dict own = table(buffers_name_); !own.empty()) {
-      buffers_.emplace_back(nb::borrow(path), std::move(own));
+      buffers_.emplace_back(prefix, std::move(own));
     }
     const Level level;
-    for (const auto& [name, child] : table(modules_name_)) visit(joined(path, name), child);
+    for (const auto& [name, child] : table(modules_name_)) visit(joined(prefix, name), child);
   }
 
-  void name_tensors(nb::handle path, const nb::dict& table) {
+  void name_tensors(nb::handle prefix, const nb::dict& table) {
     for (const auto& [name, tensor] : table) {
       if (tensor.is_none() || !seen_.insert(tensor.ptr()).second) continue;
-      tensors[joined(path, name)] = tensor;
+      tensors[joined(prefix, name)] = tensor;
     }
   }
 
@@ -95,12 +94,12 @@ void bind_members(nb::module_& module) {
   module.def(
       "walk_modules",
       [](const nb::dict& tops)
-          -> Object<"tuple[list[Any], dict[int, str], dict[str, Tensor], list[dict[str, Any]]]"> {
+          -> Object<"tuple[list[Any], list[str], dict[str, Tensor], list[dict[str, Any]]]"> {
         ModuleWalk walk;
         for (const auto& [name, top] : tops) walk.add(name, top);
         return nb::make_tuple(walk.modules, walk.paths, walk.tensors, walk.tables);
       },
-      "The modules, their paths by id, their tensors by name, and their dicts of members.");
+      "The modules, their paths, their tensors by name, and their dicts of members.");
   module.def(
       "entries_of", [](const nb::list& dicts) -> Object<"list[Any]"> {
         nb::list entries;

@@ -609,9 +609,9 @@ def seal_checkpoint_index(arg: object, /) -> bytes: ...
 
 def checksum(arg: object, /) -> str: ...
 
-def walk_modules(arg: dict, /) -> tuple[list[Any], dict[int, str], dict[str, Tensor], list[dict[str, Any]]]:
+def walk_modules(arg: dict, /) -> tuple[list[Any], list[str], dict[str, Tensor], list[dict[str, Any]]]:
     """
-    The modules, their paths by id, their tensors by name, and their dicts of members.
+    The modules, their paths, their tensors by name, and their dicts of members.
     """
 
 def entries_of(arg: list, /) -> list[Any]: ...

@@ -87,10 +87,8 @@ class _Loader:
         self._find_held()
         self._check_unheld_are_apart()
         # What another graph lends is never overwritten.
-        for name in [
-            *inherited,
-            *(self._state_names if family.shares_training_with(parts) else []),
-        ]:
+        lent_state = self._held_state if family.shares_training_with(parts) else []
+        for name in [*inherited, *map(self._host.variables.__getitem__, lent_state)]:
             self._values.pop(name, None)
         self._split_for_zero()
 
@@ -130,14 +128,15 @@ class _Loader:
         for place, name in zip(host.weight_places, host.weights, strict=True):
             held[place] = self._weights.get(name)
 
-        self._state_names: list[str] = []
+        self._held_state: list[int] = []
         rows = zip(parts.optimizers, host.tensors, host.state_places, strict=False)
         for optimizer, entries, places in rows:
             found = held_state(optimizer, entries.parameters_in(optimizer), entries.names)
             for place, tensor in zip(places, found, strict=True):
                 if tensor is not None:
                     held[place] = tensor
-                    self._state_names.append(names[place])
+                    self._held_state.append(place)
+        self._holds_all_state = len(self._held_state) == sum(map(len, host.state_places))
 
         others = set(range(len(names))).difference(host.weight_places, *host.state_places)
         self._constants = [names[place] for place in others]
@@ -151,7 +150,7 @@ class _Loader:
     def _check_unheld_are_apart(self) -> None:
         """The graph is to get a tensor for each, and none is made in memory that it holds."""
         host = self._host
-        if not self._unheld_weights and len(self._state_names) == sum(map(len, host.state_places)):
+        if not self._unheld_weights and self._holds_all_state:
             return
         buffers, held = self._stored.variable_buffers, self._held
         taken = {buffer for buffer, x in zip(buffers, held, strict=True) if x is not None}
@@ -199,7 +198,7 @@ class _Loader:
                 tensor.requires_grad = id(tensor) in ids and name not in host.frozen
             family.progress.has_updated = self._saved["has_updated"]
         elif is_first:
-            family.progress.has_updated = bool(self._state_names)
+            family.progress.has_updated = bool(self._held_state)
 
         numbers = Numbers(parts, family.progress)
         numbers.formulas = host.numbers
@@ -210,7 +209,7 @@ class _Loader:
         rows = zip(parts.optimizers, host.tensors, host.counts, strict=True)
         updates = [Update(each, numbers, tensors, counts) for each, tensors, counts in rows]
         for update, places in zip(updates, host.state_places, strict=True):
-            update.adopt_state(list(map(variables.__getitem__, places)))
+            update.adopt_state(list(map(variables.__getitem__, places)), self._holds_all_state)
         scaler = parts.scaler if updates and isinstance(parts.scaler, GradScaler) else None
         members = [parts.members(), *([] if parts is family.base else [family.base.members()])]
         return Plan(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -29,14 +30,20 @@ class Members:
 
     def __init__(self, tops: Mapping[str, Module]) -> None:
         self._tops = dict(tops)
-        modules, paths, tensors, self._tables = _C.walk_modules(self._tops)
+        modules, self._paths, tensors, self._tables = _C.walk_modules(self._tops)
         self.modules: list[Module] = modules
-        self.paths = paths
-        """By the module's id."""
         self.tensors = tensors
         """By name. A tied one comes once."""
         self._held = _C.entries_of(self._tables)
-        self._attributes = list(map(vars, self.modules))
+
+    @functools.cached_property
+    def paths(self) -> dict[int, str]:
+        """By the module's id. Only a trace needs them, so a loaded graph never makes this."""
+        return dict(zip(map(id, self.modules), self._paths, strict=True))
+
+    @functools.cached_property
+    def _attributes(self) -> list[dict[str, Any]]:
+        return list(map(vars, self.modules))
 
     def are_unchanged(self) -> bool:
         """Whether each is still in its place, whatever has been added."""

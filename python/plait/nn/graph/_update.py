@@ -94,17 +94,18 @@ class Update:
     """With the formulas of their next values."""
     _readers: list[tuple[Tensor, str, Reader]] = dataclasses.field(default_factory=list)
 
-    def adopt_state(self, tensors: list[Tensor]) -> None:
+    def adopt_state(self, tensors: list[Tensor], are_its_own: bool = False) -> None:
         """Gives the optimizer the plan's tensor for each entry, once that is ready to run."""
         optimizer, names = self.optimizer, self.tensors.names
         owners = self.tensors.parameters_in(optimizer)
+        for parameter, name, tensor in (
+            () if are_its_own else zip(owners, names, tensors, strict=True)
+        ):
+            optimizer.state[parameter][name] = tensor
 
         def are_still_held() -> bool:
             return all(map(operator.is_, held_state(optimizer, owners, names), tensors))
 
-        if not are_still_held():
-            for parameter, name, tensor in zip(owners, names, tensors, strict=True):
-                optimizer.state[parameter][name] = tensor
         self.numbers.watch(lambda: [len(group["params"]) for group in optimizer.param_groups])
         self.numbers.expect(are_still_held, True)
 
