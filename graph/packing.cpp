@@ -17,6 +17,8 @@ using Clock = Backtracking::Clock;
 // The default effort. Any problem may take the usual passes. One that is still over 1% above its
 // bound may take more, the more the smaller it is.
 constexpr int64_t kUsualPasses = 32, kMostPasses = 1024, kMostPlacements = 150'000;
+// After so many placements, a waste of one part in ten thousand is not worth another pass.
+constexpr int64_t kPlacementsForLastBytes = 32'000;
 // Of the time, where both searches apply. Reordering finds most of what it ever will early on.
 constexpr int kBacktrackingShare = 4;
 // Longer would overflow the clock.
@@ -30,7 +32,10 @@ Packing search_by_count(const PackingProblem& problem) {
     reordering.improve(best);
     const int64_t waste = best.peak - problem.bound;
     const bool is_close = waste <= problem.bound / 100;
-    if (waste == 0 || (passes >= kUsualPasses && (is_close || passes >= most_passes))) return best;
+    const bool is_negligible = waste <= problem.bound / 10'000 &&
+                               passes * std::ssize(problem.buffers) >= kPlacementsForLastBytes;
+    if (waste == 0 || is_negligible) return best;
+    if (passes >= kUsualPasses && (is_close || passes >= most_passes)) return best;
   }
 }
 
