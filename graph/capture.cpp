@@ -110,21 +110,18 @@ std::shared_ptr<Storage> Capture::allocate(const Meta& meta, const View& region)
   return storage_for(static_cast<int>(tape_.buffers.size()) - 1);
 }
 
-int Capture::variable_buffer(const Storage& storage) const {
+int Capture::known_buffer(const Storage* storage) const {
   // A dead storage of the trace may have left its address to a new variable.
-  const auto known = buffers_.find(&storage);
-  const bool is_variable =
-      known != buffers_.end() && tape_.buffers[known->second].role == plan::Role::kVariable;
-  return is_variable ? known->second : plan::kNoBuffer;
+  const auto known = buffers_.find(storage);
+  const bool is_its_own =
+      known != buffers_.end() &&
+      (storage->trace != 0 || tape_.buffers[known->second].role == plan::Role::kVariable);
+  return is_its_own ? known->second : plan::kNoBuffer;
 }
 
 int Capture::buffer_of(const Tensor& tensor, const plan::Name& name_if_new) {
   const Storage* storage = tensor->storage.get();
-  if (storage->trace != 0) {
-    if (const auto known = buffers_.find(storage); known != buffers_.end()) return known->second;
-  } else if (const int known = variable_buffer(*storage); known != plan::kNoBuffer) {
-    return known;
-  }
+  if (const int known = known_buffer(storage); known != plan::kNoBuffer) return known;
   const int buffer = buffers_[storage] = static_cast<int>(tape_.buffers.size());
   tape_.buffers.push_back({.role = plan::Role::kVariable,
                            .name = name_if_new.str().empty()

@@ -58,7 +58,7 @@ class Capture : public Recorder {
   bool name_variable(const Tensor& tensor, std::string_view name);
   /// Whether the memory of this tensor from before the trace is that of a variable.
   bool has_variable(const Tensor& tensor) const {
-    return variable_buffer(*tensor->storage) != plan::kNoBuffer;
+    return known_buffer(tensor->storage.get()) != plan::kNoBuffer;
   }
   /// Makes room for so many more tensors from before the trace.
   void expect_variables(size_t count);
@@ -126,7 +126,7 @@ class Capture : public Recorder {
     std::vector<Tensor> parts;
   };
 
-  int variable_buffer(const Storage& storage) const;
+  int known_buffer(const Storage* storage) const;
   int buffer_of(const Tensor& tensor, const plan::Name& name_if_new = {});
   std::shared_ptr<Storage> storage_for(int buffer);
   plan::Operand operand(const Tensor& tensor, const View& view);

@@ -210,14 +210,8 @@ def test_sharers_train_as_one(has_own_model, kind):
         optimizer = getattr(flow.optim, kind)(model.parameters(), lr=0.01, **settings)
         return model, optimizer, flow.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
 
-    class Step(graph_training.Step):
-        def build(self, x):
-            loss = self.model(x).square().mean()
-            loss.backward()
-            return loss
-
     parts = start()
-    base, sharer = Step(*parts), Step(*(start() if has_own_model else parts))
+    base, sharer = Regression(*parts), Regression(*(start() if has_own_model else parts))
     base.enable_shared()
     model, optimizer, scheduler = start()
     for step, count in enumerate([3, 7, 3, 7, 5, 3]):

@@ -98,10 +98,9 @@ class Update:
         """Gives the optimizer the plan's tensor for each entry, once that is ready to run."""
         optimizer, names = self.optimizer, self.tensors.names
         owners = self.tensors.parameters_in(optimizer)
-        for parameter, name, tensor in (
-            () if are_its_own else zip(owners, names, tensors, strict=True)
-        ):
-            optimizer.state[parameter][name] = tensor
+        if not are_its_own:
+            for parameter, name, tensor in zip(owners, names, tensors, strict=True):
+                optimizer.state[parameter][name] = tensor
 
         def are_still_held() -> bool:
             return all(map(operator.is_, held_state(optimizer, owners, names), tensors))
