@@ -39,6 +39,10 @@ constexpr std::string_view name_of(DType dtype) {
 
 constexpr bool is_floating(DType dtype) { return dtype >= DType::kFloat16; }
 
+constexpr bool is_16_bit_float(DType dtype) {
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
 constexpr NumberKind kind_of(DType dtype) {
   if (dtype == DType::kBool) return NumberKind::kBool;
   return is_floating(dtype) ? NumberKind::kFloating : NumberKind::kInteger;

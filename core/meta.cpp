@@ -21,7 +21,25 @@ Meta::Meta(const Dims& shape, DType dtype, Layout layout) {
     }
   }
   const Digest digest = mix(shape.digest(), static_cast<int>(dtype), layout.digest());
-  data_ = std::make_shared<const Data>(Data{shape, dtype, std::move(layout), digest});
+  data_ = std::make_shared<const Data>(Data{shape, dtype, false, std::move(layout), digest});
+}
+
+Meta Meta::stored() const {
+  return has_float32_parts() ? Meta(shape(), DType::kFloat32, layout()) : *this;
+}
+
+Meta Meta::with(Layout layout) const {
+  const Meta moved(shape(), dtype(), std::move(layout));
+  return has_float32_parts() ? moved.with_float32_parts() : moved;
+}
+
+Meta Meta::with_float32_parts() const {
+  if (has_float32_parts() || !is_16_bit_float(dtype()) || !layout().has_partial()) return *this;
+  // This refuses a size that overflows.
+  Meta wide(shape(), DType::kFloat32, layout());
+  wide.data_ = std::make_shared<const Data>(
+      Data{shape(), dtype(), true, layout(), mix(digest(), wide.digest())});
+  return wide;
 }
 
 std::string Meta::str() const { return text("{} {} {}", dtype(), shape(), layout()); }

@@ -22,14 +22,26 @@ class Meta {
   DeviceType device() const { return layout().device(); }
   bool is_global() const { return layout().is_global(); }
   int ndim() const { return shape().size(); }
-  int64_t nbytes() const { return shape().product() * size_of(dtype()); }
+  int64_t nbytes() const { return shape().product() * size_of(stored_dtype()); }
   Digest digest() const { return data_ ? data_->digest : 0; }
 
-  Meta with(Layout layout) const { return {shape(), dtype(), std::move(layout)}; }
+  /// Whether it is a 16-bit partial sum whose parts lie in memory as float32. Its value is their
+  /// sum, rounded once.
+  bool has_float32_parts() const { return data_->has_float32_parts; }
+  /// The dtype of the elements in memory.
+  DType stored_dtype() const { return has_float32_parts() ? DType::kFloat32 : dtype(); }
+  /// The tensor as kernels and transfers see it.
+  Meta stored() const;
+
+  /// Float32 parts stay while the layout is partial.
+  Meta with(Layout layout) const;
+  /// Itself, unless it is a 16-bit partial sum.
+  Meta with_float32_parts() const;
 
   bool operator==(const Meta& other) const {
-    return data_ == other.data_ || (digest() == other.digest() && shape() == other.shape() &&
-                                    dtype() == other.dtype() && layout() == other.layout());
+    return data_ == other.data_ ||
+           (digest() == other.digest() && shape() == other.shape() && dtype() == other.dtype() &&
+            layout() == other.layout() && has_float32_parts() == other.has_float32_parts());
   }
   /// Such as "float32 (4, 6) split(0) on ranks [0, 1]".
   std::string str() const;
@@ -38,6 +50,7 @@ class Meta {
   struct Data {
     Dims shape;
     DType dtype;
+    bool has_float32_parts;
     Layout layout;
     Digest digest;
   };

@@ -110,6 +110,7 @@ const Op& kConvolution = define({
     .name = "conv2d",
     .rule = {.text = "n c _ _, o i! _ _, o? -> n o _ _", .addends = 0b100, .note = kGroupsNote},
     .accepts = Accepts::kFloating,
+    .precision = Precision::k16Bits,
     .ints = 7,
     .refine =
         [](const ShapeCall& c) {

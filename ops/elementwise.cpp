@@ -16,7 +16,11 @@ struct Extras {
   int parameters = 0;
   bool is_linear = false;
   std::string_view types = "T -> T";
+  Precision precision = Precision::kWidestInput;
 };
+
+/// For a function whose results or slopes have too wide a range for 16 bits.
+constexpr Extras kInFloat32{.precision = Precision::kFloat32};
 
 bool elementwise(const char* name, int inputs, Accepts accepts, Saves saves, Gradient gradient,
                  Extras extras = {}) {
@@ -26,6 +30,7 @@ bool elementwise(const char* name, int inputs, Accepts accepts, Saves saves, Gra
       .rule = {.text = kRules[inputs - 1], .linear = extras.is_linear ? kAll : Mask{0}},
       .types = extras.types,
       .accepts = accepts,
+      .precision = extras.precision,
       .scalars = extras.parameters,
       .kernel =
           [](const KernelCall& c) {
@@ -125,7 +130,7 @@ Tensor gaussian(const Tensor& x) { return of("exp", -(x * x)) * (2 * std::number
   elementwise("trunc_divide", 2, kNumbers, kNothing, flat),
   elementwise("remainder", 2, kNumbers, kInputs, [](G g) { return modulo_gradient("floor_divide", g); }),
   elementwise("fmod", 2, kNumbers, kInputs, [](G g) { return modulo_gradient("trunc_divide", g); }),
-  elementwise("pow", 2, kNumbers, kBoth, pow_gradient),
+  elementwise("pow", 2, kNumbers, kBoth, pow_gradient, kInFloat32),
   elementwise("maximum", 2, kAny, kInputs, [](G g) { return extreme_gradient("lt", g); }),
   elementwise("minimum", 2, kAny, kInputs, [](G g) { return extreme_gradient("gt", g); }),
   elementwise("atan2", 2, kFloating, kInputs, [](G g) -> Tensors {
@@ -143,30 +148,30 @@ Tensor gaussian(const Tensor& x) { return of("exp", -(x * x)) * (2 * std::number
   elementwise("ceil", 1, kNumbers, kNothing, flat),
   elementwise("round", 1, kNumbers, kNothing, flat),
   elementwise("trunc", 1, kNumbers, kNothing, flat),
-  elementwise("exp", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0]}; }),
-  elementwise("exp2", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0] * std::numbers::ln2}; }),
-  elementwise("expm1", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * (g.out[0] + 1)}; }),
-  elementwise("log", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / g.in[0]}; }),
-  elementwise("log2", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * std::numbers::ln2)}; }),
-  elementwise("log10", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * std::numbers::ln10)}; }),
-  elementwise("log1p", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] + 1)}; }),
+  elementwise("exp", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0]}; }, kInFloat32),
+  elementwise("exp2", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0] * std::numbers::ln2}; }, kInFloat32),
+  elementwise("expm1", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * (g.out[0] + 1)}; }, kInFloat32),
+  elementwise("log", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / g.in[0]}; }, kInFloat32),
+  elementwise("log2", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * std::numbers::ln2)}; }, kInFloat32),
+  elementwise("log10", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * std::numbers::ln10)}; }, kInFloat32),
+  elementwise("log1p", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] + 1)}; }, kInFloat32),
   elementwise("sqrt", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy / (g.out[0] * 2)}; }),
-  elementwise("rsqrt", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0] * g.out[0] * g.out[0] * -0.5}; }),
-  elementwise("reciprocal", 1, kFloating, kOutput, [](G g) -> Tensors { return {-g.dy * g.out[0] * g.out[0]}; }),
+  elementwise("rsqrt", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0] * g.out[0] * g.out[0] * -0.5}; }, kInFloat32),
+  elementwise("reciprocal", 1, kFloating, kOutput, [](G g) -> Tensors { return {-g.dy * g.out[0] * g.out[0]}; }, kInFloat32),
   elementwise("sin", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("cos", g.in[0])}; }),
   elementwise("cos", 1, kFloating, kInputs, [](G g) -> Tensors { return {-g.dy * of("sin", g.in[0])}; }),
-  elementwise("tan", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * (g.out[0] * g.out[0] + 1)}; }),
-  elementwise("asin", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("rsqrt", 1 - g.in[0] * g.in[0])}; }),
-  elementwise("acos", 1, kFloating, kInputs, [](G g) -> Tensors { return {-g.dy * of("rsqrt", 1 - g.in[0] * g.in[0])}; }),
+  elementwise("tan", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * (g.out[0] * g.out[0] + 1)}; }, kInFloat32),
+  elementwise("asin", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("rsqrt", 1 - g.in[0] * g.in[0])}; }, kInFloat32),
+  elementwise("acos", 1, kFloating, kInputs, [](G g) -> Tensors { return {-g.dy * of("rsqrt", 1 - g.in[0] * g.in[0])}; }, kInFloat32),
   elementwise("atan", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * g.in[0] + 1)}; }),
-  elementwise("sinh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("cosh", g.in[0])}; }),
-  elementwise("cosh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("sinh", g.in[0])}; }),
+  elementwise("sinh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("cosh", g.in[0])}; }, kInFloat32),
+  elementwise("cosh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("sinh", g.in[0])}; }, kInFloat32),
   elementwise("asinh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("rsqrt", g.in[0] * g.in[0] + 1)}; }),
   elementwise("acosh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("rsqrt", g.in[0] * g.in[0] - 1)}; }),
   elementwise("atanh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (1 - g.in[0] * g.in[0])}; }),
   elementwise("erf", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * gaussian(g.in[0])}; }),
   elementwise("erfc", 1, kFloating, kInputs, [](G g) -> Tensors { return {-g.dy * gaussian(g.in[0])}; }),
-  elementwise("erfinv", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy / gaussian(g.out[0])}; }),
+  elementwise("erfinv", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy / gaussian(g.out[0])}; }, kInFloat32),
   elementwise("lgamma", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * digamma(g.in[0])}; }),
 
   elementwise("relu", 1, kNumbers, kOutput, [](G g) { return by("relu_grad", g); }),
@@ -175,7 +180,7 @@ Tensor gaussian(const Tensor& x) { return of("exp", -(x * x)) * (2 * std::number
   elementwise("gelu", 1, kFloating, kInputs, [](G g) { return by("gelu_grad", g); }),
   elementwise("gelu_tanh", 1, kFloating, kInputs, [](G g) { return by("gelu_tanh_grad", g); }),
   elementwise("silu", 1, kFloating, kInputs, [](G g) { return by("silu_grad", g); }),
-  elementwise("softplus", 1, kFloating, kInputs, [](G g) { return by("softplus_grad", g); }, {2}),
+  elementwise("softplus", 1, kFloating, kInputs, [](G g) { return by("softplus_grad", g); }, {.parameters = 2, .precision = Precision::kFloat32}),
   elementwise("leaky_relu", 1, kFloating, kInputs, [](G g) { return by("leaky_relu_grad", g); }, {1}),
   elementwise("elu", 1, kFloating, kInputs, [](G g) { return by("elu_grad", g); }, {1}),
   elementwise("relu_grad", 2, kFloating, kInputs, [](G g) -> Tensors {

@@ -28,6 +28,7 @@ const Op& softmax(const char* name) {
       .name = name,
       .rule = {.text = "M... d! -> M... d"},
       .accepts = Accepts::kFloating,
+      .precision = Precision::kFloat32,
       .kernel = [](K c) { kernels::softmax(c.stream, kLogarithm, c.in[0], c.out[0]); },
       .saves = {.outputs = kAll},
       .gradient = [](G g) -> Tensors {
@@ -62,6 +63,7 @@ const Op& kLayerNormGrad = define({
     .rule = {.text = "M... d!, d, d -> M... d, M..., M..."},
     .types = "T T T -> T S S",
     .accepts = Accepts::kFloating,
+    .precision = Precision::kFloat32,
     .scalars = 1,
     .kernel =
         [](K c) {
@@ -106,6 +108,7 @@ const Op& kAttention = define({
     .rule = {.text = "H... t d!, H... s! d, H... s e! -> H... t e, H... t"},
     .types = "T T T -> T S",
     .accepts = Accepts::kFloating,
+    .precision = Precision::k16Bits,
     .ints = 1,
     .scalars = 4,
     .kernel =

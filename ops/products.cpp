@@ -3,6 +3,7 @@
 
 #include "kernels/product.h"
 #include "ops/defining.h"
+#include "worker/autocast.h"
 
 namespace plait::ops {
 namespace {
@@ -24,6 +25,7 @@ const Op& product(const char* name, std::string_view rule, void (*kernel)(const 
       .name = name,
       .rule = {.text = rule, .sized = "K", .addends = 0b100},
       .accepts = Accepts::kNumbers,
+      .precision = Precision::k16Bits,
       .axes = 1,
       .kernel = kernel,
       .saves = {.partners = true},
@@ -77,6 +79,7 @@ const Op& kBatchedMatmul = define({
     .name = "batched_matmul",
     .rule = {.text = "... m k, ... k n -> ... m n"},
     .accepts = Accepts::kNumbers,
+    .precision = Precision::k16Bits,
     .kernel = [](const KernelCall& c) { kernels::matmul(c.stream, c.in[0], c.in[1], c.out[0]); },
     .saves = {.partners = true},
     .gradient = [](G g) -> Tensors {
@@ -118,7 +121,8 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   if (!bias || bias.shape() == weight.shape().slice(0, weight.ndim() - 1)) {
     return contract(kLinear, x, weight, 1, bias);
   }
-  return contract(kLinear, x, weight, 1) + bias;
+  return contract(kLinear, x, weight, 1) +
+         cast(bias, autocast_dtype(kLinear.precision, bias.dtype(), bias.device()));
 }
 
 }  // namespace plait::ops

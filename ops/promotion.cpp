@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "ops/functions.h"
 #include "ops/registry.h"
+#include "worker/autocast.h"
 #include "worker/casts.h"
 #include "worker/thread_state.h"
 
@@ -74,7 +75,7 @@ Tensor try_with_number(const Op& op, List<Operand> operands, DType dtype, const 
 /// Whether a factor, such as a loss scale, would be rounded or overflow on its way to a 16-bit
 /// dtype, although the result may fit.
 bool would_lose_factor(const Op& op, List<Operand> operands, DType dtype) {
-  if (dtype != DType::kFloat16 && dtype != DType::kBFloat16) return false;
+  if (!is_16_bit_float(dtype)) return false;
   const Arithmetic& known = arithmetic();
   const bool scales = &op == &known.mul || &op == &known.div || &op == &known.floor_divide ||
                       &op == &known.trunc_divide;
@@ -106,6 +107,10 @@ Tensor apply(const Op& op, List<Operand> operands, List<Scalar> parameters, cons
   const size_t conditions = op.types.starts_with('B') && operands.size() > 1 ? 1 : 0;
   DType dtype = result_type({operands.begin() + conditions, operands.end()});
   if (op.accepts == Accepts::kFloating && !is_floating(dtype)) dtype = DType::kFloat32;
+  // Before a number is rounded to the dtype, or a square becomes a product.
+  if (this_thread.may_autocast() && !out) {
+    dtype = autocast_dtype(op.precision, dtype, some->tensor.device());
+  }
   if (Tensor result = try_with_number(op, operands, dtype, out)) return result;
 
   const DType computed = would_lose_factor(op, operands, dtype) ? DType::kFloat32 : dtype;

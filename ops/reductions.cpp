@@ -30,6 +30,7 @@ const Op& reduction(const char* name, Reduction kind, Saves saves, Tensors (*gra
                .note = kind == Reduction::kSum ? "a split, reduced axis gives partial_sum"
                                                : "a split, reduced axis costs an all-reduce"},
       .accepts = kind == Reduction::kLogSumExp ? Accepts::kFloating : Accepts::kAny,
+      .precision = needs_elements ? Precision::kWidestInput : Precision::kFloat32,
       .axes = -1,
       .refine = needs_elements ? +[](const ShapeCall& c) {
         check_not_empty(c);
@@ -73,6 +74,7 @@ const Op& running(const char* name, Reduction kind, Saves saves, Tensors (*gradi
                .sized = "A",
                .linear = kind == Reduction::kSum ? kAll : Mask{0}},
       .accepts = Accepts::kNumbers,
+      .precision = Precision::kFloat32,
       .axes = 1,
       .kernel = kind == Reduction::kSum ? +[](const KernelCall& c) {
         kernels::scan(c.stream, Reduction::kSum, c.in[0], c.axis(), c.out[0]);

@@ -36,6 +36,6 @@ std::vector<const Op*> all() {
   return ops;
 }
 
-BasicOps basics() { return {&find("add"), full, assign, sum_to_shape}; }
+BasicOps basics() { return {&find("add"), full, assign, sum_to_shape, cast}; }
 
 }  // namespace plait::ops

@@ -222,6 +222,8 @@ std::vector<Tensor> backward(std::span<const Tensor> roots, std::span<const Tens
   }
   const Scoped grad_mode(this_thread.grad_enabled, options.create_graph);
   const Scoped outermost(this_thread.depth, 0);
+  // A gradient has the dtype of its tensor, wherever the pass is started.
+  const Scoped no_autocast(this_thread.autocast, kNoAutocast);
   std::vector<Tensor> first;
   for (size_t i = 0; i < roots.size(); ++i) first.push_back(first_gradient(roots[i], grads[i]));
 

@@ -130,7 +130,7 @@ void check_one_placement(const char* op, std::span<const Meta> inputs) {
 }
 
 Decision decide(const Op& op, const Attrs& attrs, std::span<const Meta> inputs, int rank,
-                const boxing::Machines& machines) {
+                const boxing::Machines& machines, PartialSums) {
   Decision decision{.op = &op, .attrs = attrs, .inputs = {inputs.begin(), inputs.end()}};
   decision.setup = std::make_shared<KernelSetup>(KernelSetup{attrs.axes, attrs.ints, attrs.dtype});
   decision.digest = mix(digest_of(op.name), attrs.digest());

@@ -33,10 +33,15 @@ struct Decision {
   bool is_global = false, runs_here = true;
   /// The op makes a partial value from nothing, and this rank is not the one to hold it.
   bool holds_zeros = false;
+  /// An operand has float32 parts, so the kernel takes and gives float32 in place of 16 bits.
+  bool runs_in_float32 = false;
 };
 
+/// How the parts of float16 and bfloat16 partial sums are kept and reduced.
+enum class PartialSums : uint8_t { kFloat32, k16Bits };
+
 Decision decide(const Op& op, const Attrs& attrs, std::span<const Meta> inputs, int rank,
-                const boxing::Machines& machines = {});
+                const boxing::Machines& machines = {}, PartialSums sums = PartialSums::kFloat32);
 
 /// An Error unless the tensors are all local, or all on one placement.
 void check_one_placement(const char* op, std::span<const Meta> inputs);
@@ -50,11 +55,18 @@ class DecisionCache {
 
   std::shared_ptr<const Decision> find(const Op& op, const Attrs& attrs,
                                        std::span<const Tensor> inputs);
+  /// The move of exactly that meta.
   PlanPtr plan(const Meta& source, const Layout& target);
+  /// The move that boxes a tensor. It is one of float32 where it adds up 16-bit parts.
+  PlanPtr boxing_plan(const Meta& source, const Layout& target);
+
+  PartialSums partial_sums() const { return sums_; }
+  void set_partial_sums(PartialSums sums);
 
  private:
   int rank_;
   boxing::Machines machines_;
+  PartialSums sums_ = PartialSums::kFloat32;
   std::unordered_map<Digest, std::shared_ptr<const Decision>> decisions_;
   std::unordered_map<Digest, PlanPtr> plans_;
 };

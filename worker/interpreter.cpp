@@ -2,6 +2,7 @@
 
 #include "control/timeline.h"
 #include "core/error.h"
+#include "worker/autocast.h"
 #include "worker/box.h"
 #include "worker/decorators.h"
 #include "worker/dry_run.h"
@@ -211,15 +212,21 @@ Worker& worker_of(const Op& op, std::span<const Tensor> inputs) {
   return inputs[0].worker();
 }
 
-}  // namespace
-
-Tensors call_all(const Op& op, List<Tensor> inputs, const Attrs& attrs, List<Scalar> scalars) {
-  Worker& worker = worker_of(op, inputs);
+Tensors invoke(Worker& worker, const Op& op, std::span<const Tensor> inputs, const Attrs& attrs,
+               std::span<const Scalar> scalars) {
   if (this_thread.recorder != nullptr) {
     const Tensors converted = this_thread.recorder->convert(op, inputs);
     return Invocation(worker, op, converted, attrs, scalars).make_results();
   }
   return Invocation(worker, op, inputs, attrs, scalars).make_results();
+}
+
+}  // namespace
+
+Tensors call_all(const Op& op, List<Tensor> inputs, const Attrs& attrs, List<Scalar> scalars) {
+  Worker& worker = worker_of(op, inputs);
+  if (!this_thread.may_autocast()) return invoke(worker, op, inputs, attrs, scalars);
+  return invoke(worker, op, autocast_inputs(op, inputs), attrs, scalars);
 }
 
 Tensor call_on(Worker& worker, const Op& op, const Attrs& attrs) {

@@ -72,6 +72,24 @@ struct GradCall {
 
 enum class Accepts : uint8_t { kAny, kNumbers, kFloating, kIntegral };
 
+/// The dtype that autocast gives the inputs whose letter is T.
+enum class Precision : uint8_t {
+  kWidestInput,
+  /// A product, which adds up in float32 inside its kernel.
+  k16Bits,
+  /// It adds up many numbers, or its results have a wide range.
+  kFloat32
+};
+
+/// How an op with 16-bit inputs makes the parts of a sum over a split axis without rounding them.
+enum class Parts : uint8_t {
+  kFromWidenedInputs,
+  /// Its kernel takes 16-bit inputs with a float32 output.
+  kWrittenAsFloat32,
+  /// It only picks elements, so all parts but one are zero, and 16 bits hold them.
+  kExact
+};
+
 /// What the gradient of an op reads.
 struct Saves {
   Mask inputs = 0, outputs = 0;
@@ -87,6 +105,7 @@ struct Op {
   /// statistics type, I is int64, W is float64, B is bool and D is that of the attributes.
   std::string_view types = "T -> T";
   Accepts accepts = Accepts::kAny;
+  Precision precision = Precision::kWidestInput;
   /// How many of each the call must have. -1 axes is any number, all different.
   int axes = 0, ints = 0, scalars = 0;
   /// Checks and completes what the rule's text leaves open.
@@ -97,6 +116,7 @@ struct Op {
   const kernels::MapKernel* map = nullptr;
   /// Whether the kernel may be given the elements of an input as its output, and a strided output.
   bool works_in_place = false;
+  Parts parts = Parts::kFromWidenedInputs;
 
   /// A view op has these in place of a kernel: the result as strides on the input's memory, and the
   /// base's value after a write to the view.
@@ -111,6 +131,11 @@ struct Op {
   /// Although the op is not linear, `gradient` takes a partial sum if the input is a leaf, where
   /// that can wait for its reduction.
   bool passes_partial_to_leaf = false;
+
+  /// Its letter in `types`.
+  char type_of_input(size_t input) const {
+    return types[std::min(2 * input, types.find(" ->") - 1)];
+  }
 };
 
 }  // namespace plait

@@ -19,6 +19,7 @@ struct BasicOps {
   /// Casts, broadcasts and boxes `source` into `target`.
   void (*assign)(const Tensor& target, const Tensor& source);
   Tensor (*sum_to_shape)(const Tensor&, const Dims&);
+  Tensor (*cast)(const Tensor&, DType);
 };
 
 /// How a worker fits into the program around it.

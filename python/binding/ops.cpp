@@ -1,3 +1,4 @@
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -126,6 +127,26 @@ void bind_creation(nb::module_& module) {
       "The tensor itself if it has that dtype.");
 }
 
+void bind_autocast(nb::module_& module) {
+  using Settings = std::array<std::pair<Autocast::Mode, DType>, 2>;
+  nb::enum_<Autocast::Mode>(module, "AutocastMode")
+      .value("off", Autocast::Mode::kOff)
+      .value("mixed_inputs_only", Autocast::Mode::kMixedInputsOnly)
+      .value("on", Autocast::Mode::kOn);
+  module.def(
+      "autocast_state",
+      [] {
+        const auto& [cpu, cuda] = this_thread.autocast;
+        return Settings{{{cpu.mode, cpu.dtype}, {cuda.mode, cuda.dtype}}};
+      },
+      "This thread's mode and dtype, for the CPU and for the GPU.");
+  module.def("may_autocast", [] { return this_thread.may_autocast(); });
+  module.def("set_autocast_state", [](const Settings& settings) {
+    const auto& [cpu, cuda] = settings;
+    this_thread.autocast = {{{cpu.first, cpu.second}, {cuda.first, cuda.second}}};
+  });
+}
+
 void bind_views(nb::module_& module) {
   const auto with_dims = [&](const char* name, Tensor (*function)(const Tensor&, const Dims&)) {
     module.def(name,
@@ -200,6 +221,7 @@ void bind_updates(nb::module_& module) {
 void bind_ops(nb::module_& module) {
   bind_op_class(module);
   bind_creation(module);
+  bind_autocast(module);
   bind_views(module);
   bind_layers(module);
   bind_updates(module);

@@ -432,6 +432,20 @@ def copy_(arg0: Tensor, arg1: Tensor, /) -> None:
 def cast(arg0: Tensor, arg1: dtype, /) -> Tensor:
     """The tensor itself if it has that dtype."""
 
+class AutocastMode(enum.Enum):
+    off = 0
+
+    mixed_inputs_only = 1
+
+    on = 2
+
+def autocast_state() -> list[tuple[AutocastMode, dtype]]:
+    """This thread's mode and dtype, for the CPU and for the GPU."""
+
+def may_autocast() -> bool: ...
+
+def set_autocast_state(arg: Sequence[tuple[AutocastMode, dtype]], /) -> None: ...
+
 def reshape(arg0: Tensor, arg1: Sequence[SupportsIndex], /) -> Tensor: ...
 
 def view(arg0: Tensor, arg1: Sequence[SupportsIndex], /) -> Tensor: ...

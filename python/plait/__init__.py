@@ -16,6 +16,9 @@ from plait import comm as comm
 from plait import env as env
 from plait import ops as ops
 from plait import sbp as sbp
+from plait._autocast import autocast as autocast
+from plait._autocast import get_autocast_dtype as get_autocast_dtype
+from plait._autocast import is_autocast_enabled as is_autocast_enabled
 from plait._C import ConsistencyError as ConsistencyError
 from plait._C import Generator as Generator
 from plait._C import PeerError as PeerError

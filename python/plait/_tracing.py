@@ -46,8 +46,3 @@ def fill_once(tensor: Tensor, value: float) -> None:
         _C.fill_(tensor, value)
     else:
         state.tracer.progress.unfilled.append((tensor, value))
-
-
-def dtypes_agree(a: Tensor, b: Tensor) -> bool:
-    """Whether they have one dtype, or would have had without a graph's mixed precision."""
-    return a.dtype is b.dtype or (state.tracer is not None and state.tracer.mixes(a, b))

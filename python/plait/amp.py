@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping
 
-__all__ = ["GradScaler", "StaticGradScaler"]
+from plait._autocast import autocast, custom_bwd, custom_fwd
+
+__all__ = ["GradScaler", "StaticGradScaler", "autocast", "custom_bwd", "custom_fwd"]
 
 
 class StaticGradScaler:

@@ -205,10 +205,13 @@ def _along_last_axis(op: _C.Op, input: Tensor, dim: int | None, dtype: _C.dtype 
     x = input if dtype is None else _C.cast(input, dtype)
     check_floating(op.name, x)
     if axis == x.ndim - 1:
-        return op(x)
-    if not x.ndim:
-        return _C.reshape(op(_C.reshape(x, (1,))), ())
-    return prim.clone(_C.transpose(op(_C.transpose(x, axis, -1)), axis, -1))
+        result = op(x)
+    elif not x.ndim:
+        result = _C.reshape(op(_C.reshape(x, (1,))), ())
+    else:
+        result = prim.clone(_C.transpose(op(_C.transpose(x, axis, -1)), axis, -1))
+    # A dtype that the caller names holds under autocast too.
+    return result if dtype is None else _C.cast(result, dtype)
 
 
 @numpy_aliases

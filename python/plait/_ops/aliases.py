@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from plait import _autocast
 from plait._ops.arguments import check_fit, deliver
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -29,9 +30,9 @@ def with_out(function: _F) -> _F:
 
     @functools.wraps(function)
     def call(*args: Any, out: Any = None, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
         if out is None:
-            return result
+            return function(*args, **kwargs)
+        result = _autocast.call_for_writing(function, *args, **kwargs)
         if not isinstance(result, tuple):
             return deliver(op, result, out)
         if not isinstance(out, tuple | list) or len(out) != len(result):

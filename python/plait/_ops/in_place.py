@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate
 
-from plait import _C
+from plait import _C, _autocast
 from plait._dtypes import check_fits
 from plait._ops import primitives as prim
 from plait._ops.arguments import Operand, check_tensor, deliver
@@ -39,7 +39,8 @@ def overwrite(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwar
     )
     # The gradient may need the values that are about to be overwritten.
     source = prim.clone(input) if recorded else input
-    return deliver(f"{function.__name__}_", function(source, *args, **kwargs), input)
+    result = _autocast.call_for_writing(function, source, *args, **kwargs)
+    return deliver(f"{function.__name__}_", result, input)
 
 
 def composed(function: Callable[..., Tensor]) -> Method:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, overload
 
 import numpy as np
 
-from plait import _C, _tracing
+from plait import _C, _autocast
 from plait._dtypes import check_fits
 from plait._ops import primitives as prim
 from plait._ops.aliases import with_out
@@ -99,7 +99,7 @@ def _scatter(op: _C.Op, input: Tensor, dim: int, index: Tensor, src: Operand) ->
     if not isinstance(src, _C.TensorBase):
         check_fits(op.name, src, input.dtype)
         values = constant(input, src, indices.shape)
-    elif _tracing.dtypes_agree(src, input):
+    elif _autocast.dtypes_agree(src, input):
         values = _corner(op.name, _vector_at_least(src), indices, None)
     else:
         raise RuntimeError(f"{op.name}: cannot put {src.dtype} values into a {input.dtype} tensor")
@@ -157,7 +157,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 def _check_slices(op: str, input: Tensor, axis: int, count: int, source: Tensor) -> None:
     shape = (*input.shape[:axis], count, *input.shape[axis + 1 :])
-    if source.shape != shape or not _tracing.dtypes_agree(source, input):
+    if source.shape != shape or not _autocast.dtypes_agree(source, input):
         raise RuntimeError(
             f"{op}: the source must be {input.dtype} of shape {shape}, not {source.dtype} of "
             f"{tuple(source.shape)}"

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, TypeAlias
 
-from plait import _C, _tracing
+from plait import _C, _autocast
 from plait._dtypes import check_fits, finfo
 from plait._ops import primitives as prim
 from plait._ops.aliases import with_out
@@ -389,7 +389,7 @@ def nan_to_num(
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """input + weight * (end - input), exact at both ends."""
     check_floating("lerp", input)
-    if not _tracing.dtypes_agree(end, input):
+    if not _autocast.dtypes_agree(end, input):
         raise RuntimeError(f"lerp: the ends have different dtypes, {input.dtype} and {end.dtype}")
     start, stop = widened(input), widened(end)
     span = stop - start
@@ -398,7 +398,7 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
         result = prim.where(weight < 0.5, start + weight * span, stop - span * (1 - weight))
     else:
         result = start + weight * span if weight < 0.5 else stop - span * (1 - weight)
-    return _C.cast(result, input.dtype)
+    return _C.cast(result, _C.promote_types(input.dtype, end.dtype))
 
 
 @with_out
@@ -453,7 +453,7 @@ def isclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     """Whether |input - other| <= atol + rtol * |other|."""
-    if not _tracing.dtypes_agree(input, other):
+    if not _autocast.dtypes_agree(input, other):
         raise RuntimeError(f"isclose: the dtypes differ: {input.dtype} and {other.dtype}")
     if rtol < 0 or atol < 0:
         raise RuntimeError(f"isclose: tolerances cannot be negative: rtol={rtol}, atol={atol}")

@@ -6,7 +6,7 @@ import builtins
 import math
 from typing import TYPE_CHECKING
 
-from plait import _C
+from plait import _C, _autocast
 from plait._ops import primitives as prim
 from plait._ops.aliases import numpy_aliases, with_out
 from plait._ops.arguments import (
@@ -55,6 +55,13 @@ def _accumulable(x: Tensor, dtype: _C.dtype | None) -> Tensor:
     return _C.cast(x, dtype)
 
 
+def _rounded(total: Tensor, x: Tensor, dtype: _C.dtype | None = None) -> Tensor:
+    """`total` in the dtype of `x`. Autocast keeps it float32, unless the caller named a dtype."""
+    if dtype is None and _C.may_autocast():
+        return _autocast.float32_result(total, x.dtype)
+    return _C.cast(total, x.dtype)
+
+
 def _accumulate(
     op: _C.Op, input: Tensor, dim: Ints | None, keepdim: bool, dtype: _C.dtype | None
 ) -> Tensor:
@@ -62,7 +69,7 @@ def _accumulate(
     x = _accumulable(input, dtype)
     # One process rounds a half-precision total once. The parts of several could even overflow.
     total = op(widened(x) if is_split_along(x, axes) else x, axes=axes)
-    return drop_axes(_C.cast(total, x.dtype), axes, keepdim)
+    return drop_axes(_rounded(total, x, dtype), axes, keepdim)
 
 
 @numpy_aliases
@@ -107,7 +114,7 @@ def mean(
     x = input if dtype is None else _C.cast(input, dtype)
     check_floating("mean", x)
     result = prim.sum(widened(x), axes=axes) / count_along(x, axes)
-    return drop_axes(_C.cast(result, x.dtype), axes, keepdim)
+    return drop_axes(_rounded(result, x, dtype), axes, keepdim)
 
 
 def extreme(name: str, op: _C.Op, input: Tensor, dim: Ints | None, keepdim: bool) -> Tensor:
@@ -165,7 +172,7 @@ def logsumexp(input: Tensor, dim: Ints, keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     axes = axes_of("logsumexp", input, dim)
     x = input if input.dtype.is_floating_point else _C.cast(input, _C.dtype.float32)
-    return drop_axes(_C.cast(prim.logsumexp(widened(x), axes=axes), x.dtype), axes, keepdim)
+    return drop_axes(_rounded(prim.logsumexp(widened(x), axes=axes), x), axes, keepdim)
 
 
 def _root(x: Tensor, degree: float) -> Tensor:
@@ -211,7 +218,7 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     """The variance, divided by the count less `correction` (1)."""
-    return _C.cast(_variance("var", input, dim, unbiased, keepdim, correction), input.dtype)
+    return _rounded(_variance("var", input, dim, unbiased, keepdim, correction), input)
 
 
 @numpy_aliases
@@ -226,7 +233,7 @@ def std(
 ) -> Tensor:
     """The square root of `var`."""
     variance = _variance("std", input, dim, unbiased, keepdim, correction)
-    return _C.cast(_root(variance, 2), input.dtype)
+    return _rounded(_root(variance, 2), input)
 
 
 @numpy_aliases
@@ -287,13 +294,13 @@ def norm(
         result = (prim.amax if p > 0 else prim.amin)(prim.abs(x), axes=axes)
     else:
         result = _root(prim.sum(_root(prim.abs(x), 1 / p), axes=axes), p)
-    return drop_axes(_C.cast(result, source.dtype), axes, keepdim)
+    return drop_axes(_rounded(result, source, dtype), axes, keepdim)
 
 
 def _scan(op: _C.Op, input: Tensor, dim: int, dtype: _C.dtype | None) -> Tensor:
     axis = axis_of(op.name, input, dim)
     x = _accumulable(input, dtype)
-    return op(x, axes=(axis,)) if x.ndim else prim.clone(x)
+    return _rounded(op(x, axes=(axis,)) if x.ndim else prim.clone(x), x, dtype)
 
 
 @numpy_aliases

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C, _tracing
+from plait import _C, _autocast, _tracing
 from plait._dlpack import is_foreign
 from plait._dtypes import check_fits
 from plait._ops import primitives as prim
@@ -266,7 +266,7 @@ def index_put_(
 ) -> Tensor:
     """`input[indices] = values`; with `accumulate`, adds them as often as an index occurs."""
     check_tensor("index_put_", values)
-    if not _tracing.dtypes_agree(values, input):
+    if not _autocast.dtypes_agree(values, input):
         raise RuntimeError(f"index_put_: cannot put {values.dtype} values into {input.dtype}")
     view, picks = _view_and_picks(input, tuple(indices))
     if picks:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from plait import _C
+from plait import _C, _autocast
 from plait._ops.layouts import summed_sbps
 from plait.autograd._grad_mode import no_grad
 
@@ -129,6 +129,8 @@ def _record(
         for output in outputs
     ]
     ctx._dirty = ctx._constants = ()
+    # Under autocast a gradient may have 16 bits where a saved tensor has 32.
+    autocast = _autocast.mixed_inputs_only()
 
     # A saved output is kept without its link to the node, which would be a cycle.
     saved = list(ctx._saved or ())
@@ -155,7 +157,8 @@ def _record(
         untracked = ctx._tracked
         ctx._tracked = lambda i, tensor: attach(tensor, made_here[i]) if i in made_here else tensor
         try:
-            returned = function.backward(ctx, *given)
+            with _autocast.restored(autocast):
+                returned = function.backward(ctx, *given)
         finally:
             ctx._tracked = untracked
         returned = returned if isinstance(returned, tuple | list) else (returned,)

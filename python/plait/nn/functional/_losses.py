@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 
-from plait import _C, _tracing
+from plait import _C, _autocast
 from plait._ops import primitives as prim
 from plait._ops.activations import logsigmoid
 from plait._ops.arguments import broadcast_shapes, check_floating, check_tensor, widened
@@ -30,7 +30,7 @@ def _reduce(
         )
     elif reduction != "none":
         raise ValueError(f'{op}: reduction is "mean", "sum" or "none", not {reduction!r}')
-    return _C.cast(losses, dtype)
+    return _autocast.float32_result(losses, dtype)
 
 
 def _difference(
@@ -178,7 +178,7 @@ def _classes_last(op: str, input: Tensor, weight: Tensor | None) -> Tensor:
         raise (ValueError if op == "nll_loss" else IndexError)(f"{op}: the input has no class axis")
     x = input.movedim(1, -1) if input.ndim > 2 else input
     if weight is not None and (
-        weight.shape != x.shape[-1:] or not _tracing.dtypes_agree(weight, x)
+        weight.shape != x.shape[-1:] or not _autocast.dtypes_agree(weight, x)
     ):
         raise RuntimeError(
             f"{op}: the weight must be {x.dtype} of shape ({x.shape[-1]},), not {weight.dtype} of "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from plait import _C, _tracing
+from plait import _C, _autocast
 from plait._dtypes import HALF_TYPES, finfo
 from plait._ops import primitives as prim
 from plait._ops.arguments import Ints, check_floating, ints_of, widened
@@ -24,7 +24,7 @@ def _check_operands(op: str, x: Tensor, shape: tuple[int, ...], **operands: Tens
         if operand is None:
             continue
         if operand.shape != shape or not (
-            _tracing.dtypes_agree(operand, x) or operand.dtype is wider
+            _autocast.dtypes_agree(operand, x) or operand.dtype is wider
         ):
             raise RuntimeError(
                 f"{op}: for an input of shape {tuple(x.shape)}, {name} must be {x.dtype} of shape "
@@ -49,7 +49,7 @@ def _moments(input: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tens
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: _C.dtype) -> Tensor:
     if weight is not None:
         x = x * weight
-    return _C.cast(x if bias is None else x + bias, dtype)
+    return _autocast.float32_result(x if bias is None else x + bias, dtype)
 
 
 def _per_channel(vector: Tensor | None, like: Tensor) -> Tensor | None:
@@ -81,7 +81,9 @@ def layer_norm(
         x = widened(input)
         scale = constant(x, 1, shape) if weight is None else widened(weight)
         shift = constant(x, 0, shape) if bias is None else widened(bias)
-        return _C.cast(prim.layer_norm(x, scale, shift, scalars=(eps,)), input.dtype)
+        return _autocast.float32_result(
+            prim.layer_norm(x, scale, shift, scalars=(eps,)), input.dtype
+        )
     centred, _, variance = _moments(input, axes)
     return _affine(centred * prim.rsqrt(variance + eps), weight, bias, input.dtype)
 
@@ -170,7 +172,7 @@ def _running_moments(op: str, mean: Tensor | None, var: Tensor | None) -> tuple[
 
 def _without_values(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     scale, shift = _per_channel(weight, input), _per_channel(bias, input)
-    return _affine(input.clone(), scale, shift, input.dtype)
+    return _C.cast(_affine(input.clone(), scale, shift, input.dtype), input.dtype)
 
 
 def batch_norm(
@@ -239,4 +241,5 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     """The cosine of the angle between the vectors along `dim`."""
     dtype = _C.result_type(x1, x2)
     a, b = (widened(_C.cast(x, dtype)) for x in broadcast_tensors(x1, x2))
-    return _C.cast((normalize(a, 2, dim, eps) * normalize(b, 2, dim, eps)).sum(dim), dtype)
+    cosine = (normalize(a, 2, dim, eps) * normalize(b, 2, dim, eps)).sum(dim)
+    return _autocast.float32_result(cosine, dtype)
