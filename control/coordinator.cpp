@@ -6,6 +6,7 @@
 #include <thread>
 #include <unordered_map>
 
+#include "control/background_saves.h"
 #include "control/diagnosis.h"
 #include "control/log.h"
 #include "control/muster.h"
@@ -324,7 +325,9 @@ class Coordinator::State {
 
   bool is_inquiry_complete(Clock::time_point now) const {
     if (now > *inquiring_since_ + kInquiryLimit) return true;
-    if (fault_ && fault_->kind == Fault::Kind::kAborted) return true;
+    // Only their answers tell for sure which ranks are still writing a checkpoint.
+    if (fault_ && fault_->kind == Fault::Kind::kAborted && !folder_being_saved(roster_))
+      return true;
     // Ranks that are about to raise the same exception can then be named with the first.
     if (fault_ && fault_->kind == Fault::Kind::kRaised && now < *inquiring_since_ + 100ms &&
         !std::ranges::all_of(roster_, &Seat::has_left)) {
@@ -336,6 +339,25 @@ class Coordinator::State {
     return true;
   }
 
+  /// The ranks are killed soon after the verdict, so it waits for those that write a checkpoint.
+  bool awaits_save(Clock::time_point now) {
+    if (!fault_ || ending_) return false;
+    const double waited = seconds_between(*inquiring_since_, now);
+    bool is_written = false;
+    for (int rank = 0; rank < config_.world_size; ++rank) {
+      const Seat& seat = roster_[rank];
+      is_written |= seat.pulse.save().is_writing() && is_reachable(rank) &&
+                    seconds_between(seat.heard_at, now) < seat.hello.heartbeat_seconds() &&
+                    waited < seat.hello.timeout_seconds();
+    }
+    constexpr double kSilentSeconds = 5;
+    if (is_written && waited > kSilentSeconds && !std::exchange(has_warned_of_save_, true)) {
+      warn(text("the job is ending, and waits for its background save to {}",
+                folder_being_saved(roster_).value_or("")));
+    }
+    return is_written;
+  }
+
   void review(Clock::time_point now) {
     muster_.review(roster_, now);
     if (!fault_) {
@@ -343,11 +365,18 @@ class Coordinator::State {
       if (auto lost = muster_.find_lost(roster_, fault, now)) fault = std::move(lost);
       if (fault) accuse(std::move(*fault));
     }
+    // `os._exit(0)` is no fault by itself, but it cuts a save short.
+    if (!fault_ && have_all_ended() && folder_of_incomplete_save(roster_)) {
+      const auto writer = std::ranges::find_if(
+          roster_, [](const Seat& seat) { return seat.pulse.save().is_writing(); });
+      const auto rank = writer == roster_.end() ? 0 : writer - roster_.begin();
+      accuse({Fault::Kind::kEnded, static_cast<int>(rank)});
+    }
     if (!fault_) {
       release_finished(now);
       notice_slow_rank(now);
     }
-    if (inquiring_since_ && is_inquiry_complete(now)) close_inquiry(now);
+    if (inquiring_since_ && is_inquiry_complete(now) && !awaits_save(now)) close_inquiry(now);
     if (!inquiring_since_ && muster_.has_started() && (ending_ || have_all_ended())) {
       wire::Notice released;
       released.set_released(true);
@@ -416,8 +445,9 @@ class Coordinator::State {
     }
   }
 
-  void announce(const Verdict& verdict, Clock::time_point now) {
+  void announce(Verdict verdict, Clock::time_point now) {
     log_event("the job has failed");
+    report_lost_save(roster_, verdict);
     const bool raised = fault_->kind == Fault::Kind::kRaised;
     wire::Verdict& message = *ending_.emplace().mutable_verdict();
     message.set_kind(static_cast<wire::Verdict::Kind>(verdict.kind));
@@ -466,7 +496,7 @@ class Coordinator::State {
   std::optional<Clock::time_point> inquiring_since_, warned_at_;
   std::vector<CallId> asking_for_status_;
   std::optional<int> kept_waiting_;
-  bool stopping_ = false;
+  bool stopping_ = false, has_warned_of_save_ = false;
 
   // Shared with other threads.
   mutable std::mutex mutex_;

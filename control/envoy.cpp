@@ -88,6 +88,12 @@ class Envoy::State {
     send(std::move(request));
   }
 
+  void pulse_now() {
+    const std::lock_guard lock(mutex_);
+    is_pulse_due_ = true;
+    if (client_) client_->wake();
+  }
+
   void await_dismissal() {
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, kBlockingSlice, [&] { return dismissed_.load(); });
@@ -160,7 +166,7 @@ class Envoy::State {
       const Clock::time_point now = Clock::now();
       if (heard_at_ && now - std::max(last_turn, next_pulse) > kSuspension) heard_at_ = now;
       last_turn = now;
-      if (now < next_pulse) continue;
+      if (!is_pulse_due_.exchange(false) && now < next_pulse) continue;
       next_pulse = now + period;
       wire::Request request;
       logbook_.write(*request.mutable_pulse());
@@ -314,6 +320,7 @@ class Envoy::State {
   const Embedder embedder_;
   std::atomic<bool>& dismissed_;
   const Destination destination_;
+  std::atomic<bool> is_pulse_due_ = false;
 
   // The envoy's thread alone uses these until it has ended.
   std::optional<Clock::time_point> heard_at_;
@@ -354,6 +361,7 @@ std::optional<Surroundings> Envoy::surroundings(Clock::duration limit) {
 }
 void Envoy::report(const Mismatch& mismatch) { state_->report(mismatch); }
 void Envoy::part(const Parting& parting) { state_->part(parting); }
+void Envoy::pulse_now() { state_->pulse_now(); }
 void Envoy::await_dismissal() { state_->await_dismissal(); }
 std::optional<Verdict> Envoy::verdict() const { return state_->verdict(); }
 void Envoy::stop() { state_->stop(); }

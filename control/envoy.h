@@ -30,6 +30,8 @@ class Envoy {
   std::optional<Surroundings> surroundings(Clock::duration limit);
   void report(const Mismatch& mismatch);
   void part(const Parting& parting);
+  /// Sends the next heartbeat ahead of its time.
+  void pulse_now();
 
   /// Whether the coordinator has had its last word, or is lost.
   bool is_dismissed() const { return dismissed_.load(std::memory_order_acquire); }

@@ -88,8 +88,18 @@ void Logbook::record_progress() {
   awaited_.clear();
 }
 
+void Logbook::record_save(const std::string& draft, bool is_writing) {
+  const std::lock_guard lock(mutex_);
+  draft_of_save_ = draft;
+  is_writing_save_ = is_writing;
+}
+
 void Logbook::write(wire::Pulse& pulse) const {
   const std::lock_guard lock(mutex_);
+  if (!draft_of_save_.empty()) {
+    pulse.mutable_save()->set_draft(draft_of_save_);
+    pulse.mutable_save()->set_is_writing(is_writing_save_);
+  }
   if (last_site_ != nullptr) pulse.set_last_line(name_of(last_site_));
   for (int peer = 0; peer < std::ssize(traffic_); ++peer) {
     if (traffic_[peer].sent == 0 && traffic_[peer].received == 0) continue;

@@ -27,6 +27,7 @@ class Logbook {
   uint64_t record_receipt(int peer);
   void record_wait(const TransferLabel& label, std::span<const Awaited> awaited);
   void record_progress();
+  void record_save(const std::string& draft, bool is_writing);
 
   void write(wire::Pulse& pulse) const;
   /// Adds the pulse, and the ops and the message that `inquiry` asks for.
@@ -69,6 +70,8 @@ class Logbook {
   Recent<Sent, 1024> sends_;
   std::vector<Traffic> traffic_;
   const Site* last_site_ = nullptr;
+  std::string draft_of_save_;
+  bool is_writing_save_ = false;
 
   std::vector<Awaited> awaited_;  // Empty unless the rank waits.
   TransferLabel waiting_in_;

@@ -162,6 +162,12 @@ void Member::record(const OpRecord& record) {
   state_->logbook.record(record);
 }
 
+void Member::record_save(const std::string& draft, bool is_writing) {
+  if (is_bystander()) return;
+  state_->logbook.record_save(draft, is_writing);
+  if (state_->joined.load(std::memory_order_acquire)) state_->envoy->pulse_now();
+}
+
 const std::vector<int>& Member::machines() {
   State& state = *state_;
   if (const std::lock_guard lock(state.joining); !state.machines.empty()) return state.machines;

@@ -39,6 +39,10 @@ class Member {
   /// It throws in a forked child, which has local ops only.
   void record(const OpRecord& record);
 
+  /// Says that a thread is writing this rank's part of a checkpoint, or has ended. A job that fails
+  /// waits for such threads, and reports a `draft` index that is still there. Empty forgets it.
+  void record_save(const std::string& draft, bool is_writing);
+
   /// The machine of each rank, numbered in the order of their first ranks. It is the same on all
   /// ranks. It waits for all to join, unless the config has one node or the `node_sizes`.
   const std::vector<int>& machines();

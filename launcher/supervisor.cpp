@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 
+#include "control/background_saves.h"
 #include "control/log.h"
 #include "control/network.h"
 #include "control/node_link.h"
@@ -173,8 +174,10 @@ class Supervisor {
   void report(const Verdict& verdict) {
     // That ranks end after a signal is no news, unless the code that was to save their work raised.
     const bool is_news = stopped_by_ == 0 || (stopped_by_ == SIGTERM && !verdict.exception.empty());
-    if (!is_news || verdict.report.empty()) return;
-    relay_.announce(verdict.report, verdict.status != 0 ? STDERR_FILENO : STDOUT_FILENO);
+    const size_t start = is_news ? 0 : verdict.report.rfind(kLostSave);
+    if (start >= verdict.report.size()) return;
+    relay_.announce(verdict.report.substr(start),
+                    verdict.status != 0 ? STDERR_FILENO : STDOUT_FILENO);
   }
 
   void take_signal(std::chrono::nanoseconds limit) {

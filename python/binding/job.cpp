@@ -89,6 +89,12 @@ void bind_job(nb::module_& module) {
       machines.push_back(rank / worker.config().node_sizes[0]);
     return machines;
   });
+  module.def(
+      "record_save",
+      [](const nb::bytes& draft, bool is_writing) {
+        default_worker().member().record_save({draft.c_str(), draft.size()}, is_writing);
+      },
+      "Tells the job of a background save, by the path of its draft index; empty forgets it.");
   module.def("embed_job", &embed);
   module.def("join_job", [] { default_worker().member().join(); });
   module.def("is_bystander", [] { return default_worker().member().is_bystander(); });
