@@ -21,6 +21,7 @@ using nlohmann::json;
 using Members = std::map<std::string, const json*>;
 
 constexpr int kDictVersion = 1;
+constexpr size_t kChunkBytes = 1 << 20;
 constexpr const char* kNoPlan =
     "it holds no plan; write it with flow.save(graph.runtime_state_dict(), file)";
 
@@ -100,9 +101,12 @@ class Reader {
 
   std::vector<SavedPlan> read() const {
     const std::string structure = metadata("plait.structure"), sum = metadata("plait.checksum");
-    if (structure.empty() || sum.empty()) fail(kNoPlan);
+    const bool has_chunks = !metadata("plait.header_checksum").empty();
+    if (structure.empty() || (sum.empty() && !has_chunks)) fail(kNoPlan);
     if (metadata("plait.version") != "1") fail("it has a newer format; upgrade plait");
-    if (sum != checksum_with(structure)) fail("it is damaged: its checksum does not match");
+    if (has_chunks ? !chunks_match(structure) : sum != checksum_with(structure)) {
+      fail("it is damaged: its checksum does not match");
+    }
     const json root = json::parse(structure);
     std::vector<SavedPlan> plans;
     for (const Members& dict : dicts_of_plans(root)) plans.push_back(read_plan(dict));
@@ -121,7 +125,24 @@ class Reader {
     return file_.substr(header_.data_start + entry.begin, entry.end - entry.begin);
   }
 
-  /// As plait/_serialization.py computes it.
+  /// As plait/safetensors/_checksums.py computes them.
+  bool chunks_match(const std::string& structure) const {
+    std::string sums;
+    json types = json::array();
+    for (const auto& [name, entry] : entries_) {
+      types.push_back(json::array({name, entry->type.code, entry->type.shape}));
+      const std::string_view bytes = bytes_of(*entry);
+      for (size_t start = 0; start < bytes.size(); start += kChunkBytes) {
+        sums += checkpoint::checksum(bytes.substr(start, kChunkBytes));
+      }
+    }
+    const json facts =
+        json::array({metadata("format"), metadata("plait.version"), structure, sums, types});
+    return sums == metadata("plait.data_checksums") &&
+           checkpoint::checksum(facts.dump(-1, ' ', true)) == metadata("plait.header_checksum");
+  }
+
+  /// The one checksum that a plan's file has if it has none for its chunks.
   std::string checksum_with(const std::string& structure) const {
     json sums = json::array();
     for (const auto& [name, entry] : entries_) {

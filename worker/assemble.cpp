@@ -13,10 +13,10 @@
 namespace plait {
 namespace {
 
-constexpr const char* kName = "local_to_global";
+constexpr const char *kName = "local_to_global", *kFromWhole = "tensor";
 
 struct Piece {
-  bool is_given = false, requires_grad = false;
+  bool is_given = false, is_refused = false, requires_grad = false;
   DType dtype = DType::kFloat32;
   Dims shape;
   Digest layout = 0, content = 0;
@@ -43,6 +43,15 @@ Piece describe(const Tensor& tensor, const Layout& layout) {
   fail<ConsistencyError>("{}: {}{}", op, why, table_by_rank(group.ranks(), entries));
 }
 
+/// Every rank's piece, in the order of `group`.
+std::vector<Piece> gather_pieces(Worker& worker, const char* op, const Placement& group,
+                                 const Piece& mine) {
+  std::vector<Piece> pieces = gather_claims(worker, op, group, mine);
+  const auto refused = std::ranges::find_if(pieces, &Piece::is_refused);
+  if (refused == pieces.end()) return pieces;
+  fail<Refusal>("{}: rank {} has bad arguments", op, group.ranks()[refused - pieces.begin()]);
+}
+
 /// The sizes along a split axis add up over the ranks that are first along all other mesh axes.
 Dims joined_shape(const Layout& layout, const std::vector<Piece>& pieces) {
   const Placement& placement = layout.placement();
@@ -60,7 +69,7 @@ Dims joined_shape(const Layout& layout, const std::vector<Piece>& pieces) {
 
 /// The whole tensor, as a piece. All ranks see all pieces, so they all throw or none does.
 Piece agree_on_whole(Worker& worker, const Piece& mine, const Layout& layout) {
-  const auto pieces = gather_claims(worker, kName, worker.world(), mine);
+  const auto pieces = gather_pieces(worker, kName, worker.world(), mine);
   const auto require = [&](bool holds, std::string_view why) {
     if (!holds) refuse(kName, why, worker.world(), pieces);
   };
@@ -156,15 +165,12 @@ Tensor local_to_global(Worker& worker, const Tensor& piece, const Layout& layout
 
   const TensorId seed = worker.next_assembled_id(layout.placement());
   Tensor global = with_decorators({worker, kName, seed}, [&](TensorId id) -> Tensors {
-    // Autograd may have saved an intermediate result, so that is never overwritten.
-    const bool overwrites = holds && has_replicas(layout);
-    const bool copies = holds && (options.copy || piece->storage->write_ban != nullptr ||
-                                  (overwrites && piece->edge.node));
+    // The first rank copies too, or a later write to the pieces would part the replicas.
+    const bool is_replica = holds && has_replicas(layout);
+    const bool copies =
+        holds && (options.copy || is_replica || piece->storage->write_ban != nullptr);
     const Tensor made = from_region(worker, copies ? piece.dense_copy() : piece, meta, id);
-    if (overwrites) {
-      spread_first_replica(made);
-      ++made->storage->version;
-    }
+    if (is_replica) spread_first_replica(made);
     return {made};
   })[0];
   if (whole.requires_grad) track_from_region(global, piece);
@@ -172,12 +178,11 @@ Tensor local_to_global(Worker& worker, const Tensor& piece, const Layout& layout
 }
 
 Tensor from_whole(const Tensor& whole, const Layout& layout) {
-  constexpr const char* kOp = "tensor";
   Worker& worker = whole.worker();
   const Placement& placement = layout.placement();
-  check_is_global(kOp, layout);
-  worker.check_usable(kOp, placement);
-  if (whole.is_global()) fail("{}: the data must be local, but it is {}", kOp, whole.meta());
+  check_is_global(kFromWhole, layout);
+  worker.check_usable(kFromWhole, placement);
+  if (whole.is_global()) fail("{}: the data must be local, but it is {}", kFromWhole, whole.meta());
   refresh(whole);
   const bool holds = placement.contains(worker.rank());
   Piece mine = describe(whole, layout);
@@ -187,10 +192,10 @@ Tensor from_whole(const Tensor& whole, const Layout& layout) {
   if (can_read && placement.size() > 1) {
     mine.content = mix(content_digest(whole), whole.meta().digest(), mine.layout);
     mine.description = Words(text("{}  data {:06x}", mine.description, mine.content >> 40));
-    const auto pieces = gather_claims(worker, kOp, placement, mine);
+    const auto pieces = gather_pieces(worker, kFromWhole, placement, mine);
     for (const Piece& piece : pieces) {
       if (piece.content == mine.content) continue;
-      refuse(kOp,
+      refuse(kFromWhole,
              "the data must be the whole value, the same on all ranks of the placement; to join "
              "each rank's own data, call to_global() on a local tensor",
              placement, pieces);
@@ -205,8 +210,8 @@ Tensor from_whole(const Tensor& whole, const Layout& layout) {
     source = dry_run != nullptr ? dry_run->copy_constant(whole) : whole.dense_copy();
   }
   const Meta meta = whole.meta().with(layout);
-  const TensorId seed{mix(digest_of(kOp), meta.digest()), mine.content};
-  return with_decorators({worker, kOp, seed}, [&](TensorId id) -> Tensors {
+  const TensorId seed{mix(digest_of(kFromWhole), meta.digest()), mine.content};
+  return with_decorators({worker, kFromWhole, seed}, [&](TensorId id) -> Tensors {
     const Tensor global = Tensor::allocate(worker, meta);
     const Region held = region(meta, worker.rank());
     if (holds && holds_first_addend(layout, worker.rank())) {
@@ -217,6 +222,21 @@ Tensor from_whole(const Tensor& whole, const Layout& layout) {
     global->birth = id;
     return {global};
   })[0];
+}
+
+bool refuse_piece(Worker& worker) {
+  if (worker.dry_run() != nullptr || this_thread.recorder != nullptr) return false;
+  gather_claims(worker, kName, worker.world(), Piece{.is_refused = true});
+  return true;
+}
+
+bool refuse_whole(Worker& worker, const Placement& placement) {
+  if (worker.dry_run() != nullptr || !placement.contains(worker.rank()) ||
+      placement.highest_rank() >= worker.world().size()) {
+    return false;
+  }
+  gather_claims(worker, kFromWhole, placement, Piece{.is_refused = true});
+  return true;
 }
 
 Tensor distribute(const Tensor& whole, const Layout& layout) {

@@ -184,6 +184,16 @@ void track_from_region(const Tensor& global, const Tensor& region) {
   std::make_shared<FromRegionNode>(global, inputs)->add_output(global);
 }
 
+Tensor block_to_load(const Tensor& target) {
+  const Scoped no_grad(this_thread.grad_enabled, false);
+  refresh(target);
+  check_writable("load", target, false);
+  if (!target.is_held_here()) return Tensor::allocate(target.worker(), Meta({0}, target.dtype()));
+  Tensor own = target.is_global() ? to_local(target) : target.alias();
+  const bool is_boxed_view = target->link && !target->link->shares_memory;
+  return is_boxed_view ? Tensor::allocate(target.worker(), own.meta()) : own;
+}
+
 void load_region(const Tensor& target, const Tensor& block) {
   constexpr const char* kName = "load";
   Worker& worker = target.worker();
@@ -199,7 +209,9 @@ void load_region(const Tensor& target, const Tensor& block) {
     if (target.is_held_here() && !holds_first_addend(target.layout(), worker.rank())) {
       zero_region(target);
     } else if (target.is_held_here()) {
-      const Tensor source = may_overlap(block.view(), target.view()) ? block.dense_copy() : block;
+      const bool overlaps =
+          may_overlap(block.view(), target.view()) && !same_elements(block.view(), target.view());
+      const Tensor source = overlaps ? block.dense_copy() : block;
       copy_region(source, source.view(), target);
     }
     count_write(target, id);

@@ -33,6 +33,10 @@ Tensor from_region(Worker& worker, const Tensor& region, const Meta& meta, Tenso
 /// Lets the gradient of `global` go to `region`, the local tensor that it was made from.
 void track_from_region(const Tensor& global, const Tensor& region);
 
+/// A local tensor in which to put the block for `load_region`: the region's own memory where that
+/// may be written, so that a load needs no second copy.
+Tensor block_to_load(const Tensor& target);
+
 /// Fills `target` from this rank's block of a whole value, with no message and no gradient.
 void load_region(const Tensor& target, const Tensor& block);
 

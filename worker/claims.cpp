@@ -52,6 +52,24 @@ void tell_bytes(Worker& worker, const char* op, int teller, std::span<const int>
   finish(worker, std::move(exchange), op, Placement(DeviceType::kCpu, group, {std::ssize(group)}));
 }
 
+bool is_true_on_any_rank(Worker& worker, const char* op, const char* kind, bool mine) {
+  const Placement& world = worker.world();
+  const int ranks = world.size();
+  const Token token{mix(digest_of(op), world.digest()), 0};
+  std::byte known{mine};
+  // After each round, a rank has heard of twice as many that come before it.
+  for (int step = 1; step < ranks; step *= 2) {
+    std::byte heard{};
+    worker.exchange(
+        {.sends = {{(worker.rank() + step) % ranks, token, view_of({&known, 1})}},
+         .receives = {{(worker.rank() - step + ranks) % ranks, token, view_of({&heard, 1})}},
+         .labels = {{.kind = kind, .op = op, .site = worker.site(), .group = world}}});
+    worker.synchronize(DeviceType::kCpu);
+    known |= heard;
+  }
+  return known != std::byte{};
+}
+
 std::vector<int> ranks_outside(const Worker& worker, const Placement& placement) {
   std::vector<int> outside = worker.world().ranks();
   std::erase_if(outside, [&](int rank) { return placement.contains(rank); });

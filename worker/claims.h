@@ -31,6 +31,10 @@ void tell(Worker& worker, const char* op, int teller, std::span<const int> liste
   tell_bytes(worker, op, teller, listeners, std::as_writable_bytes(std::span(&claim, 1)));
 }
 
+/// Whether `mine` is true on any rank of the job. It takes a logarithmic number of rounds, and a
+/// report calls it a `kind`.
+bool is_true_on_any_rank(Worker& worker, const char* op, const char* kind, bool mine);
+
 /// The ranks of the job that are not in `placement`.
 std::vector<int> ranks_outside(const Worker& worker, const Placement& placement);
 

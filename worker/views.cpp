@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "worker/autograd.h"
 #include "worker/box.h"
+#include "worker/claims.h"
 #include "worker/geometry.h"
 #include "worker/interpreter.h"
 #include "worker/recorder.h"
@@ -29,6 +30,27 @@ bool repeats_elements(const Tensor& tensor) {
   return false;
 }
 
+std::weak_ptr<const Storage> root_of_boxed_view(const Tensor& base) {
+  if (!base.is_global()) return {};
+  return shares_root_memory(base) ? base->storage : base->link->root;
+}
+
+/// A rank knows only of its own writes through `to_local()`. If the others made none, they do not
+/// come to box the view again, and the job's report then names this handshake.
+void meet_after_local_write(const Tensor& view, const ViewLink& link) {
+  const bool is_local_write = (link.seen ^ write_stamp(view, link)) >> 32 == 0;
+  if (!is_local_write || !view.is_held_here() || this_thread.recorder != nullptr) return;
+  gather_claims(view.worker(), "a view's update after a to_local() write, which all must make",
+                view.placement(), std::byte{});
+}
+
+/// `target` and the views above it hold the latest write, so none is to be made again for it.
+void mark_up_to_date(const Tensor& target) {
+  for (const Tensor* tensor = &target; ViewLink* link = live_link(*tensor); tensor = &link->base) {
+    link->seen = write_stamp(target, *link);
+  }
+}
+
 }  // namespace
 
 ViewLink::ViewLink(Tensor base, const Op& op, Attrs attrs, bool shares_memory, bool differentiable)
@@ -37,7 +59,8 @@ ViewLink::ViewLink(Tensor base, const Op& op, Attrs attrs, bool shares_memory, b
       attrs(std::move(attrs)),
       shares_memory(shares_memory),
       differentiable(differentiable),
-      seen(write_count(this->base)),
+      root(shares_memory ? std::weak_ptr<const Storage>() : root_of_boxed_view(this->base)),
+      seen(write_stamp(this->base, *this)),
       base_rebinds(this->base->rebinds) {}
 
 ViewLink::~ViewLink() {
@@ -99,6 +122,7 @@ void replay_view(const Tensor& view) {
     view->link.reset();
     return;
   }
+  meet_after_local_write(view, *link);
   refresh(link->base);
   const bool needs_edge = link->differentiable && link->base.requires_grad();
   if (needs_edge || !link->shares_memory) {
@@ -109,7 +133,7 @@ void replay_view(const Tensor& view) {
     view->geometry = again->geometry;
     if (needs_edge) set_edge(view, again->edge);
   }
-  link->seen = write_count(view);
+  link->seen = write_stamp(view, *link);
 }
 
 void check_writable(const char* op, const Tensor& target, bool tracks_gradient) {
@@ -144,14 +168,11 @@ void count_write(const Tensor& target, TensorId call) {
     History& history = target.history();
     history = {history.writes + 1, mix(history.digest, mix(call, target->birth))};
   }
-  // These are about to take the write from the view, not the other way round.
-  for (const Tensor* tensor = &target; ViewLink* link = live_link(*tensor); tensor = &link->base) {
-    link->seen = write_count(target);
-  }
+  mark_up_to_date(target);
 }
 
 void write_back(const Tensor& target) {
-  bool tracks_gradient = this_thread.grad_enabled;
+  bool tracks_gradient = this_thread.grad_enabled, is_copied = false;
   for (const Tensor* view = &target; const ViewLink* link = live_link(*view); view = &link->base) {
     const Tensor& base = link->base;
     tracks_gradient &= link->differentiable && view->requires_grad();
@@ -162,9 +183,11 @@ void write_back(const Tensor& target) {
       const Tensor boxed = in_layout(updated, base.layout(), link->op.name);
       copy_region(boxed, boxed.view(), base);
       ++base->storage->version;
+      is_copied = true;
     }
     if (tracks_gradient) set_edge(base, gradient_edge(updated));
   }
+  if (is_copied) mark_up_to_date(target);
 }
 
 }  // namespace plait

@@ -21,7 +21,9 @@ struct ViewLink {
   /// Whether the view lies on the memory of the tensor that is at the root of it all.
   bool shares_memory;
   bool differentiable;
-  /// The `write_count` at which the view was last up to date.
+  /// For a view that had to be boxed, the memory of the tensor that is at the root.
+  std::weak_ptr<const Storage> root;
+  /// The `write_stamp` at which the view was last up to date.
   uint64_t seen;
   uint32_t base_rebinds;
 };
@@ -29,6 +31,14 @@ struct ViewLink {
 /// Counts the writes to a tensor and its views; for a global tensor, alike on all ranks.
 inline uint64_t write_count(const Tensor& tensor) {
   return tensor.is_global() ? tensor.history().writes : tensor->storage->version;
+}
+
+/// Changes with each write that a view has to follow. The upper half is the `write_count`. The
+/// lower half also counts this rank's writes to the root through a local tensor, as from
+/// `to_local()`.
+inline uint64_t write_stamp(const Tensor& tensor, const ViewLink& link) {
+  const std::shared_ptr<const Storage> root = link.root.lock();
+  return write_count(tensor) << 32 | static_cast<uint32_t>(root ? root->version : 0);
 }
 
 void replay_view(const Tensor& view);
@@ -40,7 +50,7 @@ void meet_trace(const Tensor& tensor);
 /// base, which may communicate.
 inline void refresh(const Tensor& tensor) {
   if (this_thread.recorder != nullptr || tensor->storage->trace != 0) meet_trace(tensor);
-  if (tensor->link && tensor->link->seen != write_count(tensor)) replay_view(tensor);
+  if (tensor->link && tensor->link->seen != write_stamp(tensor, *tensor->link)) replay_view(tensor);
 }
 
 /// The result of a view op. `region` is the base, or the base after boxing.

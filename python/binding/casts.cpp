@@ -96,6 +96,13 @@ void bind_casts(nb::module_& module) {
         return nb::make_tuple(to_tuple(held.offset), to_tuple(held.size));
       },
       "`region_of` for any rank of any layout, whether or not the job has such ranks.");
+  const nb::exception<Refusal> refusal(module, "Refusal", PyExc_RuntimeError);
+  refusal.attr("__doc__") = "Another rank has bad arguments, and is about to say why.";
+  module.def("refuse_piece", [] { return refuse_piece(default_worker()); });
+  module.def("refuse_whole",
+             [](const Placement& where) { return refuse_whole(default_worker(), where); });
+  module.def("check_layout", [](const Placement& where, Sbps sbp) { read_layout(where, sbp); });
+  module.def("block_to_load", block_to_load, "Where to put the block for `load_region_`.");
   module.def("load_region_", load_region,
              "Fills a tensor from the local `region_of` it in a whole value. Nothing is sent.");
 

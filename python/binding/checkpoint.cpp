@@ -61,6 +61,7 @@ read_index(nb::handle file) {
 
 void bind_checkpoint(nb::module_& module) {
   module.attr("LONGEST_HEADER") = checkpoint::kLongestHeader;
+  module.attr("MOST_JSON_VALUES") = checkpoint::kMostJsonValues;
   module.def("read_safetensors_header", read_header,
              "Each tensor's dtype, shape and offsets; the metadata; and where the data starts.");
   module.def("read_checkpoint_index", read_index,

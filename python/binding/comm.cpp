@@ -4,8 +4,11 @@
 
 #include "core/error.h"
 #include "python/binding/binding.h"
+#include "worker/claims.h"
 #include "worker/collectives.h"
+#include "worker/recorder.h"
 #include "worker/thread_state.h"
+#include "worker/views.h"
 
 namespace plait::python {
 namespace {
@@ -29,6 +32,29 @@ std::vector<Parcel> parcels_of(const Parcels& pairs) {
   parcels.reserve(pairs.size());
   for (const auto& [peer, tensor] : pairs) parcels.push_back({peer, tensor});
   return parcels;
+}
+
+/// Text of any length between two ranks. The receiver passes an empty one.
+std::string tell_text(const std::string& op, int teller, int listener, std::string words) {
+  Worker& worker = default_worker();
+  const char* name = lasting(op);
+  uint64_t size = words.size();
+  tell(worker, name, teller, {&listener, 1}, size);
+  words.resize(size);
+  tell_bytes(worker, name, teller, {&listener, 1}, std::as_writable_bytes(std::span(words)));
+  return words;
+}
+
+void bind_handshakes(nb::module_& module) {
+  module.def("tell", tell_text, "op"_a, "teller"_a, "listener"_a, "text"_a,
+             "Gives the teller's text to the listener. It is not part of a trace.");
+  module.def(
+      "is_true_on_any_rank",
+      [](const std::string& op, const std::string& kind, bool mine) {
+        check_not_tracing(op.c_str());
+        return is_true_on_any_rank(default_worker(), lasting(op), lasting(kind), mine);
+      },
+      "op"_a, "kind"_a, "mine"_a);
 }
 
 void bind_trace(nb::module_& module) {
@@ -61,6 +87,7 @@ void bind_trace(nb::module_& module) {
 
 void bind_comm(nb::module_& module) {
   bind_trace(module);
+  bind_handshakes(module);
   module.def(
       "forbid_implicit",
       [](bool forbidden) { return std::exchange(this_thread.implicit_forbidden, forbidden); },
@@ -72,6 +99,10 @@ void bind_comm(nb::module_& module) {
     }
     default_worker().stream(DeviceType::kCuda).wait(self.done);
   });
+  module.def(
+      "check_writable",
+      [](const std::string& op, const Tensor& x) { check_writable(lasting(op), x, false); },
+      "Raises what a write to the tensor would, outside autograd.");
   module.def("all_reduce", [](const std::vector<Tensor>& tensors) { all_reduce(tensors); });
   module.def("start_all_reduce", [](const std::vector<Tensor>& tensors) {
     return Pending{start_all_reduce(tensors), tensors};

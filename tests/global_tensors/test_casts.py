@@ -18,11 +18,15 @@ VALUES = np.arange(30.0).reshape(5, 6)
 
 @scenario(4)
 def broadcast_takes_the_first_rank_of_each_group():
-    shared, copied = flow.full((2,), float(rank)), flow.full((2,), float(rank))
-    assert shared.to_global(GRID, [split(0), broadcast]).tolist() == [0, 0, 2, 2]
-    assert shared.tolist() == [rank // 2 * 2] * 2
-    assert copied.to_global(PAIR, broadcast, copy=True).tolist() == [2, 2]
-    assert copied.tolist() == [rank] * 2
+    array = np.full(2, rank, np.float32)
+    piece = flow.from_numpy(array)
+    whole = piece.to_global(GRID, [split(0), broadcast])
+    assert whole.tolist() == [0, 0, 2, 2]
+    assert piece.to_global(PAIR, broadcast, check_meta=False).tolist() == [2, 2]
+    whole += 1
+    assert array.tolist() == [rank] * 2
+    piece += 10 * rank
+    assert whole.to_local().tolist() == [rank // 2 * 2 + 1] * 2
 
 
 @scenario(4)
@@ -137,8 +141,9 @@ def broadcasting_a_piece_never_spoils_a_gradient():
     assert x.grad.tolist() == y.tolist() == pytest.approx([np.exp(rank + 1)] * 2)
     squared = x * x
     x.detach().to_global(LINE, broadcast)
-    with pytest.raises(RuntimeError, match="modified"):
-        squared.sum().backward()
+    x.grad = None
+    squared.sum().backward()
+    assert x.grad.tolist() == [2 * rank + 2] * 2
 
 
 @scenario(4)
@@ -150,6 +155,28 @@ def a_boxed_view_follows_its_base_until_that_gets_other_data():
     x.data = x.data.T.clone()
     x += 1
     assert_array_equal(rows.numpy(), VALUES[1:3] + 1)
+
+
+@scenario(4)
+def boxed_views_follow_a_write_through_a_local_tensor():
+    x = spread(VALUES, LINE, split(0))
+    rows = x[1:4]
+    column, piece = rows[:, 2], x.to_local()
+    for times, write in enumerate([lambda: piece.add_(1), lambda: x.T.to_local().add_(1)], 1):
+        write()
+        assert_array_equal(column.numpy(), VALUES[1:4, 2] + times)
+        assert_array_equal(rows.numpy(), VALUES[1:4] + times)
+    piece -= 2
+    rows *= 2
+    with flow.comm.trace() as trace:
+        assert_array_equal(rows.numpy(), 2 * VALUES[1:4])
+    assert not trace.events
+    assert_array_equal(x.numpy(), VALUES * [[1], [2], [2], [2], [1]])
+
+    piece = flow.zeros(1)
+    middle = piece.to_global(LINE, split(0))[1:3]
+    piece += rank
+    assert middle.tolist() == [1, 2]
 
 
 @scenario(4)
