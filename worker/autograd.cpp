@@ -157,8 +157,8 @@ void retain_grad(const Tensor& tensor) {
   if (tensor->edge.node && !grad_slot(tensor).stop_retaining) start_retaining(tensor);
 }
 
-std::function<void()> add_grad_hook(const Tensor& tensor,
-                                    std::function<Tensor(const Tensor&)> hook) {
+std::function<void()> add_grad_hook(const Tensor& tensor, std::function<Tensor(const Tensor&)> hook,
+                                    const HookOptions& options) {
   check_requires_grad("register_hook", tensor);
   const Edge edge = gradient_edge(tensor);
   auto remove = edge.node->hooks.add(
@@ -173,7 +173,8 @@ std::function<void()> add_grad_hook(const Tensor& tensor,
               grad.meta(), replaced.meta());
         }
         grad = replaced;
-      });
+      },
+      options);
   // A retained gradient is the one that all the hooks have seen.
   if (tensor->edge.node) set_edge(tensor, edge);
   return remove;

@@ -9,26 +9,53 @@
 
 namespace plait {
 
+class Recomputation;
+
+struct HookOptions {
+  /// The object of the embedding language that the hook owns, for that language's collector.
+  void* host_object = nullptr;
+  /// It also runs after the ordinary hooks that are added later.
+  bool runs_last = false;
+};
+
 /// Callbacks that run in the order they were added, and that can be removed.
 template <class Signature>
 class Hooks {
  public:
+  using ByKey = std::map<int64_t, std::function<Signature>>;
+
   /// Returns the function that removes the hook; it may outlive this object.
-  std::function<void()> add(std::function<Signature> hook) {
-    if (!hooks_) hooks_ = std::make_shared<std::map<int, std::function<Signature>>>();
-    hooks_->emplace(++last_key_, std::move(hook));
-    return [watched = std::weak_ptr(hooks_), key = last_key_] {
-      if (const auto hooks = watched.lock()) hooks->erase(key);
+  std::function<void()> add(std::function<Signature> hook, const HookOptions& options = {}) {
+    if (!table_) table_ = std::make_shared<Table>();
+    const int64_t key = ++table_->changes + (options.runs_last ? int64_t{1} << 62 : 0);
+    table_->hooks.emplace(key, std::move(hook));
+    if (options.host_object != nullptr) table_->host_objects.emplace(key, options.host_object);
+    return [watched = std::weak_ptr(table_), key] {
+      const auto table = watched.lock();
+      if (!table || !table->hooks.contains(key)) return;
+      ++table->changes;
+      table->host_objects.erase(key);
+      table->hooks.erase(key);
     };
   }
   /// A copy, since a hook may remove itself.
-  std::map<int, std::function<Signature>> snapshot() const {
-    return hooks_ ? *hooks_ : std::map<int, std::function<Signature>>();
+  ByKey snapshot() const { return table_ ? table_->hooks : ByKey(); }
+  /// Grows whenever a hook is added or removed.
+  uint64_t changes() const { return table_ ? table_->changes : 0; }
+  bool has_host_objects() const { return table_ && !table_->host_objects.empty(); }
+  template <class Visit>
+  void for_each_host_object(const Visit& visit) const {
+    if (!table_) return;
+    for (const auto& [key, object] : table_->host_objects) visit(object);
   }
 
  private:
-  std::shared_ptr<std::map<int, std::function<Signature>>> hooks_;
-  int last_key_ = 0;
+  struct Table {
+    ByKey hooks;
+    std::map<int64_t, void*> host_objects;
+    int64_t changes = 0;
+  };
+  std::shared_ptr<Table> table_;
 };
 
 /// A step of the backward pass.
@@ -65,6 +92,10 @@ class Node : public std::enable_shared_from_this<Node> {
   SmallVector<Meta, 1> outputs;
   /// They see the gradient of each output, and may replace it.
   Hooks<void(int output, Tensor& grad)> hooks;
+  /// Set if it was made in a checkpointed function, whose second run gives what it saved.
+  std::shared_ptr<Recomputation> recomputation;
+  /// The object of the embedding language that it owns, for that language's collector.
+  void* host_object = nullptr;
 };
 
 /// Holds the gradient of a leaf, or of a tensor that retains it.
@@ -94,8 +125,8 @@ void share_gradient(const Tensor& result, const Tensor& source);
 void set_requires_grad(const Tensor& tensor, bool required);
 void retain_grad(const Tensor& tensor);
 /// The hook may return a new gradient. Returns the function that removes it.
-std::function<void()> add_grad_hook(const Tensor& tensor,
-                                    std::function<Tensor(const Tensor&)> hook);
+std::function<void()> add_grad_hook(const Tensor& tensor, std::function<Tensor(const Tensor&)> hook,
+                                    const HookOptions& options = {});
 
 bool has_grad(const Tensor& tensor);
 /// Finishes the pending reductions of these tensors' gradients, in buckets.

@@ -1,5 +1,6 @@
 #include "worker/generator.h"
 
+#include <algorithm>
 #include <random>
 
 #include "worker/claims.h"
@@ -22,11 +23,20 @@ void Generator::set_state(const State& state) {
 
 kernels::Draw Generator::next(Worker& worker, bool is_global) {
   if (is_global && !streams_->is_agreed) {
+    if (streams_->global.offset == 0) streams_->global.offset = streams_->local.offset;
     tell(worker, "a random op's seed", 0, worker.world().ranks(), streams_->global);
     streams_->is_agreed = true;
   }
-  kernels::Draw& stream = is_global ? streams_->global : streams_->local;
-  return {stream.seed, stream.offset++};
+  const kernels::Draw draw = is_global ? streams_->global : streams_->local;
+  ++streams_->local.offset;
+  if (is_global) ++streams_->global.offset;
+  return draw;
+}
+
+void Generator::catch_up(uint64_t count) {
+  // Zero says that the first global draw is still to come, which catches up by itself.
+  uint64_t& offset = streams_->global.offset;
+  if (offset != 0) offset = std::max(offset, count);
 }
 
 }  // namespace plait

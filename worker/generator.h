@@ -9,9 +9,11 @@ namespace plait {
 
 class Worker;
 
-/// A seed, and how many tensors have been drawn from it. Global and local draws are counted apart,
-/// so a rank that draws some local numbers alone stays in step with the others. Its copies are the
-/// same generator.
+/// A seed, and how many tensors have been drawn from it. Its copies are the same generator.
+///
+/// The local count covers all of this rank's draws, as one process would count them. Global draws
+/// have a count of their own, so a rank that draws some local numbers alone stays in step with the
+/// others. That count starts at rank 0's local one, and catches up with it where ranks meet anyway.
 class Generator {
  public:
   /// The seed and offset of the local draws, then of the global ones.
@@ -28,6 +30,10 @@ class Generator {
 
   /// The first global draw after seeding takes rank 0's seed, so all ranks must make it.
   kernels::Draw next(Worker& worker, bool is_global);
+
+  uint64_t local_count() const { return streams_->local.offset; }
+  /// Moves the global draws on to rank 0's `local_count`. All ranks call it with that number.
+  void catch_up(uint64_t count);
 
  private:
   struct Streams {

@@ -166,15 +166,18 @@ void bind_gradients(nb::class_<TensorBase>& tensor) {
             return add_grad_hook(self, [hook](Self grad) { return hook(grad).value_or(Tensor()); });
           },
           "Returns the function that removes it.")
-      .def("_add_post_accumulate_hook",
-           [](Self self, const nb::typed<nb::callable, void(Tensor)>& hook) {
-             if (!self.requires_grad() || self->edge.node) {
-               fail(
-                   "register_post_accumulate_grad_hook: the tensor must be a leaf that requires "
-                   "grad");
-             }
-             return grad_slot(self).after_accumulation.add([hook](Self owner) { hook(owner); });
-           })
+      .def(
+          "_add_post_accumulate_hook",
+          [](Self self, const nb::typed<nb::callable, void(Tensor)>& hook, bool runs_last) {
+            if (!self.requires_grad() || self->edge.node) {
+              fail(
+                  "register_post_accumulate_grad_hook: the tensor must be a leaf that requires "
+                  "grad");
+            }
+            return grad_slot(self).after_accumulation.add([hook](Self owner) { hook(owner); },
+                                                          {.runs_last = runs_last});
+          },
+          nb::arg("hook"), nb::arg("runs_last") = false)
       .def("detach", ops::detach, "A tensor on the same memory that autograd does not follow.")
       .def("retain_grad", retain_grad,
            "Makes backward fill `grad` although the tensor is no leaf.");

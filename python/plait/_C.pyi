@@ -314,7 +314,7 @@ class TensorBase:
     def _add_hook(self, arg: Callable[[Tensor], Tensor | None], /) -> Callable[[], None]:
         """Returns the function that removes it."""
 
-    def _add_post_accumulate_hook(self, arg: Callable[[Tensor], None], /) -> Callable[[], None]: ...
+    def _add_post_accumulate_hook(self, hook: Callable[[Tensor], None], runs_last: bool = False) -> Callable[[], None]: ...
 
     def detach(self) -> Tensor:
         """A tensor on the same memory that autograd does not follow."""
@@ -517,6 +517,18 @@ def region_in(arg0: Sequence[SupportsIndex], arg1: placement, arg2: sbp | Sequen
     `region_of` for any rank of any layout, whether or not the job has such ranks.
     """
 
+class Refusal(RuntimeError):
+    """Another rank has bad arguments, and is about to say why."""
+
+def refuse_piece() -> bool: ...
+
+def refuse_whole(arg: placement, /) -> bool: ...
+
+def check_layout(arg0: placement, arg1: sbp | Sequence[sbp], /) -> None: ...
+
+def block_to_load(arg: Tensor, /) -> Tensor:
+    """Where to put the block for `load_region_`."""
+
 def load_region_(arg0: Tensor, arg1: Tensor, /) -> None:
     """
     Fills a tensor from the local `region_of` it in a whole value. Nothing is sent.
@@ -562,11 +574,19 @@ class Trace:
     @property
     def events(self) -> list[Transfer]: ...
 
+def tell(op: str, teller: int, listener: int, text: str) -> str:
+    """Gives the teller's text to the listener. It is not part of a trace."""
+
+def is_true_on_any_rank(op: str, kind: str, mine: bool) -> bool: ...
+
 def forbid_implicit(arg: bool, /) -> bool:
     """Returns the setting that it replaces."""
 
 class Pending:
     def wait(self) -> None: ...
+
+def check_writable(arg0: str, arg1: Tensor, /) -> None:
+    """Raises what a write to the tensor would, outside autograd."""
 
 def all_reduce(arg: Sequence[Tensor], /) -> None: ...
 
@@ -594,6 +614,11 @@ def node_count() -> int: ...
 
 def machines() -> list[int]: ...
 
+def record_save(arg0: bytes, arg1: bool, /) -> None:
+    """
+    Tells the job of a background save, by the path of its draft index; empty forgets it.
+    """
+
 def embed_job(arg: Callable[[], tuple[str, str]], /) -> str: ...
 
 def join_job() -> None: ...
@@ -608,6 +633,8 @@ def fail_job(arg0: str, arg1: str, arg2: int, /) -> int | None: ...
 def abort_job(arg0: str, arg1: int, /) -> int | None: ...
 
 LONGEST_HEADER: int = 100000000
+
+MOST_JSON_VALUES: int = 16000000
 
 def read_safetensors_header(arg: object, /) -> tuple[dict[str, tuple[str, tuple[int, ...], int, int]], list[tuple[str, str]], int]:
     """

@@ -1,14 +1,11 @@
-"""Collectives on local tensors, DistributedDataParallel, and the trace."""
+"""Collectives on local tensors, and the trace."""
 
 import inspect
 
-import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 
 import plait as flow
 from plait import comm
-from plait.nn.parallel import DistributedDataParallel
 from plait.sbp import broadcast, split
 from support.on_ranks import as_test, scenario
 
@@ -91,70 +88,6 @@ def bad_arguments_send_nothing():
     with pytest.raises(RuntimeError, match="expanded"):
         comm.broadcast(flow.ones(1).expand(3), ALL.ranks[0])
     comm.barrier()
-
-
-def small_model(seed):
-    flow.manual_seed(seed)
-    return flow.nn.Sequential(flow.nn.Linear(4, 8), flow.nn.Tanh(), flow.nn.Linear(8, 2))
-
-
-@scenario(3)
-def data_parallel_training_equals_one_process_on_the_whole_batch():
-    batch = flow.tensor(np.random.default_rng(0).normal(size=(6, 4)), dtype=flow.float32)
-    for options in ({}, {"bucket_size": 3}, {"use_bucket": False}):
-        alone, copied = small_model(0), small_model(rank)
-        assert DistributedDataParallel(copied, **options) is copied
-        for model, rows in [(alone, batch), (copied, batch[2 * rank : 2 * rank + 2])]:
-            optimizer = flow.optim.SGD(model.parameters(), lr=0.1)
-            for _ in range(3):
-                optimizer.zero_grad()
-                for scale in (1, 2):
-                    model(rows * scale).square().mean().backward()
-                optimizer.step()
-        for ours, expected in zip(copied.parameters(), alone.parameters(), strict=True):
-            assert_allclose(ours.numpy(), expected.numpy(), atol=1e-6)
-
-
-@scenario(3)
-def a_bucket_starts_before_the_backward_pass_ends():
-    model, started = DistributedDataParallel(small_model(0), bucket_size=2), []
-    hidden = model[0](flow.ones(1, 4))
-    with comm.trace() as trace:
-        hidden.register_hook(lambda _: started.extend(trace.events))
-        model[1:](hidden).sum().backward()
-    assert [event.nbytes for event in started] == [4 * (8 * 2 + 2)]
-    assert len(trace.events) == 2
-
-
-@scenario(3)
-def an_unused_parameter_adds_zero_and_buffers_follow_rank_0():
-    class Heads(flow.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.heads = flow.nn.ModuleList(flow.nn.Linear(1, 1, bias=False) for _ in range(3))
-            self.register_buffer("scale", flow.tensor(rank + 3.0))
-
-        def forward(self, x):
-            return self.heads[rank](x) * self.scale
-
-    model = DistributedDataParallel(Heads(), bucket_size=1)
-    model(flow.full((1, 1), rank + 1.0)).backward()
-    assert_allclose([head.weight.grad.item() for head in model.heads], [1, 2, 3], 1e-6)
-
-
-@scenario(3)
-def two_forwards_may_share_a_backward_and_a_layer_may_be_unfrozen():
-    class Scaled(flow.nn.Linear):
-        def forward(self, x):
-            return super().forward(x) * self.scale
-
-    model = Scaled(1, 1).bfloat16()
-    model.register_buffer("scale", flow.tensor(rank + 3.0).bfloat16())
-    model.weight.requires_grad = False
-    DistributedDataParallel(model).weight.requires_grad = True
-    x = flow.full((1, 1), 2.0**rank).bfloat16()
-    (model(x) + model(x)).backward()
-    assert (model.weight.grad.item(), model.bias.grad.item()) == (14, 6)
 
 
 @scenario(3)

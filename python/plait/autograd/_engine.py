@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from plait import _C, _tracing
+from plait.autograd import _passes
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
@@ -34,7 +35,7 @@ def _run(
     options = retains, bool(create_graph), wanted, op == "backward"
     tracer = _tracing.state.tracer
     if tracer is None:
-        return _C.backward(roots, grads, *options)
+        return _passes.run(op == "backward" and not wanted, _C.backward, roots, grads, *options)
     with tracer.backward_pass():
         seeds = tracer.seeds(roots, grads) if op == "backward" else grads
         return _C.backward(roots, seeds, *options)

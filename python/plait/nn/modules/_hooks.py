@@ -19,6 +19,8 @@ class Hook:
 
     function: Callable[..., Any]
     with_kwargs: bool
+    # False for a hook that ties this very module to other ranks.
+    is_copied: bool = True
 
 
 def _needs_grad(value: object) -> bool:
@@ -52,6 +54,15 @@ class Hooks:
 
     def __init__(self) -> None:
         self.by_kind: dict[str, list[Hook]] = {"before": [], "after": [], "backward": []}
+        # What such hooks add to the module, each as a function of it.
+        self.attributes: dict[str, Callable[[Any], Any]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What a deep copy or a pickle of the module takes along."""
+        copied = {
+            kind: [hook for hook in hooks if hook.is_copied] for kind, hooks in self.by_kind.items()
+        }
+        return {**vars(self), "by_kind": copied, "attributes": {}}
 
     def add(self, kind: str, hook: Hook, prepend: bool) -> RemovableHandle:
         """Registers `hook`, first or last of its kind."""

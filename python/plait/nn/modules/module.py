@@ -82,6 +82,8 @@ class Module:
         for table in _TABLES:
             if name in state[table]:
                 return state[table][name]
+        if (hooks := state.get("_hooks")) is not None and name in hooks.attributes:
+            return hooks.attributes[name](self)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def _table_of(self, name: str) -> str | None:
