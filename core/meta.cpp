@@ -42,6 +42,9 @@ Meta Meta::with_float32_parts() const {
   return wide;
 }
 
-std::string Meta::str() const { return text("{} {} {}", dtype(), shape(), layout()); }
+std::string Meta::str() const {
+  return text("{} {} {}{}", dtype(), shape(), layout(),
+              has_float32_parts() ? ", with float32 parts" : "");
+}
 
 }  // namespace plait

@@ -161,7 +161,9 @@ plan::Operand Capture::operand(const Tensor& tensor, const View& view) {
 }
 
 Tensor Capture::add_input(const Meta& meta) {
-  Tensor input = Tensor::allocate(worker_, meta);
+  // One plan then serves a 16-bit partial sum, whichever dtype its parts have.
+  const bool widens = worker_.decisions().partial_sums() == PartialSums::kFloat32;
+  Tensor input = Tensor::allocate(worker_, widens ? meta.with_float32_parts() : meta);
   plan::Buffer& buffer = tape_.buffers[tape_.inputs.emplace_back(buffer_of(input))];
   buffer.role = plan::Role::kInput;
   buffer.site = worker_.site();

@@ -27,7 +27,7 @@ inline void require(bool holds, const char* fault) {
 
 int64_t region_bytes(const plan::Buffer& buffer, int rank) {
   const Meta& meta = buffer.meta;
-  return is_held(meta, rank) ? region(meta, rank).numel() * size_of(meta.dtype()) : 0;
+  return is_held(meta, rank) ? region(meta, rank).numel() * size_of(meta.stored_dtype()) : 0;
 }
 
 void check_buffers(const plan::Plan& plan) {
@@ -53,7 +53,7 @@ void check_buffers(const plan::Plan& plan) {
                 meta.device() == buffer.meta.device() &&
                 place.view().shape == region(meta, fragment.rank).size &&
                 (first == end || !is_held(meta, fragment.rank) ||
-                 (place.offset % size_of(meta.dtype()) == 0 && place.offset + first >= 0 &&
+                 (place.offset % size_of(meta.stored_dtype()) == 0 && place.offset + first >= 0 &&
                   place.offset + end <= buffer.nbytes)),
             "a variable does not fit its buffer");
     is_listed[place.buffer] = true;
@@ -76,7 +76,7 @@ void check_buffers(const plan::Plan& plan) {
 void check_is_region(const Form& operand, const Meta& meta, int rank) {
   Dims size = region(meta, rank).size;
   if (size.empty() && !is_held(meta, rank)) size = {0};
-  require(operand.view.dtype == meta.dtype() && operand.view.shape == size,
+  require(operand.view.dtype == meta.stored_dtype() && operand.view.shape == size,
           "an operand is not this rank's region of its tensor");
 }
 
@@ -96,8 +96,12 @@ const Op& check_and_complete_kernel(Call& call, int rank) {
   require(op.kernel != nullptr, "its op has no kernel");
   std::vector<Meta> inputs;
   inputs.reserve(call.reads.size());
-  for (const plan::FormPtr& read : call.reads) inputs.push_back(read->meta);
-  const Decision decision = decide(op, attrs_of(*call.setup), inputs, rank);
+  for (const plan::FormPtr& read : call.reads) inputs.push_back(read->meta.stored());
+  // The interpreter has widened the inputs of any other op that makes float32 parts.
+  const bool writes_float32 = op.parts == Parts::kWrittenAsFloat32 && !call.writes.empty() &&
+                              call.writes[0]->meta.has_float32_parts();
+  const Decision decision = decide(op, attrs_of(*call.setup), inputs, rank, {},
+                                   writes_float32 ? PartialSums::kFloat32 : PartialSums::k16Bits);
   require(decision.runs_here, "it is another rank's");
   require(std::cmp_equal(call.scalar_count, op.scalars), "it has the wrong count of numbers");
   require(call.writes.size() == decision.outputs.size(), "it has the wrong count of results");
@@ -115,8 +119,9 @@ const Op& check_and_complete_kernel(Call& call, int rank) {
   for (size_t i = 0; i < call.writes.size(); ++i) {
     const Form& written = *call.writes[i];
     const Decision::Output& output = decision.outputs[i];
-    require(written.meta == output.meta && written.view.shape == output.region.shape,
-            "a result is not what the op gives");
+    require(
+        written.meta.stored() == output.meta.stored() && written.view.shape == output.region.shape,
+        "a result is not what the op gives");
     require(op.works_in_place || written.view.is_contiguous(), "a result is not dense");
   }
   call.setup = decision.setup;
@@ -142,6 +147,7 @@ void check_transfer(const Call& call, int rank) {
     require(source.is_global() && target.is_global(), "it moves what is not a global tensor");
     require(call.reduction != Reduction::kLogSumExp || is_floating(source.dtype()),
             "its reduction needs a floating dtype");
+    require(!source.has_float32_parts(), "its move is not in the dtype of the parts");
     const auto& first = call.moves[0];
     require(source.layout().lies_with(first.source.layout()) && target.lies_with(first.target) &&
                 call.reads[i]->meta.device() == source.device() &&

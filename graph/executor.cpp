@@ -9,6 +9,7 @@
 #include "ops/functions.h"
 #include "ops/registry.h"
 #include "worker/consistency.h"
+#include "worker/parts.h"
 #include "worker/views.h"
 
 namespace plait::graph {
@@ -138,7 +139,9 @@ bool Executor::is_current() const {
 
 bool Executor::accepts(std::span<const Tensor> inputs) const {
   return std::ranges::equal(inputs, fragment_.inputs, [&](const Tensor& input, int buffer) {
-    return input.meta() == fragment_.buffers[buffer].meta;
+    const Meta& wanted = fragment_.buffers[buffer].meta;
+    return input.meta() == wanted ||
+           input.meta().with_float32_parts() == wanted.with_float32_parts();
   });
 }
 
@@ -192,10 +195,9 @@ std::vector<Tensor> Executor::run(
       check_writable("the graph", inputs[i], false);
       check_not_shared(i, inputs, variables_);
     }
-    const bool is_usable =
-        inputs[i].view().is_contiguous() && !fragment_.buffers[buffer].is_written;
-    addresses_[buffer] =
-        packed.emplace_back(is_usable ? inputs[i] : inputs[i].dense_copy()).view().data;
+    const Tensor input = stored_as(inputs[i], fragment_.buffers[buffer].meta);
+    const bool is_usable = input.view().is_contiguous() && !fragment_.buffers[buffer].is_written;
+    addresses_[buffer] = packed.emplace_back(is_usable ? input : input.dense_copy()).view().data;
   }
   fill_slots(numbers);
   const TensorId run = identify_run(inputs, numbers);

@@ -8,7 +8,7 @@
 namespace plait::kernels {
 
 /// out[..., m, n] = sum over k of a[..., m, k] * b[..., k, n], with the leading axes broadcast.
-/// Any dtype but bool.
+/// Any dtype but bool. For 16-bit floats, here and in `dot`, `out` may also be float32.
 void matmul(Stream& stream, const View& a, const View& b, const View& out);
 
 /// out[M, N] = sum over K of a[M, K] * b[K, N], plus bias[N]. M, K and N each stand for any number

@@ -91,8 +91,9 @@ Tensor zeros_like(Worker& worker, const Meta& meta) {
 }
 
 Tensor ghost(Worker& worker, const Meta& meta) {
-  return Tensor::on_storage(worker, meta, std::make_shared<Storage>(worker.allocator(), 0),
-                            View::dense(nullptr, meta.dtype(), Dims::filled(meta.ndim(), 0)));
+  return Tensor::on_storage(
+      worker, meta, std::make_shared<Storage>(worker.allocator(), 0),
+      View::dense(nullptr, meta.stored_dtype(), Dims::filled(meta.ndim(), 0)));
 }
 
 void fill(const Tensor& target, Scalar value) { call_into({target}, kFill, {target}, {}, {value}); }
@@ -109,10 +110,15 @@ void assign(const Tensor& target, const Tensor& source) {
   refresh(source);
   Tensor value = cast(source, target.dtype());
   if (!value.is_global()) value = to_device(value, target.device());
+  if (value.meta().has_float32_parts() && target.layout().has_partial() &&
+      !target.meta().has_float32_parts()) {
+    // The target's 16 bits can hold the sum, but perhaps not the parts.
+    value = in_layout(value, value.layout().summed(), "copy_");
+  }
   if (value.placement() != target.placement()) {
     const bool alike = value.shape() == target.shape();
     const Layout layout = alike ? target.layout() : Layout::broadcast(target.placement());
-    check_implicit_allowed(*target.worker().decisions().plan(value.meta(), layout), "copy_");
+    check_implicit_allowed(*target.worker().decisions().boxing_plan(value.meta(), layout), "copy_");
     value = to_global(value, layout);
   }
   if (value.shape() != target.shape()) value = expand(value, target.shape());

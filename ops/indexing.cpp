@@ -34,6 +34,7 @@ const Op& take(const char* name) {
           [](const KernelCall& c) {
             kernels::take(c.stream, c.in[1], indexed_axis(c, kFromEnd), c.in[0], c.out[0]);
           },
+      .parts = Parts::kExact,
       .saves = {.inputs = 0b01},
       .gradient = take_gradient,
   });
@@ -67,6 +68,7 @@ const Op& kGather = define({
         [](const KernelCall& c) {
           kernels::gather(c.stream, c.in[1], indexed_axis(c, false), c.in[0], c.out[0]);
         },
+    .parts = Parts::kExact,
     .saves = {.inputs = 0b01},
     .gradient = [](G g) -> Tensors {
       const Tensor zeros = zeros_like(g.dy.worker(), g.input_metas[1]);

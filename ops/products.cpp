@@ -28,6 +28,7 @@ const Op& product(const char* name, std::string_view rule, void (*kernel)(const 
       .precision = Precision::k16Bits,
       .axes = 1,
       .kernel = kernel,
+      .parts = Parts::kWrittenAsFloat32,
       .saves = {.partners = true},
       .gradient = gradient,
   });
@@ -81,6 +82,7 @@ const Op& kBatchedMatmul = define({
     .accepts = Accepts::kNumbers,
     .precision = Precision::k16Bits,
     .kernel = [](const KernelCall& c) { kernels::matmul(c.stream, c.in[0], c.in[1], c.out[0]); },
+    .parts = Parts::kWrittenAsFloat32,
     .saves = {.partners = true},
     .gradient = [](G g) -> Tensors {
       return {g.when(0,

@@ -62,7 +62,8 @@ Tensor try_with_number(const Op& op, List<Operand> operands, DType dtype, const 
   if (&op == &known.div && number_is_last && number.as_bool() && fits(1 / number.as_double())) {
     return finish(known.divide_by, {cast(x, dtype)}, {number}, out);
   }
-  if (&op == &known.pow && number_is_last && number.as_double() == 2) {
+  // A number in a graph's slot may be another on the next run.
+  if (&op == &known.pow && number_is_last && number.as_double() == 2 && number.slot() < 0) {
     const Tensor base = cast(x, dtype);
     return finish(known.mul, {base, base}, {}, out);
   }

@@ -40,6 +40,7 @@ const Op& reduction(const char* name, Reduction kind, Saves saves, Tensors (*gra
           [](const KernelCall& c) {
             kernels::reduce(c.stream, c.op.rule.reduction, c.in[0], c.out[0]);
           },
+      .parts = Parts::kWrittenAsFloat32,
       .saves = saves,
       .gradient = gradient,
   });

@@ -136,12 +136,13 @@ class Reader {
       below("a placement's rank", placements_.back().highest_rank(), world_size);
     }
     for (const stored::Meta& each : in_.metas()) {
-      metas_.emplace_back(dims_of(each.shape()), dtype_named(each.dtype()), layout(each));
+      const Meta whole(dims_of(each.shape()), dtype_named(each.dtype()), layout(each));
+      metas_.push_back(each.has_float32_parts() ? whole.with_float32_parts() : whole);
     }
     for (const stored::View& each : in_.views()) {
       const Meta& whole = meta(each.meta());
       forms_.push_back(std::make_shared<Form>(
-          view_of(whole.dtype(), dims_of(each.shape()), dims_of(each.strides())), whole));
+          view_of(whole.stored_dtype(), dims_of(each.shape()), dims_of(each.strides())), whole));
     }
     int64_t copied = 0;  // Each line has a copy of its file's name, which is stored once.
     for (const stored::Site& each : in_.sites()) {

@@ -101,6 +101,7 @@ class Writer {
     stored::Meta& out = *out_.add_metas();
     fill(out.mutable_shape(), meta.shape());
     out.set_dtype(std::string(name_of(meta.dtype())));
+    out.set_has_float32_parts(meta.has_float32_parts());
     if (meta.is_global()) {
       out.set_placement(placement(meta.placement()));
     } else {

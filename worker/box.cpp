@@ -4,6 +4,7 @@
 #include "worker/autograd.h"
 #include "worker/decorators.h"
 #include "worker/geometry.h"
+#include "worker/parts.h"
 #include "worker/recorder.h"
 #include "worker/worker.h"
 
@@ -21,28 +22,39 @@ void name_result(const Tensor& result, TensorId source_id, const char* op) {
   worker.member().record({op, worker.site(), result.meta(), result.id(), {source_id}});
 }
 
+/// The meta that a transfer fills. It is `result`, unless that is yet to be rounded to 16 bits.
+const Meta& meta_to_receive(const Meta& result, const boxing::Plan& plan) {
+  return result.stored_dtype() == plan.target.dtype() ? result : plan.target;
+}
+
 void box_bucket(std::span<Tensor> tensors, const std::vector<size_t>& members, const Layout& target,
                 const char* op) {
   Worker& worker = tensors[members[0]].worker();
   std::vector<PlanPtr> plans;
-  std::vector<Tensor> results;
+  std::vector<Meta> metas;
   std::vector<Transit> moves;
   for (size_t member : members) {
-    const Tensor& source = tensors[member];
-    const boxing::Plan& plan = *plans.emplace_back(worker.decisions().plan(source.meta(), target));
-    const Tensor& result = results.emplace_back(
-        plan.can_run_in_place() && source.is_exclusive()
-            ? Tensor::on_storage(worker, plan.target, source->storage, source.view())
-            : Tensor::allocate(worker, plan.target));
-    if (result->storage == source->storage) result->geometry = source->geometry;
-    moves.push_back({&plan, source, result, source.id()});
+    const Tensor& given = tensors[member];
+    const boxing::Plan& plan =
+        *plans.emplace_back(worker.decisions().boxing_plan(given.meta(), target));
+    const Meta& meta = meta_to_receive(metas.emplace_back(meta_after(given.meta(), plan)), plan);
+    const bool is_free = given.is_exclusive();
+    const Tensor source = stored_as(given, plan.source);
+    const Tensor received = plan.can_run_in_place() && (is_free || !source.is(given))
+                                ? Tensor::on_storage(worker, meta, source->storage, source.view())
+                                : Tensor::allocate(worker, meta);
+    if (received->storage == source->storage) received->geometry = source->geometry;
+    moves.push_back({&plan, source, received, source.id()});
   }
   transfer(moves, op);
   for (size_t i = 0; i < members.size(); ++i) {
-    results[i].history() = {};
-    name_result(results[i], moves[i].id, op);
-    share_gradient(results[i], tensors[members[i]]);
-    tensors[members[i]] = results[i];
+    // Each float32 sum is freed as soon as it has been rounded.
+    const Transit move = std::move(moves[i]);
+    const Tensor result = stored_as(move.target, metas[i]);
+    result.history() = {};
+    name_result(result, move.id, op);
+    share_gradient(result, tensors[members[i]]);
+    tensors[members[i]] = result;
   }
 }
 
@@ -58,21 +70,26 @@ void check_implicit_allowed(const boxing::Plan& plan, const char* op) {
 
 Tensor box(const Tensor& source, const boxing::Plan& plan, const char* op) {
   check_may_box(op, plan.source, plan.target.layout());
-  const View region =
-      View::dense(nullptr, source.dtype(), source.ndim() > 0 ? plan.target_region.size : Dims());
-  Transit move{&plan, source, Tensor::allocate(source.worker(), plan.target, region), source.id()};
+  const View region = View::dense(nullptr, plan.target.dtype(),
+                                  source.ndim() > 0 ? plan.target_region.size : Dims());
+  const Meta meta = meta_after(source.meta(), plan);
+  Transit move{&plan, stored_as(source, plan.source),
+               Tensor::allocate(source.worker(), meta_to_receive(meta, plan), region), source.id()};
   transfer({&move, 1}, op);
-  name_result(move.target, move.id, op);
-  return std::move(move.target);
+  Tensor result = stored_as(move.target, meta);
+  name_result(result, move.id, op);
+  return result;
 }
 
 Tensor box_for_reading(const Tensor& source, const boxing::Plan& plan, const char* op) {
   check_may_box(op, plan.source, plan.target.layout());
   check_implicit_allowed(plan, op);
   if (!plan.is_slice()) return box(source, plan, op);
-  Tensor block = Tensor::on_storage(source.worker(), plan.target, source->storage,
+  const Meta meta = meta_after(source.meta(), plan);
+  if (meta.stored_dtype() != source.meta().stored_dtype()) return box(source, plan, op);
+  Tensor block = Tensor::on_storage(source.worker(), meta, source->storage,
                                     boxing::slice(plan, source.view()));
-  if (source.worker().dry_run() != nullptr) block->geometry = block_of(source, plan.target);
+  if (source.worker().dry_run() != nullptr) block->geometry = block_of(source, meta);
   // Ranks that must make a new tensor here have a new history, and ids must match theirs.
   block->shared_history = std::make_shared<History>();
   name_result(block, source.id(), op);
@@ -81,7 +98,7 @@ Tensor box_for_reading(const Tensor& source, const boxing::Plan& plan, const cha
 
 Tensor in_layout(const Tensor& source, const Layout& layout, const char* op) {
   if (source.layout() == layout) return source;
-  const PlanPtr plan = source.worker().decisions().plan(source.meta(), layout);
+  const PlanPtr plan = source.worker().decisions().boxing_plan(source.meta(), layout);
   Tensor result = with_no_recursive_boxing(op, [&] { return box_for_reading(source, *plan, op); });
   share_gradient(result, source);
   return result;

@@ -5,6 +5,7 @@
 #include "worker/box.h"
 #include "worker/decorators.h"
 #include "worker/dry_run.h"
+#include "worker/parts.h"
 #include "worker/recorder.h"
 #include "worker/views.h"
 #include "worker/worker.h"
@@ -49,7 +50,7 @@ class ToLocalNode : public Node {
  public:
   explicit ToLocalNode(const Tensor& input)
       : Node(input.worker(), "to_local", {&input, 1}, Wants::kAsItArrives),
-        grad_meta_(input.meta().with(input.layout().dual())),
+        grad_meta_(input.shape(), input.dtype(), input.layout().dual()),
         grad_id_(mix(input.id(), {digest_of("gradient"), 0})) {
     site = worker.site();
   }
@@ -109,7 +110,7 @@ Tensor to_global(const Tensor& tensor, const Layout& layout, const ToGlobalOptio
   const LogicalOp op{worker, kName, {}, {&tensor, 1}};
   Tensor result = with_meta_check(op, [&]() -> Tensors {
     if (stays) return {tensor.dense_copy()};
-    const PlanPtr plan = worker.decisions().plan(tensor.meta(), layout);
+    const PlanPtr plan = worker.decisions().boxing_plan(tensor.meta(), layout);
     return {with_no_recursive_boxing(kName, [&] { return box(tensor, *plan, kName); })};
   })[0];
   if (tracks_gradient(tensor)) {
@@ -137,11 +138,12 @@ Tensor to_local(const Tensor& tensor) {
   refresh(tensor);
   Worker& worker = tensor.worker();
   const Meta meta(tensor.view().shape, tensor.dtype(), Layout::local(tensor.device()));
+  const Tensor source = stored_as(tensor, Meta(tensor.shape(), tensor.dtype(), tensor.layout()));
   Tensor local = tensor.is_held_here()
-                     ? Tensor::on_storage(worker, meta, tensor->storage, tensor.view())
+                     ? Tensor::on_storage(worker, meta, source->storage, source.view())
                      : worker.ops().full(worker, meta, 0);
   if (worker.dry_run() != nullptr && this_thread.recorder != nullptr && tensor.is_held_here()) {
-    local->geometry = block_of(tensor, tensor.meta());
+    local->geometry = block_of(source, source.meta());
   }
   if (tracks_gradient(tensor)) std::make_shared<ToLocalNode>(tensor)->add_output(local);
   return local;

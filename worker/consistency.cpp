@@ -81,7 +81,7 @@ Digest content_digest(const Tensor& tensor) {
   const Scoped untraced(this_thread.recorder, nullptr);
   Tensor dense = tensor;
   if (!tensor.view().is_contiguous() || tensor.device() != DeviceType::kCpu) {
-    dense = Tensor::allocate(tensor.worker(), Meta(tensor.view().shape, tensor.dtype()));
+    dense = Tensor::allocate(tensor.worker(), Meta(tensor.view().shape, tensor.view().dtype));
     copy_region(tensor, tensor.view(), dense);
   }
   tensor.worker().synchronize(DeviceType::kCpu);

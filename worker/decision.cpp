@@ -1,6 +1,7 @@
 #include "worker/decision.h"
 
 #include "core/error.h"
+#include "worker/parts.h"
 
 namespace plait {
 namespace {
@@ -38,7 +39,6 @@ std::vector<DType> infer_dtypes(const Op& op, const Attrs& attrs, std::span<cons
   std::string letters(op.types);
   std::erase(letters, ' ');
   const size_t arrow = letters.find("->");
-  const auto letter_of = [&](size_t input) { return letters[std::min(input, arrow - 1)]; };
   const DType common = inputs[std::min(letters.find('T'), inputs.size() - 1)].dtype();
   check_accepted(op, common);
   const auto dtype_of = [&](char letter) {
@@ -49,9 +49,9 @@ std::vector<DType> infer_dtypes(const Op& op, const Attrs& attrs, std::span<cons
     return letter == 'D' ? attrs.dtype : common;
   };
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].dtype() == dtype_of(letter_of(i))) continue;
+    if (inputs[i].dtype() == dtype_of(op.type_of_input(i))) continue;
     fail("{}: expected input {} to have dtype {}, but it has {}; convert it with .to()", op.name, i,
-         dtype_of(letter_of(i)), inputs[i].dtype());
+         dtype_of(op.type_of_input(i)), inputs[i].dtype());
   }
   std::vector<DType> dtypes;
   for (char letter : letters.substr(arrow + 2)) dtypes.push_back(dtype_of(letter));
@@ -69,10 +69,41 @@ void add_output(Decision& decision, const Meta& computed, int rank,
   }
   const Region held = region(meta, rank);
   decision.setup->out_windows.push_back({held.offset, meta.shape()});
-  decision.outputs.push_back({meta, View::dense(nullptr, meta.dtype(), held.size), reduction});
+  decision.outputs.push_back(
+      {meta, View::dense(nullptr, meta.stored_dtype(), held.size), reduction});
 }
 
-void decide_from_inputs(Decision& decision, int rank, const boxing::Machines& machines) {
+/// Whether a move adds up the parts of several ranks.
+bool adds_parts(const Layout& source, const Layout& target) {
+  const bool stays = source.placement() == target.placement();
+  for (int axis = 0; axis < source.mesh_axes(); ++axis) {
+    if (!source[axis].is_partial() || source.placement().mesh()[axis] == 1) continue;
+    if (!stays || !target[axis].is_partial()) return true;
+  }
+  return false;
+}
+
+/// What travels when `source` is boxed.
+Meta meta_to_move(const Meta& source, const Layout& target, PartialSums sums) {
+  const bool widens = is_16_bit_float(source.dtype()) && sums == PartialSums::kFloat32 &&
+                      adds_parts(source.layout(), target);
+  return (widens ? source.with_float32_parts() : source).stored();
+}
+
+/// Whether an output is a sum over some factor of the inputs.
+bool sums_a_factor(const Op& op, const Factors& factors, size_t output) {
+  if (op.view != nullptr || op.parts == Parts::kExact || op.rule.reduction != Reduction::kSum) {
+    return false;
+  }
+  const auto is_summed = [&](int64_t label) {
+    return label != Factors::kNone && !factors.outputs[output].contains(label);
+  };
+  return std::ranges::any_of(
+      factors.inputs, [&](const Dims& labels) { return std::ranges::any_of(labels, is_summed); });
+}
+
+void decide_from_inputs(Decision& decision, int rank, const boxing::Machines& machines,
+                        PartialSums sums) {
   const Op& op = *decision.op;
   const Attrs& attrs = decision.attrs;
   const std::span<const Meta> inputs = decision.inputs;
@@ -85,19 +116,27 @@ void decide_from_inputs(Decision& decision, int rank, const boxing::Machines& ma
   const Signature signature = choose_signature(op.rule, factors, inputs);
   decision.boxings.reserve(inputs.size());
   decision.setup->in_windows.reserve(inputs.size());
+  bool takes_float32_parts = false;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Layout& layout = signature.inputs[i];
     PlanPtr& boxing = decision.boxings.emplace_back();
     if (layout != inputs[i].layout() && !has(op.rule.meta_only, i)) {
-      boxing =
-          std::make_shared<const boxing::Plan>(boxing::plan(inputs[i], layout, rank, machines));
+      boxing = std::make_shared<const boxing::Plan>(
+          boxing::plan(meta_to_move(inputs[i], layout, sums), layout, rank, machines));
     }
+    takes_float32_parts |=
+        (boxing ? meta_after(inputs[i], *boxing) : inputs[i]).has_float32_parts();
     const Meta boxed = layout == inputs[i].layout() ? inputs[i] : inputs[i].with(layout);
     decision.setup->in_windows.push_back({region(boxed, rank).offset, boxed.shape()});
   }
+  decision.runs_in_float32 = takes_float32_parts;
   for (size_t i = 0; i < signature.outputs.size(); ++i) {
-    add_output(decision, Meta(factors.output_shapes[i], dtypes[i], signature.outputs[i]), rank,
-               machines);
+    Meta meta(factors.output_shapes[i], dtypes[i], signature.outputs[i]);
+    if (takes_float32_parts || (sums == PartialSums::kFloat32 && sums_a_factor(op, factors, i))) {
+      meta = meta.with_float32_parts();
+    }
+    decision.runs_in_float32 |= meta.has_float32_parts() && op.parts != Parts::kWrittenAsFloat32;
+    add_output(decision, meta, rank, machines);
   }
   decision.holds_zeros =
       op.rule.meta_only == kAll && !holds_first_addend(signature.outputs[0], rank);
@@ -130,13 +169,13 @@ void check_one_placement(const char* op, std::span<const Meta> inputs) {
 }
 
 Decision decide(const Op& op, const Attrs& attrs, std::span<const Meta> inputs, int rank,
-                const boxing::Machines& machines, PartialSums) {
+                const boxing::Machines& machines, PartialSums sums) {
   Decision decision{.op = &op, .attrs = attrs, .inputs = {inputs.begin(), inputs.end()}};
   decision.setup = std::make_shared<KernelSetup>(KernelSetup{attrs.axes, attrs.ints, attrs.dtype});
   decision.digest = mix(digest_of(op.name), attrs.digest());
   for (const Meta& input : inputs) decision.digest = mix(decision.digest, input.digest());
   if (!inputs.empty()) {
-    decide_from_inputs(decision, rank, machines);
+    decide_from_inputs(decision, rank, machines, sums);
   } else if (attrs.meta) {
     add_output(decision, attrs.meta, rank, machines);
   } else {
@@ -166,7 +205,8 @@ std::shared_ptr<const Decision> DecisionCache::find(const Op& op, const Attrs& a
   }
   std::vector<Meta> metas;
   for (const Tensor& input : inputs) metas.push_back(input.meta());
-  auto decision = std::make_shared<const Decision>(decide(op, attrs, metas, rank_, machines_));
+  auto decision =
+      std::make_shared<const Decision>(decide(op, attrs, metas, rank_, machines_, sums_));
   make_room(decisions_);
   return decisions_[key] = std::move(decision);
 }
@@ -180,6 +220,14 @@ PlanPtr DecisionCache::plan(const Meta& source, const Layout& target) {
   auto plan = std::make_shared<const boxing::Plan>(boxing::plan(source, target, rank_, machines_));
   make_room(plans_);
   return plans_[key] = std::move(plan);
+}
+
+PlanPtr DecisionCache::boxing_plan(const Meta& source, const Layout& target) {
+  return plan(meta_to_move(source, target, sums_), target);
+}
+
+void DecisionCache::set_partial_sums(PartialSums sums) {
+  if (std::exchange(sums_, sums) != sums) decisions_.clear();
 }
 
 }  // namespace plait

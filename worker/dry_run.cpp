@@ -42,8 +42,10 @@ void Worker::impersonate(const JobConfig& config) {
   }
   config_ = config;
   world_ = Placement::first_ranks(config.world_size);
+  const PartialSums sums = decisions_.partial_sums();
   decisions_ = DecisionCache(config.rank,
                              [each = config.node_sizes.at(0)](int rank) { return rank / each; });
+  decisions_.set_partial_sums(sums);
   dry_run_->move_to(config.rank);
 }
 

@@ -14,7 +14,7 @@ constexpr uintptr_t kOrigin = uintptr_t{1} << 60;
 View view_on(const Geometry* geometry, const Meta& meta, int rank) {
   const Region held = region(geometry != nullptr ? geometry->to : meta, rank);
   if (geometry == nullptr || !is_held(geometry->to, rank)) {
-    return View::dense(std::bit_cast<void*>(kOrigin), meta.dtype(), held.size);
+    return View::dense(std::bit_cast<void*>(kOrigin), meta.stored_dtype(), held.size);
   }
   const View source = view_on(geometry->earlier.get(), geometry->from, rank);
   if (geometry->op == nullptr) {
@@ -60,7 +60,7 @@ int64_t storage_bytes(const Tensor& tensor, int rank) {
   for (const Geometry* step = tensor->geometry.get(); step != nullptr; step = step->earlier.get()) {
     dense = &step->from;
   }
-  return region(*dense, rank).numel() * size_of(dense->dtype());
+  return region(*dense, rank).numel() * size_of(dense->stored_dtype());
 }
 
 }  // namespace plait

@@ -7,6 +7,7 @@
 #include "worker/decorators.h"
 #include "worker/dry_run.h"
 #include "worker/op_node.h"
+#include "worker/parts.h"
 #include "worker/recorder.h"
 #include "worker/views.h"
 #include "worker/worker.h"
@@ -120,7 +121,7 @@ class Invocation {
     const PlanPtr& plan = decision_->boxings[i];
     if (!plan) return inputs_[i];
     for (size_t earlier = 0; earlier < i; ++earlier) {
-      if (inputs_[earlier].is(inputs_[i]) && replaced_[earlier].meta() == plan->target) {
+      if (inputs_[earlier].is(inputs_[i]) && replaced_[earlier].layout() == plan->target.layout()) {
         return replaced_[earlier];
       }
     }
@@ -164,20 +165,14 @@ class Invocation {
       if (worker_.config().debug) zero_region(results[0]);
       return;
     }
-    if (Recorder* recorder = this_thread.recorder) {
-      recorder->kernel(*decision_, boxed_, results, scalars_);
-    } else if (decision_->holds_zeros) {
-      zero_region(results[0]);
-    } else if (decision_->runs_here && !leaves_blank(boxed_, results)) {
-      std::optional<Timeline::Span> timed;
-      if (Timeline* timeline = worker_.member().timeline()) {
-        timed.emplace(*timeline, Timeline::Activity{"kernel", op_.name, worker_.site()});
+    if (decision_->runs_in_float32) {
+      const Tensors wide = widened_results(results);
+      launch(widened_inputs(op_, boxed_), wide);
+      for (size_t i = 0; i < results.size(); ++i) {
+        if (!wide[i].is(results[i])) copy_region(wide[i], wide[i].view(), results[i]);
       }
-      SmallVector<View> in, out;
-      for (const Tensor& input : boxed_) in.push_back(input.view());
-      for (const Tensor& result : results) out.push_back(result.view());
-      op_.kernel({op_, worker_.stream(results[0].device()), in, out, decision_->setup->in_windows,
-                  decision_->setup->out_windows, decision_->attrs, scalars_});
+    } else {
+      launch(boxed_, results);
     }
     for (size_t i = 0; i < results.size(); ++i) {
       if (const PlanPtr& plan = decision_->outputs[i].reduction) {
@@ -185,6 +180,24 @@ class Invocation {
         record_before_reduction(results[i]);
         transfer({&move, 1}, op_.name, op_.rule.reduction);
       }
+    }
+  }
+
+  void launch(std::span<const Tensor> inputs, std::span<const Tensor> results) const {
+    if (Recorder* recorder = this_thread.recorder) {
+      recorder->kernel(*decision_, inputs, results, scalars_);
+    } else if (decision_->holds_zeros) {
+      zero_region(results[0]);
+    } else if (decision_->runs_here && !leaves_blank(inputs, results)) {
+      std::optional<Timeline::Span> timed;
+      if (Timeline* timeline = worker_.member().timeline()) {
+        timed.emplace(*timeline, Timeline::Activity{"kernel", op_.name, worker_.site()});
+      }
+      SmallVector<View> in, out;
+      for (const Tensor& input : inputs) in.push_back(input.view());
+      for (const Tensor& result : results) out.push_back(result.view());
+      op_.kernel({op_, worker_.stream(results[0].device()), in, out, decision_->setup->in_windows,
+                  decision_->setup->out_windows, decision_->attrs, scalars_});
     }
   }
 

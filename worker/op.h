@@ -129,7 +129,7 @@ struct Op {
   /// The result never requires grad.
   bool stops_gradient = false;
   /// Although the op is not linear, `gradient` takes a partial sum if the input is a leaf, where
-  /// that can wait for its reduction.
+  /// that can wait for its reduction, or if it is float32 and the result has 16 bits.
   bool passes_partial_to_leaf = false;
 
   /// Its letter in `types`.

@@ -7,9 +7,17 @@
 namespace plait {
 namespace {
 
-Node::Wants wants_of(const Op& op, const Tensor& input) {
+/// The gradient of such a cast has float32 parts already, so reducing it later costs no more bytes.
+bool narrows_float32(const Decision& decision, const Tensor& input) {
+  return input.dtype() == DType::kFloat32 && is_16_bit_float(decision.outputs[0].meta.dtype()) &&
+         input.worker().decisions().partial_sums() == PartialSums::kFloat32;
+}
+
+Node::Wants wants_of(const Decision& decision, const Tensor& input) {
+  const Op& op = *decision.op;
   const bool takes_partial =
-      op.rule.linear != 0 || (op.passes_partial_to_leaf && !input->edge.node);
+      op.rule.linear != 0 ||
+      (op.passes_partial_to_leaf && (!input->edge.node || narrows_float32(decision, input)));
   return takes_partial ? Node::Wants::kSplitOrPartial : Node::Wants::kLikeOutput;
 }
 
@@ -18,7 +26,7 @@ Node::Wants wants_of(const Op& op, const Tensor& input) {
 OpNode::OpNode(std::shared_ptr<const Decision> decision, std::span<const Tensor> inputs,
                std::span<const Tensor> boxed, std::span<const Scalar> scalars,
                std::span<const Tensor> doomed)
-    : Node(inputs[0].worker(), decision->op->name, inputs, wants_of(*decision->op, inputs[0])),
+    : Node(inputs[0].worker(), decision->op->name, inputs, wants_of(*decision, inputs[0])),
       decision_(std::move(decision)),
       scalars_(scalars.begin(), scalars.end()) {
   const Saves& saves = decision_->op->saves;

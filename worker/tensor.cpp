@@ -10,7 +10,7 @@ namespace plait {
 
 Tensor Tensor::allocate(Worker& worker, const Meta& meta) {
   return allocate(worker, meta,
-                  View::dense(nullptr, meta.dtype(), region(meta, worker.rank()).size));
+                  View::dense(nullptr, meta.stored_dtype(), region(meta, worker.rank()).size));
 }
 
 Tensor Tensor::allocate(Worker& worker, const Meta& meta, const View& region) {

@@ -59,7 +59,13 @@ void bind_casts(nb::module_& module) {
              "grad_sbp"_a.none(), "copy"_a);
   module.def("to_local", [](const Tensor& x, bool copy) {
     check_not_tracing("to_local");
-    return copy ? ops::clone(to_local(x)) : to_local(x);
+    Tensor local = copy ? ops::clone(to_local(x)) : to_local(x);
+    if (!copy && x.meta().has_float32_parts()) {
+      local->storage->write_ban =
+          "it is a rounded copy of a part that the global tensor keeps in float32, so the write "
+          "would not reach that; write to the global tensor, or use to_local(copy=True)";
+    }
+    return local;
   });
   module.def(
       "whole_value",

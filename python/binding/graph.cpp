@@ -77,10 +77,11 @@ void load(Executor* self, plan::Plan& stored, const nb::list& held, const nb::li
 /// A local tensor on the memory of this rank's region.
 Tensor region_of(const Tensor& tensor) {
   if (!tensor.is_global()) return tensor.alias();
-  if (!tensor.is_held_here()) return Tensor::allocate(tensor.worker(), Meta({0}, tensor.dtype()));
-  return Tensor::on_storage(
-      tensor.worker(), Meta(tensor.view().shape, tensor.dtype(), Layout::local(tensor.device())),
-      tensor->storage, tensor.view());
+  const DType dtype = tensor.meta().stored_dtype();
+  if (!tensor.is_held_here()) return Tensor::allocate(tensor.worker(), Meta({0}, dtype));
+  return Tensor::on_storage(tensor.worker(),
+                            Meta(tensor.view().shape, dtype, Layout::local(tensor.device())),
+                            tensor->storage, tensor.view());
 }
 
 Object<"dict[str, Tensor]"> variables_of(const Executor& self,

@@ -127,7 +127,7 @@ void bind_creation(nb::module_& module) {
       "The tensor itself if it has that dtype.");
 }
 
-void bind_autocast(nb::module_& module) {
+void bind_precision(nb::module_& module) {
   using Settings = std::array<std::pair<Autocast::Mode, DType>, 2>;
   nb::enum_<Autocast::Mode>(module, "AutocastMode")
       .value("off", Autocast::Mode::kOff)
@@ -144,6 +144,12 @@ void bind_autocast(nb::module_& module) {
   module.def("set_autocast_state", [](const Settings& settings) {
     const auto& [cpu, cuda] = settings;
     this_thread.autocast = {{{cpu.first, cpu.second}, {cuda.first, cuda.second}}};
+  });
+  module.def("reduces_in_16_bits",
+             [] { return default_worker().decisions().partial_sums() == PartialSums::k16Bits; });
+  module.def("set_reduce_in_16_bits", [](bool enabled) {
+    default_worker().decisions().set_partial_sums(enabled ? PartialSums::k16Bits
+                                                          : PartialSums::kFloat32);
   });
 }
 
@@ -221,7 +227,7 @@ void bind_updates(nb::module_& module) {
 void bind_ops(nb::module_& module) {
   bind_op_class(module);
   bind_creation(module);
-  bind_autocast(module);
+  bind_precision(module);
   bind_views(module);
   bind_layers(module);
   bind_updates(module);

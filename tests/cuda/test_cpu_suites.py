@@ -80,6 +80,11 @@ def casts():
 
 
 @scenario(4)
+def float32_parts():
+    run_scenarios("global_tensors/test_float32_parts.py")
+
+
+@scenario(4)
 def checkpoints():
     # That one expects the placement that it reads to be the one that `load` gives: the CPU's.
     but = ["one_rank_writes_and_reads_a_file_of_global_tensors"]

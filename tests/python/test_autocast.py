@@ -26,10 +26,10 @@ IN_16_BITS = _split("""
 IN_FLOAT32 = _split("""
     h.sum(); h.mean(); h.prod(0); h.cumsum(0); h.var(); h.std(); h.norm(); h.logsumexp(0)
     h.softmax(0); h.log_softmax(1); h.exp(); h.abs().log(); h ** 2; h.abs() ** 0.3; F.softplus(h)
-    F.layer_norm(h, 4); F.layer_norm(h, 4, x[0], x[1]); F.layer_norm(h, 4, h[0], h[1])
-    F.rms_norm(h, 4); F.group_norm(h, 2); F.normalize(h); F.cosine_similarity(h, h.T)
+    F.layer_norm(h, [4]); F.layer_norm(h, [4], x[0], x[1]); F.layer_norm(h, [4], h[0], h[1])
+    F.rms_norm(h, [4]); F.group_norm(h, 2); F.normalize(h); F.cosine_similarity(h, h.T)
     F.mse_loss(h, h.T); F.cross_entropy(h, labels); F.cross_entropy(h, labels, x[0].abs())
-    F.nll_loss(h, labels); F.binary_cross_entropy_with_logits(h, h.sigmoid()); h.float()
+    F.nll_loss(h, labels); F.binary_cross_entropy_with_logits(h, h.abs()); h.float()
     h + x; flow.cat([h, x]); h.index_add(0, labels, x); x.index_add(0, labels, h); x.relu()
     x.clone().index_add_(0, labels, h); h.lerp(x, 0.5)
     """)

@@ -16,6 +16,7 @@ from plait.comm._collectives import (
     scatter,
     send,
 )
+from plait.comm._precision import reduces_in_16_bits, set_reduce_in_16_bits
 from plait.comm._trace import Trace, forbid_implicit, trace
 
 __all__ = [
@@ -33,7 +34,9 @@ __all__ = [
     "reduce",
     "reduce_scatter",
     "reduce_scatter_tensor",
+    "reduces_in_16_bits",
     "scatter",
     "send",
+    "set_reduce_in_16_bits",
     "trace",
 ]

@@ -1,0 +1,17 @@
+"""The width in which 16-bit partial sums are kept and travel."""
+
+from plait import _C
+
+
+def set_reduce_in_16_bits(enabled: bool) -> None:
+    """Whether the parts of float16 and bfloat16 sums over ranks are rounded to that dtype.
+
+    That halves their bytes, but a part may overflow where the sum would not. All ranks must choose
+    alike, and a graph keeps the choice that it was compiled with.
+    """
+    _C.set_reduce_in_16_bits(bool(enabled))
+
+
+def reduces_in_16_bits() -> bool:
+    """What `set_reduce_in_16_bits` chose. It starts as False: the parts are float32."""
+    return _C.reduces_in_16_bits()
