@@ -79,6 +79,11 @@ def first_addends(x):
     return x + (flow.ones(4, 8, **layout) + flow.tensor(np.ones((4, 8), np.float32), **layout))
 
 
+def float32_parts(x):
+    total = x.half() @ x.half().T
+    return total[1:].T * 2, (total + total.T).to_global(sbp=split(0))[:, 1:]
+
+
 def own_rank(x):
     return x * 2, flow.full((3,), flow.env.get_rank())
 
@@ -115,6 +120,7 @@ def saved_cases(ranks):
         **{options: partial(trained, options) for options in OPTIONS[ranks]},
         "awkward": awkward,
         "first addends": partial(of_function, first_addends),
+        "float32 parts": partial(of_function, float32_parts),
         "own rank": partial(of_function, own_rank),
     }
 

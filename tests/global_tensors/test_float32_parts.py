@@ -5,13 +5,14 @@ import pickle
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import plait as flow
 from checkpoint.states import shared_folder
 from plait import nn
 from plait.nn import functional as F
 from plait.sbp import broadcast, partial_sum, split
+from support import graph_training as training
 from support.graph_sweep import copied
 from support.on_ranks import as_test, scenario
 from support.op_cases import _split
@@ -272,6 +273,45 @@ def the_option_halves_the_bytes():
         assert moved(build) == moved(nn.Graph.trace(build)) == [4 * 2]
         assert (-earlier).neg().tolist() == PRODUCT
     assert moved(build) == [4 * 4]
+
+
+@scenario(4)
+def the_option_halves_the_bytes_of_data_parallel_training():
+    def moved():
+        model = nn.parallel.DistributedDataParallel(nn.Linear(100, 1, bias=False).half())
+        with flow.comm.trace() as trace:
+            model(flow.full((100,), flow.env.get_rank() * 2.0).half()).backward()
+        assert model.weight.grad.tolist() == [[3] * 100]
+        return sum(reductions(trace))
+
+    in_float32 = moved()
+    with in_16_bits():
+        assert in_float32 - moved() == 100 * 2
+
+
+@scenario(4)
+def a_saved_plan_keeps_its_16_bit_parts():
+    graph, loaded = nn.Graph.trace(lambda x, more: (x @ x.T + more).relu()), nn.Graph()
+    graph.enable_save_runtime_state_dict()
+    x = placed(np.ones((2, 6)), flow.float16, split(1))
+    with in_16_bits():
+        graph(x, x @ x.T)
+    loaded.load_runtime_state_dict(copied(graph.runtime_state_dict()))
+    with flow.comm.trace() as trace:
+        result = loaded(x, x @ x.T)
+    assert (result.tolist(), reductions(trace)) == ([[12, 12]] * 2, [4 * 2])
+
+
+@scenario(4)
+def a_bfloat16_model_trains_with_the_options_of_a_graph():
+    def losses(*options):
+        graph, layout = training.configured(options)
+        graph.model.to(flow.bfloat16)
+        flow.manual_seed(1)
+        return [graph(flow.tensor(x, **layout)).float().mean().item() for x in training.batches(3)]
+
+    for options in ("dp", "tp", "checkpoint"), ("pp", "zero2"), ("tp", "zero3"):
+        assert_allclose(losses("accumulate", *options), losses("accumulate"), 0.01)
 
 
 test_scenario = as_test(__file__)

@@ -73,7 +73,8 @@ class _Reduction:
 
     def _addend(self, parameter: Tensor) -> Tensor:
         """The gradient itself, unless it is too narrow for a sum or may have to stay as it is."""
-        grad, is_narrow = parameter.grad, parameter.dtype in HALF_TYPES
+        grad = parameter.grad
+        is_narrow = parameter.dtype in HALF_TYPES and not _C.reduces_in_16_bits()
         if grad is None or is_narrow or parameter not in self._used:
             addend = empty_alike(parameter, _C.dtype.float32 if is_narrow else parameter.dtype)
             grad = addend.zero_() if grad is None else addend.copy_(grad)
