@@ -20,6 +20,8 @@ struct Piece {
   DType dtype = DType::kFloat32;
   Dims shape;
   Digest layout = 0, content = 0;
+  /// The `local_count` of the rank's default generator.
+  uint64_t draws = 0;
   Words description;
 };
 
@@ -45,8 +47,13 @@ Piece describe(const Tensor& tensor, const Layout& layout) {
 
 /// Every rank's piece, in the order of `group`.
 std::vector<Piece> gather_pieces(Worker& worker, const char* op, const Placement& group,
-                                 const Piece& mine) {
+                                 Piece mine) {
+  mine.draws = worker.generator().local_count();
   std::vector<Piece> pieces = gather_claims(worker, op, group, mine);
+  // Local data may be random, and one process would go on drawing from after it.
+  if (group.size() == worker.world().size()) {
+    worker.generator().catch_up(pieces[group.index_of(0)].draws);
+  }
   const auto refused = std::ranges::find_if(pieces, &Piece::is_refused);
   if (refused == pieces.end()) return pieces;
   fail<Refusal>("{}: rank {} has bad arguments", op, group.ranks()[refused - pieces.begin()]);
@@ -202,6 +209,7 @@ Tensor from_whole(const Tensor& whole, const Layout& layout) {
     }
   } else if (can_read) {
     mine.content = content_digest(whole);
+    if (worker.world().size() == 1) worker.generator().catch_up(worker.generator().local_count());
   }
   Tensor source = whole;
   if (this_thread.recorder != nullptr && whole->storage->buffer.is_foreign()) {

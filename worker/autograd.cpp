@@ -1,8 +1,11 @@
 #include "worker/autograd.h"
 
 #include "core/error.h"
+#include "core/release.h"
 #include "worker/box.h"
 #include "worker/interpreter.h"
+#include "worker/kept_gradients.h"
+#include "worker/recomputation.h"
 #include "worker/thread_state.h"
 #include "worker/views.h"
 #include "worker/worker.h"
@@ -51,6 +54,21 @@ void start_retaining(const Tensor& tensor) {
       });
 }
 
+/// A tensor's reference to its slot. Nodes keep the slot for longer, but nothing can read its
+/// gradient then. One from `create_graph` even leads back to the slot, and would never be freed.
+struct OwnedSlot {
+  explicit OwnedSlot(const Tensor& owner) : slot(std::make_shared<GradSlot>(owner)) {}
+  ~OwnedSlot() {
+    release_iteratively(slot->grad);
+    release_iteratively(slot->pending);
+    const auto hooks = std::exchange(slot->after_accumulation, {});
+  }
+  OwnedSlot(const OwnedSlot&) = delete;
+  OwnedSlot& operator=(const OwnedSlot&) = delete;
+
+  std::shared_ptr<GradSlot> slot;
+};
+
 void check_requires_grad(const char* op, const Tensor& tensor) {
   refresh(tensor);
   if (tensor.requires_grad()) return;
@@ -66,23 +84,11 @@ Node::Node(Worker& worker, std::string_view name, std::span<const Tensor> inputs
       sequence(worker.next_sequence()),
       scope(this_thread.scope) {
   for (const Tensor& input : inputs) next.push_back(gradient_edge(input));
+  if (const FunctionRun* run = FunctionRun::current()) recomputation = run->owner_of_nodes();
 }
 
 Node::~Node() {
-  // Unlinks a long chain of nodes in a loop; recursion would overflow the stack.
-  std::vector<std::shared_ptr<Node>> orphans;
-  const auto take_orphans = [&](Node& node) {
-    for (Edge& edge : node.next) {
-      auto child = std::move(edge.node);
-      if (child.use_count() == 1) orphans.push_back(std::move(child));
-    }
-  };
-  take_orphans(*this);
-  while (!orphans.empty()) {
-    const std::shared_ptr<Node> orphan = std::move(orphans.back());
-    orphans.pop_back();
-    take_orphans(*orphan);
-  }
+  for (Edge& edge : next) release_iteratively(std::move(edge.node));
 }
 
 void Node::add_output(const Tensor& result) {
@@ -96,6 +102,7 @@ GradSlot::GradSlot(const Tensor& owner)
     : Node(owner.worker(), "AccumulateGrad", {}, Wants::kAsItArrives), owner(owner.watch()) {
   // A leaf takes its gradient as soon as all of it is there, so its reduction can start early.
   sequence += uint64_t{1} << 63;
+  recomputation.reset();
 }
 
 Tensors GradSlot::apply(Tensors grads, std::span<const uint8_t>) {
@@ -109,12 +116,19 @@ Tensors GradSlot::apply(Tensors grads, std::span<const uint8_t>) {
   } else {
     pending = call_reusing(*worker.ops().add, std::move(pending), arrived);
   }
+  if (grad && pending && this_thread.recorder == nullptr) {
+    KeptGradients::note(tensor);
+    if (after_accumulation.has_host_objects()) settle_kept_grads({&tensor, 1});
+  }
   for (const auto& [key, hook] : after_accumulation.snapshot()) hook(tensor);
   return {};
 }
 
 GradSlot& grad_slot(const Tensor& tensor) {
-  if (!tensor->grad_slot) tensor->grad_slot = std::make_shared<GradSlot>(tensor);
+  if (!tensor->grad_slot) {
+    const auto owned = std::make_shared<OwnedSlot>(tensor);
+    tensor->grad_slot = {owned, owned->slot.get()};
+  }
   return *tensor->grad_slot;
 }
 
@@ -198,7 +212,10 @@ void settle_grads(std::span<const Tensor> tensors) {
   const Scoped grad_mode(this_thread.grad_enabled,
                          std::ranges::any_of(pending, &Tensor::requires_grad));
   box_in_buckets(pending, layouts, "grad");
-  for (size_t i = 0; i < slots.size(); ++i) add_to_grad(*slots[i], std::move(pending[i]));
+  for (size_t i = 0; i < slots.size(); ++i) {
+    const Scoped own_mode(this_thread.grad_enabled, pending[i].requires_grad());
+    add_to_grad(*slots[i], std::move(pending[i]));
+  }
 }
 
 Tensors take_grad(const Tensor& tensor) {
@@ -217,7 +234,7 @@ Tensor read_grad(const Tensor& tensor) {
   return tensor->grad_slot->grad;
 }
 
-void set_grad(const Tensor& tensor, const Tensor& grad) {
+void set_grad(const Tensor& tensor, const Tensor& grad, const Op* identity) {
   if (!grad && !tensor->grad_slot) return;
   if (grad && (grad.shape() != tensor.shape() || grad.dtype() != tensor.dtype() ||
                !grad.layout().lies_with(tensor.layout()))) {
@@ -230,6 +247,11 @@ void set_grad(const Tensor& tensor, const Tensor& grad) {
   if (grad) refresh(grad);
   GradSlot& slot = grad_slot(tensor);
   const bool fits = !grad || grad.layout() == tensor.layout();
+  if (!fits && identity != nullptr && this_thread.recorder == nullptr) {
+    slot.grad = view_in_layout(*identity, grad, tensor.layout());
+    slot.pending = {};
+    return;
+  }
   slot.grad = fits ? grad : Tensor();
   slot.pending = fits ? Tensor() : grad.dense_copy();
 }

@@ -10,6 +10,7 @@
 namespace plait {
 
 class Recomputation;
+struct Op;
 
 struct HookOptions {
   /// The object of the embedding language that the hook owns, for that language's collector.
@@ -107,7 +108,8 @@ class GradSlot : public Node {
   std::weak_ptr<TensorState> owner;
   /// In the owner's layout.
   Tensor grad;
-  /// The sum of what arrived in other layouts. It is not reduced until the gradient is read.
+  /// The sum of what arrived in other layouts. It is not reduced until the gradient is read,
+  /// unless the program keeps `grad`.
   Tensor pending;
   Hooks<void(const Tensor& owner)> after_accumulation;
   /// Set while it retains the gradient of a tensor that is no leaf.
@@ -135,7 +137,8 @@ void settle_grads(std::span<const Tensor> tensors);
 Tensors take_grad(const Tensor& tensor);
 /// In the tensor's own layout, or null.
 Tensor read_grad(const Tensor& tensor);
-void set_grad(const Tensor& tensor, const Tensor& grad);
+/// A gradient in another layout is copied. Given the view op `identity`, the copy is a view of it.
+void set_grad(const Tensor& tensor, const Tensor& grad, const Op* identity = nullptr);
 void zero_grad(const Tensor& tensor);
 
 }  // namespace plait

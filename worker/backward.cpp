@@ -7,14 +7,14 @@
 #include "worker/autograd.h"
 #include "worker/box.h"
 #include "worker/interpreter.h"
+#include "worker/kept_gradients.h"
+#include "worker/recomputation.h"
 #include "worker/thread_state.h"
 #include "worker/views.h"
 #include "worker/worker.h"
 
 namespace plait {
 namespace {
-
-thread_local std::vector<std::function<void()>>* final_callbacks = nullptr;
 
 Layout wanted_layout(const Layout& arrived, const Layout& output, Node::Wants wants) {
   Layout layout = arrived;
@@ -81,6 +81,8 @@ class Pass {
     /// The positions in `options_.inputs` of the tensors that this node made.
     std::vector<size_t> captures;
     Tensors grads;
+    /// Keeps the recomputed tensors of its checkpointed function until the last node has run.
+    std::shared_ptr<void> recomputed;
 
     bool is_needed() const { return leads_on || !captures.empty(); }
   };
@@ -94,7 +96,9 @@ class Pass {
     std::vector<Node*> unexplored;
     const auto visit = [&](const std::shared_ptr<Node>& node) -> Task& {
       const auto [entry, is_new] = tasks_.try_emplace(node.get(), Task{node});
-      if (is_new) unexplored.push_back(node.get());
+      if (!is_new) return entry->second;
+      unexplored.push_back(node.get());
+      if (node->recomputation) entry->second.recomputed = node->recomputation->hold();
       return entry->second;
     };
     for (const Edge& root : roots) visit(root.node);
@@ -180,14 +184,19 @@ class Pass {
     Tensors results;
     if (!task.grads.empty()) prepare(task);
     if (!task.grads.empty() && task.leads_on) {
+      if (const auto recomputation = node.recomputation) recomputation->fill();
       SmallVector<uint8_t> needs;
       for (const Edge& edge : node.next) {
         needs.push_back(edge.node && tasks_.at(edge.node.get()).is_needed());
       }
       results = node.apply(std::move(task.grads), needs);
-      if (!options_.retain_graph) node.release();
+      if (!options_.retain_graph) {
+        node.release();
+        node.recomputation.reset();
+      }
     }
     task.grads = {};
+    task.recomputed.reset();
     for (size_t i = 0; i < node.next.size(); ++i) {
       const Edge& edge = node.next[i];
       if (!edge.node) continue;
@@ -227,18 +236,10 @@ std::vector<Tensor> backward(std::span<const Tensor> roots, std::span<const Tens
   std::vector<Tensor> first;
   for (size_t i = 0; i < roots.size(); ++i) first.push_back(first_gradient(roots[i], grads[i]));
 
-  std::vector<std::function<void()>> callbacks;
-  const Scoped collecting(final_callbacks, &callbacks);
+  KeptGradients kept;
   std::vector<Tensor> captured = Pass(options).run(edges, std::move(first));
-  while (!callbacks.empty()) {
-    for (const auto& callback : std::exchange(callbacks, {})) callback();
-  }
+  kept.settle();
   return captured;
-}
-
-void after_backward(std::function<void()> callback) {
-  if (final_callbacks == nullptr) fail("after_backward: no backward pass is in progress");
-  final_callbacks->push_back(std::move(callback));
 }
 
 }  // namespace plait

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "worker/tensor.h"
 
 namespace plait {
@@ -20,8 +18,5 @@ struct BackwardOptions {
 /// `accumulate` it returns the gradients of the inputs, each in its layout, or null if unused.
 std::vector<Tensor> backward(std::span<const Tensor> roots, std::span<const Tensor> grads,
                              const BackwardOptions& options = {});
-
-/// Runs `callback` at the end of the backward pass that is in progress.
-void after_backward(std::function<void()> callback);
 
 }  // namespace plait

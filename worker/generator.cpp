@@ -4,6 +4,7 @@
 #include <random>
 
 #include "worker/claims.h"
+#include "worker/recomputation.h"
 
 namespace plait {
 
@@ -22,15 +23,20 @@ void Generator::set_state(const State& state) {
 }
 
 kernels::Draw Generator::next(Worker& worker, bool is_global) {
-  if (is_global && !streams_->is_agreed) {
-    if (streams_->global.offset == 0) streams_->global.offset = streams_->local.offset;
-    tell(worker, "a random op's seed", 0, worker.world().ranks(), streams_->global);
-    streams_->is_agreed = true;
-  }
-  const kernels::Draw draw = is_global ? streams_->global : streams_->local;
-  ++streams_->local.offset;
-  if (is_global) ++streams_->global.offset;
-  return draw;
+  const auto fresh = [&] {
+    auto& [local, global, is_agreed] = *streams_;
+    if (is_global && !is_agreed) {
+      if (global.offset == 0) global.offset = local.offset;
+      tell(worker, "a random op's seed", 0, worker.world().ranks(), global);
+      is_agreed = true;
+    }
+    const kernels::Draw draw = is_global ? global : local;
+    ++local.offset;
+    if (is_global) ++global.offset;
+    return draw;
+  };
+  FunctionRun* run = FunctionRun::current();
+  return run != nullptr ? run->draw(fresh) : fresh();
 }
 
 void Generator::catch_up(uint64_t count) {

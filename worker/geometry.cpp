@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/region.h"
+#include "core/release.h"
 
 namespace plait {
 namespace {
@@ -11,12 +12,8 @@ namespace {
 /// Views keep track of offsets only if they have an address.
 constexpr uintptr_t kOrigin = uintptr_t{1} << 60;
 
-View view_on(const Geometry* geometry, const Meta& meta, int rank) {
-  const Region held = region(geometry != nullptr ? geometry->to : meta, rank);
-  if (geometry == nullptr || !is_held(geometry->to, rank)) {
-    return View::dense(std::bit_cast<void*>(kOrigin), meta.stored_dtype(), held.size);
-  }
-  const View source = view_on(geometry->earlier.get(), geometry->from, rank);
+View after_step(const Geometry* geometry, const View& source, int rank) {
+  const Region held = region(geometry->to, rank);
   if (geometry->op == nullptr) {
     Dims start = region(geometry->from, rank).offset;
     for (int axis = 0; axis < start.size(); ++axis) start[axis] = held.offset[axis] - start[axis];
@@ -32,7 +29,22 @@ View view_on(const Geometry* geometry, const Meta& meta, int rank) {
   return *view;
 }
 
+View view_on(const Geometry* last, const Meta& meta, int rank) {
+  std::vector<const Geometry*> steps;
+  const Geometry* step = last;
+  for (; step != nullptr && is_held(step->to, rank); step = step->earlier.get()) {
+    steps.push_back(step);
+  }
+  const Meta& first = steps.empty() ? meta : steps.back()->from;
+  View view = View::dense(std::bit_cast<void*>(kOrigin), first.stored_dtype(),
+                          region(step != nullptr ? step->to : first, rank).size);
+  for (; !steps.empty(); steps.pop_back()) view = after_step(steps.back(), view, rank);
+  return view;
+}
+
 }  // namespace
+
+Geometry::~Geometry() { release_iteratively(std::move(earlier)); }
 
 GeometryPtr viewed(const Tensor& base, const Op& op, const Attrs& attrs, const Meta& result) {
   const GeometryPtr& earlier = base->geometry;

@@ -9,6 +9,8 @@ namespace plait {
 
 /// The last of the steps that lead from a dense region to a view of it.
 struct Geometry {
+  ~Geometry();
+
   /// Null if the region of `from` is the dense one.
   std::shared_ptr<const Geometry> earlier;
   Meta from, to;

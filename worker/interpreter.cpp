@@ -8,6 +8,7 @@
 #include "worker/dry_run.h"
 #include "worker/op_node.h"
 #include "worker/parts.h"
+#include "worker/recomputation.h"
 #include "worker/recorder.h"
 #include "worker/views.h"
 #include "worker/worker.h"
@@ -25,6 +26,9 @@ class Invocation {
       fail<TypeError>("{}: expected {} scalars but got {}", op.name, op.scalars, scalars.size());
     }
     for (const Tensor& input : inputs) refresh(input);
+    if (FunctionRun* run = FunctionRun::current(); run != nullptr && op.rule.meta_only != kAll) {
+      for (const Tensor& input : inputs) run->note_read(input);
+    }
     decision_ = worker.decisions().find(op, attrs, inputs);
     tracks_gradient_ = this_thread.grad_enabled && !op.stops_gradient &&
                        is_floating(decision_->outputs[0].meta.dtype()) &&

@@ -21,6 +21,14 @@ Node::Wants wants_of(const Decision& decision, const Tensor& input) {
   return takes_partial ? Node::Wants::kSplitOrPartial : Node::Wants::kLikeOutput;
 }
 
+Tensor unpack(const SavedTensor& saved, const Edge& edge) {
+  if (!saved) return {};
+  if (!this_thread.grad_enabled) return saved.get();
+  Tensor tracked = saved.get().alias();
+  set_edge(tracked, edge);
+  return tracked;
+}
+
 }  // namespace
 
 OpNode::OpNode(std::shared_ptr<const Decision> decision, std::span<const Tensor> inputs,
@@ -46,10 +54,8 @@ OpNode::OpNode(std::shared_ptr<const Decision> decision, std::span<const Tensor>
   }
 }
 
-OpNode::Saved OpNode::save(const Tensor& tensor, bool copy) {
-  Tensor value = copy ? tensor.dense_copy() : tensor.alias();
-  const uint64_t version = value.version();
-  return {std::move(value), version};
+SavedTensor OpNode::save(const Tensor& tensor, bool copy) const {
+  return {copy ? tensor.dense_copy() : tensor.alias(), name};
 }
 
 void OpNode::adopt(std::span<const Tensor> results, bool are_targets) {
@@ -58,22 +64,8 @@ void OpNode::adopt(std::span<const Tensor> results, bool are_targets) {
   for (size_t i = 0; i < results.size() && wanted != 0; ++i) {
     // Carrying a write back to a base counts as more writes, so a view's value is copied.
     const bool copy = are_targets && results[i]->link;
-    saved_outputs_.push_back(has(wanted, i) ? save(results[i], copy) : Saved());
+    saved_outputs_.push_back(has(wanted, i) ? save(results[i], copy) : SavedTensor());
   }
-}
-
-Tensor OpNode::unpack(const Saved& saved, const Edge& edge) const {
-  if (!saved.value) return {};
-  if (saved.value.version() != saved.version) {
-    fail(
-        "backward: a tensor of shape {} that {} saved for its gradient has been modified by an "
-        "inplace operation; use the form that returns a new tensor, or clone() it first",
-        saved.value.shape(), name);
-  }
-  if (!this_thread.grad_enabled) return saved.value;
-  Tensor tracked = saved.value.alias();
-  set_edge(tracked, edge);
-  return tracked;
 }
 
 Tensors OpNode::apply(Tensors grads, std::span<const uint8_t> needs) {
@@ -101,7 +93,7 @@ Tensors OpNode::apply(Tensors grads, std::span<const uint8_t> needs) {
 
 void OpNode::release() {
   for (auto* list : {&saved_inputs_, &saved_outputs_}) {
-    for (Saved& saved : *list) is_released_ |= static_cast<bool>(std::exchange(saved, {}).value);
+    for (SavedTensor& saved : *list) is_released_ |= static_cast<bool>(std::exchange(saved, {}));
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "worker/autograd.h"
 #include "worker/decision.h"
+#include "worker/recomputation.h"
 
 namespace plait {
 
@@ -20,16 +21,11 @@ class OpNode : public Node {
   void release() override;
 
  private:
-  struct Saved {
-    Tensor value;
-    uint64_t version = 0;
-  };
-  static Saved save(const Tensor& tensor, bool copy);
-  Tensor unpack(const Saved& saved, const Edge& edge) const;
+  SavedTensor save(const Tensor& tensor, bool copy) const;
 
   std::shared_ptr<const Decision> decision_;
   SmallVector<Scalar> scalars_;
-  SmallVector<Saved, 3> saved_inputs_, saved_outputs_;
+  SmallVector<SavedTensor, 3> saved_inputs_, saved_outputs_;
   bool is_released_ = false;
 };
 

@@ -2,6 +2,7 @@
 
 #include "core/region.h"
 #include "worker/dry_run.h"
+#include "worker/recomputation.h"
 #include "worker/recorder.h"
 #include "worker/thread_state.h"
 #include "worker/worker.h"
@@ -25,6 +26,7 @@ Tensor Tensor::allocate(Worker& worker, const Meta& meta, const View& region) {
   };
   Tensor tensor = on_storage(worker, meta, make_storage(), region);
   tensor->view.data = tensor->storage->buffer.data();
+  if (FunctionRun* run = FunctionRun::current()) run->note_allocation(tensor->storage.get());
   return tensor;
 }
 

@@ -1,11 +1,14 @@
 #include "worker/views.h"
 
 #include "core/error.h"
+#include "core/release.h"
 #include "worker/autograd.h"
 #include "worker/box.h"
+#include "worker/casts.h"
 #include "worker/claims.h"
 #include "worker/geometry.h"
 #include "worker/interpreter.h"
+#include "worker/recomputation.h"
 #include "worker/recorder.h"
 #include "worker/worker.h"
 
@@ -51,6 +54,26 @@ void mark_up_to_date(const Tensor& target) {
   }
 }
 
+/// The base must be up to date.
+void replay_from_base(const Tensor& view) {
+  ViewLink* link = live_link(view);
+  if (link == nullptr) {
+    view->link.reset();
+    return;
+  }
+  const bool needs_edge = link->differentiable && link->base.requires_grad();
+  if (needs_edge || !link->shares_memory) {
+    const Scoped grad_mode(this_thread.grad_enabled, link->differentiable);
+    Tensor again = call(link->op, {link->base}, link->attrs);
+    if (again.layout() != view.layout()) again = to_global(again, view.layout());
+    view->storage = again->storage;
+    view->view = again.view();
+    view->geometry = again->geometry;
+    if (needs_edge) set_edge(view, again->edge);
+  }
+  link->seen = write_stamp(view, *link);
+}
+
 }  // namespace
 
 ViewLink::ViewLink(Tensor base, const Op& op, Attrs attrs, bool shares_memory, bool differentiable)
@@ -63,11 +86,11 @@ ViewLink::ViewLink(Tensor base, const Op& op, Attrs attrs, bool shares_memory, b
       seen(write_stamp(this->base, *this)),
       base_rebinds(this->base->rebinds) {}
 
-ViewLink::~ViewLink() {
-  // Unlinks a long chain of views in a loop; recursion would overflow the stack.
-  while (base && base.watch().use_count() == 1 && base->link.use_count() == 1) {
-    base = std::exchange(base->link->base, {});
-  }
+ViewLink::~ViewLink() { release_iteratively(base); }
+
+void release_iteratively(Tensor& tensor) {
+  std::shared_ptr<const void> state = std::exchange(tensor, {}).watch().lock();
+  release_iteratively(std::move(state));
 }
 
 Tensor make_view(const Op& op, const Attrs& attrs, const Tensor& base, const Tensor& region,
@@ -116,24 +139,26 @@ void meet_trace(const Tensor& tensor) {
   if (made_in == 0 && tensor->trace != recorder->trace()) recorder->meet(tensor);
 }
 
+Tensor view_in_layout(const Op& identity, const Tensor& base, const Layout& layout) {
+  // A view of its own stays a base even if `base` is given other data.
+  const Tensor own = call(identity, {base});
+  Tensor view = Tensor::allocate(base.worker(), base.meta().with(layout));
+  view->birth = mix(own->birth, {layout.digest(), 0});
+  view->shared_history = own.share_history();
+  view->link = std::make_shared<ViewLink>(own, identity, Attrs{}, false, false);
+  view->link->seen = ~view->link->seen;
+  return view;
+}
+
 void replay_view(const Tensor& view) {
-  ViewLink* link = live_link(view);
-  if (link == nullptr) {
-    view->link.reset();
-    return;
+  // A loop, since a chain of views may be as long as the program.
+  SmallVector<const Tensor*> stale{&view};
+  while (const ViewLink* link = live_link(*stale.back())) {
+    meet_after_local_write(*stale.back(), *link);
+    if (!needs_replay(link->base)) break;
+    stale.push_back(&link->base);
   }
-  meet_after_local_write(view, *link);
-  refresh(link->base);
-  const bool needs_edge = link->differentiable && link->base.requires_grad();
-  if (needs_edge || !link->shares_memory) {
-    const Scoped grad_mode(this_thread.grad_enabled, link->differentiable);
-    const Tensor again = call(link->op, {link->base}, link->attrs);
-    view->storage = again->storage;
-    view->view = again.view();
-    view->geometry = again->geometry;
-    if (needs_edge) set_edge(view, again->edge);
-  }
-  link->seen = write_stamp(view, *link);
+  for (size_t i = stale.size(); i > 0; --i) replay_from_base(*stale[i - 1]);
 }
 
 void check_writable(const char* op, const Tensor& target, bool tracks_gradient) {
@@ -154,6 +179,7 @@ void check_writable(const char* op, const Tensor& target, bool tracks_gradient) 
           "under no_grad()",
           op, tensor == &target ? "" : "view of a ");
     }
+    if (FunctionRun* run = FunctionRun::current()) run->note_write(*tensor);
     const ViewLink* link = live_link(*tensor);
     if (link == nullptr) return;
     tracks_gradient &= link->differentiable;

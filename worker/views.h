@@ -46,16 +46,28 @@ void replay_view(const Tensor& view);
 /// Shows a tensor to the recorder. Throws if it has no memory and is not part of this trace.
 void meet_trace(const Tensor& tensor);
 
+/// Whether it is a view that has missed a write. A trace meets it first, which may make it so.
+inline bool needs_replay(const Tensor& tensor) {
+  if (this_thread.recorder != nullptr || tensor->storage->trace != 0) meet_trace(tensor);
+  return tensor->link && tensor->link->seen != write_stamp(tensor, *tensor->link);
+}
+
 /// Comes before any use of a tensor's data. It brings a view up to date with the writes to its
 /// base, which may communicate.
 inline void refresh(const Tensor& tensor) {
-  if (this_thread.recorder != nullptr || tensor->storage->trace != 0) meet_trace(tensor);
-  if (tensor->link && tensor->link->seen != write_stamp(tensor, *tensor->link)) replay_view(tensor);
+  if (needs_replay(tensor)) replay_view(tensor);
 }
 
 /// The result of a view op. `region` is the base, or the base after boxing.
 Tensor make_view(const Op& op, const Attrs& attrs, const Tensor& base, const Tensor& region,
                  const Meta& meta, const View& dense_region);
+
+/// A boxed view of the whole of `base`, apart from autograd, through a view op that changes
+/// nothing. Nothing is sent before its first use.
+Tensor view_in_layout(const Op& identity, const Tensor& base, const Layout& layout);
+
+/// Drops a tensor that may be the last to own a long chain of others.
+void release_iteratively(Tensor& tensor);
 
 /// Throws, before anything is written, if a write to `target` could not be carried out in full.
 void check_writable(const char* op, const Tensor& target, bool tracks_gradient);

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "core/error.h"
+#include "core/release.h"
 #include "python/binding/binding.h"
 #include "worker/dry_run.h"
 #include "worker/gpu.h"
@@ -120,6 +121,8 @@ struct Loan {
     } catch (const Error&) {
       return;  // The GPU has failed, and runs nothing more.
     }
+    // The storage may itself lie on a loan, as after many round trips through NumPy.
+    release_iteratively(std::move(storage));
   }
 
   std::shared_ptr<Storage> storage;

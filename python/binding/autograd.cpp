@@ -7,7 +7,9 @@
 
 #include "core/error.h"
 #include "python/binding/binding.h"
+#include "python/binding/collector.h"
 #include "worker/backward.h"
+#include "worker/recomputation.h"
 #include "worker/thread_state.h"
 #include "worker/views.h"
 
@@ -20,23 +22,25 @@ using AnyCallable = nb::typed<nb::callable, nb::object(...)>;
 /// The backward step of an `autograd.Function`.
 class FunctionNode : public Node {
  public:
-  FunctionNode(const char* name, const std::vector<Tensor>& inputs, nb::callable backward,
-               nb::callable release)
+  FunctionNode(const char* name, const std::vector<Tensor>& inputs, nb::handle backward,
+               nb::handle release)
       : Node(default_worker(), name, inputs, Wants::kAsItArrives),
-        backward_(std::move(backward)),
-        release_(std::move(release)) {
+        callbacks_(nb::make_tuple(backward, release)) {
+    host_object = callbacks_.id();
     for (const Tensor& input : inputs) inputs_.push_back(input.meta());
   }
 
   Tensors apply(Tensors grads, std::span<const uint8_t> needs) override {
-    // A saved output has no edge, which would make a cycle; it gets one when it is used.
-    const std::function attach = [self = shared_from_this()](const Tensor& saved, int output) {
+    // A saved output has no edge, which would make a cycle, and nor has what a checkpoint gives
+    // back. Each gets one when it is used.
+    const std::function attach = [self = shared_from_this()](const Tensor& saved, int number,
+                                                             bool is_output) {
       Tensor tracked = saved.alias();
-      set_edge(tracked, {self, output});
+      set_edge(tracked, is_output ? Edge{self, number} : self->next[number]);
       return tracked;
     };
-    const auto returned =
-        nb::cast<MaybeTensors>(backward_(std::vector(grads.begin(), grads.end()), attach));
+    const auto returned = nb::cast<MaybeTensors>(
+        callbacks_.get()[0](std::vector(grads.begin(), grads.end()), attach));
     Tensors results(inputs_.size());
     for (size_t i = 0; i < results.size(); ++i) {
       if (const auto& grad = returned.at(i); grad && needs[i]) results[i] = fit(*grad, i);
@@ -44,7 +48,7 @@ class FunctionNode : public Node {
     return results;
   }
 
-  void release() override { release_(); }
+  void release() override { callbacks_.get()[1](); }
 
  private:
   Tensor fit(const Tensor& grad, size_t index) const {
@@ -62,16 +66,16 @@ class FunctionNode : public Node {
   }
 
   std::vector<Meta> inputs_;
-  nb::callable backward_, release_;
+  /// `backward` and `release`.
+  HostReference callbacks_;
 };
 
 std::vector<Tensor> record_function(const std::string& name, const std::vector<Tensor>& inputs,
                                     std::vector<Tensor> outputs,
                                     const std::vector<bool>& differentiable,
-                                    const std::vector<bool>& dirty, AnyCallable backward,
-                                    AnyCallable release) {
-  const auto node = std::make_shared<FunctionNode>(lasting(name), inputs, std::move(backward),
-                                                   std::move(release));
+                                    const std::vector<bool>& dirty, const AnyCallable& backward,
+                                    const AnyCallable& release) {
+  const auto node = std::make_shared<FunctionNode>(lasting(name), inputs, backward, release);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (dirty.at(i)) {
       check_writable(lasting(name), outputs[i], true);
@@ -97,10 +101,37 @@ std::vector<Tensor> run_backward(const std::vector<Tensor>& roots, const MaybeTe
   return backward(roots, grads, {retain_graph, create_graph, inputs, accumulate});
 }
 
+Object<"Any"> checkpoint(const std::vector<Tensor>& inputs, const AnyCallable& first_run,
+                         const AnyCallable& second_run) {
+  HostReference again(second_run);
+  void* const host_object = again.id();
+  const auto recomputation = std::make_shared<Recomputation>(
+      default_worker(),
+      [again = std::move(again)](const std::vector<Tensor>& stand_ins) { again.get()(stand_ins); });
+  recomputation->host_object = host_object;
+  nb::object result;
+  recomputation->run_first(inputs, [&] { result = first_run(); });
+  return result;
+}
+
+void bind_checkpointing(nb::module_& module) {
+  module.def("checkpoint", checkpoint,
+             "Returns `first_run()`. The backward pass calls `second_run(inputs)`.");
+  module.def("is_checkpointing", [] { return FunctionRun::current() != nullptr; });
+  nb::class_<SavedTensor>(module, "SavedTensor", "A value that a checkpoint drops and gives back.")
+      .def("__init__",
+           [](SavedTensor* self, const Tensor& tensor, const std::string& user) {
+             refresh(tensor);
+             new (self) SavedTensor(tensor.alias(), lasting(user));
+           })
+      .def("get", [](const SavedTensor& self) { return self.get().alias(); });
+}
+
 }  // namespace
 
 void bind_autograd(nb::module_& module) {
-  nb::class_<Node>(module, "Node", "The backward step of one op, as `Tensor.grad_fn` gives it.")
+  nb::class_<Node>(module, "Node", "The backward step of one op, as `Tensor.grad_fn` gives it.",
+                   nb::type_slots(kCollectedSlots))
       .def(
           "name", [](const Node& node) { return text("{}_backward", node.name); },
           "The op's name, with \"_backward\".")
@@ -114,7 +145,7 @@ void bind_autograd(nb::module_& module) {
                      "retain_graph: bool, create_graph: bool, inputs: Sequence[Tensor], "
                      "accumulate: bool, /) -> list[Tensor | None]"));
   module.def("record_function", record_function);
-  module.def("after_backward", after_backward);
+  bind_checkpointing(module);
   module.def(
       "settle_grads", [](const std::vector<Tensor>& tensors) { settle_grads(tensors); },
       "Finishes the pending reductions of these gradients together, in buckets.");

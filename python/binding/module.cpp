@@ -95,7 +95,7 @@ Worker& default_worker() {
 
 NB_MODULE(_C, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace plait::python;
-  // Hooks tie tensors into cycles that Python cannot see; they are freed with the process.
+  // Python's last collections tell no callback, so cycles through hooks go with the process.
   nb::set_leak_warnings(false);
   translate_errors(module);
   bind_process(module);

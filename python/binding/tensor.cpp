@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "ops/registry.h"
 #include "python/binding/binding.h"
+#include "python/binding/collector.h"
 #include "worker/autograd.h"
 #include "worker/consistency.h"
 #include "worker/thread_state.h"
@@ -128,6 +129,32 @@ void bind_properties(nb::class_<TensorBase>& tensor) {
           "id.");
 }
 
+std::function<void()> add_hook(const Tensor& self,
+                               const nb::typed<nb::callable, std::optional<Tensor>(Tensor)>& hook) {
+  HostReference held(hook);
+  const HookOptions options{.host_object = held.id()};
+  auto call_hook = [held = std::move(held)](const Tensor& grad) {
+    const nb::object result = held.get()(grad);
+    if (const Tensor* replacement = unwrap(result)) return *replacement;
+    if (result.is_none()) return Tensor();
+    fail<TypeError>("a gradient's hook must return a tensor or None, not {}",
+                    nb::type_name(result.type()).c_str());
+  };
+  return add_grad_hook(self, std::move(call_hook), options);
+}
+
+std::function<void()> add_post_accumulate_hook(const Tensor& self,
+                                               const nb::typed<nb::callable, void(Tensor)>& hook,
+                                               bool runs_last) {
+  if (!self.requires_grad() || self->edge.node) {
+    fail("register_post_accumulate_grad_hook: the tensor must be a leaf that requires grad");
+  }
+  HostReference held(hook);
+  const HookOptions options{held.id(), runs_last};
+  return grad_slot(self).after_accumulation.add(
+      [held = std::move(held)](const Tensor& owner) { held.get()(owner); }, options);
+}
+
 void bind_gradients(nb::class_<TensorBase>& tensor) {
   using Self = const Tensor&;
   // A view of a tensor that requires no grad cannot have come to require it.
@@ -150,8 +177,8 @@ void bind_gradients(nb::class_<TensorBase>& tensor) {
           set_requires_grad, "Whether ops on the tensor are recorded for the backward pass.")
       .def_prop_rw(
           "grad", read_grad,
-          [](Self self, const std::optional<Tensor>& grad) {
-            set_grad(self, grad.value_or(Tensor()));
+          [identity = &ops::find("detach")](Self self, const std::optional<Tensor>& grad) {
+            set_grad(self, grad.value_or(Tensor()), identity);
           },
           nb::for_getter(nb::sig("def grad(self, /) -> Tensor | None")),
           nb::for_setter(nb::arg("grad").none()),
@@ -160,24 +187,9 @@ void bind_gradients(nb::class_<TensorBase>& tensor) {
       .def_prop_ro("_has_grad", has_grad, "`grad is not None`, without communicating.")
       .def("_zero_grad", zero_grad,
            "Zeroes the gradient in place, if there is one, without communicating.")
-      .def(
-          "_add_hook",
-          [](Self self, const std::function<std::optional<Tensor>(const Tensor&)>& hook) {
-            return add_grad_hook(self, [hook](Self grad) { return hook(grad).value_or(Tensor()); });
-          },
-          "Returns the function that removes it.")
-      .def(
-          "_add_post_accumulate_hook",
-          [](Self self, const nb::typed<nb::callable, void(Tensor)>& hook, bool runs_last) {
-            if (!self.requires_grad() || self->edge.node) {
-              fail(
-                  "register_post_accumulate_grad_hook: the tensor must be a leaf that requires "
-                  "grad");
-            }
-            return grad_slot(self).after_accumulation.add([hook](Self owner) { hook(owner); },
-                                                          {.runs_last = runs_last});
-          },
-          nb::arg("hook"), nb::arg("runs_last") = false)
+      .def("_add_hook", add_hook, "Returns the function that removes it.")
+      .def("_add_post_accumulate_hook", add_post_accumulate_hook, nb::arg("hook"),
+           nb::arg("runs_last") = false)
       .def("detach", ops::detach, "A tensor on the same memory that autograd does not follow.")
       .def("retain_grad", retain_grad,
            "Makes backward fill `grad` although the tensor is no leaf.");
@@ -186,11 +198,13 @@ void bind_gradients(nb::class_<TensorBase>& tensor) {
 }  // namespace
 
 TensorBase::~TensorBase() {
+  forget_mirror_of(this);
   const auto* object = static_cast<PyObject*>(tensor->host_object);
   if (object != nullptr && nb::inst_ptr<TensorBase>(object) == this) tensor->host_object = nullptr;
 }
 
 const Tensor* unwrap(nb::handle object) noexcept {
+  is_mirror_current = false;
   const bool is_tensor = object.type().is(tensor_type) ||
                          PyType_IsSubtype(Py_TYPE(object.ptr()),
                                           reinterpret_cast<PyTypeObject*>(base_type.ptr())) != 0;
@@ -211,7 +225,7 @@ nb::handle wrap(Tensor tensor) noexcept {
 }
 
 void bind_tensor(nb::module_& module) {
-  nb::class_<TensorBase> tensor(module, "TensorBase");
+  nb::class_<TensorBase> tensor(module, "TensorBase", nb::type_slots(kCollectedSlots));
   base_type = tensor_type = tensor;
   module.def(
       "register_types",

@@ -200,7 +200,17 @@ def backward(roots: Sequence[Tensor], grads: Sequence[Tensor | None], retain_gra
 
 def record_function(arg0: str, arg1: Sequence[Tensor], arg2: Sequence[Tensor], arg3: Sequence[bool], arg4: Sequence[bool], arg5: Callable[..., object], arg6: Callable[..., object], /) -> list[Tensor]: ...
 
-def after_backward(arg: Callable[[], None], /) -> None: ...
+def checkpoint(arg0: Sequence[Tensor], arg1: Callable[..., object], arg2: Callable[..., object], /) -> Any:
+    """Returns `first_run()`. The backward pass calls `second_run(inputs)`."""
+
+def is_checkpointing() -> bool: ...
+
+class SavedTensor:
+    """A value that a checkpoint drops and gives back."""
+
+    def __init__(self, arg0: Tensor, arg1: str, /) -> None: ...
+
+    def get(self) -> Tensor: ...
 
 def settle_grads(arg: Sequence[Tensor], /) -> None:
     """

@@ -1,6 +1,7 @@
 """DistributedDataParallel."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose
 import plait as flow
 from plait import comm, nn
 from plait.nn.parallel import DistributedDataParallel
+from plait.utils.checkpoint import checkpoint, checkpoint_sequential
 from support.on_ranks import as_test, scenario
 
 rank = flow.env.get_rank()
@@ -262,6 +264,23 @@ def passes_inside_a_pass_are_averaged_with_it():
     with comm.trace() as trace:
         model(Reentrant.apply(Reentrant.apply(own().requires_grad_())), 0).backward()
     assert (model.grads(), len(trace.events)) == ([6, None, 12], 3)
+
+
+@scenario(3)
+def a_model_may_be_checkpointed_from_outside_or_inside():
+    def grads(wrap):
+        flow.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
+        wrap(DistributedDataParallel(model, bucket_size=1))(x).square().sum().backward()
+        return [each.tolist() for each in (*(p.grad for p in model.parameters()), *model.buffers())]
+
+    def inside(model):
+        model.forward = functools.partial(checkpoint_sequential, list(model), 2)
+        return model
+
+    x = flow.tensor(np.random.default_rng(rank).normal(size=(5, 4)), dtype=flow.float32)
+    expected = grads(lambda model: model)
+    assert grads(lambda model: functools.partial(checkpoint, model)) == grads(inside) == expected
 
 
 test_scenario = as_test(__file__)

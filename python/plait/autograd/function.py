@@ -34,7 +34,7 @@ class FunctionCtx:
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
-        self._saved: tuple[Tensor | None, ...] | None = ()
+        self._saved: tuple[Any, ...] | None = ()
         self._versions: list[int | None] = []
         self._tracked: Callable[[int, Tensor], Tensor] = lambda index, saved: saved
         self._dirty: tuple[Tensor, ...] = ()
@@ -56,14 +56,15 @@ class FunctionCtx:
                 "been freed; pass retain_graph=True the first time"
             )
         for saved, version in zip(self._saved, self._versions, strict=False):
-            if saved is not None and saved._version != version:
+            if version is not None and saved._version != version:
                 raise RuntimeError(
                     f"a saved tensor of shape {tuple(saved.shape)} has been modified by an "
                     "inplace operation; clone() it first"
                 )
+        values = (each.get() if isinstance(each, _C.SavedTensor) else each for each in self._saved)
         return tuple(
             None if saved is None else self._tracked(index, saved)
-            for index, saved in enumerate(self._saved)
+            for index, saved in enumerate(values)
         )
 
     def mark_dirty(self, *tensors: Tensor) -> None:
@@ -115,6 +116,46 @@ class Function:
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
 
+def _can_be_recomputed(tensor: Tensor, is_input: bool) -> bool:
+    """Whether another object with its values would do, as it would not for a parameter."""
+    is_plain = type(tensor).__base__ is _C.TensorBase and not vars(tensor)
+    return is_plain and (is_input or not tensor.requires_grad)
+
+
+def _keep_saved(
+    name: str,
+    ctx: FunctionCtx,
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+    differentiable: list[bool],
+    dirty: list[bool],
+) -> dict[int, tuple[int, bool]]:
+    """Puts the saved tensors in the form in which they wait for the backward pass.
+
+    Returns, for each that has lost its place in the graph, its number and whether that counts the
+    outputs or the inputs.
+    """
+    sources: dict[int, tuple[int, bool]] = {}
+    kept: list[Any] = list(ctx._saved or ())
+    is_checkpointing = _C.is_checkpointing()
+    for index, tensor in enumerate(kept):
+        if tensor is None:
+            continue
+        for number, output in enumerate(outputs):
+            is_made_here = dirty[number] or not output.requires_grad
+            if tensor is output and differentiable[number] and is_made_here:
+                # It is kept without its link to the node, which would be a cycle.
+                sources[index], kept[index] = (number, True), tensor.detach()
+        as_input = next((n for n, one in enumerate(inputs) if one is kept[index]), None)
+        if is_checkpointing and _can_be_recomputed(kept[index], as_input is not None):
+            kept[index] = _C.SavedTensor(tensor, name)
+            if as_input is not None:
+                sources[index] = as_input, False
+    ctx._saved = tuple(kept)
+    ctx._versions = [one._version if isinstance(one, _C.TensorBase) else None for one in kept]
+    return sources
+
+
 def _record(
     function: type[Function], ctx: FunctionCtx, args: tuple[Any, ...], results: list[Any]
 ) -> list[Any]:
@@ -132,30 +173,17 @@ def _record(
     # Under autocast a gradient may have 16 bits where a saved tensor has 32.
     autocast = _autocast.mixed_inputs_only()
 
-    # A saved output is kept without its link to the node, which would be a cycle.
-    saved = list(ctx._saved or ())
-    made_here = {
-        index: number
-        for index, tensor in enumerate(saved)
-        for number, output in enumerate(outputs)
-        if tensor is output
-        and differentiable[number]
-        and (dirty[number] or not outputs[number].requires_grad)
-    }
-    ctx._saved = tuple(
-        tensor.detach() if tensor is not None and index in made_here else tensor
-        for index, tensor in enumerate(saved)
-    )
-    ctx._versions = [None if tensor is None else tensor._version for tensor in ctx._saved]
+    inputs = [args[place] for place in input_places]
+    sources = _keep_saved(function.__name__, ctx, inputs, outputs, differentiable, dirty)
 
     def backward(
-        grads: list[Tensor | None], attach: Callable[[Tensor, int], Tensor]
+        grads: list[Tensor | None], attach: Callable[[Tensor, int, bool], Tensor]
     ) -> list[Tensor | None]:
         given: list[Tensor | None] = [None] * result_count
         for place, grad, make_zeros in zip(output_places, grads, zeros, strict=True):
             given[place] = make_zeros() if grad is None and ctx._materializes else grad
         untracked = ctx._tracked
-        ctx._tracked = lambda i, tensor: attach(tensor, made_here[i]) if i in made_here else tensor
+        ctx._tracked = lambda i, tensor: attach(tensor, *sources[i]) if i in sources else tensor
         try:
             with _autocast.restored(autocast):
                 returned = function.backward(ctx, *given)
@@ -172,7 +200,6 @@ def _record(
             raise TypeError(f"{function.__name__}.backward must return tensors or None")
         return [returned[place] for place in input_places]
 
-    inputs = [args[place] for place in input_places]
     tracked = _C.record_function(
         function.__name__, inputs, outputs, differentiable, dirty, backward, ctx._release
     )

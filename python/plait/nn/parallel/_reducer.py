@@ -119,11 +119,6 @@ class _Reduction:
                 grad.copy_(total)
 
 
-def _remove_all(removers: dict[Tensor, Callable[[], None]]) -> None:
-    while removers:
-        removers.popitem()[1]()
-
-
 class Reducer:
     """Watches parameters, and averages their gradients in each backward pass that is to sync.
 
@@ -142,8 +137,11 @@ class Reducer:
         # Whether a forward that this pass goes through was to sync; None before it meets one.
         self._forward_syncs: bool | None = None
         self._reduction: _Reduction | None = None
-        weakref.finalize(self, _remove_all, self._removers).atexit = False
         _reducers.add(self)
+
+    def __del__(self) -> None:
+        for remove in self._removers.values():
+            remove()
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
         """From now on these are the parameters, of which some may be new or just unfrozen."""
