@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from plait import _C
 from plait._ops.arguments import check_tensor
+from plait._refusals import raise_on_all
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
@@ -29,6 +31,17 @@ def sbps_of(op: str, sbp: Sbps, what: str = "sbp") -> tuple[_C.sbp, ...]:
     return tuple(sbp)
 
 
+@contextlib.contextmanager
+def _refusing_piece(is_awaited: bool) -> Iterator[None]:
+    """The other ranks are about to wait for this rank's piece, so they hear why there is none."""
+    try:
+        yield
+    except Exception as error:
+        if is_awaited and _C.refuse_piece():
+            raise_on_all(error, "local_to_global")
+        raise
+
+
 def local_to_global(
     input: Tensor | None,
     placement: _C.placement | None = None,
@@ -40,17 +53,21 @@ def local_to_global(
     """Joins the ranks' local tensors into one global tensor. All ranks call it.
 
     Split pieces are joined in rank order and partial ones are summed. Along a broadcast axis the
-    first rank's data overwrites the others' input, unless `copy` is set or the input is an
-    intermediate result of autograd, which is copied.
+    first rank's data is copied, and the others' is ignored. Otherwise the result is on the input's
+    memory, unless `copy` is set.
     """
     if placement is None or sbp is None:
         raise ValueError("local_to_global: a local tensor needs both a placement and an sbp")
-    check_placement("local_to_global", placement)
-    if input is not None:
-        check_tensor("local_to_global", input)
-        if input.is_global:
-            raise RuntimeError("local_to_global: the input is global already; use to_global()")
-    return _C.local_to_global(input, placement, sbp, bool(check_meta), bool(copy))
+    with _refusing_piece(check_meta):
+        check_placement("local_to_global", placement)
+        if input is not None:
+            check_tensor("local_to_global", input)
+            if input.is_global:
+                raise RuntimeError("local_to_global: the input is global already; use to_global()")
+        _C.check_layout(placement, sbp)
+    with contextlib.suppress(_C.Refusal):
+        return _C.local_to_global(input, placement, sbp, bool(check_meta), bool(copy))
+    raise_on_all(None, "local_to_global")
 
 
 def global_to_global(
@@ -81,7 +98,8 @@ def to_global(
     input: Tensor, placement: _C.placement | None = None, sbp: Sbps | None = None, **kwargs: Any
 ) -> Tensor:
     """`global_to_global` or `local_to_global`, whichever fits the input."""
-    check_tensor("to_global", input)
+    with _refusing_piece(placement is not None and kwargs.get("check_meta", True)):
+        check_tensor("to_global", input)
     if input.is_global:
         return global_to_global(input, placement, sbp, **kwargs)
     kwargs.pop("grad_sbp", None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -33,17 +33,28 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def write_new(path: Path, chunks: Chunks) -> None:
-    """Makes a file, and returns once its bytes are on the disk."""
+def write_new(path: Path, chunks: Chunks, final_start: Callable[[], bytes] | None = None) -> None:
+    """Makes a file, and returns once its bytes are on the disk.
+
+    `final_start` is called after the last chunk, and gives bytes to write over the first ones.
+    """
     with _blaming(path), path.open("xb") as file:
         for chunk in chunks:
             file.write(chunk)
             del chunk  # It would stay alive while the next one is made.
+        if final_start is not None:
+            file.seek(0)
+            file.write(final_start())
         file.flush()
         os.fsync(file.fileno())
 
 
-def write_atomically(path: Path, chunks: Chunks, draft_name: str | None = None) -> None:
+def write_atomically(
+    path: Path,
+    chunks: Chunks,
+    draft_name: str | None = None,
+    final_start: Callable[[], bytes] | None = None,
+) -> None:
     """Writes a draft beside `path`, and renames it. If that fails, `path` stays as it was."""
     with _blaming(path):
         # The rename would replace a link, a device or a pipe, not write through it.
@@ -53,7 +64,7 @@ def write_atomically(path: Path, chunks: Chunks, draft_name: str | None = None) 
             raise OSError(code, "It exists, and is not a regular file")
         draft = real.with_name(draft_name or f".{os.urandom(8).hex()}.safetensors.tmp")
         try:
-            write_new(draft, chunks)
+            write_new(draft, chunks, final_start)
             draft.replace(real)
         except BaseException:
             if os.path.exists(draft):

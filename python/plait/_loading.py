@@ -1,7 +1,11 @@
-"""Filling a tensor of any layout from a saved value."""
+"""Filling a tensor of any layout from a saved value, with no second copy of it."""
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,14 +13,59 @@ from numpy.typing import NDArray
 
 from plait import _C
 from plait._dtypes import NUMPY_TYPES
+from plait._leaves import map_leaves
 from plait._ops.conversion import copy_of_array
-from plait._ops.layouts import PARTIAL_SUM
 from plait._tensor import Tensor
 
-Saved: TypeAlias = Tensor | NDArray[Any]
-
-# NumPy has no bfloat16, so such values pass through a tensor of about this size.
+# The pages of a file are let go after this many elements.
+SLAB_ELEMENTS = 1 << 20
+# Values that NumPy cannot write straight into a CPU's tensor pass through one of this size.
 _STAGED_ELEMENTS = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Mapped:
+    """Values as they lie in a file."""
+
+    bits: NDArray[Any]
+    decode: Callable[[NDArray[Any]], NDArray[Any]] | None = None
+    """Gives the values of some of the bits, for a dtype that NumPy lacks."""
+    dtype: _C.dtype | None = None
+    """That dtype, if plait has it."""
+    release: Callable[[], None] = lambda: None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.bits.shape
+
+    def __getitem__(self, index: Any) -> Mapped:
+        return dataclasses.replace(self, bits=self.bits[index])
+
+
+Saved: TypeAlias = Tensor | NDArray[Any] | Mapped
+
+
+def slabs(shape: Sequence[int], most: int = SLAB_ELEMENTS) -> Iterator[Any]:
+    """Indices that cut an array, in row-major order, into parts of at most `most` elements."""
+    if math.prod(shape) <= most:
+        yield ...
+        return
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
+    rows = most // math.prod(shape[axis + 1 :])
+    for outer in itertools.product(*map(range, shape[:axis])):
+        for first in range(0, shape[axis], rows):
+            yield (*outer, slice(first, first + rows))
+
+
+def is_held_here(tensor: Tensor) -> bool:
+    """False on a rank outside the tensor's placement."""
+    return tensor.is_local or _C.rank() in tensor.placement.ranks
+
+
+def region_index(tensor: Tensor) -> Any:
+    """The index of this rank's region in the whole value."""
+    offsets, sizes = _C.region_of(tensor)
+    return (*(slice(first, first + n) for first, n in zip(offsets, sizes, strict=True)), ...)
 
 
 def load_into(target: Tensor, source: Saved) -> None:
@@ -31,29 +80,51 @@ def load_into(target: Tensor, source: Saved) -> None:
     if isinstance(source, Tensor) and source.is_global:
         value = source.detach()
         _C.copy_(target, value if target.is_global else _C.whole_value(value))
+    elif isinstance(source, Tensor):
+        _C.load_region_(target, source.detach()[region_index(target)])
+    else:
+        values = source if isinstance(source, Mapped) else Mapped(source)
+        load_block(target, lambda block: write_values(block, values[region_index(target)]))
+
+
+def load_block(target: Tensor, write: Callable[[Tensor], None]) -> None:
+    """`write` fills a local tensor that stands for this rank's region. Nothing is sent."""
+    target = target.detach()
+    if _C.is_blank(target):
         return
-
-    offsets, sizes = _C.region_of(target)
-    spans = [slice(first, first + size) for first, size in zip(offsets, sizes, strict=True)]
-    region: Any = (*spans, ...)
-    if isinstance(source, Tensor):
-        _C.load_region_(target, source.detach()[region])
-    elif target.is_cuda or (target.is_global and PARTIAL_SUM in target.sbp):
-        _C.load_region_(target, copy_of_array("load", source[region], target.dtype))
-    else:
-        if target.is_local or _C.rank() in target.placement.ranks:
-            _write_array(_C.to_local(target, False) if target.is_global else target, source[region])
-        _C.copy_(target, target)  # This moves nothing, but tells autograd of the write.
+    block = _C.block_to_load(target)
+    if block.numel():
+        write(block)
+    _C.load_region_(target, block)
 
 
-def _write_array(piece: Tensor, values: NDArray[Any]) -> None:
-    """Converts straight into the tensor's memory, even from a read-only or misaligned array."""
-    if piece.dtype in NUMPY_TYPES:
-        np.copyto(_C.to_array(piece), values, casting="unsafe")
-    elif values.size <= _STAGED_ELEMENTS:
-        _C.copy_(piece, copy_of_array("load", values, piece.dtype))
-    else:
-        rows = max(1, _STAGED_ELEMENTS * len(values) // values.size)
-        for first in range(0, len(values), rows):
-            part = slice(first, first + rows)
-            piece[part] = copy_of_array("load", values[part], piece.dtype)
+def write_values(block: Tensor, values: Mapped) -> None:
+    """Converts into a local tensor's memory, even from a read-only or misaligned array."""
+    decode = values.decode
+    if block.dtype is values.dtype is _C.dtype.bfloat16:
+        block, decode = _C.reinterpret(block, _C.dtype.int16), None
+    for slab in slabs(values.shape):
+        bits, piece = values.bits[slab], block[slab]
+        for part in slabs(bits.shape, SLAB_ELEMENTS if block.is_cuda else _STAGED_ELEMENTS):
+            _write_array(piece[part], bits[part] if decode is None else decode(bits[part]))
+        values.release()
+
+
+def _write_array(block: Tensor, values: NDArray[Any]) -> None:
+    if block.is_cuda or block.dtype not in NUMPY_TYPES:
+        _C.copy_(block, copy_of_array("load", values, block.dtype))
+        return
+    # A warning that the script has made an error would leave a load half done.
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.copyto(_C.to_array(block), values, casting="unsafe")
+
+
+def snapshot(state: Any) -> Any:
+    """A copy of a state dict, which may share memory and containers with its object."""
+
+    def copy_of(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().clone()
+        return leaf.copy() if isinstance(leaf, np.ndarray | set | bytearray) else leaf
+
+    return map_leaves(state, copy_of)

@@ -9,10 +9,13 @@ from __future__ import annotations
 import base64
 import json
 import math
+import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from plait._C import MOST_JSON_VALUES
 
 Node: TypeAlias = Any
 Special: TypeAlias = Callable[[Any, "Path"], Node | None]
@@ -20,6 +23,7 @@ Path: TypeAlias = tuple[Any, ...]
 
 DEEPEST = 64
 _NUMERIC = "biufc"
+_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
 
 def dotted(path: Path) -> str:
@@ -136,8 +140,25 @@ def to_text(node: Node) -> str:
     return json.dumps(node, separators=(",", ":"))
 
 
+def check_size(text: str) -> None:
+    """A value takes more memory than its text, so the length of the text is not limit enough."""
+
+    def count_values(source: str) -> int:
+        return sum(map(source.count, ",[{"))
+
+    # Most texts pass even if what is inside their strings is counted.
+    if count_values(text) <= MOST_JSON_VALUES:
+        return
+    if count_values(_STRING.sub("", text)) > MOST_JSON_VALUES:
+        raise ValueError(
+            f"its structure has more than {MOST_JSON_VALUES} values; a long list of numbers is "
+            "better saved as a tensor or a NumPy array"
+        )
+
+
 def from_text(text: str, tensor_names: Container[str]) -> Node:
     """Parses a nest from a file. A ValueError unless every node is well formed."""
+    check_size(text)
     try:
         root = json.loads(text)
         for node in walk(root):

@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from plait import _C, _dry_run, _nests, _together
+from plait import _C, _dry_run, _nests, _replicas, _together
 from plait._device import DeviceLike, is_gpu
-from plait._durable import write_atomically
+from plait._loading import load_into
 from plait._ops.layouts import BROADCAST
 from plait._tensor import Tensor
 from plait.comm._collectives import check_rank
-from plait.safetensors._format import format_header
-from plait.safetensors._read import TensorFile, open_bytes, open_file
-from plait.safetensors._write import arrange, bytes_of
-
-File: TypeAlias = str | os.PathLike[str] | IO[bytes]
-
-VERSION = 1
-_VERSION_KEY, _STRUCTURE_KEY = "plait.version", "plait.structure"
-_CHECKSUM_KEY = "plait.checksum"
-# A file with a graph's plan goes into service unseen, so all of it is checksummed.
-_PLAN_MARK = '"exe_plan"'
-# transformers refuses a file whose metadata does not name a framework's conventions.
-METADATA = {"format": "pt", _VERSION_KEY: str(VERSION)}
+from plait.safetensors._checksums import (
+    METADATA,
+    STRUCTURE_KEY,
+    VERSION,
+    VERSION_KEY,
+    WHOLE_KEY,
+    ChecksummedHeader,
+)
+from plait.safetensors._read import TensorFile, open_file, open_stream
+from plait.safetensors._write import Contents, File, arrange, write_file
 
 
 def _flatten(obj: Any, is_global: bool) -> tuple[dict[str, Tensor], str]:
@@ -50,69 +44,29 @@ def _flatten(obj: Any, is_global: bool) -> tuple[dict[str, Tensor], str]:
     return tensors, _nests.to_text(_nests.encode(obj, take_tensor))
 
 
-def _checksum(structure: str, tensors: Iterable[tuple[str, NDArray[Any]]]) -> str:
-    sums = sorted((name, _C.checksum(data.reshape(-1).view(np.uint8))) for name, data in tensors)
-    return _C.checksum(np.frombuffer(_nests.to_text([structure, sums]).encode(), np.uint8))
-
-
-def _write(file: File, chunks: Iterator[bytes | memoryview]) -> None:
-    if isinstance(file, str | os.PathLike):
-        return write_atomically(Path(file), chunks)
-    if not hasattr(file, "write"):
-        raise TypeError(f"save: expected a path or a binary file, not a {type(file).__name__}")
-    for chunk in chunks:
-        # A file without a buffer may take only a part.
-        rest = memoryview(chunk)
-        while rest:
-            written: int | None = file.write(rest)
-            rest = rest[len(rest) if written is None else written :]
-
-
 def save(obj: Any, path_or_buffer: File, global_dst_rank: int | None = None) -> None:
     """Writes nested dicts, lists and tuples of tensors and plain values. Nothing is pickled.
 
     Without `global_dst_rank` the tensors must be local, and every caller writes. With it they must
     be global: all ranks call, and that one writes whole values. If it fails, what was at the path
-    stays as it was. A flat dict of tensors makes a file that other libraries load.
+    stays as it was. The file has checksums, and other libraries load it as a safetensors file.
     """
     if isinstance(path_or_buffer, str | os.PathLike) and _dry_run.skips_saving(path_or_buffer):
         return
 
-    def prepare() -> tuple[bytes, list[Tensor]]:
+    def prepare() -> Contents:
+        if global_dst_rank is not None:
+            check_rank("save: global_dst_rank", global_dst_rank)
         tensors, structure = _flatten(obj, global_dst_rank is not None)
-        entries = arrange(tensors, {})
-        metadata = METADATA | {_STRUCTURE_KEY: structure}
-        if global_dst_rank is None and _PLAN_MARK in structure:
-            contents = ((name, bytes_of(tensor, 0)) for name, tensor in tensors.items())
-            metadata[_CHECKSUM_KEY] = _checksum(structure, contents)
-        header = format_header(entries, metadata)
-        return header, [tensors[name] for name in entries]
-
-    def contents(header: bytes, tensors: list[Tensor]) -> Iterator[bytes | memoryview]:
-        yield header
-        for tensor in tensors:
-            yield bytes_of(tensor, global_dst_rank or 0).data
-
-    if global_dst_rank is None:
-        return _write(path_or_buffer, contents(*prepare()))
-    check_rank("save: global_dst_rank", global_dst_rank)
-    chunks = contents(*_together.on_all(prepare))
-
-    def take_part() -> None:
         try:
-            if _C.rank() == global_dst_rank:
-                _write(path_or_buffer, chunks)
-        except Exception:
-            _exhaust(chunks)  # The others are still sending.
-            raise
-        _exhaust(chunks)
+            _nests.check_size(structure)
+        except ValueError as error:
+            raise ValueError(f"save: the file could not be loaded, as {error}") from None
+        entries = arrange(tensors, {})
+        header = ChecksummedHeader(entries, METADATA | {STRUCTURE_KEY: structure})
+        return Contents(tensors, entries, header)
 
-    _together.on_all(take_part)
-
-
-def _exhaust(chunks: Iterator[object]) -> None:
-    for _ in chunks:
-        pass
+    write_file("save", path_or_buffer, prepare, global_dst_rank)
 
 
 def _open(file: File) -> TensorFile:
@@ -122,58 +76,73 @@ def _open(file: File) -> TensorFile:
         return open_file(file)
     if not hasattr(file, "read"):
         raise TypeError(f"load: expected a path or a binary file, not a {type(file).__name__}")
-    return open_bytes(file.read(), str(getattr(file, "name", "the buffer")))
+    return open_stream(file)
 
 
-def _arrays_in(stored: TensorFile) -> Iterator[tuple[str, NDArray[Any]]]:
-    for name, each in stored.items():
-        yield name, each.array()
-        each.release()
+def _whole_checksum(stored: TensorFile) -> str:
+    sums = []
+    for name in sorted(stored):
+        sums.append((name, _C.checksum(stored[name].array().reshape(-1).view(np.uint8))))
+        stored[name].release()
+    return _C.checksum(_nests.to_text([stored.metadata.get(STRUCTURE_KEY, ""), sums]).encode())
 
 
-def _read(file: File) -> tuple[_nests.Node, dict[str, Tensor]]:
-    stored = _open(file)
-    version = stored.metadata.get(_VERSION_KEY, str(VERSION))
-    if version != str(VERSION):
+def _structure_of(stored: TensorFile) -> _nests.Node:
+    version = stored.metadata.get(VERSION_KEY, VERSION)
+    if version != VERSION:
         raise ValueError(
             f"{stored.path}: it has format version {version:.20}, and this plait reads up to "
             f"{VERSION}; upgrade plait"
         )
-    checksum, text = stored.metadata.get(_CHECKSUM_KEY), stored.metadata.get(_STRUCTURE_KEY, "")
-    if checksum is not None and checksum != _checksum(text, _arrays_in(stored)):
+    if WHOLE_KEY in stored.metadata and stored.metadata[WHOLE_KEY] != _whole_checksum(stored):
         raise ValueError(f"{stored.path}: it is damaged: its checksum does not match")
-    if _STRUCTURE_KEY in stored.metadata:
-        try:
-            structure = _nests.from_text(stored.metadata[_STRUCTURE_KEY], stored)
-        except ValueError as error:
-            raise ValueError(f"{stored.path}: {error}") from None
-        # Another tool may add tensors and keep the metadata; they must not vanish without a word.
-        named = {
-            each["name"] for each in _nests.walk(structure) if _nests.kind_of(each) == "tensor"
-        }
-        if extra := sorted(stored.keys() - named):
-            raise ValueError(
-                f"{stored.path}: its structure has no place for {extra[0]!r}; "
-                "plait.safetensors.load_file reads the tensors alone"
-            )
-    else:
+    if STRUCTURE_KEY not in stored.metadata:
         items = [{"kind": "tensor", "name": name} for name in stored]
-        structure = {"kind": "dict", "keys": list(stored), "items": items}
-    return structure, {name: each.tensor() for name, each in stored.items()}
+        return {"kind": "dict", "keys": list(stored), "items": items}
+    try:
+        structure = _nests.from_text(stored.metadata[STRUCTURE_KEY], stored)
+    except ValueError as error:
+        raise ValueError(f"{stored.path}: {error}") from None
+    # Another tool may add tensors and keep the metadata; they must not vanish without a word.
+    named = {each["name"] for each in _nests.walk(structure) if _nests.kind_of(each) == "tensor"}
+    if extra := sorted(stored.keys() - named):
+        raise ValueError(
+            f"{stored.path}: its structure has no place for {extra[0]!r}; "
+            "plait.safetensors.load_file reads the tensors alone"
+        )
+    return structure
 
 
-def _mover(location: DeviceLike | _C.placement | None) -> Callable[[Tensor], Tensor]:
+def _read(
+    file: File, location: DeviceLike | _C.placement | None
+) -> tuple[_nests.Node, dict[str, Tensor]]:
+    """The structure and the tensors, each read straight to where it is wanted."""
+
+    def prepare() -> tuple[_replicas.Loads, tuple[_nests.Node, _replicas.Loads]]:
+        where: tuple[Any, ...] = ()
+        if isinstance(location, _C.placement):
+            where = location, [BROADCAST] * location.ranks.ndim
+        elif location is not None:
+            where = None, None, is_gpu("load", location)
+        stored = _open(file)
+        structure = _structure_of(stored)
+        targets = {name: _C.empty(each.shape, each.dtype, *where) for name, each in stored.items()}
+        loads = {name: (each, stored[name]._source_for(each)) for name, each in targets.items()}
+        return loads, (structure, loads)
+
+    is_shared = isinstance(location, _C.placement) and location.ranks.size > 1
+    structure, loads = _replicas.prepare_load("load", is_shared, prepare)
+    for target, source in loads.values():
+        load_into(target, source)
+    return structure, {name: target for name, (target, _) in loads.items()}
+
+
+def _moved(tensor: Tensor, location: DeviceLike | _C.placement | None) -> Tensor:
     if location is None:
-        return lambda tensor: tensor
-    if not isinstance(location, _C.placement):
-        is_cuda = is_gpu("load", location)
-        return lambda tensor: _C.to_device(_C.whole_value(tensor), is_cuda)
-    whole = [BROADCAST] * location.ranks.ndim
-    return lambda tensor: (
-        _C.global_to_global(tensor, location, whole, None, False)
-        if tensor.is_global
-        else _C.from_whole(tensor, location, whole)
-    )
+        return tensor
+    if isinstance(location, _C.placement):
+        return _C.global_to_global(tensor, location, [BROADCAST] * location.ranks.ndim, None, False)
+    return _C.to_device(_C.whole_value(tensor), is_gpu("load", location))
 
 
 def load(
@@ -185,17 +154,29 @@ def load(
 
     The tensors are local. With `global_src_rank` all ranks call, only that one reads, and they are
     broadcast tensors on that rank. A `map_location` that is a placement makes them broadcast there,
-    and one that is a device makes them local.
+    and one that is a device makes them local. A damaged file is a ValueError.
     """
-    move = _mover(map_location)
     if global_src_rank is None:
-        structure, tensors = _read(path)
-        return _nests.decode(structure, lambda name: move(tensors[name]))
+        structure, tensors = _read(path, map_location)
+        return _nests.decode(structure, tensors.__getitem__)
 
-    check_rank("load: global_src_rank", global_src_rank)
-    structure, tensors = _together.on_one(lambda: _read(path), global_src_rank) or (None, {})
+    def check_arguments() -> object:
+        check_rank("load: global_src_rank", global_src_rank)
+        if map_location is None or isinstance(map_location, _C.placement):
+            return map_location
+        return "cuda" if is_gpu("load", map_location) else "cpu"
+
+    location = _together.on_all(check_arguments, "load")
+    _together.check_same("load", [f"the reader {global_src_rank}", f"{location} as map_location"])
+    structure, tensors = _together.on_one(lambda: _read(path, None), global_src_rank) or (None, {})
+    structure, names = _together.share([structure, list(tensors)], global_src_rank)
     source = _C.placement("cpu", [global_src_rank])
-    return _nests.decode(
-        _together.share(structure, global_src_rank),
-        lambda name: move(_C.local_to_global(tensors.get(name), source, BROADCAST, True, False)),
-    )
+    # Each is moved before the next, so that the reader never holds two copies of them all.
+    placed = {
+        name: _moved(
+            _C.local_to_global(tensors.pop(name, None), source, BROADCAST, True, False),
+            map_location,
+        )
+        for name in names
+    }
+    return _nests.decode(structure, placed.__getitem__)

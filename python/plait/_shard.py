@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
-from plait import _C, sbp
+from plait import _C, _together, sbp
 from plait._casts import Sbps, check_placement, sbps_of
 from plait._tensor import Tensor
 from plait.autograd import no_grad
@@ -44,17 +44,11 @@ def _laid_out(tensor: Tensor, placement: _C.placement, sbps: tuple[_C.sbp, ...])
     return _C.distribute(tensor, placement, sbps)
 
 
-def shard(
-    module: _Module, placement: _C.placement, rules: Mapping[str, Sbps] | None = None
-) -> _Module:
-    """Makes every parameter and buffer of `module` global, in place, and returns the module.
-
-    A local tensor is taken as the whole value, and that of the placement's first rank is used.
-    `rules` maps `fnmatch` patterns of names to SBPs; the first match wins, and the rest are
-    broadcast. Ties and Parameter objects are kept.
-    """
+def _layouts(
+    module: Module, placement: _C.placement, rules: Mapping[str, Sbps]
+) -> list[tuple[Tensor, str, tuple[_C.sbp, ...]]]:
+    """Each tensor with its first name and its SBPs."""
     check_placement("shard", placement)
-    rules = rules or {}
     tensors = _names_by_tensor(module)
     every_name = [name for _, names in tensors for name in names]
     for pattern in rules:
@@ -69,10 +63,24 @@ def shard(
     for tensor, names in tensors:
         matches = (rule for p, rule in rules.items() if any(fnmatchcase(n, p) for n in names))
         given = next(matches, (sbp.broadcast,) * mesh_axes)
-        layouts.append(_checked_sbps(names[0], tensor, given, mesh_axes))
+        layouts.append((tensor, names[0], _checked_sbps(names[0], tensor, given, mesh_axes)))
+    return layouts
 
+
+def shard(
+    module: _Module, placement: _C.placement, rules: Mapping[str, Sbps] | None = None
+) -> _Module:
+    """Makes every parameter and buffer of `module` global, in place, and returns the module.
+
+    A local tensor is taken as the whole value, and that of the placement's first rank is used.
+    `rules` maps `fnmatch` patterns of names to SBPs; the first match wins, and the rest are
+    broadcast. Ties and Parameter objects are kept. All ranks call it.
+    """
+    layouts = _together.on_all(lambda: _layouts(module, placement, rules or {}), "shard")
+    phrases = [f"{name} as {sbps}{', global' * x.is_global}" for x, name, sbps in layouts]
+    _together.check_same("shard", [str(placement), *phrases])
     with no_grad():
-        for (tensor, _), sbps in zip(tensors, layouts, strict=True):
+        for tensor, _, sbps in layouts:
             grad, tensor.grad = tensor.grad, None
             tensor._set_data(_laid_out(tensor, placement, sbps))
             if grad is not None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import builtins
+import contextlib
+import functools
 import json
-from collections.abc import Callable
-from typing import Any, TypeVar
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, TypeVar
 
 from plait import _C
-from plait.comm._bytes import receive_bytes, send_bytes
 
 _T = TypeVar("_T")
 _SAVING = "save or load"
@@ -21,75 +22,140 @@ class CheckpointError(ValueError, RuntimeError):
 
 
 def _send(op: str, value: Any, peer: int) -> None:
-    send_bytes(op, json.dumps(value).encode(), peer)
+    _C.tell(op, _C.rank(), peer, json.dumps(value))
 
 
 def _receive(op: str, peer: int) -> Any:
-    return json.loads(receive_bytes(op, peer))
+    return json.loads(_C.tell(op, peer, _C.rank(), ""))
 
 
-def gather(value: Any, op: str = _SAVING) -> list[Any]:
-    """Every rank's JSON value on rank 0, and nothing on the others."""
+def gather(value: Any, op: str = _SAVING, ranks: Sequence[int] = ()) -> list[Any]:
+    """The JSON values of `ranks`, or of all, on the first of them; nothing on the others."""
+    ranks = ranks or range(_C.world_size())
     if _C.is_dry_run():
-        return [json.loads(json.dumps(value))] * _C.world_size()
-    if _C.rank() != 0:
-        _send(op, value, 0)
+        return [json.loads(json.dumps(value))] * len(ranks)
+    if _C.rank() != ranks[0]:
+        _send(op, value, ranks[0])
         return []
-    others = [_receive(op, peer) for peer in range(1, _C.world_size())]
-    return [json.loads(json.dumps(value)), *others]
+    return [json.loads(json.dumps(value)), *(_receive(op, peer) for peer in ranks[1:])]
 
 
-def scatter(values: list[Any], root: int = 0, op: str = _SAVING) -> Any:
-    """This rank's entry of the root's list of JSON values."""
+def scatter(values: list[Any], root: int = 0, op: str = _SAVING, ranks: Sequence[int] = ()) -> Any:
+    """This rank's entry of the root's list of JSON values, which is indexed by rank."""
     if _C.is_dry_run():
         return values[0]
     if _C.rank() != root:
         return _receive(op, root)
-    for peer, value in enumerate(values):
+    for peer in ranks or range(len(values)):
         if peer != root:
-            _send(op, value, peer)
+            _send(op, values[peer], peer)
     return values[root]
 
 
-def share(value: Any, root: int = 0, op: str = _SAVING) -> Any:
+def share(value: Any, root: int = 0, op: str = _SAVING, ranks: Sequence[int] = ()) -> Any:
     """The root's JSON value."""
-    return scatter([value] * _C.world_size(), root, op)
+    return scatter([value] * _C.world_size(), root, op, ranks)
 
 
 def _describe(error: Exception) -> list[Any]:
-    """The name of a type that every rank has, and the arguments that make the error again."""
+    """The names of its type and of that type's bases, and the arguments that make it again."""
+    kinds = [[kind.__module__, kind.__qualname__] for kind in type(error).__mro__]
     if isinstance(error, OSError) and error.errno:
         path = None if error.filename is None else str(error.filename)
-        return ["OSError", error.errno, error.strerror, path]
-    if isinstance(error, CheckpointError):
-        return ["CheckpointError", str(error)]
-    for kind in (AssertionError, MemoryError, TypeError, ValueError, RuntimeError):
-        if isinstance(error, kind):
-            return [kind.__name__, str(error)]
-    return ["RuntimeError", f"{type(error).__name__}: {error}"]
+        return [kinds, [error.errno, error.strerror, path]]
+    is_quoted = isinstance(error, KeyError) and len(error.args) == 1
+    return [kinds, [str(error.args[0] if is_quoted else error)]]
 
 
-def on_all(step: Callable[[], _T]) -> _T:
+def _rebuilt(kinds: list[list[str]], arguments: list[Any]) -> Exception:
+    """An error of the first of these types that this rank has, and can make from the arguments."""
+    for module, name in kinds:
+        with contextlib.suppress(Exception):
+            kind: Any = functools.reduce(getattr, name.split("."), sys.modules[module])
+            if issubclass(kind, Exception) and isinstance(error := kind(*arguments), Exception):
+                return error
+    return RuntimeError(*arguments)
+
+
+def _first_failure(failures: list[Any]) -> list[Any] | None:
+    """Its position, its description, and whether all ranks have met an error of that type."""
+    for position, failure in enumerate(failures):
+        if failure is not None:
+            return [position, failure, all(each and each[0] == failure[0] for each in failures)]
+    return None
+
+
+def raise_any(failure: Exception | None, op: str = _SAVING, ranks: Sequence[int] = ()) -> None:
+    """If any of `ranks`, or of all, has met a `failure`, they all raise that of the first."""
+    ranks = ranks or range(_C.world_size())
+    own = None if failure is None else _describe(failure)
+    first = share(_first_failure(gather(own, op, ranks)), ranks[0], op, ranks)
+    if first is None:
+        return
+    position, description, is_on_all = first
+    shared = _rebuilt(*description)
+    if failure is not None:
+        # An error of a type that cannot be made again is still the same on all if all have one.
+        is_remade = type(failure) is type(shared)
+        if own == description if is_remade else is_on_all:
+            raise failure
+    shared.add_note(f"Rank {ranks[position]} met this error.")
+    raise shared from failure
+
+
+def raise_known(failure: Exception | None, op: str, ranks: Sequence[int] = ()) -> NoReturn:
+    """As `raise_any`, once a handshake has shown that some rank has a failure."""
+    raise_any(failure, op, ranks)
+    raise AssertionError(f"{op}: no rank has the error that one announced")
+
+
+def on_all(step: Callable[[], _T], op: str = _SAVING) -> _T:
     """Runs `step`. If it raises on any rank, all ranks raise what the first such rank did."""
-    failure = None
     try:
         result = step()
     except (_C.PeerError, _C.ConsistencyError):
         raise
     except Exception as error:
-        failure = error
-    failures = gather(None if failure is None else _describe(failure))
-    first = share(next(filter(None, failures), None))
-    if first is None:
-        return result
-    name, *arguments = first
-    kind = CheckpointError if name == "CheckpointError" else getattr(builtins, name)
-    shared = kind(*arguments)
-    if failure is not None and (type(failure), str(failure)) == (type(shared), str(shared)):
-        raise failure
-    raise shared from failure
+        raise_known(error, op)
+    raise_any(None, op)
+    return result
 
 
 def on_one(step: Callable[[], _T], rank: int = 0) -> _T | None:
     """Runs `step` on one rank, while the others wait to hear whether it raised."""
     return on_all(lambda: step() if _C.rank() == rank or _C.is_dry_run() else None)
+
+
+@contextlib.contextmanager
+def undone_on_failure(undos: Sequence[Callable[[], object]]) -> Iterator[None]:
+    """Runs what is in `undos` by then, if the block raises."""
+    try:
+        yield
+    except BaseException:
+        for undo in undos:
+            with contextlib.suppress(Exception):  # An object may refuse every state.
+                undo()
+        raise
+
+
+def compare(op: str, value: Any, find_difference: Callable[[list[Any]], str | None]) -> None:
+    """Rank 0 looks at every rank's JSON value, and what it finds is a ConsistencyError on all."""
+    values = gather(value, op)
+    difference = share(find_difference(values) if values else None, op=op)
+    if difference is not None:
+        raise _C.ConsistencyError(f"{op}: {difference}")
+
+
+def first_difference(lists: list[list[str]]) -> str | None:
+    """Where the ranks' lists of phrases part, in words."""
+    for rank, own in enumerate(lists):
+        if own != lists[0]:
+            pairs = zip([*lists[0], "nothing"], [*own, "nothing"], strict=False)
+            first, other = next(pair for pair in pairs if pair[0] != pair[1])
+            return f"the ranks disagree: rank 0 has {first}, where rank {rank} has {other}"
+    return None
+
+
+def check_same(op: str, phrases: list[str]) -> None:
+    """A ConsistencyError on all ranks unless their lists are equal. The job stays usable."""
+    compare(op, phrases, first_difference)

@@ -109,6 +109,53 @@ def test_a_shape_or_a_kind_that_does_not_fit_names_the_file_and_the_tensor(path)
         file["tiny"].tensor()
 
 
+# Bytes and their values, from the definitions of the formats.
+FLOAT8 = {
+    "F8_E4M3": {0x38: 1, 0x01: 2**-9, 0x7E: 448, 0xC5: -3.25, 0x7F: np.nan},
+    "F8_E5M2": {0x3C: 1, 0x01: 2**-16, 0x7B: 57344, 0xFC: -np.inf, 0x7D: np.nan},
+    "F8_E4M3FNUZ": {0x40: 1, 0x01: 2**-10, 0x7F: 240, 0xFF: -240, 0x80: np.nan},
+    "F8_E5M2FNUZ": {0x40: 1, 0x01: 2**-17, 0x7F: 57344, 0xFC: -32768, 0x80: np.nan},
+    "F8_E8M0": {0x7F: 1, 0x01: 2**-126, 0xFE: 2.0**127, 0x80: 2, 0xFF: np.nan},
+}
+
+
+@pytest.mark.parametrize("code", FLOAT8)
+def test_8_bit_floats_fill_a_wider_tensor(path, code):
+    header = {"x": entry(code, [5], [0, 5]), "one": entry(code, [], [5, 6])}
+    path.write_bytes(file_of(header, bytes([*FLOAT8[code], next(iter(FLOAT8[code]))])))
+    expected, stored = list(FLOAT8[code].values()), safetensors.open_file(path)["x"]
+    for dtype in (flow.bfloat16, flow.float32, flow.float64):
+        stored.load_into(target := flow.zeros(5, dtype=dtype))
+        np.testing.assert_array_equal(target.numpy(), expected)
+    np.testing.assert_array_equal(stored.array(), expected)
+    assert flow.load(path)["one"].tolist() == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "wider", "narrow"),
+    [("uint16", flow.int32, flow.int16), ("uint32", flow.int64, flow.int32)],
+)
+def test_unsigned_integers_fill_a_tensor_that_holds_their_values(path, kind, wider, narrow):
+    largest = int(np.iinfo(kind).max)
+    reference.save_file({"x": np.array([3, largest], kind), "y": np.array([3, 4], kind)}, path)
+    file, target = safetensors.open_file(path), flow.zeros(2, dtype=narrow)
+    assert (file["x"].tensor().dtype, file["x"].tensor().tolist()) == (wider, [3, largest])
+    with pytest.raises(ValueError, match=f"holds {largest}, which does not fit"):
+        file["x"].load_into(target)
+    assert target.tolist() == [0, 0]
+    file["y"].load_into(target)
+    assert target.tolist() == [3, 4]
+
+
+def test_64_unsigned_bits_fill_a_float_or_must_fit_63(path):
+    reference.save_file({"x": np.array([2**63], "uint64")}, path)
+    stored, target = safetensors.open_file(path)["x"], flow.zeros(1)
+    stored.load_into(target)
+    assert target.item() == 2**63
+    with pytest.raises(ValueError, match="does not fit"):
+        stored.tensor()
+
+
 BAD_FILES = [
     ("it is empty", b""),
     ("truncated", b"\x10\0\0"),

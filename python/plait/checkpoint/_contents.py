@@ -9,15 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _C, _nests
+from plait._loading import is_held_here
 from plait._ops.layouts import PARTIAL_SUM, summed_sbps
 from plait._tensor import Tensor
 from plait.checkpoint._graphs import parts_of
-from plait.checkpoint._index import Counts, checksums_of
 from plait.nn import Graph, Module
+from plait.nn.modules._state_dict import ExtraState
 from plait.nn.parallel.distributed import _sharing_buffers
 from plait.optim import Optimizer
+from plait.safetensors._checksums import Counts, checksums_of
 from plait.safetensors._format import CODES
 from plait.safetensors._write import bytes_of
+
+# Fields of an "object" node. An optimizer's lists the stored names of its parameters, and a
+# module's says that any extra state has been saved.
+PARAMETERS, WITH_EXTRA_STATE = "parameters", "with_extra_state"
 
 
 class Holding(NamedTuple):
@@ -65,6 +71,7 @@ def flatten(state: Mapping[str, Any]) -> tuple[_nests.Node, dict[str, Tensor]]:
     check_state("checkpoint.save", state)
     tensors: dict[str, Tensor] = {}
     names: dict[int, str] = {}
+    optimizers: list[tuple[_nests.Node, Optimizer]] = []
 
     def special(value: Any, path: _nests.Path) -> _nests.Node | None:
         if isinstance(value, Tensor):
@@ -74,16 +81,38 @@ def flatten(state: Mapping[str, Any]) -> tuple[_nests.Node, dict[str, Tensor]]:
             return {"kind": "tensor", "name": names[id(value)]}
         if isinstance(value, _C.Generator):
             return generator_node(value)
+        if isinstance(value, ExtraState):
+            return {
+                "kind": "object",
+                "items": [_nests.encode(value.module.get_extra_state(), special, path)],
+            }
+        if not is_stateful(value):
+            return None
         if is_plain(value, Graph):
-            return {"kind": "object", "items": [_nests.encode(parts_of(value), special, path)]}
-        if is_stateful(value):
+            own = parts_of(value)
+        else:
             own = (
                 value.state_dict(keep_vars=True) if is_plain(value, Module) else value.state_dict()
             )
-            return {"kind": "object", "items": [_nests.encode(own, special, path)]}
-        return None
+        node = {"kind": "object", "items": [_nests.encode(own, special, path)]}
+        if isinstance(value, Optimizer):
+            optimizers.append((node, value))
+        return node | {WITH_EXTRA_STATE: True} if isinstance(value, Module) else node
 
-    return _nests.encode(state, special), tensors
+    structure = _nests.encode(state, special)
+    # The model may come after its optimizer.
+    for node, optimizer in optimizers:
+        node[PARAMETERS] = [names.get(id(each)) for each in optimizer._parameters()]
+    return structure, tensors
+
+
+def partial_sums_in(tensors: dict[str, Tensor]) -> list[str]:
+    """A phrase for each tensor that `summed` has to move, on which the ranks must agree."""
+    return [
+        f"{name!r}, {each.dtype} {tuple(each.shape)} as {each.sbp} on {each.placement}"
+        for name, each in tensors.items()
+        if each.is_global and PARTIAL_SUM in each.sbp
+    ]
 
 
 def summed(tensor: Tensor) -> Tensor:
@@ -91,11 +120,6 @@ def summed(tensor: Tensor) -> Tensor:
     if tensor.is_local or PARTIAL_SUM not in tensor.sbp:
         return tensor
     return _C.global_to_global(tensor.detach(), None, summed_sbps(tensor), None, False)
-
-
-def is_held_here(tensor: Tensor) -> bool:
-    """False on a rank outside the tensor's placement."""
-    return tensor.is_local or _C.rank() in tensor.placement.ranks
 
 
 def region_bytes(tensor: Tensor, copy: bool = False) -> NDArray[np.uint8]:

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from plait import _durable, _nests
-from plait._serialization import METADATA
 from plait._together import CheckpointError
 from plait.checkpoint._folder import is_own
 from plait.checkpoint._reader import Block, Reader
 from plait.safetensors import open_file
-from plait.safetensors._format import format_header, lay_out
+from plait.safetensors._checksums import METADATA, ChecksummedHeader
+from plait.safetensors._format import lay_out
 from plait.safetensors._write import bytes_of
 
 
@@ -56,7 +56,7 @@ def _check_replaceable(out: Path) -> None:
         )
     if out.is_file() and out.stat().st_size:
         try:
-            open_file(out)
+            open_file(out, verify=False)
         except ValueError:
             cause = "It exists and is not a safetensors file, so it is not replaced"
             raise FileExistsError(errno.EEXIST, cause, str(out)) from None
@@ -77,13 +77,13 @@ def export(
     for stored in names.values():
         reader.dtype_of(stored)
     entries = lay_out({name: (each.dtype, each.shape) for name, each in saved.items()})
+    header = ChecksummedHeader(entries, METADATA)
 
     def contents() -> Iterator[bytes | memoryview]:
-        yield format_header(entries, METADATA)
+        yield header.format()
         for name in entries:
-            whole = Block.whole(saved[name].shape)
-            reader.verify(names[name], whole)
-            yield bytes_of(reader.read(names[name], whole), 0).data
+            reader.verify(names[name], Block.whole(saved[name].shape))
+            yield header.add(name, bytes_of(reader.read(names[name]), 0))
 
-    _durable.write_atomically(Path(out), contents())
+    _durable.write_atomically(Path(out), contents(), None, header.format)
     return list(names)

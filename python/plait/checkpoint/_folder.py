@@ -83,25 +83,26 @@ class Attempt(NamedTuple):
     files: list[str]
 
     @property
-    def _draft(self) -> Path:
+    def draft(self) -> Path:
+        """The new index, until the save is complete."""
         return self.folder / f"plait-index-{self.tag}.draft"
 
     def begin(self, index: bytes) -> None:
         """Step 1."""
         try:
-            _durable.write_new(self._draft, [index])
+            _durable.write_new(self.draft, [index])
         except OSError:
-            self._draft.unlink(missing_ok=True)
+            self.draft.unlink(missing_ok=True)
             raise
 
     def check_visible(self, rank: int) -> None:
         """Raises unless this rank sees the draft. Elsewhere, its shard would go unnoticed."""
-        if not self._draft.exists():
+        if not self.draft.exists():
             # NFS remembers that a name was missing, until the folder above it is opened again.
-            for parent in reversed(self._draft.parents):
+            for parent in reversed(self.draft.parents):
                 with contextlib.suppress(OSError):
                     os.close(os.open(parent, os.O_RDONLY))
-        if not self._draft.exists():
+        if not self.draft.exists():
             raise CheckpointError(
                 f"{self.folder}: rank {rank} on {os.uname().nodename} does not see what rank 0 "
                 "wrote there; save to a folder that all machines share, and that no other job uses"
@@ -118,7 +119,7 @@ class Attempt(NamedTuple):
             return
         _durable.sync_folder(self.folder)
         try:
-            self._draft.replace(self.folder / INDEX_NAME)
+            self.draft.replace(self.folder / INDEX_NAME)
         except FileNotFoundError:
             return
         _durable.sync_folder(self.folder)

@@ -17,7 +17,7 @@ def parts_of(graph: Graph) -> dict[str, Any]:
     for path, tensor in parts.loose.items():
         top, _, name = path.partition(".")
         if top in parts.modules and found[top] is parts.modules[top]:
-            found[top] = parts.modules[top].state_dict(keep_vars=True)
+            found[top] = parts.modules[top]._load_targets()
         found.setdefault(top, {})[name] = tensor
     if not graph.training:
         return found

@@ -5,21 +5,15 @@ from __future__ import annotations
 import errno
 import json
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, NamedTuple
 
 from plait import _C, _nests
 from plait._together import CheckpointError
+from plait.safetensors._checksums import CHUNK_BYTES as CHUNK_BYTES
+from plait.safetensors._checksums import Counts
 from plait.safetensors._read import map_file
 
-Counts: TypeAlias = tuple[int, ...]
-
 INDEX_NAME = "plait-index.json"
-# A rank that needs a part of a piece checks only the chunks that the part touches.
-CHUNK_BYTES = 1 << 20
-CHECKSUM_DIGITS = 16
 
 
 class Piece(NamedTuple):
@@ -49,14 +43,8 @@ class Index(NamedTuple):
     random: _nests.Node
 
 
-def checksums_of(data: NDArray[np.uint8]) -> str:
-    """One for each chunk, joined."""
-    starts = range(0, len(data), CHUNK_BYTES)
-    return "".join(_C.checksum(data[start : start + CHUNK_BYTES]) for start in starts)
-
-
 def format_index(index: Index) -> bytes:
-    """The bytes of the file."""
+    """The bytes of the file. Raises CheckpointError if they are more than a load would take."""
     contents: dict[str, Any] = index._asdict() | {
         "tensors": {
             name: tensor._asdict() | {"pieces": [piece._asdict() for piece in tensor.pieces]}
@@ -65,7 +53,13 @@ def format_index(index: Index) -> bytes:
         "state": _nests.to_text(index.state),
         "random": _nests.to_text(index.random),
     }
-    return _C.seal_checkpoint_index(json.dumps(contents, separators=(",", ":")).encode())
+    text = _C.seal_checkpoint_index(json.dumps(contents, separators=(",", ":")).encode())
+    try:
+        _nests.check_size(contents["state"])
+        _C.read_checkpoint_index(text)
+    except ValueError as error:
+        raise CheckpointError(f"checkpoint.save: the index could not be loaded: {error}") from None
+    return text
 
 
 def read_index(folder: Path) -> Index:

@@ -2,61 +2,53 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from plait import _together
-from plait._tensor import Tensor
+from plait._loading import snapshot
 from plait._together import CheckpointError
 from plait.checkpoint._contents import check_state
 from plait.checkpoint._graphs import go_on_from
-from plait.checkpoint._match import Changes, Matcher, fill, members_of_value, with_members
+from plait.checkpoint._match import Changes, Matcher
 from plait.checkpoint._reader import Reader
 from plait.checkpoint._save import wait_for_earlier_save
-from plait.optim import Optimizer
+from plait.nn.modules._state_dict import ExtraState
 
 
-def _snapshot(value: Any) -> Any:
-    """A copy of a state dict, which may share memory and containers with its object."""
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if not isinstance(value, dict | list | tuple):
-        return value
-    return with_members(value, {k: _snapshot(v) for k, v in members_of_value(value).items()})
-
-
-def _undo_of(optimizer: Optimizer) -> Callable[[], None]:
-    state, groups = optimizer.state, [dict(group) for group in optimizer.param_groups]
-
-    def undo() -> None:
-        optimizer.state = state
-        for group, before in zip(optimizer.param_groups, groups, strict=True):
-            group.clear()
-            group.update(before)
-
-    return undo
-
-
-def _hand_over(changes: Changes, undos: list[Callable[[], object]]) -> None:
+def _hand_over(changes: Changes, undos: list[Callable[[], object]]) -> list[tuple[ExtraState, Any]]:
     """Gives objects their state. Optimizers come last, since a scheduler sets their rates too."""
     undos += [
-        partial(each.load_state_dict, _snapshot(each.state_dict())) for each, _ in changes.objects
+        partial(each.load_state_dict, snapshot(each.state_dict())) for each, _ in changes.objects
     ]
-    undos += [_undo_of(optimizer) for optimizer, _ in changes.optimizers]
+    undos += [extra.undo() for extra, _ in changes.extra_states]
+    undos += [saved.undo() for saved in changes.optimizers]
     for each, state in changes.objects:
         each.load_state_dict(state())
-    for optimizer, saved in changes.optimizers:
-        optimizer.load_state_dict(saved.settings)
-        # Through the state dict, each tensor would be copied once more.
-        optimizer.state.update({parameter: state() for parameter, state in saved.state.items()})
+    extra_states = [(extra, later()) for extra, later in changes.extra_states]
+    for extra, value in extra_states:
+        extra.try_out(value)
+    for saved in changes.optimizers:
+        saved.hand_over()
+    return extra_states
+
+
+def _write(reader: Reader, changes: Changes, extra_states: list[tuple[ExtraState, Any]]) -> None:
+    for target, name in changes.tensors:
+        reader.fill(target, name)
+    for saved in changes.optimizers:
+        saved.read_tensors(reader.fill)
+    for extra, value in extra_states:
+        extra.module.set_extra_state(value)
 
 
 def _open(path: str | os.PathLike[str], state: object) -> Reader:
     check_state("checkpoint.load", state)
+    if not isinstance(state, MutableMapping):
+        raise TypeError(f"checkpoint.load: it cannot put values in a {type(state).__name__}")
     return Reader(Path(path))
 
 
@@ -68,33 +60,32 @@ def _check_same_save(reader: Reader, first_file: list[str]) -> None:
         )
 
 
-def load(path: str | os.PathLike[str], state: dict[str, Any]) -> dict[str, Any]:
+def load(
+    path: str | os.PathLike[str], state: dict[str, Any], *, strict: bool = True
+) -> dict[str, Any]:
     """Fills `state` from a checkpoint, and restores the random state. All ranks call it.
 
     Modules, optimizers, schedulers, graphs, generators and tensors are filled in place, in the
     layouts that they have now, each rank reading only its regions. `state` gets the saved plain
     values, and is returned. If the load fails, nothing has changed, and every rank raises the same
-    error.
+    error. Without `strict`, what the checkpoint lacks stays as it is, and what has no place is
+    left out; shapes must still match.
     """
     wait_for_earlier_save()
     reader = _together.on_all(lambda: _open(path, state))
     first_file = _together.share(reader.index.files[:1])
     _together.on_all(lambda: _check_same_save(reader, first_file))
-    matcher = Matcher(reader)
+    matcher = Matcher(reader, strict)
     entries = _together.on_all(lambda: matcher.match_state(state))
     values = _together.on_all(lambda: {key: later() for key, later in entries.items()})
 
     undos: list[Callable[[], object]] = []
-    try:
-        _together.on_all(lambda: _hand_over(matcher.changes, undos))
-    except Exception:
-        for undo in undos:
-            with contextlib.suppress(Exception):  # An object may refuse every state dict.
-                undo()
-        raise
+    with _together.undone_on_failure(undos):
+        extra_states = _together.on_all(lambda: _hand_over(matcher.changes, undos))
+    undos.clear()  # They hold the optimizers' old tensors.
 
     # No rank returns before all have read, or it could replace the checkpoint under them.
-    _together.on_all(lambda: [fill(reader, *each) for each in matcher.changes.tensors])
+    _together.on_all(lambda: _write(reader, matcher.changes, extra_states))
     for generator, words in matcher.changes.generators:
         generator._set_state(words)
     for graph, calls in matcher.changes.graphs:

@@ -4,31 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from functools import partial
+from typing import Any, NoReturn, TypeAlias
 
 from plait import _C, _nests
+from plait._loading import is_held_here
 from plait._nests import Node, Path, dotted, kind_of
+from plait._ops.layouts import empty_beside
 from plait._tensor import Tensor
 from plait._together import CheckpointError
-from plait.checkpoint._contents import is_held_here, is_plain, is_stateful
+from plait.checkpoint._contents import PARAMETERS, WITH_EXTRA_STATE, is_plain, is_stateful
 from plait.checkpoint._graphs import TRAINING, parts_of
+from plait.checkpoint._optimizers import NewTensor, SavedOptimizer, pair_parameters
 from plait.checkpoint._reader import Block, Reader
 from plait.nn import Graph, Module
+from plait.nn.modules._state_dict import ExtraState, Targets
 from plait.optim import Optimizer
-from plait.optim.lr_scheduler import LRScheduler
+from plait.optim._state_dict import empty_state
+from plait.optim.lr_scheduler import _RATES, LRScheduler
 from plait.optim.optimizer import _form
 
 # Making a global tensor is a step of all ranks, so it is put off until all have passed the checks.
 Later: TypeAlias = Callable[[], Any]
 
 _NOT_PLAIN = ("tensor", "object", "generator")
-
-
-class SavedOptimizer(NamedTuple):
-    """The settings, as a state dict with no state; and the state, by parameter."""
-
-    settings: dict[str, Any]
-    state: dict[Tensor, Later]
+_LENIENCE = "strict=False loads what both have"
 
 
 @dataclasses.dataclass
@@ -36,7 +36,8 @@ class Changes:
     """All that a load will do, every byte of which has been checked."""
 
     objects: list[tuple[Any, Later]] = dataclasses.field(default_factory=list)
-    optimizers: list[tuple[Optimizer, SavedOptimizer]] = dataclasses.field(default_factory=list)
+    extra_states: list[tuple[ExtraState, Later]] = dataclasses.field(default_factory=list)
+    optimizers: list[SavedOptimizer] = dataclasses.field(default_factory=list)
     tensors: list[tuple[Tensor, str]] = dataclasses.field(default_factory=list)
     generators: list[tuple[_C.Generator, list[int]]] = dataclasses.field(default_factory=list)
     graphs: list[tuple[Graph, int]] = dataclasses.field(default_factory=list)
@@ -51,7 +52,7 @@ def members_of_value(value: Any) -> dict[Any, Any]:
 
 
 def _is_filled_in_place(value: Any) -> bool:
-    if isinstance(value, Tensor | _C.Generator) or is_stateful(value):
+    if isinstance(value, Tensor | _C.Generator | ExtraState) or is_stateful(value):
         return True
     return any(map(_is_filled_in_place, members_of_value(value).values()))
 
@@ -60,34 +61,30 @@ def _is_usable(node: Node) -> bool:
     return kind_of(node) != "by_rank" or len(node["items"]) == _C.world_size()
 
 
-def fill(reader: Reader, target: Tensor, name: str) -> Tensor:
-    """Reads this rank's region of a saved tensor into `target`. Nothing is sent."""
-    if _C.is_blank(target):
-        return target
-    if is_held_here(target):
-        block = reader.read(name, Block(*_C.region_of(target)))
-    else:
-        block = _C.empty((0,), target.dtype)
-    _C.load_region_(target.detach(), block)
-    return target
-
-
 class Matcher:
     """Walks the saved structure beside the live one, and collects the `changes`."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, strict: bool) -> None:
         self.changes = Changes()
-        self._reader = reader
+        self._reader, self._strict = reader, strict
         self._filled: set[tuple[int, str]] = set()
+        # The stored name that fills each tensor, by id; None for one that was not saved.
+        self._sources: dict[int, str | None] = {}
+        # They are matched last, by what their parameters are filled from.
+        self._optimizers: list[tuple[Optimizer, Node, Path]] = []
         # The optimizers' tensors that graphs use, by id. To replace one would cost a compile.
         self._planned: set[int] = set()
 
     def match_state(self, state: Mapping[str, Any]) -> dict[Any, Later]:
         """The new entries of `state`. It may leave out what is saved, but not the reverse."""
         saved = self._members(self._reader.index.state, ())
-        if missing := [key for key in state if key not in saved]:
+        if self._strict and (missing := [key for key in state if key not in saved]):
             self._refuse((), f"has no {missing[0]!r}; it holds {list(saved)}")
-        entries = {key: self._match(state[key], saved[key], (key,)) for key in state}
+        entries = {
+            key: self._match(state[key], saved[key], (key,)) for key in state if key in saved
+        }
+        for each in self._optimizers:
+            self._match_optimizer(*each)
         for key, node in saved.items():
             parts = _nests.walk(node)
             if key not in state and all(
@@ -124,17 +121,17 @@ class Matcher:
             self._match_tensor(target, node, path)
         elif isinstance(target, _C.Generator):
             self._match_generator(target, node, path)
+        elif isinstance(target, ExtraState):
+            like = next(iter(target.present()), None)
+            self.changes.extra_states.append((target, self._value(node, like, path, True)))
         elif is_plain(target, Module):
-            self._match_members(target.state_dict(keep_vars=True), self._members(node, path), path)
+            self._match_module(target._load_targets(), node, path)
         elif is_plain(target, Graph):
             self._match_graph(target, node, path)
         elif is_plain(target, Optimizer):
-            self._match_optimizer(target, node, path)
+            self._optimizers.append((target, node, path))
         elif is_stateful(target):
-            present = target.state_dict()
-            if isinstance(target, LRScheduler):
-                self._check_kind(target, present, self._members(node, path), path)
-            self.changes.objects.append((target, self._value(node, present, path)))
+            self._match_object(target, node, path)
         elif _is_filled_in_place(target):
             members = self._match_members(members_of_value(target), self._members(node, path), path)
             return lambda: with_members(target, {key: later() for key, later in members.items()})
@@ -145,11 +142,41 @@ class Matcher:
     def _match_members(
         self, targets: dict[Any, Any], saved: dict[Any, Node], path: Path
     ) -> dict[Any, Later]:
-        if missing := [key for key in targets if key not in saved]:
-            self._refuse(path, f"was saved without {missing!r:.500}")
-        if extra := [key for key in saved if key not in targets]:
-            self._refuse(path, f"has no place for the saved {extra!r:.500}")
-        return {key: self._match(targets[key], saved[key], (*path, key)) for key in targets}
+        missing = [key for key in targets if key not in saved]
+        if self._strict and missing:
+            self._refuse(path, f"was saved without {missing!r:.500}; {_LENIENCE}")
+        if self._strict and (extra := [key for key in saved if key not in targets]):
+            self._refuse(path, f"has no place for the saved {extra!r:.500}; {_LENIENCE}")
+        for key in missing:
+            self._sources.setdefault(id(targets[key]), None)
+        return {
+            key: self._match(each, saved[key], (*path, key)) if key in saved else _constant(each)
+            for key, each in targets.items()
+        }
+
+    def _match_module(self, targets: Targets, node: Node, path: Path) -> None:
+        saved = self._members(node, path)
+        if WITH_EXTRA_STATE not in self._own(node, path):
+            # Whatever wrote it did not know of extra state, which then stays as it is.
+            for key in [k for k, v in targets.items() if isinstance(v, ExtraState)]:
+                if key not in saved:
+                    del targets[key]
+        self._match_members(targets, saved, path)
+
+    def _match_object(self, target: Any, node: Node, path: Path) -> None:
+        """It gets a state dict of new tensors, and loads that in its own way."""
+        present = target.state_dict()
+        if isinstance(target, LRScheduler):
+            settings = {name: value for name, value in present.items() if name != _RATES}
+            self._check_kind(target, settings, self._members(node, path), path)
+        saved = self._value(node, present, path)
+
+        def fitted() -> dict[str, Any]:
+            values = saved()
+            return {key: values.get(key, value) for key, value in present.items()}
+
+        is_fitted = isinstance(target, Module) and not self._strict
+        self.changes.objects.append((target, fitted if is_fitted else saved))
 
     def _match_graph(self, graph: Graph, node: Node, path: Path) -> None:
         """Only the weights pass between a graph that trains and one that does not."""
@@ -184,6 +211,7 @@ class Matcher:
         shape = self._reader.index.tensors[name].shape
         if shape != tuple(like.shape):
             self._refuse(path, f"was saved with shape {shape}, but has {tuple(like.shape)}")
+        self._reader.dtype_of(name)
         if is_held_here(like):
             self._reader.verify(name, Block(*_C.region_of(like)))
         return name
@@ -192,7 +220,12 @@ class Matcher:
         tie = id(target), _nests.to_text(node)
         if tie not in self._filled:
             self._filled.add(tie)
-            self.changes.tensors.append((target, self._verified(node, target, path)))
+            name = self._sources[id(target)] = self._verified(node, target, path)
+            try:
+                _C.check_writable("load", target)
+            except RuntimeError as error:
+                self._refuse(path, f"cannot be filled: {error}")
+            self.changes.tensors.append((target, name))
 
     def _match_generator(self, target: _C.Generator, node: Node, path: Path) -> None:
         versions = node["items"] if kind_of(node) == "by_rank" else [node] * _C.world_size()
@@ -217,49 +250,57 @@ class Matcher:
         saved = self._members(node, path)
         self._check_kind(optimizer, dict.fromkeys(["param_groups", "state"]), saved, path)
         groups = self._value(saved["param_groups"], None, (*path, "param_groups"))()
-        was, now = ([len(g["params"]) for g in each] for each in (groups, optimizer.param_groups))
-        if was != now:
-            self._refuse(path, f"was saved with groups of {was} parameters, but has {now}")
         for group in groups:
             self._check_kind(optimizer, optimizer.defaults, group, path)
-        numbers = (number for group in groups for number in group["params"])
-        parameters = dict(zip(numbers, optimizer._parameters(), strict=True))
-        state = {
-            parameters[number]: self._parameter_state(
-                optimizer, parameters[number], each, (*path, "state", number)
-            )
-            for number, each in self._members(saved["state"], path).items()
-        }
-        settings = {"state": {}, "param_groups": groups}
-        self.changes.optimizers.append((optimizer, SavedOptimizer(settings, state)))
+        stored_names = self._own(node, path).get(PARAMETERS)
+        try:
+            pairs = pair_parameters(optimizer, groups, stored_names, self._sources, self._strict)
+        except ValueError as error:
+            self._refuse(path, str(error))
+        numbers = [number for group in groups for number in group["params"]]
+        states = self._members(saved["state"], path)
+        state: dict[Tensor, dict[str, NewTensor | Later]] = {}
+        for position, parameter in enumerate(optimizer._parameters()):
+            if position in pairs:
+                number = numbers[pairs[position]]
+                at = (*path, "state", number)
+                entries = self._members(states[number], at) if number in states else {}
+                state[parameter] = {
+                    key: self._state_entry(optimizer, parameter, each, (*at, key))
+                    for key, each in entries.items()
+                }
+        self.changes.optimizers.append(SavedOptimizer(optimizer, groups, state))
 
-    def _parameter_state(
+    def _state_entry(
         self, optimizer: Optimizer, parameter: Tensor, node: Node, path: Path
-    ) -> Later:
-        def entry(key: str, node: Node) -> Later:
-            if kind_of(own := self._own(node, (*path, key))) != "tensor":
-                return self._value(node, None, (*path, key))
-            present = optimizer.state.get(parameter, {}).get(key, parameter)
-            if id(present) in self._planned and _form(present) == _form(parameter):
-                return self._match(present, node, (*path, key))
-            name = own["name"]
-            shape = self._reader.index.tensors[name].shape
-            if shape != parameter.shape and not optimizer._is_built_in:
-                whole = self._new_tensor(node, None, (*path, key))
-                return lambda: optimizer._restored(key, whole(), parameter)
-            self._verified(node, parameter, (*path, key))
-            return lambda: fill(self._reader, _empty_like(parameter, parameter.dtype), name)
+    ) -> NewTensor | Later:
+        own = self._own(node, path)
+        # What a subclass keeps for each rank cannot become global.
+        is_local = kind_of(node) == "by_rank" and parameter.is_global
+        if kind_of(own) != "tensor" or (is_local and not optimizer._is_built_in):
+            return self._value(node, None, path)
+        present = optimizer.state.get(parameter, {}).get(path[-1], parameter)
+        if id(present) in self._planned and _form(present) == _form(parameter):
+            return self._match(present, node, path)
+        name = own["name"]
+        shape = self._reader.index.tensors[name].shape
+        if shape != parameter.shape and not optimizer._is_built_in:
+            self._reader.verify(name, Block.whole(shape))
+        else:
+            self._verified(node, parameter, path)
+        dtype = self._reader.dtype_of(name)
+        return NewTensor(partial(empty_state, optimizer, parameter, shape, dtype), name)
 
-        entries = {key: entry(key, each) for key, each in self._members(node, path).items()}
-        return lambda: {key: later() for key, later in entries.items()}
+    def _value(self, node: Node, like: Any, path: Path, may_resize: bool = False) -> Later:
+        """A new value. Its tensors lie as those in `like` do, and are local where it has none.
 
-    def _value(self, node: Node, like: Any, path: Path) -> Later:
-        """A new value. Its tensors lie as those in `like` do, and are local where it has none."""
+        With `may_resize`, one that was saved in another shape than its global like is broadcast.
+        """
         own = self._own(node, path)
         if kind_of(own) == "object":
-            return self._value(own["items"][0], like, path)
+            return self._value(own["items"][0], like, path, may_resize)
         if kind_of(own) == "tensor":
-            return self._new_tensor(node, like, path)
+            return self._new_tensor(node, like, path, may_resize)
         if kind_of(own) == "generator":
             generator = _C.Generator()
             generator._set_state(own["state"])
@@ -268,30 +309,30 @@ class Matcher:
             return lambda: _nests.decode(own)
         likes = members_of_value(like)
         members = {
-            key: self._value(each, likes.get(key), (*path, key))
+            key: self._value(each, likes.get(key), (*path, key), may_resize)
             for key, each in _nests.members_of(own).items()
         }
         return lambda: _nests.rebuilt(own, {key: later() for key, later in members.items()})
 
-    def _new_tensor(self, node: Node, like: Any, path: Path) -> Later:
-        name = self._own(node, path)["name"]
-        if isinstance(like, Tensor) and like.is_global:
+    def _new_tensor(self, node: Node, like: Any, path: Path, may_resize: bool) -> Later:
+        reader, name = self._reader, self._own(node, path)["name"]
+        shape, dtype = reader.index.tensors[name].shape, reader.dtype_of(name)
+        is_global = isinstance(like, Tensor) and like.is_global
+        if is_global and not (may_resize and shape != like.shape and kind_of(node) != "by_rank"):
             self._verified(node, like, path)
-            dtype = self._reader.dtype_of(name)
-            return lambda: fill(self._reader, _empty_like(like, dtype), name)
-        whole = Block.whole(self._reader.index.tensors[name].shape)
-        self._reader.verify(name, whole)
-        return lambda: self._reader.read(name, whole)
+            return lambda: reader.fill(_C.empty(shape, dtype, like.placement, like.sbp), name)
+        reader.verify(name, Block.whole(shape))
+        if isinstance(like, Tensor):
+            return lambda: reader.fill(empty_beside(like, shape, dtype), name)
+        return lambda: reader.read(name)
+
+
+def _constant(value: Any) -> Later:
+    return lambda: value
 
 
 def _describe(node: Node) -> str:
     return f"a value of the kind {kind_of(node) or type(node).__name__!r}"
-
-
-def _empty_like(like: Tensor, dtype: _C.dtype) -> Tensor:
-    if like.is_local:
-        return _C.empty(like.shape, dtype, None, None, like.is_cuda)
-    return _C.empty(like.shape, dtype, like.placement, like.sbp)
 
 
 def with_members(target: Any, members: dict[Any, Any]) -> Any:

@@ -7,10 +7,12 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from plait import _nests
+from plait._replicas import REMEDY
 from plait._together import CheckpointError
-from plait.checkpoint._contents import Holding
+from plait.checkpoint._contents import PARAMETERS, Holding
 from plait.checkpoint._folder import shard_name
-from plait.checkpoint._index import CHUNK_BYTES, Counts, Index, IndexedTensor, Piece
+from plait.checkpoint._index import Index, IndexedTensor, Piece
+from plait.safetensors._checksums import CHUNK_BYTES, Counts
 from plait.safetensors._format import DTYPES
 
 
@@ -67,6 +69,12 @@ class _Planner:
         like = next(iter(holdings.values()))
         pieces = []
         for (offset, size), ranks in holders.items():
+            for rank in ranks:
+                if holdings[rank].checksums != holdings[ranks[0]].checksums:
+                    raise CheckpointError(
+                        f"checkpoint.save: {name!r} differs between ranks {ranks[0]} and {rank}, "
+                        f"which hold replicas of it; {REMEDY}"
+                    )
             writer = min(ranks, key=self._bytes.__getitem__)
             self._bytes[writer] += math.prod(size) * DTYPES[like.dtype].itemsize
             self.duties[writer][stored_name] = name
@@ -119,6 +127,8 @@ def make_plan(reports: list[Report], tag: str) -> Plan:
         for node in _nests.walk(report.state):
             if _nests.kind_of(node) == "tensor":
                 node["name"] = renamed.get(node["name"], node["name"])
+            elif _nests.kind_of(node) == "object" and PARAMETERS in node:
+                node[PARAMETERS] = [renamed.get(name, name) for name in node[PARAMETERS]]
     # Every rank writes a file, if only an empty one: it is the sign that the rank has finished.
     files = [shard_name(tag, rank) for rank in range(len(reports))]
     state, random = merged([r.state for r in reports]), merged([r.random for r in reports])

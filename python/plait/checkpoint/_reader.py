@@ -3,65 +3,21 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from plait import _C
+from plait._loading import load_block, write_values
 from plait._tensor import Tensor
 from plait._together import CheckpointError
-from plait.checkpoint._index import CHECKSUM_DIGITS, Counts, Piece, read_index
+from plait.checkpoint._index import Piece, read_index
 from plait.safetensors import StoredTensor, open_file
+from plait.safetensors._checksums import Block as Block
+from plait.safetensors._checksums import touched_chunks as touched_chunks
 from plait.safetensors._format import DTYPES
 
 # A map holds a file descriptor, and there is a shard for each rank that saved.
 _MOST_OPEN_SHARDS = 256
-
-
-class Block(NamedTuple):
-    """A box within a tensor."""
-
-    offset: Counts
-    size: Counts
-
-    @staticmethod
-    def whole(shape: Counts) -> Block:
-        """All of a tensor."""
-        return Block((0,) * len(shape), shape)
-
-    def overlap(self, piece: Piece) -> Block | None:
-        """What it shares with the piece, if anything."""
-        offset = tuple(map(max, self.offset, piece.offset))
-        sides = zip(offset, self.offset, self.size, piece.offset, piece.shape, strict=True)
-        size = tuple(min(a + m, b + n) - first for first, a, m, b, n in sides)
-        return Block(offset, size) if min(size, default=1) > 0 else None
-
-    def within(self, origin: Counts) -> Block:
-        """The same box, counted from another corner."""
-        return Block(tuple(a - b for a, b in zip(self.offset, origin, strict=True)), self.size)
-
-    @property
-    def slices(self) -> tuple[slice, ...]:
-        """Its index into an array."""
-        return tuple(slice(a, a + n) for a, n in zip(self.offset, self.size, strict=True))
-
-
-def touched_chunks(block: Block, shape: Counts, itemsize: int, chunk_bytes: int) -> set[int]:
-    """The chunks of a row-major array that hold any byte of a block, which is not empty."""
-    strides = [itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    starts = [sum(a * stride for a, stride in zip(block.offset, strides, strict=True))]
-    span = itemsize
-    for count, stride in zip(block.size, strides, strict=True):
-        # Steps of at most a chunk skip none, so such an axis only widens each span.
-        if stride > chunk_bytes:
-            starts = [start + i * stride for start in starts for i in range(count)]
-        else:
-            span += (count - 1) * stride
-    ends = ((start // chunk_bytes, (start + span - 1) // chunk_bytes) for start in starts)
-    return {chunk for first, last in ends for chunk in range(first, last + 1)}
 
 
 class Reader:
@@ -80,36 +36,33 @@ class Reader:
         return DTYPES[code]
 
     def verify(self, name: str, block: Block) -> None:
-        """Raises CheckpointError if a byte that `read` would use is damaged or missing."""
-        itemsize, step = self.dtype_of(name).itemsize, self.index.chunk_bytes
+        """Raises CheckpointError if a byte of the block is damaged or missing."""
+        self.dtype_of(name)
         for piece, stored, common in self._sources(name, block):
-            data = stored.array().reshape(-1).view(np.uint8)
-            needed = touched_chunks(common.within(piece.offset), piece.shape, itemsize, step)
-            for chunk in sorted(needed):
-                wanted = piece.checksums[chunk * CHECKSUM_DIGITS : (chunk + 1) * CHECKSUM_DIGITS]
-                if _C.checksum(data[chunk * step : (chunk + 1) * step]) != wanted:
-                    raise CheckpointError(
-                        f"{stored.path}: {name!r} is damaged: the checksum of its bytes from "
-                        f"{chunk * step} on does not match"
-                    )
-            stored.release()
+            try:
+                stored._verify(common.within(piece.offset), piece.checksums, self.index.chunk_bytes)
+            except ValueError as error:
+                raise CheckpointError(str(error)) from None
 
-    def read(self, name: str, block: Block) -> Tensor:
-        """A local copy of a block, which `verify` has passed."""
-        result = _C.empty(block.size, self.dtype_of(name))
-        if _C.is_blank(result):
-            return result
-        is_bfloat16 = result.dtype is _C.dtype.bfloat16
-        values = _C.to_array(_C.reinterpret(result, _C.dtype.int16) if is_bfloat16 else result)
-        for piece, stored, common in self._sources(name, block):
-            source = stored.array()[common.within(piece.offset).slices]
-            values[common.within(block.offset).slices] = source
-            stored.release()
-        return result
+    def read(self, name: str) -> Tensor:
+        """A local copy of a whole tensor, which `verify` has passed."""
+        return self.fill(_C.empty(self.index.tensors[name].shape, self.dtype_of(name)), name)
+
+    def fill(self, target: Tensor, name: str) -> Tensor:
+        """Reads this rank's region, which `verify` has passed, straight into `target`."""
+
+        def write(local: Tensor) -> None:
+            region = Block(*_C.region_of(target))
+            for piece, stored, common in self._sources(name, region):
+                values = stored._mapped()[(*common.within(piece.offset).slices, ...)]
+                write_values(local[(*common.within(region.offset).slices, ...)], values)
+
+        load_block(target, write)
+        return target
 
     def _sources(self, name: str, block: Block) -> Iterator[tuple[Piece, StoredTensor, Block]]:
         for piece in self.index.tensors[name].pieces:
-            if (common := block.overlap(piece)) is not None:
+            if (common := block.overlap(Block(piece.offset, piece.shape))) is not None:
                 yield piece, self._stored(name, piece), common
 
     def _stored(self, name: str, piece: Piece) -> StoredTensor:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import itertools
 import os
+import signal
 import sys
 import threading
 from collections.abc import Mapping
@@ -40,6 +42,7 @@ class PendingSave:
         self._is_agreed = True
         if self in _unfinished:
             _unfinished.remove(self)
+            _stop_delaying_termination()
         try:
             _together.on_all(self._raise_failure)
             _together.on_one(self._attempt.confirm)
@@ -48,8 +51,9 @@ class PendingSave:
             raise
         except Exception as error:
             self._failure = error
-            _together.on_one(self._attempt.tidy)
+            _give_up(self._attempt)
             raise
+        _C.record_save(b"", False)
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
@@ -62,10 +66,60 @@ class PendingSave:
         except Exception as error:
             self._failure = error
 
+    def _write_and_tell(self, chunks: _durable.Chunks) -> None:
+        self._write(chunks)
+        _C.record_save(bytes(self._attempt.draft), False)
+
     def _start(self, chunks: _durable.Chunks) -> None:
-        self._thread = threading.Thread(target=self._write, args=(chunks,), name="plait checkpoint")
-        self._thread.start()
+        # A thread inherits being a daemon, and Python would not wait for such a one at exit.
+        thread = threading.Thread(
+            target=self._write_and_tell, args=(chunks,), name="plait checkpoint", daemon=False
+        )
         _unfinished.append(self)
+        try:
+            thread.start()
+        except RuntimeError:  # There is no thread to be had, as in an exit handler.
+            return self._write_and_tell(chunks)
+        self._thread = thread
+        _delay_termination()
+
+
+def _give_up(attempt: _folder.Attempt) -> None:
+    """For a save whose failure all ranks are about to raise."""
+    _together.on_one(attempt.tidy)
+    _C.record_save(b"", False)
+
+
+def _terminate_when_written(number: int, _frame: object) -> None:
+    for pending in _unfinished:
+        if pending._thread is not None:
+            pending._thread.join()
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+
+
+def _replace_handler(old: Any, new: Any) -> None:
+    if signal.getsignal(signal.SIGTERM) == old:
+        with contextlib.suppress(ValueError):  # Only the main thread may do it.
+            signal.signal(signal.SIGTERM, new)
+
+
+def _delay_termination() -> None:
+    """SIGTERM, as from a preemption, would end the process at once. A script's handler stays."""
+    _replace_handler(signal.SIG_DFL, _terminate_when_written)
+
+
+def _stop_delaying_termination() -> None:
+    _replace_handler(_terminate_when_written, signal.SIG_DFL)
+
+
+def _forget_saves() -> None:
+    """A forked child has no part in them."""
+    _unfinished.clear()
+    _stop_delaying_termination()
+
+
+os.register_at_fork(after_in_child=_forget_saves)
 
 
 def wait_for_earlier_save() -> None:
@@ -76,8 +130,10 @@ def wait_for_earlier_save() -> None:
 
 @atexit.register
 def _report_unheard_failure() -> None:
-    """Python has joined the thread by now. Other ranks may be gone, so each speaks alone."""
+    """Other ranks may be gone, so each speaks alone."""
     for pending in _unfinished:
+        if pending._thread is not None:
+            pending._thread.join()
         if pending._failure is not None:
             print(
                 f"plait: a background checkpoint.save failed: {pending._failure}", file=sys.stderr
@@ -136,6 +192,7 @@ def save(
     folder, (structure, given) = _together.on_all(
         lambda: (Path(path).absolute(), _contents.flatten(state))
     )
+    _together.check_same("checkpoint.save", _contents.partial_sums_in(given))
     tensors = {name: _contents.summed(tensor) for name, tensor in given.items()}
     holdings = _together.on_all(lambda: _contents.holdings_of(tensors))
     random = _contents.generator_node(_C.default_generator())
@@ -143,9 +200,19 @@ def save(
         folder, Report(os.path.normpath(path), structure, random, holdings)
     )
 
-    _together.on_all(lambda: attempt.check_visible(_C.rank()))
     own = {stored_name: tensors[name] for stored_name, name in duties.items()}
-    chunks = _together.on_all(lambda: _shard_of(own, copy=background))
+    if background:
+        # No rank gets past the next step, and perhaps ends the job, before all have said this.
+        _C.record_save(bytes(attempt.draft), True)
+    try:
+        _together.on_all(lambda: attempt.check_visible(_C.rank()))
+        chunks = _together.on_all(lambda: _shard_of(own, copy=background))
+    except (_C.PeerError, _C.ConsistencyError, KeyboardInterrupt, SystemExit):
+        _C.record_save(bytes(attempt.draft), False)
+        raise
+    except Exception:
+        _give_up(attempt)
+        raise
     pending = PendingSave(attempt)
     if background:
         pending._start(chunks)

@@ -1,4 +1,8 @@
-"""Collectives on local tensors. All ranks call them, but for `send` and `recv`."""
+"""Collectives on local tensors. All ranks call them, but for `send` and `recv`.
+
+They first agree that no rank has a bad argument. `all_reduce` does not: it is the one whose latency
+counts, and a handshake would double it.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from plait import _C, _device
 from plait._ops.layouts import empty_alike
+from plait._refusals import checked_on_all
 from plait.autograd import no_grad
 
 if TYPE_CHECKING:
@@ -30,14 +35,26 @@ def check_rank(op: str, rank: int) -> None:
 
 
 def _check_distinct(op: str, tensor: Tensor) -> None:
-    """The ranks that only read the tensor refuse it too, so that none is left waiting."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     if tensor.numel() and any(size > 1 and not stride for size, stride in axes):
         raise RuntimeError(f"{op}: cannot write to an expanded tensor; clone() it first")
 
 
-def _check_length(op: str, tensors: object) -> None:
-    if not isinstance(tensors, list | tuple) or len(tensors) != _C.world_size():
+def _check_written(op: str, *tensors: Tensor) -> None:
+    for tensor in tensors:
+        _C.check_writable(op, tensor)
+
+
+def _check_rooted(op: str, tensor: Tensor, root: int, is_written: bool) -> None:
+    _check_local(op, tensor)
+    check_rank(op, root)
+    _check_distinct(op, tensor)
+    if is_written:
+        _check_written(op, tensor)
+
+
+def _check_length(op: str, tensors: object, *kinds: type[Sequence[object]]) -> None:
+    if not isinstance(tensors, kinds or (list, tuple)) or len(tensors) != _C.world_size():
         raise AssertionError(f"{op}: expected a list of {_C.world_size()} tensors, one a rank")
 
 
@@ -93,9 +110,8 @@ def all_reduce(tensor: Tensor) -> None:
 
 def broadcast(tensor: Tensor, src: int) -> None:
     """Overwrites `tensor` with that of rank `src`."""
-    _check_local("broadcast", tensor)
-    check_rank("broadcast", src)
-    _check_distinct("broadcast", tensor)
+    with checked_on_all("broadcast"):
+        _check_rooted("broadcast", tensor, src, is_written=_C.rank() != src)
     sends, receives = (_with_all(tensor), []) if _C.rank() == src else ([], [(src, tensor)])
     _C.collective("broadcast", "broadcast", tensor.nbytes, sends, receives, False, src)
 
@@ -106,9 +122,8 @@ def _to_root(op: str, tensor: Tensor, dst: int) -> None:
 
 def reduce(tensor: Tensor, dst: int) -> None:
     """Replaces the `tensor` of rank `dst` by the sum over all ranks."""
-    _check_local("reduce", tensor)
-    check_rank("reduce", dst)
-    _check_distinct("reduce", tensor)
+    with checked_on_all("reduce"):
+        _check_rooted("reduce", tensor, dst, is_written=_C.rank() == dst)
     if _C.rank() != dst:
         return _to_root("reduce", tensor, dst)
     _C.collective("reduce", "recv", tensor.nbytes, [], _with_all(tensor), True, dst)
@@ -123,9 +138,10 @@ def _all_gather(tensors: Sequence[Tensor]) -> None:
 @no_grad()
 def all_gather(tensor_list: list[Tensor], tensor: Tensor) -> None:
     """Replaces the entries of `tensor_list` by the ranks' tensors, in rank order."""
-    _check_local("all_gather", tensor)
-    _check_length("all_gather", tensor_list)
-    gathered = _fresh(tensor)
+    with checked_on_all("all_gather"):
+        _check_local("all_gather", tensor)
+        _check_length("all_gather", tensor_list, list)
+        gathered = _fresh(tensor)
     _all_gather(gathered)
     tensor_list[:] = gathered
 
@@ -133,7 +149,9 @@ def all_gather(tensor_list: list[Tensor], tensor: Tensor) -> None:
 @no_grad()
 def all_gather_into_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
     """Joins the ranks' tensors along the first axis of `output_tensor`."""
-    pieces = _pieces("all_gather_into_tensor", output_tensor, input_tensor)
+    with checked_on_all("all_gather"):
+        pieces = _pieces("all_gather_into_tensor", output_tensor, input_tensor)
+        _check_written("all_gather_into_tensor", output_tensor)
     _C.copy_(pieces[_C.rank()], input_tensor)
     _all_gather(pieces)
 
@@ -141,11 +159,13 @@ def all_gather_into_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
 @no_grad()
 def gather(tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int = 0) -> None:
     """Replaces the entries of the `gather_list` of rank `dst` by the ranks' tensors."""
-    _check_local("gather", tensor)
-    check_rank("gather", dst)
+    with checked_on_all("gather"):
+        _check_local("gather", tensor)
+        check_rank("gather", dst)
+        if _C.rank() == dst:
+            _check_length("gather", gather_list, list)
     if _C.rank() != dst:
         return _to_root("gather", tensor, dst)
-    _check_length("gather", gather_list)
     assert gather_list is not None
     gathered = _fresh(tensor)
     _C.collective(
@@ -157,24 +177,21 @@ def gather(tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int = 0
 @no_grad()
 def scatter(tensor: Tensor, scatter_list: Sequence[Tensor] | None = None, src: int = 0) -> None:
     """Overwrites the `tensor` of rank i with entry i of the `scatter_list` of rank `src`."""
-    _check_local("scatter", tensor)
-    check_rank("scatter", src)
-    _check_distinct("scatter", tensor)
+    entries = [] if scatter_list is None else scatter_list
+    with checked_on_all("scatter"):
+        _check_rooted("scatter", tensor, src, is_written=True)
+        if _C.rank() == src:
+            _check_alike("scatter", tensor, entries)
     if _C.rank() != src:
         return _C.collective("scatter", "recv", tensor.nbytes, [], [(src, tensor)], False, src)
-    entries = scatter_list or []
-    _check_alike("scatter", tensor, entries)
     _C.collective(
         "scatter", "send", tensor.nbytes * len(entries), _but_own(entries), [], False, src
     )
     _C.copy_(tensor, entries[src])
 
 
-@no_grad()
-def reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
-    """Overwrites the `output` of rank i with the sum of all ranks' entries i."""
+def _reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
     op = "reduce_scatter"
-    _check_alike(op, output, input_list)
     # The output may be one of the entries that are still to be sent.
     total = _C.op("clone")(input_list[_C.rank()])
     nbytes = output.nbytes * len(input_list)
@@ -183,18 +200,32 @@ def reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
 
 
 @no_grad()
+def reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
+    """Overwrites the `output` of rank i with the sum of all ranks' entries i."""
+    with checked_on_all("reduce_scatter"):
+        _check_alike("reduce_scatter", output, input_list)
+        _check_written("reduce_scatter", output)
+    _reduce_scatter(output, input_list)
+
+
+@no_grad()
 def reduce_scatter_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
     """`reduce_scatter` of the pieces of `input_tensor` along its first axis."""
-    reduce_scatter(output_tensor, _pieces("reduce_scatter_tensor", input_tensor, output_tensor))
+    with checked_on_all("reduce_scatter"):
+        pieces = _pieces("reduce_scatter_tensor", input_tensor, output_tensor)
+        _check_written("reduce_scatter_tensor", output_tensor)
+    _reduce_scatter(output_tensor, pieces)
 
 
 @no_grad()
 def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence[Tensor]) -> None:
     """Overwrites output j of rank i with input i of rank j."""
     op, inputs, outputs = "all_to_all", input_tensor_list, output_tensor_list
-    _check_length(op, inputs)
-    _check_alike(op, inputs[0], inputs)
-    _check_alike(op, inputs[0], outputs)
+    with checked_on_all(op):
+        _check_length(op, inputs)
+        _check_alike(op, inputs[0], inputs)
+        _check_alike(op, inputs[0], outputs)
+        _check_written(op, *outputs)
     own = _C.op("clone")(inputs[_C.rank()])
     nbytes = own.nbytes * len(inputs) ** 2
     _C.collective(op, op, nbytes, _but_own(inputs), _but_own(outputs), False, _NO_ROOT)

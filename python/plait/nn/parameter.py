@@ -12,6 +12,9 @@ __all__ = ["Parameter"]
 class Parameter(Tensor):
     """A leaf on the memory of `data`, which a module registers when it is assigned to it."""
 
+    # Its path in the module that last listed it, by which an optimizer knows it.
+    _listed_as: str | None = None
+
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
         if data is None:
             data = _C.empty((0,), _C.dtype.float32)

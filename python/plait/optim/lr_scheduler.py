@@ -10,8 +10,10 @@ import bisect
 import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, SupportsFloat
 
+from plait._together import undone_on_failure
 from plait.optim.optimizer import Optimizer
 
 __all__ = [
@@ -19,6 +21,10 @@ __all__ = [
     "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "MultiStepLR", "PolynomialLR",
     "ReduceLROnPlateau", "SequentialLR", "StepLR",
 ]  # fmt: skip
+
+# The optimizer's rates at the time of a state dict. Another scheduler, or the script, may have
+# changed them since this scheduler's last step.
+_RATES = "_optimizer_lrs"
 
 
 class LRScheduler:
@@ -71,13 +77,23 @@ class LRScheduler:
         self._set(self.get_lr())
 
     def state_dict(self) -> dict[str, Any]:
-        """The progress and the settings, as plain values."""
-        return copy.deepcopy({k: v for k, v in vars(self).items() if k not in self._unsaved})
+        """The progress, the settings and the optimizer's present rates, as plain values."""
+        own = {name: value for name, value in vars(self).items() if name not in self._unsaved}
+        return copy.deepcopy(own | {_RATES: self._current()})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Goes on from a saved state, and gives the optimizer the rates of that step."""
-        vars(self).update(copy.deepcopy(dict(state_dict)))
-        self._set(self._last_lr)
+        """Goes on from a saved state, and gives the optimizer the rates that it had then.
+
+        So the optimizer and its schedulers may be loaded in any order.
+        """
+        saved = copy.deepcopy({k: v for k, v in state_dict.items() if k not in self._unsaved})
+        rates = list(saved.pop(_RATES, None) or saved.get("_last_lr", ()))
+        for name in ("base_lrs", "min_lrs"):
+            if name in saved:  # A group that has been added since keeps its own.
+                saved[name] = [*saved[name], *getattr(self, name, [])[len(saved[name]) :]]
+        vars(self).update(saved)
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
 
 
 _LRScheduler = LRScheduler
@@ -286,10 +302,18 @@ class _Combination(LRScheduler):
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        own = dict(state_dict)
-        for scheduler, saved in zip(self._schedulers, own.pop("_schedulers"), strict=True):
-            scheduler.load_state_dict(saved)
-        super().load_state_dict(own)
+        count = len(state_dict.get("_schedulers", ()))
+        if count != len(self._schedulers):
+            raise ValueError(
+                f"load_state_dict: {count} schedulers are saved, but this {type(self).__name__} "
+                f"has {len(self._schedulers)}"
+            )
+        with undone_on_failure(
+            [partial(x.load_state_dict, x.state_dict()) for x in self._schedulers]
+        ):
+            for scheduler, saved in zip(self._schedulers, state_dict["_schedulers"], strict=True):
+                scheduler.load_state_dict(saved)
+        super().load_state_dict(state_dict)
 
 
 class SequentialLR(_Combination):

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from plait import _C
-from plait._loading import load_into
-from plait._ops.conversion import copy_of_array
-from plait._ops.creation import empty_like
-from plait._ops.layouts import empty_beside
 from plait._tensor import Tensor
 from plait.autograd import enable_grad, no_grad
 from plait.nn.utils import clip_grad_norm_
+from plait.optim import _state_dict
 
 __all__ = ["Optimizer"]
 
@@ -58,6 +53,9 @@ class Optimizer:
     layout, and it follows the parameter if that is moved later.
     """
 
+    # The parameters' paths in their modules, as they were when the optimizer got them.
+    _paths: Mapping[Tensor, str | None] = MappingProxyType({})
+
     def __init__(self, params: Params, defaults: Group) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes an iterable of tensors or of dicts, not one tensor")
@@ -90,6 +88,7 @@ class Optimizer:
             if id(parameter) in taken:
                 raise ValueError(f"a parameter of shape {tuple(parameter.shape)} is in two groups")
         param_group["params"] = params
+        self._paths = {**self._paths, **{x: getattr(x, "_listed_as", None) for x in params}}
         for name, value in self.defaults.items():
             param_group.setdefault(name, value)
         self.param_groups.append(param_group)
@@ -146,7 +145,10 @@ class Optimizer:
         raise NotImplementedError(f"{type(self).__name__} does not define step")
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings and the state, with parameters by number. It shares the state's memory."""
+        """The settings and the state, with parameters by number. It shares the state's memory.
+
+        A group whose parameters were given with names, or come from a module, has "param_names".
+        """
         parameters = self._parameters()
         numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
         return {
@@ -155,54 +157,40 @@ class Optimizer:
                 for each in parameters
                 if self.state.get(each)
             },
-            "param_groups": [
-                {**group, "params": [numbers[id(each)] for each in group["params"]]}
-                for group in self.param_groups
-            ],
+            "param_groups": self._numbered_groups(),
         }
+
+    def _numbered_groups(self) -> list[Group]:
+        numbers = {id(parameter): number for number, parameter in enumerate(self._parameters())}
+        groups = []
+        for group in self.param_groups:
+            paths = [self._paths.get(each) for each in group["params"]]
+            names = {"param_names": paths} if paths and None not in paths else {}
+            groups.append({**names, **group, "params": [numbers[id(x)] for x in group["params"]]})
+        return groups
+
+    def _has_given_names(self) -> bool:
+        return all("param_names" in group for group in self.param_groups)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes the settings, and copies the state into the parameters' present layouts.
 
-        State of another shape than its parameter's, which a subclass may keep, becomes broadcast.
+        Parameters are matched by name where both sides have names, and else by position. State of
+        another shape than its parameter's, which a subclass may keep, becomes broadcast. If
+        anything does not fit, nothing changes.
         """
-        groups = state_dict["param_groups"]
-        sizes = [[len(group["params"]) for group in each] for each in (groups, self.param_groups)]
-        if sizes[0] != sizes[1]:
-            raise ValueError(f"load_state_dict: groups of {sizes[0]} are saved, not of {sizes[1]}")
-        numbers = (number for group in groups for number in group["params"])
-        parameters = dict(zip(numbers, self._parameters(), strict=True))
-        state: defaultdict[Tensor, State] = defaultdict(dict)
-        for number, saved in state_dict["state"].items():
-            parameter = parameters[int(number)]
-            state[parameter] = {
-                name: self._restored(name, saved[name], parameter) for name in saved
-            }
-        self.state = state
-        for group, saved in zip(self.param_groups, groups, strict=True):
-            group.update(copy.deepcopy(saved), params=group["params"])
+        _state_dict.load(self, state_dict)
+
+    def _take_settings(self, groups: Sequence[Group]) -> None:
+        for group, saved in zip(self.param_groups, groups, strict=False):
+            group.update({k: v for k, v in saved.items() if k not in ("params", "param_names")})
 
     @property
     def _is_built_in(self) -> bool:
         return type(self)._update is not Optimizer._update
 
     def _restored(self, name: str, saved: Any, parameter: Tensor) -> Any:
-        if not isinstance(saved, Tensor | np.ndarray):
-            return copy.deepcopy(saved)
-        if name == "step" and self._is_built_in:  # PyTorch keeps the count in a tensor.
-            return int(saved.item())
-        if saved.shape == parameter.shape:
-            result = empty_like(parameter)
-        elif self._is_built_in:
-            raise ValueError(
-                f"load_state_dict: {name} has shape {tuple(saved.shape)}, but its parameter has "
-                f"{tuple(parameter.shape)}"
-            )
-        else:  # Another optimizer may keep a count, or a factor for each row.
-            saved = saved if isinstance(saved, Tensor) else copy_of_array(name, saved, None)
-            result = empty_beside(parameter, saved.shape, saved.dtype)
-        load_into(result, saved)
-        return result
+        return _state_dict.restored(self, name, saved, parameter)
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]

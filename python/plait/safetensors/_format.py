@@ -65,7 +65,7 @@ def is_text_table(value: object) -> TypeGuard[dict[str, str]]:
     )
 
 
-def parse_header(file: mmap.mmap) -> Header:
+def parse_header(file: mmap.mmap | memoryview) -> Header:
     """Raises ValueError, with the cause, unless the header describes exactly this file."""
     entries, metadata, data_start = read_safetensors_header(file)
     return Header(

@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import math
 import mmap
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from plait import _C
 from plait._dtypes import NUMPY_TYPES
-from plait._loading import load_into
-from plait._ops.conversion import copy_of_array
+from plait._loading import Mapped, is_held_here, load_into, slabs
 from plait._tensor import Tensor
+from plait.safetensors._checksums import (
+    CHECKSUM_DIGITS,
+    CHUNK_BYTES,
+    Block,
+    read_checksums,
+    touched_chunks,
+)
+from plait.safetensors._dtypes import READINGS, Reading
 from plait.safetensors._format import DTYPES, is_text_table, parse_header, parse_object
+
+_CHUNKS_BETWEEN_RELEASES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,21 +41,22 @@ class StoredTensor:
     code: str
     """The file's name for the dtype, such as "F32"."""
     shape: tuple[int, ...]
-    _file: mmap.mmap = dataclasses.field(repr=False)
+    _file: mmap.mmap | bytes = dataclasses.field(repr=False)
     _start: int = dataclasses.field(repr=False)
+    _checksums: str | None = dataclasses.field(default=None, repr=False)
 
     @property
     def dtype(self) -> _C.dtype:
-        """Raises ValueError for a kind that plait lacks."""
-        if self.code not in DTYPES:
-            raise ValueError(f"{self.path}: {self.name!r} is {self.code}, which plait cannot hold")
-        return DTYPES[self.code]
+        """Its own, or a wider one for 8-bit floats and unsigned integers; else a ValueError."""
+        return self._reading.dtype
 
     def array(self) -> NDArray[Any]:
-        """A read-only view of the file, which may be misaligned. BF16 comes as its int16 bits."""
-        kind = NUMPY_TYPES.get(self.dtype, np.dtype(np.int16)).newbyteorder("<")
-        values = np.frombuffer(self._file, kind, math.prod(self.shape), self._start)
-        return values.reshape(self.shape)
+        """A read-only view of the file, which may be misaligned and is not checked for damage.
+
+        BF16 comes as its int16 bits, and 8-bit floats as a copy in float32.
+        """
+        values = self._mapped()
+        return values.decode(values.bits) if values.decode and values.dtype is None else values.bits
 
     def reshape(self, shape: Sequence[int]) -> StoredTensor:
         """The same bytes under another shape."""
@@ -55,27 +66,74 @@ class StoredTensor:
 
     def load_into(self, target: Tensor) -> None:
         """Fills a tensor of any dtype and layout. Each rank reads its region; nothing is sent."""
-        if tuple(target.shape) != self.shape:
-            raise self._misfit(target.shape)
-        if self.dtype is _C.dtype.bfloat16 and not _C.is_blank(target):
-            offsets, sizes = _C.region_of(target)
-            spans = (slice(first, first + n) for first, n in zip(offsets, sizes, strict=True))
-            region: Any = (*spans, ...)
-            bits = copy_of_array("load", self.array()[region], None)
-            _C.load_region_(target.detach(), _C.reinterpret(bits, self.dtype))
-        else:
-            load_into(target, self.array())
-        self.release()
+        load_into(target, self._source_for(target))
 
     def release(self) -> None:
         """The pages stay in the system's cache, but no longer count as this process's memory."""
-        self._file.madvise(mmap.MADV_DONTNEED)
+        if isinstance(self._file, mmap.mmap):
+            self._file.madvise(mmap.MADV_DONTNEED)
 
     def tensor(self) -> Tensor:
         """A local copy of the whole value."""
         result = _C.empty(self.shape, self.dtype)
         self.load_into(result)
         return result
+
+    @property
+    def _reading(self) -> Reading:
+        if self.code not in READINGS:
+            raise ValueError(f"{self.path}: {self.name!r} is {self.code}, which plait cannot hold")
+        return READINGS[self.code]
+
+    def _mapped(self) -> Mapped:
+        _, kind, decode = self._reading
+        bits = np.frombuffer(self._file, kind, math.prod(self.shape), self._start)
+        return Mapped(bits.reshape(self.shape), decode, DTYPES.get(self.code), self.release)
+
+    def _source_for(self, target: Tensor) -> Mapped:
+        """The values, once those that this rank is to load are known to be sound and to fit."""
+        if tuple(target.shape) != self.shape:
+            raise self._misfit(target.shape)
+        values = self._mapped()
+        if self._checksums is not None and not _C.is_blank(target) and is_held_here(target):
+            self._verify(Block(*_C.region_of(target)), self._checksums, CHUNK_BYTES)
+        if self.code[0] == "U" and self.code not in DTYPES:
+            self._check_range(values, target.dtype)
+        return values
+
+    def _verify(self, block: Block, checksums: str, chunk_bytes: int) -> None:
+        """Raises ValueError if a chunk that holds a byte of the block is damaged."""
+        if 0 in block.size:
+            return
+        bits = self._mapped().bits
+        data = bits.reshape(-1).view(np.uint8)
+        needed = touched_chunks(block, self.shape, bits.itemsize, chunk_bytes)
+        for count, chunk in enumerate(sorted(needed), 1):
+            start, digit = chunk * chunk_bytes, chunk * CHECKSUM_DIGITS
+            wanted = checksums[digit : digit + CHECKSUM_DIGITS]
+            if _C.checksum(data[start : start + chunk_bytes]) != wanted:
+                raise ValueError(
+                    f"{self.path}: {self.name!r} is damaged: the checksum of its bytes from "
+                    f"{start} on does not match"
+                )
+            if count % _CHUNKS_BETWEEN_RELEASES == 0 or count == len(needed):
+                self.release()
+
+    def _check_range(self, values: Mapped, dtype: _C.dtype) -> None:
+        """It reads every rank's region, so that all ranks raise or none does."""
+        if dtype.is_floating_point or dtype is _C.dtype.bool:
+            return
+        limit = np.iinfo(NUMPY_TYPES[dtype]).max
+        if limit >= np.iinfo(values.bits.dtype).max:
+            return
+        for slab in slabs(self.shape):
+            largest = int(values.bits[slab].max(initial=0))
+            self.release()
+            if largest > limit:
+                raise ValueError(
+                    f"{self.path}: {self.name!r} is {self.code} and holds {largest}, which does "
+                    f"not fit in {dtype}"
+                )
 
     def _misfit(self, wanted: Sequence[int]) -> ValueError:
         return ValueError(
@@ -114,35 +172,47 @@ def map_file(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _map_copy(data: bytes) -> mmap.mmap:
-    if not data:
+def _rest_of(stream: IO[bytes]) -> tuple[mmap.mmap | bytes, int]:
+    """What is left to read, and where that starts. A file on a disk is mapped, not copied."""
+    is_on_disk = isinstance(getattr(stream, "raw", stream), io.FileIO)
+    if is_on_disk and stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
+        start = stream.tell()
+        stream.flush()
+        if start < stream.seek(0, os.SEEK_END):
+            return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), start
+    if not (data := stream.read()):
         raise ValueError("it is empty")
-    file = mmap.mmap(-1, len(data))
-    file.write(data)
-    return file
+    return data, 0
 
 
-def open_file(path: str | os.PathLike[str]) -> TensorFile:
-    """Maps a file and checks its header. A bad one is a ValueError that names it and the cause."""
-    return _open(Path(path), lambda: map_file(Path(path)))
+def open_file(path: str | os.PathLike[str], *, verify: bool = True) -> TensorFile:
+    """Maps a file and checks its header. A bad one is a ValueError that names it and the cause.
+
+    Without `verify`, any checksums that `plait.save` has put in it are ignored.
+    """
+    return _open(Path(path), lambda: (map_file(Path(path)), 0), verify)
 
 
-def open_bytes(data: bytes, name: str) -> TensorFile:
-    """As `open_file`, for the contents of a file, which errors call `name`."""
-    return _open(Path(name), lambda: _map_copy(data))
+def open_stream(stream: IO[bytes]) -> TensorFile:
+    """As `open_file`, for the rest of a binary file."""
+    return _open(Path(str(getattr(stream, "name", "the buffer"))), lambda: _rest_of(stream), True)
 
 
-def _open(path: Path, make_map: Callable[[], mmap.mmap]) -> TensorFile:
+def _open(
+    path: Path, get_bytes: Callable[[], tuple[mmap.mmap | bytes, int]], verify: bool
+) -> TensorFile:
     try:
-        file = make_map()
-        header = parse_header(file)
+        file, start = get_bytes()
+        entries, metadata, data_start = parse_header(memoryview(file)[start:])
+        checksums = read_checksums(entries, metadata) if verify else {}
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+    start += data_start
     tensors = {
-        name: StoredTensor(path, name, code, shape, file, header.data_start + begin)
-        for name, (code, shape, begin, _) in header.entries.items()
+        name: StoredTensor(path, name, code, shape, file, start + begin, checksums.get(name))
+        for name, (code, shape, begin, _) in entries.items()
     }
-    return TensorFile(path, tensors, header.metadata)
+    return TensorFile(path, tensors, metadata)
 
 
 def _read_weight_map(path: Path) -> dict[str, str]:
@@ -179,6 +249,6 @@ def open_index(path: str | os.PathLike[str]) -> TensorFile:
     return TensorFile(path, tensors, metadata)
 
 
-def load_file(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """Every tensor of a file, as a local copy."""
-    return {name: stored.tensor() for name, stored in open_file(path).items()}
+def load_file(path: str | os.PathLike[str], *, verify: bool = True) -> dict[str, Tensor]:
+    """Every tensor of a file, as a local copy. `verify` is as in `open_file`."""
+    return {name: stored.tensor() for name, stored in open_file(path, verify=verify).items()}

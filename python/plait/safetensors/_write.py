@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-import errno
-import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C, _dry_run
+from plait import _C, _dry_run, _replicas, _together
 from plait._durable import write_atomically
 from plait._ops.layouts import BROADCAST
 from plait._tensor import Tensor
+from plait.safetensors._checksums import CHECKSUM_KEYS, ChecksummedHeader
 from plait.safetensors._format import CODES, METADATA, Entry, format_header, is_text_table, lay_out
+
+File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+
+
+class Contents(NamedTuple):
+    """What a file is to hold."""
+
+    tensors: Mapping[str, Tensor]
+    entries: dict[str, Entry]
+    header: bytes | ChecksummedHeader
 
 
 def arrange(tensors: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]) -> dict[str, Entry]:
@@ -43,10 +53,72 @@ def bytes_of(tensor: Tensor, writer: int) -> NDArray[np.uint8]:
         if _C.rank() != writer:
             return np.empty(0, np.uint8)
         whole = _C.to_local(whole, False)
-    if whole.dtype is _C.dtype.bfloat16:
-        whole = _C.reinterpret(whole, _C.dtype.int16)
-    values = _C.to_array(_C.to_device(whole, False))
+    values = _replicas.host_array(whole)
     return np.ascontiguousarray(values, values.dtype.newbyteorder("<")).ravel().view(np.uint8)
+
+
+def _chunks_of(contents: Contents, writer: int, is_stream: bool) -> Iterator[bytes | memoryview]:
+    tensors, entries, header = contents
+    if isinstance(header, bytes):
+        yield header
+        yield from (bytes_of(tensors[name], writer).data for name in entries)
+        return
+    if is_stream:  # It cannot go back to its header, so the checksums take a pass of their own.
+        for name in entries:
+            header.add(name, bytes_of(tensors[name], writer))
+    yield header.format()
+    yield from (header.add(name, bytes_of(tensors[name], writer)) for name in entries)
+
+
+def _write(file: File, contents: Contents, chunks: Iterator[bytes | memoryview]) -> None:
+    if isinstance(file, str | os.PathLike):
+        header = contents.header
+        start = None if isinstance(header, bytes) else header.format
+        return write_atomically(Path(file), chunks, None, start)
+    if not hasattr(file, "write"):
+        raise TypeError(f"save: expected a path or a binary file, not a {type(file).__name__}")
+    for chunk in chunks:
+        # A file without a buffer may take only a part.
+        rest = memoryview(chunk)
+        while rest:
+            written: int | None = file.write(rest)
+            rest = rest[len(rest) if written is None else written :]
+        del chunk, rest  # They would stay alive while the next one is made.
+
+
+def _exhaust(chunks: Iterator[object]) -> None:
+    for _ in chunks:
+        pass
+
+
+def write_file(op: str, file: File, prepare: Callable[[], Contents], writer: int | None) -> None:
+    """With a `writer` all ranks call, that one writes, and all raise any rank's error."""
+    is_stream = not isinstance(file, str | os.PathLike)
+    if writer is None:
+        contents = prepare()
+        return _write(file, contents, _chunks_of(contents, 0, is_stream))
+
+    contents = _together.on_all(prepare, op)
+    tensors = {name: contents.tensors[name] for name in contents.entries}
+    gathered = [
+        f"{name!r}, {each.dtype} {tuple(each.shape)} as {each.sbp} on {each.placement}"
+        for name, each in tensors.items()
+        if each.is_global
+    ]
+    _together.check_same(op, [f"the writer {writer}", *gathered])
+    _replicas.check_equal(op, tensors)
+    chunks = _chunks_of(contents, writer, _together.share(is_stream, writer, op))
+
+    def take_part() -> None:
+        try:
+            if _C.rank() == writer:
+                _write(file, contents, chunks)
+        except Exception:
+            _exhaust(chunks)  # The others are still sending.
+            raise
+        _exhaust(chunks)
+
+    _together.on_all(take_part, op)
 
 
 def save_file(
@@ -61,32 +133,21 @@ def save_file(
 
     If all tensors are local, every caller writes. Otherwise all ranks of the job must call: the
     rank `writer` gathers one tensor at a time and writes, and every rank returns once the file is
-    there, or raises the writer's OSError. A tensor named in `shapes` is stored under that shape,
+    there, or raises what any rank has met. A tensor named in `shapes` is stored under that shape,
     which saves the gather that reshaping a split tensor may need.
     """
-    if metadata is not None and not is_text_table(metadata):
-        raise TypeError("save_file: metadata must map strings to strings")
     if _dry_run.skips_saving(path):
         return
-    entries = arrange(tensors, shapes or {})
-    header = format_header(entries, metadata)
-    is_collective = any(tensor.is_global for tensor in tensors.values())
-    if is_collective and not 0 <= writer < _C.world_size():
-        raise ValueError(f"save_file: the writer {writer} is not among {_C.world_size()} ranks")
+    is_collective = any(isinstance(each, Tensor) and each.is_global for each in tensors.values())
 
-    pieces = (bytes_of(tensors[name], writer).data for name in entries)
-    failure = 0
-    if not is_collective or _C.rank() == writer:
-        try:
-            write_atomically(Path(path), itertools.chain([header], pieces))
-        except OSError as error:
-            failure = error.errno or errno.EIO
-    if is_collective:
-        # A writer that has failed still receives the rest, so that no rank is left waiting.
-        for _ in pieces:
-            pass
-        outcome = _C.from_array(np.array([failure]))
-        _C.all_reduce([outcome])
-        failure = outcome.item()
-    if failure:
-        raise OSError(failure, os.strerror(failure), os.fspath(path))
+    def prepare() -> Contents:
+        if metadata is not None and not is_text_table(metadata):
+            raise TypeError("save_file: metadata must map strings to strings")
+        if is_collective and not 0 <= writer < _C.world_size():
+            raise ValueError(f"save_file: the writer {writer} is not among {_C.world_size()} ranks")
+        entries = arrange(tensors, shapes or {})
+        # Metadata that was copied from another file has the checksums of that file.
+        kept = {key: text for key, text in (metadata or {}).items() if key not in CHECKSUM_KEYS}
+        return Contents(tensors, entries, format_header(entries, kept))
+
+    write_file("save_file", path, prepare, writer if is_collective else None)

@@ -6,30 +6,21 @@ import itertools
 import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self, TypeVar, overload
-
-import numpy as np
+from typing import Any, Self, TypeVar, overload
 
 from plait import _C, _casts, _tracing
 from plait._casts import Sbps
 from plait._device import DeviceLike
-from plait._dlpack import is_foreign, values_of
-from plait._loading import load_into
 from plait._ops.conversion import moved, parse_target
 from plait._tensor import Tensor
 from plait.autograd._handle import RemovableHandle
+from plait.nn.modules import _state_dict
 from plait.nn.modules._hooks import Hook, Hooks
+from plait.nn.modules._state_dict import EXTRA_STATE, ExtraState, IncompatibleKeys, Targets
 from plait.nn.parameter import Parameter
 
 _Kind = TypeVar("_Kind")
 _TABLES = ("_parameters", "_modules", "_buffers")
-
-
-class IncompatibleKeys(NamedTuple):
-    """The names that only the module has, and those that only the state dict has."""
-
-    missing_keys: list[str]
-    unexpected_keys: list[str]
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -220,7 +211,11 @@ class Module:
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """The parameters with their paths; a tied one comes once, under its first."""
-        return self._named_tensors("_parameters", prefix, recurse, remove_duplicate)
+        for name, parameter in self._named_tensors(
+            "_parameters", prefix, recurse, remove_duplicate
+        ):
+            parameter._listed_as = name
+            yield name, parameter
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         """The parameters, each once."""
@@ -374,21 +369,42 @@ class Module:
 
     # State
 
+    def get_extra_state(self) -> Any:
+        """A subclass defines it to put a value that is no parameter or buffer in its state dict."""
+        raise NotImplementedError(f"{type(self).__name__} does not define get_extra_state")
+
+    def set_extra_state(self, state: Any) -> None:
+        """A subclass defines it to take back what `get_extra_state` gave.
+
+        A load calls it before it writes any tensor, so that it may refuse, and again afterwards.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define set_extra_state")
+
     def state_dict(
         self,
-        destination: dict[str, Tensor] | None = None,
+        destination: dict[str, Any] | None = None,
         prefix: str = "",
         keep_vars: bool = False,
-    ) -> dict[str, Tensor]:
-        """The parameters and persistent buffers by path. They share memory with the module."""
-        state: dict[str, Tensor] = OrderedDict() if destination is None else destination
+    ) -> dict[str, Any]:
+        """The parameters, persistent buffers and extra state by path. Tensors are not copied."""
+        state: dict[str, Any] = OrderedDict() if destination is None else destination
         for name, tensor in itertools.chain(self._parameters.items(), self._buffers.items()):
             if tensor is not None and name not in self._non_persistent_buffers_set:
                 state[prefix + name] = tensor if keep_vars else tensor.detach()
+        if isinstance(state, Targets):
+            if type(self).set_extra_state is not Module.set_extra_state:
+                state[prefix + EXTRA_STATE] = ExtraState(self)
+        elif type(self).get_extra_state is not Module.get_extra_state:
+            state[prefix + EXTRA_STATE] = self.get_extra_state()
         for name, child in self._modules.items():
             if child is not None:
                 child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
         return state
+
+    def _load_targets(self) -> Targets:
+        targets = Targets()
+        Module.state_dict(self, targets, keep_vars=True)
+        return targets
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True
@@ -396,35 +412,9 @@ class Module:
         """Copies saved values in, converting dtypes and layouts; if one does not fit, none.
 
         A local tensor, or any library's array, is the whole value, and each rank reads its region.
+        If the module is on several ranks, all call it; they check that replicas get equal values.
         """
-        if not isinstance(state_dict, Mapping):
-            raise TypeError(f"load_state_dict: expected a dict, not {type(state_dict).__name__}")
-        targets = Module.state_dict(self, keep_vars=True)
-        keys = IncompatibleKeys(
-            [name for name in targets if name not in state_dict],
-            [name for name in state_dict if name not in targets],
-        )
-        given = ((name, state_dict[name]) for name in targets if name in state_dict)
-        sources = {name: values_of(each) if is_foreign(each) else each for name, each in given}
-        problems = []
-        if strict and keys.missing_keys:
-            problems.append(f"Missing key(s) in state_dict: {keys.missing_keys}")
-        if strict and keys.unexpected_keys:
-            problems.append(f"Unexpected key(s) in state_dict: {keys.unexpected_keys}")
-        for name, source in sources.items():
-            is_array = isinstance(source, np.ndarray) and source.dtype.kind in "biuf"
-            if not is_array and not isinstance(source, Tensor):
-                problems.append(f"{name} is a {type(source).__name__}, not a tensor of numbers")
-            elif source.shape != targets[name].shape:
-                shapes = f"{tuple(source.shape)} is saved, {tuple(targets[name].shape)} is needed"
-                problems.append(f"size mismatch for {name}: {shapes}")
-        if problems:
-            raise RuntimeError(
-                "\n  ".join([f"load_state_dict for {type(self).__name__}:", *problems])
-            )
-        for name, source in sources.items():
-            load_into(targets[name], source)
-        return keys
+        return _state_dict.load(type(self).__name__, self._load_targets(), state_dict, strict)
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows."""

@@ -1,0 +1,121 @@
+"""Finding replicas that differ, or that would after a load, by swapping checksums."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait import _C, _together, _tracing
+from plait._loading import Mapped, Saved, is_held_here, region_index, slabs
+from plait._ops.layouts import BROADCAST
+from plait._tensor import Tensor
+
+_T = TypeVar("_T")
+Loads: TypeAlias = Mapping[str, tuple[Tensor, Saved]]
+"""Targets and their sources, by name."""
+
+REMEDY = (
+    "a write through to_local() must be the same on all replicas, and "
+    "x.to_local().to_global(x.placement, x.sbp) gives them the first one's"
+)
+
+
+def is_collective(tensors: Iterable[object]) -> bool:
+    """Whether more than one rank holds the global ones among these."""
+    placements = {each.placement for each in tensors if isinstance(each, Tensor) and each.is_global}
+    return len({rank for each in placements for rank in each.ranks.flat}) > 1
+
+
+def _replica_group(tensor: Tensor) -> list[int] | None:
+    """This rank's place along the mesh axes that are not broadcast; None if it has no replica."""
+    if tensor.is_local or not is_held_here(tensor):
+        return None
+    ranks = tensor.placement.ranks
+    is_broadcast = np.array([sbp == BROADCAST for sbp in tensor.sbp])
+    if np.prod(ranks.shape, where=is_broadcast) == 1:
+        return None
+    place: list[int] = np.argwhere(ranks == _C.rank())[0][~is_broadcast].tolist()
+    return place
+
+
+def host_array(local: Tensor) -> NDArray[Any]:
+    """The values of a local tensor, on its memory if that is the CPU's. bfloat16 is its bits."""
+    if local.dtype is _C.dtype.bfloat16:
+        local = _C.reinterpret(local, _C.dtype.int16)
+    return _C.to_array(_C.to_device(local, False))
+
+
+def _checksum(values: Saved) -> str:
+    sums = []
+    for slab in slabs(values.shape):
+        part = values[slab]
+        if isinstance(part, Tensor):
+            part = host_array(part)
+        array = np.ascontiguousarray(part.bits if isinstance(part, Mapped) else part)
+        sums.append(_C.checksum(array.reshape(-1).view(np.uint8)))
+        if isinstance(part, Mapped):
+            part.release()
+    return _C.checksum("".join(sums).encode())
+
+
+def _claim(target: Tensor, source: Saved) -> list[Any] | None:
+    """Which replica this rank reads, and the checksum of what it finds there."""
+    if _C.is_dry_run() or _tracing.state.tracer is not None:
+        return None
+    source = source.detach() if isinstance(source, Tensor) else source
+    if isinstance(source, Tensor) and source.is_global:
+        group = _replica_group(source)
+        return None if group is None else [group, _checksum(_C.to_local(source, False))]
+    group = _replica_group(target)
+    return None if group is None else [group, _checksum(source[region_index(target)])]
+
+
+def _compare(op: str, claims: dict[str, Any], problem: str) -> None:
+    def find_difference(of_ranks: list[dict[str, Any]]) -> str | None:
+        if names := _together.first_difference([list(each) for each in of_ranks]):
+            return names
+        for name in of_ranks[0]:
+            first: dict[tuple[int, ...], tuple[int, str]] = {}
+            for rank, each in enumerate(of_ranks):
+                if each[name] is not None:
+                    group, checksum = each[name]
+                    other, expected = first.setdefault(tuple(group), (rank, checksum))
+                    if checksum != expected:
+                        return f"{name} differs between ranks {other} and {rank}, {problem}"
+        return None
+
+    _together.compare(op, claims, find_difference)
+
+
+def check_equal(op: str, tensors: Mapping[str, Tensor]) -> None:
+    """All ranks call it. A ConsistencyError on all unless each tensor's replicas are equal."""
+    shared = {repr(name): each.detach() for name, each in tensors.items() if each.is_global}
+    claims = _together.on_all(lambda: {key: _claim(x, x) for key, x in shared.items()}, op)
+    _compare(op, claims, f"which hold replicas of it; {REMEDY}")
+
+
+def prepare_load(op: str, is_shared: bool, prepare: Callable[[], tuple[Loads, _T]]) -> _T:
+    """Runs `prepare`, and checks that its loads can be carried out and leave replicas equal.
+
+    With `is_shared` all ranks call it, and all raise what one does.
+    """
+
+    def check() -> tuple[dict[str, Any], _T]:
+        loads, result = prepare()
+        claims = {}
+        for name, (target, source) in loads.items():
+            _C.check_writable(f"{op}: {name}", target)
+            if is_shared and target.is_global:
+                is_global = isinstance(source, Tensor) and source.is_global
+                key = f"the global {name!r}" if is_global else repr(name)
+                claims[key] = _claim(target, source)
+        return claims, result
+
+    if not is_shared:
+        return check()[1]
+    claims, result = _together.on_all(check, op)
+    _compare(op, claims, "which are to hold replicas of it; all ranks must load the same values")
+    return result

@@ -1,0 +1,125 @@
+"""Loading a module's state dict, so that a failure changes nothing on any rank."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from plait import _replicas, _together
+from plait._dlpack import is_foreign, values_of
+from plait._loading import load_into, snapshot
+from plait._tensor import Tensor
+
+if TYPE_CHECKING:
+    from plait.nn.modules.module import Module
+
+EXTRA_STATE = "_extra_state"
+_OP = "load_state_dict"
+
+
+class IncompatibleKeys(NamedTuple):
+    """The names that only the module has, and those that only the state dict has."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class ExtraState:
+    """Stands for what a module keeps through `get_extra_state` and `set_extra_state`."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+
+    def present(self) -> list[Any]:
+        """Its value in a list; an empty one if the module has none before its first load."""
+        with contextlib.suppress(Exception):
+            return [self.module.get_extra_state()]
+        return []
+
+    def undo(self) -> Callable[[], None]:
+        """A function that puts the present value back."""
+        set_state, attributes = self.module.set_extra_state, dict(vars(self.module))
+        if present := self.present():
+            return partial(set_state, snapshot(present[0]))
+
+        def restore_attributes() -> None:
+            vars(self.module).clear()
+            vars(self.module).update(attributes)
+
+        return restore_attributes
+
+    def try_out(self, value: Any) -> None:
+        """Sets a copy of the value, since the module gets it again once its tensors are loaded."""
+        self.module.set_extra_state(snapshot(value))
+
+
+class Targets(dict[str, Any]):
+    """As the destination of `state_dict`, it gets what a load fills: tensors and `ExtraState`."""
+
+
+def _source_problem(name: str, source: object, target: Tensor) -> str | None:
+    if not isinstance(source, Tensor | np.ndarray) or (
+        isinstance(source, np.ndarray) and source.dtype.kind not in "biuf"
+    ):
+        return f"{name} is a {type(source).__name__}, not a tensor of numbers"
+    if source.shape == target.shape:
+        return None
+    shapes = f"{tuple(source.shape)} is saved, {tuple(target.shape)} is needed"
+    return f"size mismatch for {name}: {shapes}"
+
+
+def _match(
+    owner: str, targets: Targets, state_dict: Mapping[str, Any], strict: bool
+) -> tuple[_replicas.Loads, IncompatibleKeys]:
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"{_OP}: expected a dict, not {type(state_dict).__name__}")
+    keys = IncompatibleKeys(
+        [name for name in targets if name not in state_dict],
+        [name for name in state_dict if name not in targets],
+    )
+    problems = []
+    if strict and keys.missing_keys:
+        problems.append(f"Missing key(s) in state_dict: {keys.missing_keys}")
+    if strict and keys.unexpected_keys:
+        problems.append(f"Unexpected key(s) in state_dict: {keys.unexpected_keys}")
+    loads = {}
+    for name, target in targets.items():
+        if name in state_dict and not isinstance(target, ExtraState):
+            given = state_dict[name]
+            loads[name] = target, values_of(given) if is_foreign(given) else given
+            if problem := _source_problem(name, loads[name][1], target):
+                problems.append(problem)
+    if problems:
+        raise RuntimeError("\n  ".join([f"{_OP} for {owner}:", *problems]))
+    return loads, keys
+
+
+def load(owner: str, targets: Targets, state: Mapping[str, Any], strict: bool) -> IncompatibleKeys:
+    """All that can be refused comes first, and the tensors, which cannot be put back, after it."""
+    is_shared = _replicas.is_collective(targets.values())
+    extras = {name: each for name, each in targets.items() if isinstance(each, ExtraState)}
+
+    def prepare() -> tuple[_replicas.Loads, tuple[_replicas.Loads, IncompatibleKeys]]:
+        loads, keys = _match(owner, targets, state, strict)
+        return loads, (loads, keys)
+
+    def for_each_extra(action: Callable[[ExtraState, Any], None]) -> None:
+        def step() -> None:
+            for name, extra in extras.items():
+                if name in state:
+                    action(extra, state[name])
+
+        return _together.on_all(step, _OP) if is_shared else step()
+
+    loads, keys = _replicas.prepare_load(_OP, is_shared, prepare)
+    undos = [extra.undo() for name, extra in extras.items() if name in state]
+    with _together.undone_on_failure(undos):
+        for_each_extra(ExtraState.try_out)
+    for target, source in loads.values():
+        load_into(target, source)
+    for_each_extra(lambda extra, value: extra.module.set_extra_state(value))
+    return keys
