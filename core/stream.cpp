@@ -99,6 +99,8 @@ void* Stream::native() const {
 }
 
 Allocator& Stream::scratch() {
+  static std::mutex making;
+  const std::lock_guard lock(making);
   if (!scratch_) scratch_ = std::make_shared<Allocator>(*this);
   return *scratch_;
 }

@@ -1,6 +1,7 @@
 // The public kernels. Each goes to the device of its stream.
 
 #include "core/device.h"
+#include "kernels/blockwise.h"
 #include "kernels/map_kernel.h"
 #include "kernels/table.h"
 
@@ -59,6 +60,9 @@ void scatter(Stream& stream, Write write, const View& values, const IndexedAxis&
 }
 
 void reduce(Stream& stream, Reduction reduction, const View& x, const View& out) {
+  if (x.numel() > kMostWidened && !is_floating(x.dtype) && x.dtype != DType::kInt64) {
+    return reduce_in_blocks(stream, reduction, x, out);
+  }
   table_of(stream).reduce(stream, reduction, x, out);
 }
 

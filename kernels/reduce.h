@@ -6,7 +6,8 @@
 namespace plait::kernels {
 
 /// Reduces every axis along which `out` has size 1. Both have one dtype and one number of axes,
-/// but a kLogSumExp may also be written as `statistics_type`. No elements give the identity.
+/// but floats may be reduced to their `statistics_type`, and integers and bools to int64. No
+/// elements give the identity.
 /// Floating sums are pairwise or wider, so their error does not grow with the count.
 void reduce(Stream& stream, Reduction reduction, const View& x, const View& out);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/blockwise.h"
 #include "kernels/cpu/dense.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/reduce.h"
@@ -28,12 +29,62 @@ void each_line(const View& x, int axis, const View& out, const Body& body) {
 }
 
 template <class T>
-int64_t first_extreme(bool largest, const T* x, int64_t count) {
+int64_t first_best(bool largest, const T* x, int64_t count) {
   int64_t best = 0;
   for (int64_t i = 0; i < count; ++i) {
     if (outdoes(largest, x[i], x[best])) best = i;
   }
   return best;
+}
+
+/// Calls `body(part of x, part of out)` for parts that are one line along `axis`, or else are small
+/// enough to be converted to T as a whole.
+template <class T, class Body>
+void in_blocks_of_lines(const View& x, int axis, const View& out, const Body& body) {
+  if (x.dtype == kDTypeOf<T> || x.numel() <= kMostWidened || x.numel() == x.shape[axis]) {
+    return body(x, out);
+  }
+  const Dims order = memory_order(x);
+  const auto cut = static_cast<int>(*std::ranges::find_if(
+      order, [&](int64_t other) { return other != axis && x.shape[other] > 1; }));
+  const int64_t half = x.shape[cut] / 2, rest = x.shape[cut] - half;
+  in_blocks_of_lines<T>(x.sliced(cut, 0, half), axis, out.sliced(cut, 0, half), body);
+  in_blocks_of_lines<T>(x.sliced(cut, half, rest), axis, out.sliced(cut, half, rest), body);
+}
+
+template <class T>
+bool is_long_narrow_line(const View& x) {
+  return x.dtype != kDTypeOf<T> && x.numel() > kMostWidened;
+}
+
+/// Calls `body(position, value)` for each element of a view that is one line along `axis`.
+template <class T, class Body>
+void each_of_line(const View& x, int axis, const Body& body) {
+  const int64_t step = x.strides[axis] * size_of(x.dtype), size = x.shape[axis];
+  T values[kChunk];
+  for (int64_t first = 0; first < size; first += kChunk) {
+    const int64_t count = std::min(kChunk, size - first);
+    convert({x.data + first * step, x.dtype, step}, {values, kDTypeOf<T>}, count);
+    for (int64_t i = 0; i < count; ++i) body(first + i, values[i]);
+  }
+}
+
+template <class T>
+void find_extremes(bool largest, const View& x, int axis, const View& out) {
+  if (!is_long_narrow_line<T>(x)) {
+    return each_line<T, int64_t>(x, axis, out,
+                                 [&](const T* line, int64_t count, int64_t* at, int64_t) {
+                                   *at = first_best(largest, line, count);
+                                 });
+  }
+  T best{};
+  int64_t found = 0;
+  each_of_line<T>(x, axis, [&](int64_t position, T value) {
+    if (position > 0 && !outdoes(largest, value, best)) return;
+    best = value;
+    found = position;
+  });
+  *out.as<int64_t>() = found;
 }
 
 /// Ties go by position, which makes any sort stable.
@@ -49,14 +100,44 @@ void sort_first(Ranked* items, int64_t count, int64_t wanted) {
   std::sort(items, items + count);
 }
 
+template <class T>
+void sort_lines(bool descending, const View& x, int axis, const View& indices) {
+  const auto ranked = [&](int64_t position, T value) {
+    return Ranked{descending ? ~sort_key(value) : sort_key(value), position};
+  };
+  if (!is_long_narrow_line<T>(x)) {
+    const auto sort_line = [&](const T* line, int64_t count, int64_t* order, int64_t wanted) {
+      const Scratch<Ranked> items(count);
+      for (int64_t i = 0; i < count; ++i) items[i] = ranked(i, line[i]);
+      sort_first(items.data(), count, wanted);
+      for (int64_t i = 0; i < wanted; ++i) order[i] = items[i].position;
+    };
+    return each_line<T, int64_t>(x, axis, indices, sort_line);
+  }
+  // Whenever the candidates fill their room, only those that are wanted stay.
+  const int64_t wanted = indices.shape[axis], room = 2 * wanted + kChunk;
+  const Scratch<Ranked> items(std::min(room, x.numel()));
+  int64_t count = 0;
+  each_of_line<T>(x, axis, [&](int64_t position, T value) {
+    items[count++] = ranked(position, value);
+    if (count < room) return;
+    std::nth_element(items.data(), items.data() + wanted, items.data() + count);
+    count = wanted;
+  });
+  sort_first(items.data(), count, wanted);
+  for (int64_t i = 0; i < wanted; ++i) {
+    indices.as<int64_t>()[i * indices.strides[axis]] = items[i].position;
+  }
+}
+
 }  // namespace
 
 void cpu::arg_reduce(Stream& stream, Reduction reduction, const View& x, int axis,
                      const View& out) {
   stream.run([=] {
     with_compute_type(x.dtype, [&]<class T>() {
-      each_line<T, int64_t>(x, axis, out, [&](const T* line, int64_t count, int64_t* at, int64_t) {
-        *at = first_extreme(reduction == Reduction::kMax, line, count);
+      in_blocks_of_lines<T>(x, axis, out, [&](const View& lines, const View& found) {
+        find_extremes<T>(reduction == Reduction::kMax, lines, axis, found);
       });
     });
   });
@@ -80,15 +161,9 @@ void cpu::scan(Stream& stream, Reduction reduction, const View& x, int axis, con
 void cpu::argsort(Stream& stream, const View& x, int axis, bool descending, const View& indices) {
   stream.run([=] {
     with_compute_type(x.dtype, [&]<class T>() {
-      const auto sort_line = [&](const T* line, int64_t count, int64_t* order, int64_t wanted) {
-        const Scratch<Ranked> items(count);
-        for (int64_t i = 0; i < count; ++i) {
-          items[i] = {descending ? ~sort_key(line[i]) : sort_key(line[i]), i};
-        }
-        sort_first(items.data(), count, wanted);
-        for (int64_t i = 0; i < wanted; ++i) order[i] = items[i].position;
-      };
-      each_line<T, int64_t>(x, axis, indices, sort_line);
+      in_blocks_of_lines<T>(x, axis, indices, [&](const View& lines, const View& order) {
+        sort_lines<T>(descending, lines, axis, order);
+      });
     });
   });
 }

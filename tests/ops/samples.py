@@ -56,6 +56,8 @@ _QKV = real(2, 5, 3), real(2, 4, 3), real(2, 4, 2)
 _BATCH, _MOMENTS, _EPS = real(5, 2, 4), (real(2), unit(2)), {"scalars": (1e-5,)}
 _WINDOW = (2, 2, 1, 1, 1, 1, 0)
 _CONVOLUTION = (1, 2, 1, 0, 1, 1)
+_REPEATS = np.arange(30.0).reshape(2, 5, 3) * 7 % 4
+_PEAK = -abs(np.arange(60.0).reshape(3, 5, 4) - 55)
 
 SAMPLES = {
     **each("neg abs sign floor ceil round trunc relu", call(real(5, 2))),
@@ -111,6 +113,15 @@ SAMPLES = {
         "sum prod amax amin logsumexp",
         *(call(few(5, 2, 3), axes=axes) for axes in [(0,), (1,), (0, 2), (0, 1, 2)]),
     ),
+    **each(
+        "integer_sum integer_prod count_nonzero",
+        *(call(whole(100, 5, 2, 3, low=-9).astype(np.int8), axes=axes) for axes in [(0,), (1, 2)]),
+    ),
+    "first_extreme": [
+        call(_REPEATS, _REPEATS.max(1, keepdims=True), axes=(1,), ints=(1,)),
+        call(_REPEATS, _REPEATS.min(keepdims=True), axes=(0, 1, 2), ints=(0,)),
+        call(_PEAK, _PEAK.max(keepdims=True), axes=(0, 1, 2), ints=(1,)),
+    ],
     **each("cumsum cumprod argmax argmin", call(few(2, 5, 2), axes=(1,))),
     "argsort": [call(few(2, 5), axes=(1,), ints=(1, 3))],
     "square_sum": [call(real(5, 2))],

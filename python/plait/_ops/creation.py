@@ -192,34 +192,41 @@ def full_like(input: Tensor, fill_value: Number | Tensor, **options: Unpack[Opti
     return _filled(allocate_like("full_like", input, None, options), fill_value, options)
 
 
+def _new_shape(op: str, spread: tuple[Any, ...], named: Ints | None) -> Ints | None:
+    """None if no size is given. A scalar's size is `()`."""
+    if len(spread) == 1 and spread[0] is None:
+        spread = ()
+    return sizes_of(op, spread, named) if spread or named is not None else None
+
+
 def new_empty(
     input: Tensor, *sizes: Ints, size: Ints | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    """An uninitialised tensor with the dtype and layout of `input`."""
-    shape = sizes_of("new_empty", sizes, size)
+    """An uninitialised tensor with the dtype and layout of `input`, and by default its shape."""
+    shape = _new_shape("new_empty", sizes, size)
     return finish(allocate_like("new_empty", input, shape, options), options)
 
 
 def new_zeros(
     input: Tensor, *sizes: Ints, size: Ints | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    """Zeros with the dtype and layout of `input`."""
-    shape = sizes_of("new_zeros", sizes, size)
+    """Zeros with the dtype and layout of `input`, and by default its shape."""
+    shape = _new_shape("new_zeros", sizes, size)
     return _filled(allocate_like("new_zeros", input, shape, options), 0, options)
 
 
 def new_ones(
     input: Tensor, *sizes: Ints, size: Ints | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    """Ones with the dtype and layout of `input`."""
-    shape = sizes_of("new_ones", sizes, size)
+    """Ones with the dtype and layout of `input`, and by default its shape."""
+    shape = _new_shape("new_ones", sizes, size)
     return _filled(allocate_like("new_ones", input, shape, options), 1, options)
 
 
 def new_full(
-    input: Tensor, size: Ints, fill_value: Number | Tensor, **options: Unpack[Options]
+    input: Tensor, size: Ints | None, fill_value: Number | Tensor, **options: Unpack[Options]
 ) -> Tensor:
-    """One value with the dtype and layout of `input`."""
+    """One value with the dtype and layout of `input`, and its shape if `size` is None."""
     return _filled(allocate_like("new_full", input, size, options), fill_value, options)
 
 

@@ -9,8 +9,8 @@ from plait import _C
 from plait._ops import primitives as prim
 from plait._ops.aliases import numpy_aliases, with_out
 from plait._ops.arguments import axes_of, axis_of
-from plait._ops.layouts import constant, is_split_along, positions, without_partial
-from plait._ops.reductions import check_not_empty, count_along, drop_axes, extreme
+from plait._ops.layouts import constant, is_split_along, without_partial
+from plait._ops.reductions import check_not_empty, drop_axes, extreme
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
@@ -38,12 +38,7 @@ def _first_extreme(x: Tensor, axes: tuple[int, ...], largest: bool) -> Tensor:
 
     # Ranks exchange only their best values and then their best positions.
     best = (prim.amax if largest else prim.amin)(x, axes=axes)
-    is_best = prim.bitwise_or(prim.eq(x, best), prim.isnan(x))
-    index, stride = prim.where(is_best, 0, count_along(x, axes)), 1
-    for axis in reversed(axes):
-        index = index + positions(x, x.shape[axis], trailing=x.ndim - 1 - axis) * stride
-        stride *= x.shape[axis]
-    return prim.amin(index, axes=axes)
+    return prim.first_extreme(x, best, axes=axes, ints=(largest,))
 
 
 def _arg_extreme(op: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:

@@ -26,6 +26,9 @@ __all__ = [
     "nansum", "norm", "prod", "std", "std_mean", "sum", "var", "var_mean",
 ]  # fmt: skip
 
+_BYTES = (_C.dtype.bool, _C.dtype.int8, _C.dtype.uint8)
+_WIDE = (_C.dtype.float32, _C.dtype.float64)
+
 
 def drop_axes(result: Tensor, axes: tuple[int, ...], keepdim: bool) -> Tensor:
     """A reduction's result without its reduced axes, unless they are to be kept."""
@@ -62,10 +65,20 @@ def _rounded(total: Tensor, x: Tensor, dtype: _C.dtype | None = None) -> Tensor:
     return _C.cast(total, x.dtype)
 
 
+def _is_narrow(x: Tensor) -> bool:
+    """Whether `x` holds bools or integers that a cast to int64 would make larger."""
+    return not x.dtype.is_floating_point and x.dtype is not _C.dtype.int64
+
+
 def _accumulate(
     op: _C.Op, input: Tensor, dim: Ints | None, keepdim: bool, dtype: _C.dtype | None
 ) -> Tensor:
     axes = axes_of(op.name, input, dim)
+    # Integers wrap alike before a sum or a product and after it. Floats hold a sum's terms.
+    is_integer = dtype is None or not (dtype.is_floating_point or dtype is _C.dtype.bool)
+    if _is_narrow(input) and (is_integer or (op is prim.sum and dtype in _WIDE)):
+        exact = (prim.integer_sum if op is prim.sum else prim.integer_prod)(input, axes=axes)
+        return drop_axes(exact if dtype is None else _C.cast(exact, dtype), axes, keepdim)
     x = _accumulable(input, dtype)
     # One process rounds a half-precision total once. The parts of several could even overflow.
     total = op(widened(x) if is_split_along(x, axes) else x, axes=axes)
@@ -96,6 +109,8 @@ def nansum(
 ) -> Tensor:
     """The sum of the elements that are not NaN."""
     x = without_partial(input)
+    if not x.dtype.is_floating_point:
+        return sum(x, dim, keepdim, dtype=dtype)
     return sum(prim.where(prim.isnan(x), False, x), dim, keepdim, dtype=dtype)
 
 
@@ -111,6 +126,8 @@ def mean(
 ) -> Tensor:
     """The mean."""
     axes = axes_of("mean", input, dim)
+    if _is_narrow(input) and dtype in _WIDE:
+        return sum(input, dim, keepdim, dtype=dtype) / count_along(input, axes)
     x = input if dtype is None else _C.cast(input, dtype)
     check_floating("mean", x)
     result = prim.sum(widened(x), axes=axes) / count_along(x, axes)
@@ -142,7 +159,13 @@ def _logical(name: str, op: _C.Op, input: Tensor, dim: Ints | None, keepdim: boo
     axes = axes_of(name, input, dim)
     if isinstance(dim, tuple | list) and not dim:
         axes = ()
-    result = drop_axes(op(_C.cast(input, _C.dtype.bool), axes=axes), axes, keepdim)
+    count = count_along(input, axes)
+    if input.dtype in _BYTES[1:] and count > 16:  # The counts are smaller than a copy as bools.
+        nonzero = prim.count_nonzero(input, axes=axes)
+        result = prim.ne(nonzero, 0) if name == "any" else prim.eq(nonzero, count)
+    else:
+        result = op(_C.cast(input, _C.dtype.bool), axes=axes)
+    result = drop_axes(result, axes, keepdim)
     return _C.cast(result, input.dtype) if input.dtype is _C.dtype.uint8 else result
 
 
@@ -163,7 +186,9 @@ def all(input: Tensor, dim: Ints | None = None, keepdim: bool = False) -> Tensor
 @numpy_aliases
 def count_nonzero(input: Tensor, dim: Ints | None = None) -> Tensor:
     """The number of elements that are not zero."""
-    return sum(prim.ne(input, 0), dim)
+    axes = axes_of("count_nonzero", input, dim)
+    flags = input if input.dtype in _BYTES else prim.ne(input, 0)
+    return drop_axes(prim.count_nonzero(flags, axes=axes), axes, False)
 
 
 @numpy_aliases
