@@ -85,6 +85,16 @@ const wire::Op* maker_of(const wire::Id& id, const wire::Evidence& evidence) {
   return ops.empty() ? nullptr : ops.front();
 }
 
+/// What the tensor was before the ops of `line`, such as the detach() inside item().
+const wire::Id& id_before(const std::string& line, const Lineage& tensor) {
+  const wire::Id* id = &tensor.id;
+  for (const wire::Op* op : walk_back({id}, tensor.evidence, IdSet()).ops) {
+    if (op->line() != line || op->inputs().empty()) break;
+    id = &op->inputs(0);
+  }
+  return *id;
+}
+
 bool has_same_call(const Ops& ops, const wire::Op& call) {
   return std::ranges::any_of(ops, [&](const wire::Op* op) {
     return op->name() == call.name() && op->line() == call.line();
@@ -118,6 +128,16 @@ Divergence find_divergence(const Lineage& first, const Lineage& second) {
   if (!firsts.has_gap && !seconds.has_gap) return earliest_of(firsts.ops, seconds.ops);
   return earliest_of(unshared_ancestry_of_writes(first, second, with_values).ops,
                      unshared_ancestry_of_writes(second, first, with_values).ops);
+}
+
+bool was_passed_over(const Lineage& own, const Lineage& other, const std::string& line) {
+  const Lineage source{id_before(line, own), own.evidence};
+  const Lineage other_source{id_before(line, other), other.evidence};
+  if (maker_of(source.id, other.evidence) == nullptr) return false;
+  // A tensor that the other's comes from, or that was written to, was changed and not passed over.
+  const Ancestry before = unshared_ancestry(source, other_source, true);
+  const Ancestry after = unshared_ancestry(other_source, source, true);
+  return !before.ops.empty() && !after.ops.empty() && !after.has_gap;
 }
 
 }  // namespace plait

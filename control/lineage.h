@@ -21,4 +21,8 @@ struct Divergence {
 
 Divergence find_divergence(const Lineage& first, const Lineage& second);
 
+/// For two ranks that pass different tensors at `line`: whether the other rank made this one's
+/// tensor too, and went on to an unrelated one. The ops behind both are then sound.
+bool was_passed_over(const Lineage& own, const Lineage& other, const std::string& line);
+
 }  // namespace plait

@@ -1,5 +1,7 @@
 #include "control/logbook.h"
 
+#include <algorithm>
+
 #include "control/wire.pb.h"
 #include "core/error.h"
 
@@ -30,11 +32,21 @@ void describe(const OpRecord& record, wire::Op& op) {
   }
 }
 
+/// Whether the transfer is for the user's line to see a tensor's value, or a parameter's gradient.
+bool is_read(const TransferLabel& label) {
+  static constexpr std::string_view kReaders[] = {"item",       "numpy",   "tolist",    "__array__",
+                                                  "__bool__",   "__int__", "__float__", "__index__",
+                                                  "__format__", "__repr__"};
+  if (label.site == nullptr) return false;
+  if (std::string_view(label.op) == "grad") return label.site->call.empty();
+  return std::ranges::find(kReaders, label.site->call) != std::end(kReaders);
+}
+
 }  // namespace
 
 void describe(const TransferLabel& label, wire::Call& call) {
   call.set_kind(label.kind);
-  call.set_op(label.op);
+  call.set_op(is_read(label) ? "read" : label.op);
   call.set_line(name_of(label.site));
   if (label.group) call.set_group(label.group.str());
   if (const Meta& meta = label.meta) {

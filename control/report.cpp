@@ -116,18 +116,21 @@ Row row_for(const Party& party, const Party& other) {
   return row;
 }
 
+constexpr const char* kBothMadeBoth =
+    "  both ranks made both tensors: a call was skipped, or the order differs";
+
 Lines explain(const Divergence& found, int first_rank, int second_rank) {
   const auto place = [](const wire::Op& op) { return text("{}, in {}()", op.line(), op.name()); };
-  const auto [first, second, swapped] = found;
+  const wire::Op *first = found.first, *second = found.second;
   if (!first && !second) return {};
   if (!first || !second) {
     return {text("  they first differ at {}, which only rank {} applied to this tensor",
                  place(first ? *first : *second), first ? first_rank : second_rank)};
   }
-  if (swapped) {
+  if (found.swapped) {
     return {text("  rank {} passes the tensor from {}", first_rank, place(*first)),
             text("  rank {} passes the tensor from {}", second_rank, place(*second)),
-            "  both ranks made both tensors: a call was skipped, or the order differs"};
+            kBothMadeBoth};
   }
   if (place(*first) != place(*second)) {
     return {text("  they first differ at {} on rank {}, and at {} on rank {}", place(*first),
@@ -148,6 +151,62 @@ Lines explain(const Divergence& found, int first_rank, int second_rank) {
 
 bool has_id(const wire::Call& call) { return call.id().structure() != 0; }
 
+bool is_read(const wire::Call& call) { return call.op() == "read"; }
+
+constexpr const char* kReadOnAll =
+    "  every rank must take part: read the value on all ranks, then print or save it on one";
+
+/// For a call that `rank` makes while a rank that it needs is elsewhere.
+Lines explain_lone_call(int rank, const wire::Call& call) {
+  if (!is_read(call)) return {};
+  return {text("  rank {} reads a value at {}, and not all ranks do", rank, call.line()),
+          kReadOnAll};
+}
+
+Lines explain_mismatch(const Party& first, const Party& second, const Roster& roster) {
+  const wire::Call &a = first.call, &b = second.call;
+  if (a.line().empty() || b.line().empty()) return {};
+  // Two calls move two tensors. That those differ is no fault of the lines that made them.
+  if (a.line() != b.line() || a.op() != b.op()) {
+    if (is_read(a) != is_read(b)) {
+      const Party& reader = is_read(a) ? first : second;
+      return explain_lone_call(reader.rank, reader.call);
+    }
+    return {
+        "  the ranks are at different calls, so one has skipped a call or a read of the other's",
+        kReadOnAll};
+  }
+  if (!has_id(a) || !has_id(b)) return {};
+  const Lineage of_first{a.id(), roster[first.rank].evidence};
+  const Lineage of_second{b.id(), roster[second.rank].evidence};
+  const Divergence found = find_divergence(of_first, of_second);
+  const bool first_passed = was_passed_over(of_first, of_second, a.line());
+  const bool second_passed = was_passed_over(of_second, of_first, a.line());
+  Lines lines = explain(found, first.rank, second.rank);
+  if (!found.swapped && !first_passed && !second_passed) return lines;
+  if (first_passed != second_passed) {
+    lines = {text("  rank {} made the tensor that rank {} passes here too, but skipped this call",
+                  first_passed ? second.rank : first.rank,
+                  first_passed ? first.rank : second.rank)};
+  } else if (!found.swapped) {
+    lines = {kBothMadeBoth};
+  }
+  if (is_read(a)) lines.emplace_back(kReadOnAll);
+  return lines;
+}
+
+/// The first of `ranks` that waits in a read, unless another waits in the same one.
+Lines explain_lone_read(const std::vector<int>& ranks, const Roster& roster) {
+  const auto call_of = [&](int rank) -> const wire::Call& {
+    return roster[rank].pulse.wait().call();
+  };
+  const auto reader = std::ranges::find_if(ranks, [&](int rank) { return is_read(call_of(rank)); });
+  if (reader == ranks.end()) return {};
+  const auto is_there = [&](int rank) { return call_of(rank).line() == call_of(*reader).line(); };
+  if (std::ranges::count_if(ranks, is_there) > 1) return {};
+  return explain_lone_call(*reader, call_of(*reader));
+}
+
 Draft draft_mismatch(const Fault& fault, const Roster& roster) {
   const wire::Mismatch& mismatch = fault.mismatch;
   const wire::Call& expected = mismatch.expected();
@@ -164,11 +223,7 @@ Draft draft_mismatch(const Fault& fault, const Roster& roster) {
   if (!expected.group().empty()) draft.cause += " on ranks " + expected.group();
   draft.rows = {row_for(first, second), row_for(second, first)};
   draft.covered = {first.rank, second.rank};
-  if (has_id(sending.call) && has_id(expecting.call)) {
-    draft.notes = explain(find_divergence({first.call.id(), roster[first.rank].evidence},
-                                          {second.call.id(), roster[second.rank].evidence}),
-                          first.rank, second.rank);
-  }
+  draft.notes = explain_mismatch(first, second, roster);
   draft.traced_rank = fault.rank;
   return draft;
 }
@@ -220,6 +275,7 @@ Draft draft_left_early(const Fault& fault, const Roster& roster) {
   if (std::ranges::find(awaited, fault.rank) != awaited.end()) {
     return {.cause = text("rank {} has finished, but rank {} still waits for it", fault.rank,
                           fault.other),
+            .notes = explain_lone_read({fault.other}, roster),
             .traced_rank = fault.other};
   }
   Draft draft{.cause = text("rank {} has finished without receiving a message that rank {} sent",
@@ -229,6 +285,7 @@ Draft draft_left_early(const Fault& fault, const Roster& roster) {
     draft.rows = {{row_title({fault.other}), call.line(), call.op(), call.tensor(),
                    "sent it in " + kind_of(call)}};
     draft.covered = {fault.other};
+    draft.notes = explain_lone_call(fault.other, call);
   }
   return draft;
 }
@@ -266,6 +323,7 @@ Draft draft_for(const Fault& fault, const Roster& roster) {
       return draft_left_early(fault, roster);
     case Fault::Kind::kDeadlock:
       return {.cause = text("deadlock: {} wait for each other", name_ranks(fault.ranks)),
+              .notes = explain_lone_read(fault.ranks, roster),
               .traced_rank = fault.rank};
     case Fault::Kind::kBrokenLink:
       return draft_broken_link(fault, roster);

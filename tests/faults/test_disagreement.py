@@ -157,6 +157,51 @@ def test_reading_a_split_weight_on_rank_0_alone_names_both_calls(jobs, report_of
     report = report_of(jobs, jobs.launch(2, source))
     assert re.search(rf"rank 0 +{jobs.line('alone')} ", report)
     assert re.search(rf"rank 1 +{jobs.line('step')} ", report)
+    assert "first differ" not in report and "read the value on all ranks" in report
+
+
+TRAINING = """
+    model = flow.shard(flow.nn.Linear(4, 4), everyone)
+    optimizer = flow.optim.AdamW(model.parameters())
+    out = model(flow.randn(4, 4, placement=everyone, sbp=S(0)))
+    loss = out.mean()
+    loss.backward()
+    if rank == 0:
+        {read}  # read
+    {next}  # next
+"""
+
+
+@pytest.mark.parametrize(
+    ("read", "next"),
+    [
+        ("loss.item()", "optimizer.step()"),
+        ("out.tolist()", "flow.comm.barrier()"),
+        ("print(out)", "optimizer.step()"),
+        ("f'{loss:.3f}'", "pass"),
+        ("model.bias.grad", "optimizer.step()"),
+        ("out.numpy()", "flow.comm.recv(0)"),
+    ],
+)
+def test_a_read_on_one_rank_is_named_and_no_sound_line_is(jobs, report_of, read, next):
+    report = report_of(jobs, jobs.launch(2, TRAINING.format(read=read, next=next)))
+    assert f"rank 0 reads a value at {jobs.line('read')}, and not all ranks do" in report
+    assert "read the value on all ranks" in report
+    assert set(re.findall(r"train\.py:\d+", report)) <= {
+        jobs.line("read"), jobs.line("next"), report.partition("after ")[2].partition(" ")[0]
+    }  # fmt: skip
+
+
+def test_a_read_that_one_rank_skips_in_a_loop_blames_no_earlier_line(jobs, report_of):
+    source = """
+        for step in range(2):
+            loss = flow.randn(4, placement=everyone, sbp=S(0)).sum()  # sound
+            if rank == 0 or step == 1:
+                print("reached", loss.item())
+    """
+    report = report_of(jobs, jobs.launch(2, source))
+    assert "rank 1 made the tensor that rank 0 passes here too, but skipped this call" in report
+    assert "read the value on all ranks" in report and jobs.line("sound") not in report
 
 
 def test_ranks_that_run_different_heads_do_not_swap_gradients(jobs, report_of):
