@@ -42,15 +42,64 @@ LAYOUTS = [
 
 
 @scenario(4)
-def each_rank_reads_only_its_rows():
+def each_rank_holds_its_rows():
     for placement, sbp, rows in LAYOUTS:
         loader = DataLoader(Numbers(10), 9, placement=placement, sbp=sbp)
         batches = list(loader)
         assert [(each.placement, each.sbp) for each in batches] == [(placement, loader.sbp)] * 2
         assert lists(batches) == [list(range(9)), [9]]
-        assert loader.dataset.seen == rows[RANK]
+        assert [row for each in batches for row in each.to_local().tolist()] == rows[RANK]
         for batch in batches:
             batch.check_meta_consistency()
+
+
+@scenario(4)
+def a_rank_reads_few_samples_besides_its_own():
+    for collate in None, flow.tensor:
+        loader = DataLoader(Numbers(1024), 16, collate_fn=collate, placement=ALL)
+        assert np.concatenate(lists(loader)).tolist() == list(range(1024))
+        assert 256 <= len(loader.dataset.seen) <= 256 + 8 + 256 // 32
+
+
+def padded(samples):
+    """It sorts, pads and draws, all by the whole batch."""
+    rows = sorted(samples, key=len)
+    longest = len(rows[-1])
+    tokens = np.stack([np.pad(row, (0, longest - len(row))) for row in rows])
+    return {
+        "tokens": flow.tensor(tokens)[flow.randperm(len(rows))],
+        "time first": tokens.T,
+        "count": flow.tensor(sum(map(len, rows))),
+        "longest": longest,
+        "names": [str(row) for row in rows],
+    }
+
+
+@scenario(4)
+def a_collate_fn_gets_the_whole_batch():
+    sentences = [np.arange(1, 2 + n * 5 % 7) for n in range(23)]
+
+    class Sentences(data.IterableDataset):
+        def __iter__(self):
+            return iter(sentences)
+
+    def run(dataset, placement, sbp=None, **options):
+        flow.manual_seed(0)
+        loader = DataLoader(dataset, 3, collate_fn=padded, placement=placement, sbp=sbp, **options)
+        batches = list(loader)
+        assert {(x["tokens"].placement, x["tokens"].sbp) for x in batches} == {
+            (placement, loader.sbp)
+        }
+        return [{k: v.tolist() if flow.is_tensor(v) else v for k, v in x.items()} for x in batches]
+
+    expected = run(sentences, on([0]))
+    for first, batch in zip(range(0, 23, 3), expected, strict=True):
+        alone = padded(sentences[first : first + 3])
+        assert sorted(batch["tokens"]) == sorted(alone["tokens"].tolist())
+        assert batch["time first"] == alone["time first"].tolist()
+    for placement, sbp, _ in LAYOUTS:
+        assert run(sentences, placement, sbp) == run(Sentences(), placement, sbp) == expected
+    assert run(sentences, ALL, num_workers=RANK % 3) == expected
 
 
 @scenario(4)
@@ -71,6 +120,16 @@ def order_and_augmentation_are_those_of_one_rank():
     for placement, sbp, _ in LAYOUTS:
         assert run(placement, sbp) == expected
     assert run(on([2, 1, 0]), num_workers=1 + RANK % 2) == expected
+
+    class InBulk(Numbers):
+        def __getitems__(self, indices):
+            return list(np.random.rand(len(indices)) + indices)
+
+    def in_bulk(placement):
+        flow.manual_seed(0)
+        return lists(DataLoader(InBulk(11), 5, placement=placement))
+
+    assert in_bulk(ALL) == in_bulk(on([0]))
     assert foreign_states == (random.getstate(), np.random.get_state()[1].tolist())
 
 
@@ -126,21 +185,20 @@ def one_ranks_trouble_is_raised_on_all_and_the_job_goes_on():
             next(batches)
         assert lists(batches) == [[3, 4, 5]]
 
-    def padded(samples):
-        return flow.zeros(len(samples), max(samples))
-
+    ragged = [np.ones(1 + i) for i in range(8)]
     for dataset, options, words in [
-        (Numbers(8, at(6, be_killed)), {"num_workers": 1}, "(?s)killed by signal 9.*rank 2"),
+        (
+            Numbers(8, at(6, be_killed) if RANK == 2 else None),
+            {"num_workers": 1},
+            "(?s)killed by signal 9.*rank 2",
+        ),
         (Numbers(8 + (RANK == 3)), {}, "ranks 0 and 3 disagree"),
         (data.random_split(Numbers(99), [50, 49], flow.Generator())[0], {}, "before random_split"),
-        (Numbers(8), {"collate_fn": padded}, r"sizes \(0,\) on rank 0, but .* \(1,\) on rank 1"),
-        (Numbers(8), {"collate_fn": lambda _: flow.ones(7)}, "needs a row for each"),
+        (ragged, {}, r"sizes \(1,\) on rank 0, but .* \(2,\) on rank 1"),
         (Numbers(8), {"collate_fn": lambda _: {"a": object()}}, r"batch\['a'\] is or holds"),
     ]:
         with pytest.raises((RuntimeError, TypeError), match=words):
             list(DataLoader(dataset, 4, placement=ALL, **options))
-    whole = DataLoader(Numbers(8), 4, collate_fn=padded, placement=ALL, sbp=broadcast)
-    assert [each.shape for each in whole] == [(4, 3), (4, 7)]
 
 
 test_scenario = as_test(__file__)

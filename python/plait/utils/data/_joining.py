@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from plait import _C, _together
 from plait._casts import Sbps, check_placement, sbps_of
 from plait._ops.layouts import BROADCAST, PARTIAL_SUM
 from plait._tensor import Tensor
+from plait.utils.data._comparing import Doubt, disagreement, first_doubt, rows_named
 from plait.utils.data._failure import Failure
 from plait.utils.data._outline import Outline, filled, joined, outline_of
-from plait.utils.data._reading import Piece, Share
+from plait.utils.data._reading import Piece, Rereading, Share
 
 _OP = "DataLoader"
 _BY_ROWS = _C.sbp(0)
@@ -31,93 +32,136 @@ def _checked_sbps(placement: _C.placement, sbp: Sbps | None) -> tuple[_C.sbp, ..
     return sbps
 
 
-def _verdict_on(reports: dict[int, dict[str, Any]]) -> dict[str, Any]:
+def _verdict_on(reports: dict[int, dict[str, Any]], varying: set[str]) -> dict[str, Any]:
     """Rank 0's pure step, on the reports of the placement's ranks."""
     if failed := [each for each in reports.values() if "failure" in each]:
         return failed[0]
     (first_rank, first), *_ = reports.items()
     for rank, report in reports.items():
         if any(report.get(key) != first.get(key) for key in ("order", "total")):
-            raise RuntimeError(
-                f"DataLoader: ranks {first_rank} and {rank} disagree on the samples of this batch. "
-                "With a placement all ranks need the same dataset and sampler: call manual_seed "
-                "before random_split, sort lists of files, and do not shard the data by rank"
-            )
+            raise disagreement((first_rank, rank), "the samples of this batch")
     if not first:
         return first
+    if doubt := first_doubt({rank: each["checks"] for rank, each in reports.items()}, varying):
+        return {"doubt": doubt}
     # Replicas have the same rows, and the first speaks for them.
     speakers = {each["first_row"]: r for r, each in reversed(reports.items()) if "outline" in each}
     if not speakers:
         raise RuntimeError("DataLoader: the sampler gave a batch with no samples")
-    return first | {
-        "outline": joined({r: reports[r]["outline"] for _, r in sorted(speakers.items())})
+    outline = joined({r: reports[r]["outline"] for _, r in sorted(speakers.items())})
+    first_reader = speakers[min(speakers)]
+    return {
+        "order": first["order"],
+        "total": first["total"],
+        "outline": outline,
+        "by": first_reader,
     }
 
 
-class Joiner:
-    """The layout of a loader's batches. Unless `is_batched`, every rank reads them whole."""
+def _ending_with(error: Exception) -> dict[str, Any]:
+    return {"order": None, "failure": Failure("builtins:RuntimeError", str(error), "")}
 
-    def __init__(self, placement: _C.placement, sbp: Sbps | None, is_batched: bool) -> None:
+
+class Joiner:
+    """The layout of a loader's batches. Unless `is_batched`, every rank reads them whole.
+
+    A user's `collate_fn` or `__getitems__` may look at all rows, as to find the longest. The ranks
+    then take turns: each reads and collates a whole batch, and sends the others their parts.
+    """
+
+    def __init__(
+        self, placement: _C.placement, sbp: Sbps | None, is_batched: bool, collates_whole: bool
+    ) -> None:
         self.sbp = _checked_sbps(placement, sbp)
-        as_read = tuple(s if is_batched and s == _BY_ROWS else BROADCAST for s in self.sbp)
+        by_rows = is_batched and _BY_ROWS in self.sbp
+        as_read = tuple(
+            s if by_rows and not collates_whole and s == _BY_ROWS else BROADCAST for s in self.sbp
+        )
         # The one process of a dry run reads for the placement's first rank, whichever that is.
         rank = int(placement.ranks.flat[0]) if _C.is_dry_run() else _C.rank()
-        self.share = Share(placement, as_read, rank)
+        has_others = placement.ranks.size > 1 and not _C.is_dry_run()
+        self.share = Share(placement, as_read, rank, by_rows and collates_whole and has_others)
         self.is_reader = rank in placement.ranks
         self._is_split = _BY_ROWS in as_read
         mesh = zip(placement.ranks.shape, as_read, strict=True)
         self._parts = math.prod(size for size, each in mesh if each == _BY_ROWS)
+        # The fields of a sample that have turned out to be random. Only rank 0 keeps them.
+        self._varying: set[str] = set()
 
-    def join_next(self, pieces: Iterator[Piece]) -> Piece | None:
+    def join_next(
+        self, pieces: Iterator[Piece], reread: Callable[[Rereading], set[str]]
+    ) -> Piece | None:
         """The next global batch, or None at the end. All ranks call it."""
         tensors: list[Tensor] = []
-        reports = _together.gather(self._report(pieces, tensors) if self.is_reader else None, _OP)
+        piece, report = self._report(pieces, tensors) if self.is_reader else (None, None)
+        reports = _together.gather(report, _OP)
         verdict = _together.share(self._judge(reports) if reports else None, op=_OP)
+        while "doubt" in verdict:
+            doubt = Doubt(*verdict["doubt"])
+            answers = _together.gather(_answer(doubt, piece, reread), _OP)
+            verdict = _together.share(
+                self._judge_again(doubt, answers, reports) if reports else None, op=_OP
+            )
         if not verdict:
             return None
         if "failure" in verdict:
             return Piece(verdict["order"], failure=Failure(*verdict["failure"]))
         own = iter(tensors)
         batch = filled(
-            verdict["outline"], lambda leaf: self._global(next(own, None), leaf, verdict["total"])
+            verdict["outline"], lambda leaf: self._global(next(own, None), leaf, verdict)
         )
         return Piece(verdict["order"], batch)
 
-    def _report(self, pieces: Iterator[Piece], tensors: list[Tensor]) -> dict[str, Any]:
+    def _report(
+        self, pieces: Iterator[Piece], tensors: list[Tensor]
+    ) -> tuple[Piece | None, dict[str, Any]]:
         piece = None
         try:
             if (piece := next(pieces, None)) is None:
-                return {}
+                return None, {}
             if isinstance(piece.failure, Failure):
-                origin = f"On rank {_C.rank()}. {piece.failure.origin}"
-                return {"order": piece.order, "failure": piece.failure._replace(origin=origin)}
+                failure = piece.failure
+                failure = failure._replace(origin=f"On rank {_C.rank()}. {failure.origin}")
+                return piece, {"order": piece.order, "failure": failure}
             if piece.failure is not None:
                 raise piece.failure
-            report = {"order": piece.order, "total": piece.total, "first_row": piece.rows.start}
-            if not piece.rows:
-                return report
-            rows = len(piece.rows) if self._is_split else None
-            return report | {"outline": outline_of(piece.value, rows, tensors)}
+            report: dict[str, Any] = {"order": piece.order, "total": piece.total}
+            report |= {"first_row": piece.rows.start, "checks": piece.checks}
+            if piece.rows:
+                rows = len(piece.rows) if self._is_split else None
+                report["outline"] = outline_of(piece.value, rows, tensors)
+            return piece, report
         except Exception as error:
             failure = Failure.of(error, f"on rank {_C.rank()}")
-            return {"order": piece.order if piece else None, "failure": failure}
+            return piece, {"order": piece.order if piece else None, "failure": failure}
 
     def _judge(self, reports: list[Any]) -> dict[str, Any]:
-        of_readers = {rank: reports[rank] for rank in self.share.placement.ranks.ravel().tolist()}
         try:
-            return _verdict_on(of_readers)
+            return _verdict_on({rank: reports[rank] for rank in self.share.readers}, self._varying)
         except RuntimeError as error:
-            return {"order": None, "failure": Failure("builtins:RuntimeError", str(error), "")}
+            return _ending_with(error)
 
-    def _global(self, rows: Tensor | None, leaf: Outline, total: int) -> Tensor:
-        placement, as_read, _ = self.share
-        if rows is None:
-            rows = _C.empty([0] * self._is_split + leaf["shape"], _C.dtype[leaf["dtype"]])
-        if _C.is_dry_run() and self._parts > 1:  # Nobody has read the other ranks' rows.
-            whole = _C.empty([total, *leaf["shape"]], rows.dtype, placement, as_read)
+    def _judge_again(self, doubt: Doubt, answers: list[Any], reports: list[Any]) -> dict[str, Any]:
+        if failed := [each for each in answers if "failure" in each]:
+            return dict(failed[0])
+        self._varying.update(*(each["varying"] for each in answers))
+        if steady := [each for each in doubt.fields if each not in self._varying]:
+            what = f"what the dataset holds: {steady[0]} differs in rows {doubt.rows} of this batch"
+            return _ending_with(disagreement(doubt.ranks, what))
+        return self._judge(reports)
+
+    def _global(self, rows: Tensor | None, leaf: Outline, verdict: dict[str, Any]) -> Tensor:
+        placement, as_read, total = self.share.placement, self.share.sbp, verdict["total"]
+        if self.share.takes_turns:
+            reader = _C.placement(placement.type, [verdict["by"]])
+            whole = _C.local_to_global(rows, reader, BROADCAST, False, False)
+        elif _C.is_dry_run() and self._parts > 1:  # Nobody has read the other ranks' rows.
+            whole = _C.empty([total, *leaf["shape"]], _C.dtype[leaf["dtype"]], placement, as_read)
         else:
+            if rows is None:
+                rows = _C.empty([0] * self._is_split + leaf["shape"], _C.dtype[leaf["dtype"]])
             # The outlines have been compared, so only uneven parts need another exchange of shapes.
-            # A whole batch may be the dataset's own memory, which a replica must not overwrite.
+            # A whole batch may be the dataset's own memory, which the program may write to.
             whole = _C.local_to_global(
                 rows, placement, as_read, total % self._parts != 0, not self._is_split
             )
@@ -125,4 +169,18 @@ class Joiner:
             BROADCAST if each.split_axis is None or each.split_axis >= whole.ndim else each
             for each in self.sbp
         ]
-        return _C.global_to_global(whole, None, wanted, None, False)
+        return _C.global_to_global(whole, placement, wanted, None, False)
+
+
+def _answer(
+    doubt: Doubt, piece: Piece | None, reread: Callable[[Rereading], set[str]]
+) -> dict[str, Any]:
+    """Which of the doubted fields this rank finds to be random."""
+    if _C.rank() not in doubt.ranks or not (piece and piece.task and piece.checks):
+        return {"varying": []}
+    first = piece.checks[doubt.rows]
+    try:
+        request = Rereading(piece.task, rows_named(doubt.rows), first, set(doubt.fields))
+        return {"varying": sorted(reread(request))}
+    except RuntimeError as error:  # A worker has died.
+        return {"order": None, "failure": Failure.of(error, f"on rank {_C.rank()}")}

@@ -19,7 +19,7 @@ from plait.utils.data._failure import name_of_type, type_named
 
 Outline: TypeAlias = dict[str, Any]
 
-_READ_WHOLE = "with sbp=broadcast, each rank reads and collates the whole batch"
+_READ_WHOLE = "a collate_fn of your own gets the whole batch"
 
 
 def _encoded(value: Any, path: str) -> _nests.Node:
@@ -36,7 +36,8 @@ def _is_plain_value(value: Any) -> bool:
     return value is None or isinstance(value, str | bytes | int | float | np.generic)
 
 
-def _members(value: Any) -> tuple[str, dict[Any, Any]] | None:
+def members_of(value: Any) -> tuple[str, dict[Any, Any]] | None:
+    """The kind of a container and its items, or None for another value."""
     if isinstance(value, Mapping):
         return "dict", dict(value)
     if is_named_tuple(value):
@@ -68,7 +69,7 @@ def outline_of(value: Any, rows: int | None, tensors: list[Tensor], path: str = 
         return {"kind": "tensor", "dtype": value.dtype.name, "shape": shape[rows is not None :]}
     if type(value) in (list, tuple) and len(value) == rows and all(map(_is_plain_value, value)):
         return {"kind": "rows", "value": _encoded(value, path)}
-    if (found := _members(value)) is None:
+    if (found := members_of(value)) is None:
         return {"kind": "constant", "value": _encoded(value, path)}
     kind, members = found
     return {
@@ -98,8 +99,8 @@ def joined(outlines: dict[int, Outline], path: str = "batch") -> Outline:
         if _nests.to_text(outline | {varying: None}) != _nests.to_text(first | {varying: None}):
             raise RuntimeError(
                 f"DataLoader: {path} is {_describe(first)} on rank {first_rank}, but "
-                f"{_describe(outline)} on rank {rank}. Ranks collate their rows apart, so pad to "
-                f"a fixed size; or, {_READ_WHOLE}"
+                f"{_describe(outline)} on rank {rank}. Make the samples alike, or pad them: "
+                f"{_READ_WHOLE}"
             )
     if first["kind"] == "rows":
         items = [item for each in outlines.values() for item in each["value"]["items"]]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from plait._global_mode import global_mode
 from plait.utils.data._failure import Failure
-from plait.utils.data._reading import Piece, Reader, Task, digest_of_order
+from plait.utils.data._reading import Piece, Reader, Rereading, Task, digest_of_order
 from plait.utils.data._seeds import Generators
 from plait.utils.data._workers import Pool
 
@@ -51,11 +51,17 @@ def _after(position: Position, tasks: Iterator[Task]) -> Iterator[Task]:
     yield from tasks
 
 
-def _read_here(reader: Reader, tasks: Iterator[Task]) -> Iterator[Piece]:
-    for task in tasks:
-        if (piece := reader.read(task)) is None:
+def _in_rounds(tasks: Iterator[Task], size: int) -> Iterator[list[Task]]:
+    while some := list(itertools.islice(tasks, size)):
+        yield some
+
+
+def _read_here(reader: Reader, rounds: Iterator[list[Task]]) -> Iterator[Piece]:
+    for tasks in rounds:
+        if not (pieces := reader.read_all(tasks)):
             return
-        yield piece
+        while pieces:
+            yield pieces.pop(0)
 
 
 def _raising(error: Exception) -> Iterator[Piece]:
@@ -68,6 +74,7 @@ class Pass:
 
     def __init__(self, loader: DataLoader[Any], position: Position) -> None:
         self._loader = loader
+        self._joiner = loader._joiner
         self._position = position
         self._pool: Pool | None = None
         self._pieces: Iterator[Piece] | None = iter(())
@@ -88,12 +95,16 @@ class Pass:
         else:
             generators = Generators(loader._generators(), loader._joiner is not None)
             tasks = _after(start, _tasks(source, reader, generators, start.seed))
+        # Ranks that take turns each read their batch of a round at the same time.
+        share = reader.share
+        has_rounds = share is not None and share.takes_turns and source is not None
+        rounds = _in_rounds(tasks, len(share.readers) if share and has_rounds else 1)
         pieces: Iterator[Piece]
         if loader.num_workers:
             self._pool = loader._pool_for(reader, start.seed)
-            pieces = self._pool.read(tasks, loader.prefetch_factor or 1, loader.timeout)
+            pieces = self._pool.read(rounds, loader.prefetch_factor or 1, loader.timeout)
         else:
-            pieces = _read_here(reader, tasks)
+            pieces = _read_here(reader, rounds)
         # A stream can only be read again up to the position.
         return itertools.islice(pieces, start.batches if source is None else 0, None)
 
@@ -106,9 +117,12 @@ class Pass:
     def __next__(self) -> Any:
         if self._pieces is None:
             raise StopIteration
-        joiner = self._loader._joiner
+        joiner = self._joiner
         try:
-            piece = joiner.join_next(self._pieces) if joiner else next(self._pieces, None)
+            if joiner:
+                piece = joiner.join_next(self._pieces, self._reread)
+            else:
+                piece = next(self._pieces, None)
         except BaseException:
             self._close()
             raise
@@ -128,6 +142,11 @@ class Pass:
         if piece.failure is not None:
             raise piece.failure
         return piece.value
+
+    def _reread(self, request: Rereading) -> set[str]:
+        if self._pool is not None:
+            return self._pool.reread(request, self._loader.timeout)
+        return self._loader._new_reader().reread(request)
 
     def _close(self) -> None:
         self._pieces = None

@@ -22,7 +22,7 @@ from plait import _C
 from plait._global_mode import global_mode
 from plait.utils.data import _channel
 from plait.utils.data._failure import Failure
-from plait.utils.data._reading import Piece, Reader, Task
+from plait.utils.data._reading import Piece, Reader, Rereading, Task
 from plait.utils.data._seeds import Generators, imported_torch
 
 # A socket holds a few hundred messages. With fewer in flight, no send ever waits.
@@ -80,17 +80,29 @@ def _work(
         broken = Failure.of(error, where)
 
     with contextlib.suppress(EOFError, ConnectionError):
-        while (task := _channel.receive(link)) != _STOP:
-            if task == _RESTART:
+        while (request := _channel.receive(link)) != _STOP:
+            if request == _RESTART:
                 reader.restart()
-                continue
-            piece = Piece(task.order, failure=broken) if broken else reader.read(task)
-            if piece is not None and isinstance(piece.failure, Exception):
-                piece = piece._replace(failure=Failure.of(piece.failure, where))
-            try:
-                _channel.send(link, piece)
-            except Exception as error:  # The batch cannot be pickled, or memory is short.
-                _channel.send(link, Piece(task.order, failure=Failure.of(error, where)))
+            elif isinstance(request, Rereading):
+                _channel.send(link, reader.reread(request))
+            elif broken:
+                _channel.send(link, [Piece(task.order, failure=broken) for task in request])
+            else:
+                _send_pieces(link, reader.read_all(request), where)
+
+
+def _send_pieces(link: socket.socket, pieces: list[Piece], where: str) -> None:
+    for place, piece in enumerate(pieces):
+        if isinstance(piece.failure, Exception):
+            pieces[place] = piece._replace(failure=Failure.of(piece.failure, where))
+    try:
+        _channel.send(link, pieces)
+    except Exception as error:  # The batch cannot be pickled, or memory is short.
+        failure = Failure.of(error, where)
+        rest = [
+            each if each.value is None else Piece(each.order, failure=failure) for each in pieces
+        ]
+        _channel.send(link, rest)
 
 
 class _Worker(NamedTuple):
@@ -101,11 +113,11 @@ class _Worker(NamedTuple):
     def __str__(self) -> str:
         return f"DataLoader worker {self.id} (pid {self.process.pid})"
 
-    def tell(self, message: Task | str) -> None:
+    def tell(self, message: list[Task] | Rereading | str) -> None:
         with contextlib.suppress(ConnectionError):  # The wait for its answer finds out why.
             _channel.send(self.link, message)
 
-    def answer(self, timeout: float) -> Piece | None:
+    def answer(self, timeout: float) -> Any:
         start, warnings = time.monotonic(), 0
         left = timeout or math.inf
         while not multiprocessing.connection.wait([self.link], min(left, _POLL_SECONDS)):
@@ -119,10 +131,9 @@ class _Worker(NamedTuple):
                 warnings += 1
                 print(f"plait: {self} has given no batch for {waited:.0f} s", file=sys.stderr)
         try:
-            piece: Piece | None = _channel.receive(self.link)
+            return _channel.receive(self.link)
         except (EOFError, ConnectionError):
             self._report_death()
-        return piece
 
     def _report_death(self) -> NoReturn:
         self.process.join(_POLL_SECONDS)
@@ -162,6 +173,8 @@ class Pool:
     ) -> None:
         self._workers: list[_Worker] = []
         self._awaited: collections.deque[_Worker] = collections.deque()
+        # The answers of the first of those, if they had to make way for another.
+        self._early: collections.deque[list[Piece]] = collections.deque()
         self._passes = 0
         self.close = weakref.finalize(self, _stop, self._workers, self._awaited, os.getpid())
         for number in range(count):
@@ -174,8 +187,8 @@ class Pool:
                 process.start()
             self._workers.append(_Worker(number, process, ours))
 
-    def read(self, tasks: Iterator[Task], ahead: int, timeout: float) -> Iterator[Piece]:
-        """Starts a pass, which ends any earlier one. Each worker keeps `ahead` tasks in hand."""
+    def read(self, tasks: Iterator[list[Task]], ahead: int, timeout: float) -> Iterator[Piece]:
+        """Starts a pass, which ends any earlier one. Each worker keeps `ahead` lists in hand."""
         self._passes += 1
         with self._closed_on_error():
             while self._awaited:
@@ -186,27 +199,37 @@ class Pool:
             self._assign(worker, tasks)
         return self._pieces(tasks, timeout, self._passes)
 
-    def _pieces(self, tasks: Iterator[Task], timeout: float, number: int) -> Iterator[Piece]:
+    def reread(self, request: Rereading, timeout: float) -> set[str]:
+        """In a worker, since the dataset may need `worker_init_fn`, or open files on first use."""
+        with self._closed_on_error():
+            for worker in list(self._awaited)[len(self._early) :]:
+                self._early.append(worker.answer(timeout))
+            self._workers[0].tell(request)
+            varying: set[str] = self._workers[0].answer(timeout)
+        return varying
+
+    def _pieces(self, tasks: Iterator[list[Task]], timeout: float, number: int) -> Iterator[Piece]:
         while number == self._passes:
             if not self._awaited:
                 return
             worker = self._awaited[0]
             with self._closed_on_error():
-                piece = self._next_answer(timeout)
-            if piece is not None:  # Otherwise this worker's stream has ended.
+                pieces = self._next_answer(timeout)
+            if pieces:  # Otherwise this worker's stream has ended.
                 self._assign(worker, tasks)
-                yield piece
+            while pieces and number == self._passes:
+                yield pieces.pop(0)
         raise RuntimeError("DataLoader: a newer iterator has taken over the persistent workers")
 
-    def _assign(self, worker: _Worker, tasks: Iterator[Task]) -> None:
+    def _assign(self, worker: _Worker, tasks: Iterator[list[Task]]) -> None:
         for task in itertools.islice(tasks, 1):
             worker.tell(task)
             self._awaited.append(worker)
 
-    def _next_answer(self, timeout: float) -> Piece | None:
-        piece = self._awaited[0].answer(timeout)
+    def _next_answer(self, timeout: float) -> list[Piece]:
+        pieces = self._early.popleft() if self._early else self._awaited[0].answer(timeout)
         self._awaited.popleft()
-        return piece
+        return pieces
 
     @contextlib.contextmanager
     def _closed_on_error(self) -> Iterator[None]:

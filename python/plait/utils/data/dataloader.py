@@ -12,7 +12,7 @@ from plait._casts import Sbps
 from plait.utils.data._collate import default_collate, default_convert
 from plait.utils.data._joining import Joiner
 from plait.utils.data._passes import Pass, Position
-from plait.utils.data._reading import Reader
+from plait.utils.data._reading import Reader, reads_many
 from plait.utils.data._seeds import draw_seed
 from plait.utils.data._workers import Pool
 from plait.utils.data.dataset import Dataset, IterableDataset, TensorDataset
@@ -44,8 +44,9 @@ class DataLoader(Generic[_T_co]):
 
     With a `placement`, all ranks of the job iterate together, and the batches are global tensors of
     `batch_size` rows in all. `sbp` defaults to split(0) along the placement's first axis, and
-    broadcast along the others. Each rank reads only its rows, and neither their order nor a
-    sample's random numbers depend on the ranks.
+    broadcast along the others. Each rank reads its rows, and neither their order nor a sample's
+    random numbers depend on the ranks. A `collate_fn` gets the whole batch, on one rank in turn.
+    Ranks whose datasets differ get an error.
 
     `pin_memory`, `pin_memory_device` and `in_order` are hints, and change nothing.
     """
@@ -136,7 +137,7 @@ class DataLoader(Generic[_T_co]):
         self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
         self.in_order = in_order
 
-        self._joiner = None if placement is None else Joiner(placement, sbp, is_batched)
+        self._joiner = self._new_joiner(placement, sbp)
         self.placement, self.sbp = placement, self._joiner.sbp if self._joiner else None
         self._epoch = 0
         self._position: Position | None = None
@@ -147,6 +148,9 @@ class DataLoader(Generic[_T_co]):
         if name in _FIXED and name in vars(self):
             raise ValueError(f"DataLoader: {name} cannot be changed; make another loader")
         super().__setattr__(name, value)
+        if name == "collate_fn" and getattr(self, "_joiner", None):
+            self._pool = None  # Persistent workers have the old one, and read other rows.
+            self._joiner = self._new_joiner(self.placement, self.sbp)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pool": None}
@@ -218,6 +222,13 @@ class DataLoader(Generic[_T_co]):
         if isinstance(self.dataset, IterableDataset):
             return None
         return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    def _new_joiner(self, placement: _C.placement | None, sbp: Sbps | None) -> Joiner | None:
+        if placement is None:
+            return None
+        is_batched = self.batch_sampler is not None
+        sees_all_rows = self.collate_fn is not default_collate or reads_many(self.dataset)
+        return Joiner(placement, sbp, is_batched, sees_all_rows)
 
     def _new_reader(self) -> Reader:
         is_batched = self.batch_sampler is not None
