@@ -19,5 +19,6 @@ target_link_options(plait_control INTERFACE LINKER:--as-needed)
 # These run a few times a second, and optimising them would double the time to build the layer.
 set_source_files_properties(${wire}.pb.cc ${wire}.grpc.pb.cc rpc.cpp coordinator.cpp report.cpp
                             muster.cpp node_link.cpp starters.cpp status.cpp token.cpp
+                            ancestry.cpp slurm.cpp
                             PROPERTIES COMPILE_OPTIONS -O1)
 set_property(SOURCE rpc.cpp PROPERTY COMPILE_DEFINITIONS PLAIT_VERSION="${PROJECT_VERSION}")

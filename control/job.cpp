@@ -97,6 +97,7 @@ void take_posting(const Posting& posting, JobConfig& config) {
 }  // namespace
 
 JobConfig JobConfig::from_environment() {
+  forget_outer_job();
   JobConfig config;
   config.launched = variable(kLauncherVariable) && variable("WORLD_SIZE");
   if (config.launched) {

@@ -127,6 +127,7 @@ void Muster::start(Roster& roster) {
     // A replacement, even of node 0, learns from the others how often the job has failed.
     start.set_restarts(std::max(start.restarts(), node.hello.restarts()));
     start.set_max_restarts(std::max(start.max_restarts(), node.hello.max_restarts()));
+    if (start.hash_seed().empty()) start.set_hash_seed(node.hello.hash_seed());
     if (!is_loopback(node.hello.own_address())) outer_address_ = node.hello.master_address();
   }
   for (int rank = 0; rank < std::ssize(roster); ++rank) {

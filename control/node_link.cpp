@@ -92,6 +92,7 @@ class NodeLink::State {
     hello.set_master_address(connection.far_address);
     hello.set_restarts(proposed_.restarts);
     hello.set_max_restarts(proposed_.max_restarts);
+    hello.set_hash_seed(proposed_.hash_seed);
     client_->send(std::move(request));
     heard_at_ = Clock::now();
   }
@@ -161,7 +162,7 @@ class NodeLink::State {
     } else if (notice->has_start()) {
       const wire::Start& start = notice->start();
       const std::lock_guard lock(mutex_);
-      attempt_ = {start.attempt(), start.restarts(), start.max_restarts()};
+      attempt_ = {start.attempt(), start.restarts(), start.max_restarts(), start.hash_seed()};
     } else if (notice->has_released()) {
       end(std::nullopt);
     } else if (notice->has_verdict()) {

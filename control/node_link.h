@@ -9,6 +9,7 @@ struct Attempt {
   std::string name;  ///< Its ranks show this, and those of other attempts cannot.
   int restarts = 0;  ///< How many attempts came before.
   int max_restarts = 0;
+  std::string hash_seed;  ///< The user's PYTHONHASHSEED, of the first node that has one.
 };
 
 /// A launcher's line to the coordinator of a job on several machines. It has a thread of its own.

@@ -3,11 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
-#include <sstream>
 #include <thread>
 
-#include "control/prose.h"
+#include "control/job.h"
+#include "control/slurm.h"
 #include "control/system.h"
 #include "control/variables.h"
 #include "core/digest.h"
@@ -33,22 +32,12 @@ void take_local_size(const char* name, Posting& posting) {
       std::max(1, static_cast<int>(std::thread::hardware_concurrency()) / local_size);
 }
 
-std::string contents_of(pid_t process, const char* file) {
-  std::ostringstream contents;
-  contents << std::ifstream(text("/proc/{}/{}", process, file)).rdbuf();
-  return contents.str();
-}
-
 /// The word after `flag` in the command of the nearest ancestor that has it.
 std::string argument_of_ancestor(const std::string& flag) {
-  for (pid_t process = getppid(); process > 0;) {
-    const Lines words = split(contents_of(process, "cmdline"), '\0');
+  for (const ProcessInfo& process : ancestry()) {
+    const Lines words = process.command();
     const auto found = std::ranges::find(words, flag);
-    if (words.end() - found > 1) return found[1];
-    const std::string facts = contents_of(process, "stat");
-    char state = 0;
-    process = 0;
-    std::istringstream(facts.substr(facts.rfind(')') + 1)) >> state >> process;
+    if (process.pid != getpid() && words.end() - found > 1) return found[1];
   }
   return "";
 }
@@ -105,8 +94,7 @@ std::optional<Posting> from_mpich() {
 }
 
 std::optional<Posting> from_srun() {
-  // A batch script has no step, and the shell of `srun --pty` is the only task that runs ours.
-  if (variable("SLURM_PTY_PORT")) return std::nullopt;
+  if (!variable("SLURM_STEP_NUM_TASKS") || !runs_on_every_task()) return std::nullopt;
   std::optional<Posting> posting =
       read_posting("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID");
   if (!posting) return std::nullopt;
@@ -122,20 +110,103 @@ std::optional<Posting> from_srun() {
   return posting;
 }
 
+struct Starter {
+  /// It always sets the first. Together they tell one of its runs from another.
+  Lines variables;
+  std::optional<Posting> (*posting)() = nullptr;
+
+  bool is_present() const { return variable(variables[0].c_str()).has_value(); }
+};
+
+/// In the order in which they usually nest, from the inside: srun starts mpirun's daemons, and
+/// either may start torchrun or `plait launch`.
+const std::vector<Starter>& starters() {
+  static const auto* const all = new std::vector<Starter>{
+      {{kLauncherVariable}},
+      {{"TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"}, from_torchrun},
+      {{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_MCA_orte_hnp_uri"}, from_open_mpi},
+      {{"MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE"}, from_mpich},
+      {{"SLURM_PROCID", "SLURM_JOB_ID", "SLURM_TASK_PID"}, from_srun}};
+  return *all;
+}
+
+/// Tells which variables were set last, by how many of this process's ancestors began with them.
+class Inheritance {
+ public:
+  Inheritance() {
+    const std::optional<ProcessInfo> task = slurm_task();
+    for (const ProcessInfo& process : ancestry()) {
+      environments_.push_back(process.first_environment());
+      if (task && task->pid == process.pid) task_age_ = environments_.size();
+    }
+  }
+
+  /// Zero if this process set them itself.
+  size_t age_of(const Lines& names) const {
+    const auto lacks = [&](const Lines& entries) { return !has_our_values(entries, names); };
+    return std::ranges::find_if(environments_, lacks) - environments_.begin();
+  }
+
+  /// Whether the variables are left over from before `starter`. Slurm's daemon does not descend
+  /// from the caller of srun or sbatch, so all that a task began with counts as such.
+  bool precede(const Lines& names, const Starter& starter) const {
+    const size_t own_age = age_of(starter.variables), age = age_of(names);
+    if (own_age == 0) return false;
+    return age > own_age || (age == own_age && age == task_age_ && starter.posting == from_srun);
+  }
+
+ private:
+  std::vector<Lines> environments_;
+  size_t task_age_ = 0;
+};
+
+const Starter* innermost_starter() {
+  const Starter* innermost = nullptr;
+  std::optional<Inheritance> inheritance;
+  for (const Starter& starter : starters()) {
+    if (!starter.is_present()) continue;
+    if (innermost != nullptr && !inheritance) inheritance.emplace();
+    if (innermost == nullptr || inheritance->precede(innermost->variables, starter)) {
+      innermost = &starter;
+    }
+  }
+  return innermost;
+}
+
 }  // namespace
+
+Lines forget_outer_job() {
+  const Starter* starter = innermost_starter();
+  if (starter == nullptr || starter->posting == nullptr) return {};
+  std::optional<Inheritance> inheritance;
+  Lines forgotten;
+  const auto forget_if_older = [&](const Lines& names) {
+    if (!variable(names[0].c_str())) return;
+    if (!inheritance) inheritance.emplace();
+    if (!inheritance->precede(names, *starter)) return;
+    for (const std::string& name : names) unsetenv(forgotten.emplace_back(name).c_str());
+  };
+  forget_if_older({kLauncherVariable, kNodeSizesVariable, kAttemptVariable, "PLAIT_RESTART_COUNT"});
+  forget_if_older({kOwnerVariable});
+  forget_if_older({"TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"});
+  // Without one of those it was the user who set the rest, for this job.
+  if (forgotten.empty()) return {};
+  forget_if_older({"WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"});
+  forget_if_older({"MASTER_PORT", "MASTER_ADDR"});
+  return forgotten;
+}
 
 std::optional<Posting> find_posting() {
   const auto allows = [](const char* name, int value) {
     return variable(name).value_or(std::to_string(value)) == std::to_string(value);
   };
-  // They nest in this order: srun starts mpirun's daemons, and either may start torchrun.
-  for (const auto find : {from_torchrun, from_open_mpi, from_mpich, from_srun}) {
-    std::optional<Posting> posting = find();
-    if (!posting) continue;
-    if (!allows("RANK", posting->rank) || !allows("WORLD_SIZE", posting->world_size)) break;
-    return posting;
+  const Starter* starter = innermost_starter();
+  if (starter == nullptr || starter->posting == nullptr) return std::nullopt;
+  std::optional<Posting> posting = starter->posting();
+  if (!posting || !allows("RANK", posting->rank) || !allows("WORLD_SIZE", posting->world_size)) {
+    return std::nullopt;
   }
-  return std::nullopt;
+  return posting;
 }
 
 int share_of_cores() {

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace plait {
 
@@ -16,6 +17,10 @@ struct Posting {
   std::string master_address;  ///< Where rank 0 is likely to be, if anything shows that.
   bool holds_master_port = false;
 };
+
+/// A rank may run srun, sbatch, mpirun or torchrun, whose processes then inherit its place in its
+/// job. This unsets those variables, and gives their names.
+std::vector<std::string> forget_outer_job();
 
 /// That of the innermost one, unless RANK or WORLD_SIZE say otherwise.
 std::optional<Posting> find_posting();

@@ -7,7 +7,9 @@
 #include <CLI/Formatter.hpp>
 #include <filesystem>
 
+#include "control/starters.h"
 #include "control/status.h"
+#include "control/variables.h"
 #include "core/error.h"
 #include "launcher/briefing.h"
 #include "launcher/fleet.h"
@@ -101,6 +103,19 @@ void add_node_flags(CLI::App& app, NodeFlags& flags, LaunchOptions& options) {
   app.add_option("--interface", flags.interface, "The network interface for data, such as ib0");
 }
 
+/// `srun -N 2 plait launch` without --nnodes is two jobs, which would save over each other.
+void warn_of_separate_jobs(const LaunchOptions& options) {
+  forget_outer_job();
+  if (options.node_count() > 1 || variable(kOwnerVariable)) return;
+  const int copies = find_posting().value_or(Posting{}).world_size;
+  if (copies == 1) return;
+  fmt::print(stderr,
+             "plait: warning: `plait launch` was started {} times, and each runs a job of its own. "
+             "For one job, give them --nnodes and --node_rank, or start the script without `plait "
+             "launch`; WORLD_SIZE=1 says that you mean it\n",
+             copies);
+}
+
 /// With a briefing, this is one of the launchers that another has started through ssh.
 int launch(const Arguments& given, const Briefing* briefing = nullptr) {
   Descriptor orders = briefing != nullptr ? obey(*briefing) : Descriptor();
@@ -146,6 +161,7 @@ int launch(const Arguments& given, const Briefing* briefing = nullptr) {
   if (!as_module && !no_python && access(script.front().c_str(), R_OK) != 0) {
     fail<ValueError>("cannot open {}: {}", script.front(), std::generic_category().message(errno));
   }
+  if (briefing == nullptr) warn_of_separate_jobs(options);
   options.output.to_files = redirect || tee;
   options.output.to_terminal = !redirect || tee;
   if (!no_python) options.command = {python, "-u"};

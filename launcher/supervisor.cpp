@@ -99,7 +99,8 @@ class Supervisor {
     // An abort is the script's own choice, which it would make again.
     if (has_begun && verdict && verdict->kind != Verdict::Kind::kAbort &&
         attempt_.restarts < attempt_.max_restarts) {
-      outcome.next = {.restarts = attempt_.restarts + 1, .max_restarts = attempt_.max_restarts};
+      outcome.next = attempt_;
+      ++outcome.next->restarts;
       if (shows_news()) {
         announce(text("plait: restart {} of {}", outcome.next->restarts, attempt_.max_restarts));
       }
@@ -154,11 +155,15 @@ class Supervisor {
 
   void start(int local_rank) {
     const int rank = options_.ranks_before(options_.node_rank) + local_rank;
+    // Python orders a set of strings by their hashes. A fixed seed also gives the job that resumes
+    // this one the same order.
+    const std::string hash_seed = attempt_.hash_seed.empty() ? "0" : attempt_.hash_seed;
     const pid_t pid = spawn(options_.command,
                             {{"RANK", std::to_string(rank)},
                              {"LOCAL_RANK", std::to_string(local_rank)},
                              {"MASTER_PORT", std::to_string(port_)},
                              {"PLAIT_RESTART_COUNT", std::to_string(attempt_.restarts)},
+                             {"PYTHONHASHSEED", hash_seed},
                              {kAttemptVariable, attempt_.name}},
                             relay_.take_input(local_rank, STDOUT_FILENO).get(),
                             relay_.take_input(local_rank, STDERR_FILENO).get());
@@ -275,6 +280,9 @@ JobConfig settings_of_ranks() {
 int supervise(const LaunchOptions& options, pid_t guard) {
   const JobConfig config = prepare_environment(options);
   Outcome outcome{.next = Attempt{.max_restarts = options.max_restarts}};
+  if (const auto seed = variable("PYTHONHASHSEED"); seed && seed != "random") {
+    outcome.next->hash_seed = *seed;
+  }
   while (outcome.next) {
     outcome.next->name = fresh_token().substr(0, 16);
     outcome = Supervisor(options, config, *outcome.next, guard).run();

@@ -74,6 +74,7 @@ void bind_job(nb::module_& module) {
   module.def(
       "memory_file", [] { return checked(memfd_create("plait", MFD_CLOEXEC), "make a file"); },
       "The descriptor of a new, nameless file in memory.");
+  module.def("forget_outer_job", forget_outer_job);
   module.def("has_posting", [] { return find_posting().value_or(Posting{}).world_size > 1; });
   module.def("core_share", share_of_cores);
   module.def("node_count", [] {

@@ -111,6 +111,6 @@ bfloat16 = dtype.bfloat16
 float32 = float = dtype.float32
 float64 = double = dtype.float64
 
+_job.prepare()
 default_generator = _C.default_generator()
-
 _job.install()

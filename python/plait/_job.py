@@ -12,7 +12,7 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
-from plait import _C
+from plait import _C, _hash_seed
 
 if TYPE_CHECKING:
     from traceback import FrameSummary
@@ -23,6 +23,15 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _LONGEST_LINE = 500
 _MOST_LINES = 1000
 _INTERRUPTED = 130
+
+
+def prepare() -> None:
+    """Called once, at import, before anything reads the rank's place."""
+    for name in _C.forget_outer_job():
+        os.environ.pop(name, None)
+    is_new_rank = "PLAIT_RANK_OWNER" not in os.environ and not _is_starting_launcher()
+    if is_new_rank and (_C.has_posting() or os.environ.get("WORLD_SIZE", "") not in ("", "1")):
+        _hash_seed.start_again_if_unset()
 
 
 def install() -> None:
@@ -37,6 +46,8 @@ def install() -> None:
     atexit.register(_finish)
     if not is_rank:
         return
+    if _C.rank() == 0 and _C.world_size() > 1:
+        _hash_seed.warn_if_unset()
     # Programs that this rank starts inherit its RANK. This tells them that the place is taken.
     os.environ["PLAIT_RANK_OWNER"] = _C.embed_job(_locate)
     sys.excepthook = partial(_report_exception, sys.excepthook)

@@ -97,7 +97,7 @@ TEST(JobConfig, TakesItsPlaceFromSrun) {
   EXPECT_NE(config.master_port, under_srun({{"SLURM_STEP_ID", "1"}}).master_port);
   EXPECT_EQ(under_srun({{"MASTER_PORT", "1234"}}).master_port, 1234);
   EXPECT_EQ(under_srun({{"WORLD_SIZE", "1"}}).world_size, 1);
-  EXPECT_EQ(under_srun({{"SLURM_PTY_PORT", "4321"}}).world_size, 1);
+  EXPECT_EQ(under_srun({{"SLURM_PTY_PORT", "4321"}}).world_size, 8);
 }
 
 TEST(JobConfig, FollowsTheInnermostStarter) {

@@ -88,6 +88,8 @@ def slurm(jobs, machines, start_daemon):
         SlurmdParameters=config_overrides
         ReturnToService=2
         MailProg=/bin/true
+        LaunchParameters=use_interactive_step
+        SelectTypeParameters=CR_Core
         NodeName={",".join(NAMES)} NodeAddr={",".join(IPV4)} CPUs=4
         PartitionName=all Nodes=ALL Default=YES
     """)
@@ -100,4 +102,8 @@ def slurm(jobs, machines, start_daemon):
         listing = jobs.start(*machines.on(0), "sinfo", "--noheader", "--format=%t %D")
         return listing.status == 0 and listing.out == "idle 2\n"
 
+    eventually(is_idle)
+    yield
+    # The daemon of a step that is still running would outlive the cluster.
+    assert jobs.start(*machines.on(0), "scancel", "--signal=KILL", "--full", "--me").status == 0
     eventually(is_idle)

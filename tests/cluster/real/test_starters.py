@@ -1,10 +1,14 @@
 """One script under the real ssh, mpirun and srun. `make test-clusters` installs and runs them."""
 
+import os
+import pty
 import sys
+import time
+from textwrap import dedent
 
 import pytest
 
-from cluster.scripts import CENSUS, LOOP, census_of, lines_of
+from cluster.scripts import CENSUS, LOOP, ONE_ORDER, census_of, lines_of
 from support.jobs import PLAIT, eventually
 
 PYTHON = [sys.executable, "train.py"]
@@ -87,3 +91,77 @@ def test_slurm(jobs, machines, slurm):
     jobs.write(RAISES)
     failed = run("srun", "-N", 2, *PYTHON)
     assert failed.status != 0 and "plait: rank 1 raised ZeroDivisionError" in failed.err
+
+
+def census_in(jobs, name, count):
+    """The sorted lines of a file, once it has `count`."""
+    path = jobs.folder / name
+    eventually(lambda: path.exists() and len(path.read_text().splitlines()) >= count)
+    return sorted(path.read_text().splitlines())
+
+
+ANY_CENSUS = CENSUS.replace("assert ", "assert world_size == 1 or ") + ONE_ORDER
+TRAIN = " ".join(PYTHON)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [["srun", "-n", 2, "--pty", "bash", "--norc"], ["salloc", "-n", 2]],
+    ids=["srun --pty", "salloc"],
+)
+def test_slurm_from_an_interactive_shell(jobs, machines, slurm, start):
+    jobs.write(ANY_CENSUS)
+    keyboard, terminal = pty.openpty()
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
+    shell = jobs.start(
+        *machines.on(0), "setsid", "--ctty", "--wait", *start, env={"SHELL": "/bin/sh"}, **streams
+    )
+    commands = [
+        f"{TRAIN} >> alone 2>&1",
+        f"setsid --wait {TRAIN} >> alone 2>&1",
+        f"srun --overlap -n 2 {TRAIN} > step 2>&1",
+        f"{PLAIT} launch -n 3 train.py > launched 2>&1",
+        f"sbatch -n 2 -o batch --wrap '{TRAIN}; srun {TRAIN}'",
+    ]
+    (jobs.folder / "commands").write_text("\n".join(commands))
+
+    def has_begun():
+        assert shell.process.poll() is None, os.read(keyboard, 4096)
+        os.write(keyboard, b"touch begun\n")  # srun drops what was typed before it started.
+        return any((jobs.folder / "begun").exists() or time.sleep(0.02) for _ in range(25))
+
+    eventually(has_begun)
+    os.write(keyboard, b". ./commands; exit\n")
+    assert shell.status == 0
+    os.close(keyboard), os.close(terminal)
+    assert census_in(jobs, "alone", 2) == census_of(1) * 2
+    assert census_in(jobs, "step", 2) == census_of(2)
+    assert census_in(jobs, "launched", 3) == census_of(3)
+    assert census_in(jobs, "batch", 3) == census_of(1) + census_of(2)
+
+
+def test_slurm_gives_a_script_a_terminal(jobs, machines, slurm):
+    jobs.write(
+        "os.dup2(os.open('out', os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)\n" + dedent(CENSUS)
+    )
+    keyboard, terminal = pty.openpty()
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
+    assert jobs.start(*machines.on(0), "srun", "-n", 2, "--pty", *PYTHON, **streams).status == 0
+    os.close(keyboard), os.close(terminal)
+    assert census_in(jobs, "out", 2) == census_of(2)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [["srun", "-N", 2, *PYTHON], [PLAIT, "launch", "train.py"], [*OPEN_MPI, "-n", 2, *PYTHON]],
+    ids=["srun", "plait launch", "mpirun"],
+)
+def test_a_batch_job_that_a_rank_submits_has_ranks_of_its_own(jobs, machines, slurm, start):
+    script = f"{TRAIN} inner; srun -n 3 {TRAIN} inner"
+    submits = f"""
+    if rank == 0 and not sys.argv[1:]:
+        assert os.system("sbatch -Q -N 1 -n 3 -o batch --wrap '{script}'") == 0
+    """
+    jobs.write(ANY_CENSUS + submits)
+    assert lines_of(jobs.start(*machines.on(0), *start))
+    assert census_in(jobs, "batch", 4) == census_of(1) + census_of(3)
