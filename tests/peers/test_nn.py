@@ -8,44 +8,20 @@ import pytest
 import torch
 
 import plait as flow
-from support.op_cases import MODULES, _split
-from support.op_inputs import make_input, output_weights
-
-
-def build(fw, expression):
-    return eval(expression, {**vars(fw.nn), "weights": make_input(fw, "vpos", "float64")}).double()
-
-
-def exercise(fw, module, arguments):
-    """Outputs, gradients and state over two training calls and one in evaluation."""
-    seen = []
-    for is_training in (True, True, False):
-        names = compile(arguments, arguments, "eval").co_names
-        inputs = {name: make_input(fw, name, "float64") for name in names}
-        leaves = [x.requires_grad_() for x in inputs.values() if x.is_floating_point()]
-        output = module.train(is_training)(*eval(f"({arguments},)", inputs))
-        output.backward(fw.tensor(output_weights(output.shape)))
-        grads = [each.grad for each in [*leaves, *module.parameters()]]
-        seen += [
-            each.detach().numpy().copy() for each in (output, *grads, *module.state_dict().values())
-        ]
-    return seen
+from support.observations import build, draw, exercise, first_weights
+from support.op_cases import DRAWS, FRESH_MODULES, MODULES, _split
+from support.op_inputs import make_input
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("case", MODULES)
 def test_module_matches(case):
-    expression, arguments = case.split(": ")
-    ours, theirs = build(flow, expression), build(torch, expression)
-    assert list(ours.state_dict()) == list(theirs.state_dict())
-    for parameter in theirs.parameters():
-        torch.nn.init.normal_(parameter)
-    ours.load_state_dict({name: x.numpy() for name, x in theirs.state_dict().items()})
+    expression = case.partition(": ")[0]
+    assert list(build(flow, expression).state_dict()) == list(build(torch, expression).state_dict())
     # PyTorch's gradient of this one is a float32 constant.
     tolerance = 1e-7 if expression == "Hardsigmoid()" else 1e-10
-    for a, b in zip(
-        exercise(flow, ours, arguments), exercise(torch, theirs, arguments), strict=True
-    ):
+    for ours, theirs in zip(exercise(flow, case), exercise(torch, case), strict=True):
+        a, b = ours.numpy(), theirs.numpy()
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=1e-10)
 
@@ -59,41 +35,16 @@ def assert_same_distribution(a, b):
     assert len(a) == len(b) and gap <= 2.7 * math.sqrt(2 * len(a))
 
 
-@pytest.mark.parametrize(
-    "expression",
-    _split("""
-    Linear(40, 900); Embedding(200, 100, 3); Conv2d(8, 900, 3, groups=2); Conv1d(8, 900, 3)
-    LayerNorm(900); BatchNorm2d(900); GroupNorm(2, 900); RMSNorm(900); PReLU(900)
-    """),
-)
+@pytest.mark.parametrize("expression", FRESH_MODULES)
 def test_module_starts_from_the_same_distribution(expression):
-    states = []
-    for fw in (flow, torch):
-        fw.manual_seed(0)
-        states.append(build(fw, expression).state_dict().values())
+    states = [first_weights(fw, expression) for fw in (flow, torch)]
     for ours, theirs in zip(*states, strict=True):
         assert_same_distribution(ours, theirs)
 
 
-@pytest.mark.parametrize(
-    "expression",
-    _split("""
-    uniform_(w, -1, 3); normal_(w, 1, 2); trunc_normal_(w, 1, 2, 0, 2); trunc_normal_(w, std=0.02)
-    ones_(w); zeros_(w); constant_(w, 3); eye_(w.view(200, -1))
-    xavier_uniform_(w, calculate_gain("tanh")); xavier_normal_(w); kaiming_uniform_(w, 1.0)
-    kaiming_normal_(w, mode="fan_out", nonlinearity="relu"); orthogonal_(w, 2.0); fw.rand_like(w)
-    fw.randn_like(w); fw.randint_like(w, -3, 4); w.exponential_(2.0); w.bernoulli_(0.3)
-    fw.bernoulli(w + 0.8); fw.normal(w + 1, 3.0); fw.nn.functional.dropout(w + 1, 0.3)
-    fw.multinomial(fw.tensor([1.0, 0, 5, 2, 0]), 30000, True); fw.randperm(30000)[:15000]
-    fw.multinomial(fw.tensor([1.0, 0, 5, 2]).expand(30000, 4), 2)[:, 1]
-    """),
-)
+@pytest.mark.parametrize("expression", DRAWS)
 def test_random_values_have_the_same_distribution(expression):
-    def draw(fw):
-        fw.manual_seed(0)
-        return eval(expression, {**vars(fw.nn.init), "fw": fw, "w": fw.zeros(100, 60, 5)})
-
-    assert_same_distribution(draw(flow), draw(torch))
+    assert_same_distribution(draw(flow, expression), draw(torch, expression))
 
 
 @pytest.mark.parametrize("fw", [flow, torch])

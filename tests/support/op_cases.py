@@ -1,7 +1,8 @@
 """Sample calls of every function, as expressions over the inputs of op_inputs.py.
 
-tests/peers/test_ops.py compares each with PyTorch in every dtype, and tests/python/test_layouts.py
-compares it on global tensors with the local result. A new function needs one line here.
+tests/peers compares each with PyTorch in every dtype, and tests/oracle with its recorded results.
+tests/python/test_layouts.py compares those of FAMILIES on global tensors with the local result.
+A new function needs one line here, and then `.peers/bin/python tests/oracle/record.py`.
 """
 
 
@@ -69,7 +70,7 @@ POINTWISE = [
     x.size(-1); 2 in ties; fw.rsub(x, v, alpha=2); fw.logit(unit); unit.clone().logit_(0.2)
     fw.isposinf(odd); odd.isneginf(); x.to(fw.float64, False, True); (x / 64) * (s.float() * 1e5)
     (x * 4096) / (s.detach().float() * 1e5); (x * 4096) // 1e5; fw.full_like(x, s.detach())
-    1e5 / (pos.detach() * 4); x.new(2, 0)
+    1e5 / (pos.detach() * 4); x.new(2, 0); ties.clone().xlogy_(pos)
     """),
 ]
 
@@ -115,6 +116,9 @@ REDUCTIONS = [
     cube.median(-1, True); odd.detach().median(0).values; s.median(0); s.topk(1); odd.max()
     odd.median(); ties.median(); odd[::2].nansum(0); fw.var_mean(x, 0); fw.std_mean(x, False)
     odd.min(); x.clone().cumsum_(0); fw.mean(x.detach(), 0, out=v.detach().clone())
+    x.clone().cumprod_(1); cube.any(); (cube * 0).all(); cube.count_nonzero((0, 2))
+    x.detach().sum(0, dtype=fw.int8); ties.detach().prod(1, dtype=fw.int16)
+    x.detach().sum(dtype=fw.bool)
     fw.max(x.detach(), 0, out=(v.detach().clone(), counts.clone()))
     """),
 ]
@@ -131,7 +135,8 @@ PRODUCTS = _split("""
     fw.einsum("i,j->ij", v, b); fw.einsum("ij,ij->ij", x, col); fw.einsum("ij,ij->i", [x, y])
     fw.einsum("...j,jk->...k", cube, w); fw.einsum("...j,...j->...", cube, x); fw.einsum(",i", s, v)
     fw.einsum("ij,jk,kl->il", x, w, w2); fw.einsum("bhtd,bhsd->bhts", q, k)
-    fw.einsum("bij,k->b", cube, v)
+    fw.einsum("bij,k->b", cube, v); y.clone().addmm_(x, square)
+    cube.clone().baddbmm_(cube, q[0, :, :4], alpha=2)
     """)
 
 SHAPES = _split("""
@@ -220,6 +225,16 @@ NORMALIZATION = _split("""
     F.normalize(cube, 1, 0); F.cosine_similarity(x, y); F.cosine_similarity(cube, v, -1)
     """)
 
+# plait convolves and averages floats only, as PyTorch does on a GPU.
+WINDOWS = _split("""
+    F.conv1d(cube2 / 2, cube[:, :4, :2] / 2, b / 2, padding=1)
+    F.conv2d(image / 2, q[:, :2, :3, :2] / 2, groups=2)
+    F.max_pool1d(cube, 2); F.max_pool2d(image, (3, 2), 2, 1); F.avg_pool1d(cube / 2, 3, 1, 1)
+    F.avg_pool2d(image / 2, 2, 1); F.adaptive_avg_pool1d(cube, 3)
+    F.adaptive_avg_pool2d(image, (3, 1)); F.adaptive_max_pool1d(cube, 3)
+    F.adaptive_max_pool2d(image, 2)
+    """)
+
 ATTENTION = _calls(
     "F.scaled_dot_product_attention",
     *_split(
@@ -267,7 +282,7 @@ FAMILIES = {
     "products": PRODUCTS,
     "shapes": SHAPES,
     "indexing": INDEXING,
-    "normalization": NORMALIZATION + ATTENTION,
+    "normalization": NORMALIZATION + WINDOWS + ATTENTION,
     "losses": LOSSES,
 }
 
@@ -366,4 +381,87 @@ MODULES = _split("""
     AvgPool1d(3, 1, 1): cube; AvgPool2d(2, 1, 1, count_include_pad=False): image
     AdaptiveAvgPool1d(3): cube; AdaptiveAvgPool2d((3, None)): image; AdaptiveMaxPool2d(2): image
     AdaptiveMaxPool1d(3): cube
+    """)
+
+CONSTRUCTIONS = _split("""
+    fw.zeros(2, 3); fw.ones((2,), dtype=fw.int8); fw.zeros(size=(1, 0)); fw.ones(()); fw.empty(0, 2)
+    fw.full((2,), 3); fw.full([2], 1.5); fw.full((1,), True); fw.full((2,), 2.7, dtype=fw.int32)
+    fw.arange(4); fw.arange(1, 2, 0.25); fw.arange(5, 0, -2); fw.arange(0); fw.arange(2.0)
+    fw.arange(end=2); fw.arange(2**60, 2**60 + 3); fw.arange(3, dtype=fw.float16)
+    fw.arange(np.int64(3)); fw.eye(3); fw.eye(2, 4, dtype=fw.bool); fw.linspace(0, 1, 7)
+    fw.linspace(3, -1, 1); fw.linspace(0, 1, 0); fw.linspace(0, 10, 4, dtype=fw.int64); fw.tensor(1)
+    fw.tensor([1, 2.5]); fw.tensor([[True], [False]]); fw.tensor([]); fw.tensor(np.arange(3.0))
+    fw.tensor(np.float64(2)); fw.tensor([np.float32(1)])
+    fw.tensor(np.arange(6, dtype=np.int8).reshape(2, 3).T); fw.tensor([1.7], dtype=fw.int64)
+    fw.tensor([0.1], dtype=fw.float64); fw.tensor([1.1], dtype=fw.bfloat16); fw.tensor(range(3))
+    fw.tensor([fw.tensor(1.5), fw.tensor(2.0)]); fw.tensor(fw.ones(2).long())
+    fw.tensor([2**62 + 1]); fw.as_tensor([1.5]); fw.as_tensor(np.ones(2), dtype=fw.int32)
+    fw.from_numpy(np.ones((2, 3))[:, ::2]); fw.from_dlpack(np.arange(3)); fw.Tensor([1, 2])
+    fw.Tensor(); fw.Tensor(2, 0); fw.LongTensor([1]); fw.BoolTensor([1]); fw.ByteTensor([1])
+    fw.CharTensor([1]); fw.ShortTensor([1]); fw.IntTensor([1]); fw.HalfTensor([1])
+    fw.BFloat16Tensor([1]); fw.FloatTensor([[1]]); fw.DoubleTensor([0.1])
+    fw.empty_strided((2, 3), (1, 4)).stride(); fw.ones(2).view(fw.int32); fw.is_tensor(1)
+    fw.numel(fw.ones(2)); fw.is_floating_point(fw.ones(1)); tuple(fw.broadcast_shapes((2, 1), (3,)))
+    fw.can_cast(fw.float32, fw.int64); fw.rand(2, 0); fw.randn((0,), dtype=fw.float64)
+    fw.randint(1, (2,)); fw.randint(3, 4, size=(2,)); fw.randperm(1); fw.normal(2.0, 0.0, (2,))
+    fw.zeros(2).uniform_(1, 1); fw.zeros(2).normal_(3, 0); fw.zeros(2).random_(4, 5)
+    fw.nn.Parameter(fw.ones(2)); fw.ones(2, requires_grad=True).requires_grad
+    """)
+BAD_CONSTRUCTIONS = _split("""
+    fw.zeros(-1); fw.zeros(1.5); fw.ones(2, colour=1); fw.zeros(2**62, 4)
+    fw.zeros(2, dtype="float32"); fw.zeros(2, dtype=fw.int64, requires_grad=True)
+    fw.arange(0, 1, 0); fw.arange(3, 1); fw.arange(inf); fw.linspace(0, 1, -1); fw.eye(-1)
+    fw.tensor([[1], [1, 2]]); fw.tensor("1"); fw.tensor(np.array(["1"]))
+    fw.tensor([300], dtype=fw.uint8); fw.from_numpy([1]); fw.from_numpy(np.ones(2)[::-1])
+    fw.randperm(-1); fw.randint(3, 3, (1,)); fw.randint(3); fw.rand(1, dtype=fw.int64)
+    fw.normal(0.0, -1.0, (1,)); fw.zeros_like([1]); fw.finfo(fw.int8); fw.iinfo(fw.float32)
+    fw.device("cpu:x"); fw.full((1,), "1")
+    """)
+
+
+# A module whose first weights are compared by their distribution.
+FRESH_MODULES = _split("""
+    Linear(40, 900); Embedding(200, 100, 3); Conv2d(8, 900, 3, groups=2); Conv1d(8, 900, 3)
+    LayerNorm(900); BatchNorm2d(900); GroupNorm(2, 900); RMSNorm(900); PReLU(900)
+    """)
+
+# Draws, on zeros `w`, that are compared by their distribution.
+DRAWS = _split("""
+    uniform_(w, -1, 3); normal_(w, 1, 2); trunc_normal_(w, 1, 2, 0, 2); trunc_normal_(w, std=0.02)
+    ones_(w); zeros_(w); constant_(w, 3); eye_(w.view(200, -1))
+    xavier_uniform_(w, calculate_gain("tanh")); xavier_normal_(w); kaiming_uniform_(w, 1.0)
+    kaiming_normal_(w, mode="fan_out", nonlinearity="relu"); orthogonal_(w, 2.0); fw.rand_like(w)
+    fw.randn_like(w); fw.randint_like(w, -3, 4); w.exponential_(2.0); w.bernoulli_(0.3)
+    fw.bernoulli(w + 0.8); fw.normal(w + 1, 3.0); fw.nn.functional.dropout(w + 1, 0.3)
+    fw.multinomial(fw.tensor([1.0, 0, 5, 2, 0]), 30000, True); fw.randperm(30000)[:15000]
+    fw.multinomial(fw.tensor([1.0, 0, 5, 2]).expand(30000, 4), 2)[:, 1]
+    """)
+
+# On the parameters `p`, or their optimizer `o`.
+OPTIMIZERS = _split("""
+    SGD(p, 0.1); SGD(p, 0.1, 0.9, 0.2, 0.1); SGD(p, 0.1, 0.9, nesterov=True, maximize=True); Adam(p)
+    Adam(p, 0.1, (0.8, 0.9), 1e-3, 0.1); Adam(p, 0.1, (0.8, 0.5), weight_decay=0.1, amsgrad=True)
+    AdamW(p); AdamW(p, 0.1, weight_decay=0.3, maximize=True)
+    AdamW(p, 0.1, (0.8, 0.5), amsgrad=True); Adagrad(p); Adagrad(p, 0.1, 0.2, 0.1, 0.5, 1e-3)
+    RMSprop(p); RMSprop(p, 0.1, 0.9, 1e-3, 0.1, 0.5, True); RMSprop(p, momentum=0.5, maximize=True)
+    """)
+
+
+SCHEDULES = _split("""
+    StepLR(o, 3, 0.5); MultiStepLR(o, [2, 5, 5]); ExponentialLR(o, 0.9); ConstantLR(o); LinearLR(o)
+    LinearLR(o, 1.0, 0.0, 6); PolynomialLR(o, 8, 2.0); CosineAnnealingLR(o, 4, 0.01)
+    CosineAnnealingLR(o, 30); CosineAnnealingWarmRestarts(o, 3)
+    CosineAnnealingWarmRestarts(o, 2, 2, 0.01); LambdaLR(o, lambda n: n / 4)
+    LambdaLR(o, [lambda n: 0.9**n, lambda n: 2]); ChainedScheduler([LinearLR(o), StepLR(o, 4)])
+    SequentialLR(o, [LinearLR(o, 0.1, 1, 3), CosineAnnealingLR(o, 6), ConstantLR(o)], [3, 11])
+    ReduceLROnPlateau(o, patience=1, cooldown=1, min_lr=1e-3)
+    ReduceLROnPlateau(o, "max", 0.5, 0, 0.5, "abs"); (StepLR(o, 2), StepLR(o, 2, 0.5, 3))[1]
+    (StepLR(o, 2), CosineAnnealingLR(o, 9, 0, 3))[1]; (StepLR(o, 2), LinearLR(o, last_epoch=1))[1]
+    (StepLR(o, 2), ExponentialLR(o, 0.5, 1))[1]
+    """)
+
+CLIPPINGS = _split("""
+    clip_grad_norm_(p, 1.0); clip_grad_norm_(p, 1e3); clip_grad_norm_(p, 1.0, 1)
+    clip_grad_norm_(p, 2, 3.5); clip_grad_norm_(p, 0.5, "inf"); clip_grad_norm_(p, 0.01, "-inf")
+    clip_grad_norm_(p[0], 1.0); clip_grad_norm_([], 1.0); clip_grad_value_(p, 0.5)
     """)
