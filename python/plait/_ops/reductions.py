@@ -60,9 +60,9 @@ def _accumulable(x: Tensor, dtype: _C.dtype | None) -> Tensor:
 
 def _rounded(total: Tensor, x: Tensor, dtype: _C.dtype | None = None) -> Tensor:
     """`total` in the dtype of `x`. Autocast keeps it float32, unless the caller named a dtype."""
-    if dtype is None and _C.may_autocast():
-        return _autocast.float32_result(total, x.dtype)
-    return _C.cast(total, x.dtype)
+    if total.dtype is x.dtype:
+        return total
+    return _autocast.float32_result(total, x.dtype) if dtype is None else _C.cast(total, x.dtype)
 
 
 def _is_narrow(x: Tensor) -> bool:
