@@ -192,8 +192,10 @@ Tensor block_to_load(const Tensor& target) {
   check_writable("load", target, false);
   if (!target.is_held_here()) return Tensor::allocate(target.worker(), Meta({0}, target.dtype()));
   Tensor own = target.is_global() ? to_local(target) : target.alias();
-  const bool is_boxed_view = target->link && !target->link->shares_memory;
-  return is_boxed_view ? Tensor::allocate(target.worker(), own.meta()) : own;
+  // A boxed view's region and a rounded copy of a partial sum's are not the target's own memory.
+  const bool is_copy =
+      own->storage->write_ban != nullptr || (target->link && !target->link->shares_memory);
+  return is_copy ? Tensor::allocate(target.worker(), own.meta()) : own;
 }
 
 void load_region(const Tensor& target, const Tensor& block) {

@@ -103,9 +103,10 @@ def write_values(block: Tensor, values: Mapped) -> None:
     decode = values.decode
     if block.dtype is values.dtype is _C.dtype.bfloat16:
         block, decode = _C.reinterpret(block, _C.dtype.int16), None
+    takes_slabs = block.is_cuda or (decode is None and block.dtype in NUMPY_TYPES)
     for slab in slabs(values.shape):
         bits, piece = values.bits[slab], block[slab]
-        for part in slabs(bits.shape, SLAB_ELEMENTS if block.is_cuda else _STAGED_ELEMENTS):
+        for part in slabs(bits.shape, SLAB_ELEMENTS if takes_slabs else _STAGED_ELEMENTS):
             _write_array(piece[part], bits[part] if decode is None else decode(bits[part]))
         values.release()
 

@@ -86,6 +86,17 @@ def test_a_graph_that_does_not_fit_stays_as_it_was(tmp_path, later_losses):
     assert values(graph) == before
 
 
+def test_a_state_dict_that_fits_only_some_modules_changes_none():
+    graph = nn.Graph()
+    graph.first, graph.second = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+    before, fitting = values(graph), {"weight": flow.full((1, 1), 5.0)}
+    with pytest.raises(RuntimeError, match=r"size mismatch for second\.weight"):
+        graph.load_state_dict({"first": fitting, "second": {"weight": flow.ones(2)}})
+    assert values(graph) == before
+    graph.load_state_dict({"first": fitting, "second": fitting})
+    assert graph.first.weight.item() == graph.second.weight.item() == 5
+
+
 def test_a_graph_that_does_not_train_takes_the_weights(tmp_path, later_losses):
     graph = nn.Graph()
     graph.model = Fit()

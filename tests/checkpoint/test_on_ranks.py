@@ -47,6 +47,17 @@ def every_layout_loads_into_every_other_and_is_stored_once():
 
 
 @scenario(4)
+def a_boxed_view_and_a_partial_sum_of_16_bits_can_be_filled():
+    base = flow.zeros(4, 2, **on(ALL, S(0)))
+    left, right = (flow.ones(2, 2, dtype=flow.bfloat16, **on(ALL, S(axis))) for axis in (1, 0))
+    with shared_folder() as folder:
+        checkpoint.save(folder, {"x": flow.tensor([[1.0, 2], [3, 4]])})
+        for target in (base[1:3], left @ right):
+            assert checkpoint.load(folder, {"x": target})["x"].tolist() == [[1, 2], [3, 4]]
+    assert base.tolist() == [[0, 0], [1, 2], [3, 4], [0, 0]]
+
+
+@scenario(4)
 def a_rank_writes_its_own_region_and_no_tensor_is_sent():
     x = flow.randn(4, 100_000, **on(ALL, S(0)))
     y = flow.zeros(4, 100_000, **on(ALL, S(1)))

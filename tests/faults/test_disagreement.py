@@ -264,3 +264,14 @@ def test_a_transfer_in_a_finally_block_does_not_hide_the_exception(jobs, report_
     note = f"rank 1 came here while handling KeyError: 'label', from {jobs.line('cause')}\n"
     assert note in report
     assert report.count("came here") == 1
+
+
+def test_a_boxed_view_of_a_tensor_that_one_rank_wrote_locally(jobs, report_of):
+    source = """
+        x = ones(4)
+        view = x[1:3]
+        if rank == 0:
+            x.to_local().add_(1)
+        print("reached", (view * ones(2)).sum().item())
+    """
+    assert "after a to_local() write" in report_of(jobs, jobs.launch(2, source))

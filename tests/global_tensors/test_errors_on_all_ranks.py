@@ -171,4 +171,26 @@ def extra_state_that_one_rank_refuses_keeps_its_type_and_is_undone_on_all():
     assert values(new) == before
 
 
+@scenario(4)
+def an_object_that_one_rank_refuses_comes_before_a_load_of_all_ranks():
+    class Picky:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            assert not is_odd, "not here"
+
+    class Own(nn.Linear):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+
+    old, new = (flow.shard(Own(2, 2), EVERYONE) for _ in range(2))
+    before = values(new)
+    with shared_folder() as folder:
+        checkpoint.save(folder, {"picky": Picky(), "model": old})
+        for state in ({"picky": Picky(), "model": new}, {"model": new, "picky": Picky()}):
+            all_raise(AssertionError, "not here", lambda: checkpoint.load(folder, state))  # noqa: B023
+            assert values(new) == before
+
+
 test_scenario = as_test(__file__)

@@ -13,21 +13,30 @@ from plait._loading import snapshot
 from plait._together import CheckpointError
 from plait.checkpoint._contents import check_state
 from plait.checkpoint._graphs import go_on_from
-from plait.checkpoint._match import Changes, Matcher
+from plait.checkpoint._match import Changes, Later, Matcher
 from plait.checkpoint._reader import Reader
 from plait.checkpoint._save import wait_for_earlier_save
 from plait.nn.modules._state_dict import ExtraState
 
 
+def _load_objects(objects: list[tuple[Any, Later]], undos: list[Callable[[], object]]) -> None:
+    """Each is a step of its own, since its `load_state_dict` may be a call of all ranks too."""
+
+    def load_some(some: list[tuple[Any, Later]]) -> None:
+        for each, state in some:
+            each.load_state_dict(state())
+
+    def remember() -> None:
+        undos.extend(partial(x.load_state_dict, snapshot(x.state_dict())) for x, _ in objects)
+
+    _together.on_all(remember)
+    is_in_step = _together.share(len(set(_together.gather(len(objects)))) == 1)
+    for some in [[each] for each in objects] if is_in_step else [objects]:
+        _together.on_all(partial(load_some, some))
+
+
 def _hand_over(changes: Changes, undos: list[Callable[[], object]]) -> list[tuple[ExtraState, Any]]:
-    """Gives objects their state. Optimizers come last, since a scheduler sets their rates too."""
-    undos += [
-        partial(each.load_state_dict, snapshot(each.state_dict())) for each, _ in changes.objects
-    ]
     undos += [extra.undo() for extra, _ in changes.extra_states]
-    undos += [saved.undo() for saved in changes.optimizers]
-    for each, state in changes.objects:
-        each.load_state_dict(state())
     extra_states = [(extra, later()) for extra, later in changes.extra_states]
     for extra, value in extra_states:
         extra.try_out(value)
@@ -79,10 +88,13 @@ def load(
     entries = _together.on_all(lambda: matcher.match_state(state))
     values = _together.on_all(lambda: {key: later() for key, later in entries.items()})
 
+    # Optimizers are loaded and put back after the schedulers, which set their rates too.
     undos: list[Callable[[], object]] = []
-    with _together.undone_on_failure(undos):
+    optimizer_undos = [saved.undo() for saved in matcher.changes.optimizers]
+    with _together.undone_on_failure(optimizer_undos), _together.undone_on_failure(undos):
+        _load_objects(matcher.changes.objects, undos)
         extra_states = _together.on_all(lambda: _hand_over(matcher.changes, undos))
-    undos.clear()  # They hold the optimizers' old tensors.
+    del undos, optimizer_undos  # They hold the old tensors.
 
     # No rank returns before all have read, or it could replace the checkpoint under them.
     _together.on_all(lambda: _write(reader, matcher.changes, extra_states))

@@ -169,7 +169,8 @@ class Matcher:
         if isinstance(target, LRScheduler):
             settings = {name: value for name, value in present.items() if name != _RATES}
             self._check_kind(target, settings, self._members(node, path), path)
-        saved = self._value(node, present, path)
+        # An optimizer's present state may be in another order than the saved one.
+        saved = self._value(node, present, path, isinstance(target, Optimizer))
 
         def fitted() -> dict[str, Any]:
             values = saved()

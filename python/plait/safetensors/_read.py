@@ -30,6 +30,7 @@ from plait.safetensors._dtypes import READINGS, Reading
 from plait.safetensors._format import DTYPES, is_text_table, parse_header, parse_object
 
 _CHUNKS_BETWEEN_RELEASES = 8
+_HUGE_PAGE = 1 << 21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +71,11 @@ class StoredTensor:
 
     def release(self) -> None:
         """The pages stay in the system's cache, but no longer count as this process's memory."""
-        if isinstance(self._file, mmap.mmap):
-            self._file.madvise(mmap.MADV_DONTNEED)
+        if isinstance(self._file, mmap.mmap) and self.code in READINGS:
+            # The call's time grows with its range. A read also maps the pages around it.
+            end = self._start + math.prod(self.shape) * self._reading.bits.itemsize + _HUGE_PAGE
+            first = max(self._start // _HUGE_PAGE - 1, 0) * _HUGE_PAGE
+            self._file.madvise(mmap.MADV_DONTNEED, first, end - first)
 
     def tensor(self) -> Tensor:
         """A local copy of the whole value."""

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from plait import _C
+from plait._loading import snapshot
 from plait._ops.creation import full
 from plait._tensor import Tensor
+from plait._together import undone_on_failure
 from plait.amp import GradScaler
 from plait.nn.graph._parts import Parts
 from plait.nn.graph._update import STATE_NAMES
+from plait.nn.modules import _state_dict
+from plait.nn.modules.module import Module
 from plait.sbp import broadcast
 
 STEP_KEY = "System-Train-TrainStep"
@@ -40,6 +45,25 @@ def training_state(parts: Parts, calls: int) -> dict[str, Tensor]:
     return entries
 
 
+def _load_modules(
+    modules: Mapping[str, Module],
+    saved: Mapping[str, Any],
+    strict: bool,
+    undos: list[Callable[[], object]],
+) -> None:
+    """As one load, so that none changes unless all fit. One that loads in its own way is copied."""
+    targets, sources = _state_dict.Targets(), {}
+    for name, module in modules.items():
+        is_plain = type(module).load_state_dict is Module.load_state_dict
+        if is_plain and isinstance(saved[name], Mapping):
+            Module.state_dict(module, targets, f"{name}.", keep_vars=True)
+            sources |= {f"{name}.{key}": value for key, value in saved[name].items()}
+        else:
+            undos.append(partial(module.load_state_dict, snapshot(module.state_dict())))
+            module.load_state_dict(saved[name], strict)
+    _state_dict.load("the graph", targets, sources, strict)
+
+
 def load(parts: Parts, saved: Mapping[str, Any], strict: bool) -> int:
     """Returns the count of calls."""
     flat = {key: value for key, value in saved.items() if key not in parts.modules}
@@ -67,11 +91,12 @@ def load(parts: Parts, saved: Mapping[str, Any], strict: bool) -> int:
     if strict and (missing or unknown):
         raise RuntimeError(f"load_state_dict: missing modules {missing}, unexpected keys {unknown}")
 
-    for name, module in parts.modules.items():
-        if name in saved:
-            module.load_state_dict(saved[name], strict)
+    undos: list[Callable[[], object]] = []
+    with undone_on_failure(undos):
+        if scaler and isinstance(parts.scaler, GradScaler):
+            undos.append(partial(parts.scaler.load_state_dict, parts.scaler.state_dict()))
+            parts.scaler.load_state_dict(scaler)
+        _load_modules({k: v for k, v in parts.modules.items() if k in saved}, saved, strict, undos)
     for parameter, name, value in states:
         owners[id(parameter)].state[parameter].update({name: value, "step": updates})
-    if scaler and isinstance(parts.scaler, GradScaler):
-        parts.scaler.load_state_dict(scaler)
     return calls
