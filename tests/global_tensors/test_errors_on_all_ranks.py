@@ -50,6 +50,9 @@ def making_global_tensors():
     ragged, x = [[1, 2], [3] if is_odd else [3, 4]], flow.ones(2)
     all_raise(ValueError, "inhomogeneous", lambda: flow.tensor(ragged, **ALL))
     all_raise(TypeError, "dtype", lambda: flow.tensor(["a"] if is_odd else [1], **ALL))
+    if rank in (1, 2):
+        with pytest.raises(ValueError, match="inhomogeneous"):
+            flow.tensor(ragged, **on([2, 1], B))
     all_raise(TypeError, "sbp must be", lambda: x.to_global(EVERYONE, "B" if is_odd else B))
     all_raise(TypeError, "to_global", lambda: flow.to_global(3 if is_odd else x, EVERYONE, B))
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeGuard, Unpack, cast
 
 import numpy as np
@@ -18,6 +19,7 @@ from plait._ops import primitives as prim
 from plait._ops.arguments import Ints, Number, check_tensor, ints_of, sizes_of
 from plait._ops.conversion import is_shareable, item, local_copy, moved
 from plait._ops.layouts import BROADCAST, empty_alike, placed_beside, positions
+from plait._refusals import raise_on_all
 from plait._size import Size
 
 if TYPE_CHECKING:
@@ -230,10 +232,28 @@ def new_full(
     return _filled(allocate_like("new_full", input, size, options), fill_value, options)
 
 
-def _from_data(whole: Tensor, options: Options, like: Tensor | None) -> Tensor:
-    layout = _layout("tensor", options, whole.ndim, like)
+def _refuse(error: Exception, options: Options, like: Tensor | None) -> None:
+    """The other ranks of a placement wait to compare their data, so they raise the error too."""
+    placement = options.get("placement")
+    if placement is None and like is not None:
+        placement = like.placement if like.is_global and options.get("device") is None else None
+    elif placement is None and current_global_mode().is_enabled:
+        placement = current_global_mode().placement
+    if isinstance(placement, _C.placement) and _C.refuse_whole(placement):
+        raise_on_all(error, "tensor", placement.ranks.ravel().tolist())
+
+
+def _from_data(read: Callable[[], Tensor], options: Options, like: Tensor | None) -> Tensor:
+    try:
+        whole = read()
+        layout = _layout("tensor", options, whole.ndim, like)
+    except Exception as error:
+        _refuse(error, options, like)
+        raise
     if layout is not None:
-        return finish(_C.from_whole(whole, *layout), options)
+        with contextlib.suppress(_C.Refusal):
+            return finish(_C.from_whole(whole, *layout), options)
+        raise_on_all(None, "tensor", layout[0].ranks.ravel().tolist())
     is_cuda = _wants_gpu("tensor", options, whole if like is None and whole.is_cuda else like)
     return finish(_C.to_device(whole, is_cuda), options)
 
@@ -251,15 +271,15 @@ def tensor(data: Any, *, pin_memory: bool = False, **options: Unpack[Options]) -
     if isinstance(data, np.ndarray) and is_shareable(data) and options.get("placement"):
         shared = _C.from_array(data)
         if dtype in (None, shared.dtype):
-            return _from_data(shared, options, None)  # Only this rank's region is copied.
-    return _from_data(local_copy("tensor", data, dtype), options, None)
+            return _from_data(lambda: shared, options, None)  # Only this rank's region is copied.
+    return _from_data(lambda: local_copy("tensor", data, dtype), options, None)
 
 
 def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
     """A copy of `data` with the dtype and layout of `input`."""
     dtype = options.get("dtype")
-    whole = local_copy("new_tensor", data, input.dtype if dtype is None else dtype)
-    return _from_data(whole, options, input)
+    wanted = input.dtype if dtype is None else dtype
+    return _from_data(lambda: local_copy("new_tensor", data, wanted), options, input)
 
 
 def new(input: Tensor, *args: Any, **options: Unpack[Options]) -> Tensor:

@@ -94,7 +94,9 @@ def load(
     with _together.undone_on_failure(optimizer_undos), _together.undone_on_failure(undos):
         _load_objects(matcher.changes.objects, undos)
         extra_states = _together.on_all(lambda: _hand_over(matcher.changes, undos))
-    del undos, optimizer_undos  # They hold the old tensors.
+    # They hold the old tensors.
+    undos.clear()
+    optimizer_undos.clear()
 
     # No rank returns before all have read, or it could replace the checkpoint under them.
     _together.on_all(lambda: _write(reader, matcher.changes, extra_states))
