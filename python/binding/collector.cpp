@@ -268,8 +268,8 @@ nb::object HostReference::get() const {
 }
 
 void forget_mirror_of(const TensorBase* tensor) {
-  // The entry is out of the table before its lists are freed, which may free other tensors.
-  if (mirror != nullptr) mirror->of_instance.extract(tensor);
+  // Another thread may have handed the tensor's graph on to one that the mirror lacks.
+  if (mirror != nullptr && mirror->of_instance.contains(tensor)) is_mirror_current = false;
 }
 
 }  // namespace plait::python

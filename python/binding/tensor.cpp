@@ -117,7 +117,7 @@ void bind_properties(nb::class_<TensorBase>& tensor) {
           [](Self self) -> int64_t {
             const std::byte* start = self->storage->buffer.data();
             if (start == nullptr || self.view().data == nullptr) return 0;
-            return (self.view().data - start) / size_of(self.dtype());
+            return (self.view().data - start) / size_of(self.view().dtype);
           },
           "How many elements into its memory this rank's region starts.")
       .def(

@@ -17,6 +17,7 @@ from plait import (
     _layout,
     _pickling,
     _printing,
+    _rebinding,
     _tracing,
     _ufuncs,
     autograd,
@@ -45,6 +46,7 @@ from plait._typed_tensors import type_or_cast
 from plait.autograd._handle import RemovableHandle
 
 _OPERANDS = (_C.TensorBase, int, float, np.number, np.bool_)
+_DATA = _rebinding.Access(lambda x, _: x.detach(), lambda x, _, data: x._set_data(data))
 
 
 def _operator(op: _C.Op, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -104,6 +106,7 @@ class Tensor(_C.TensorBase):
     def data(self, source: Tensor) -> None:
         if (tracer := _tracing.state.tracer) is not None:
             tracer.note_new_data(self)
+        _rebinding.note(self, "data", _DATA)
         self._set_data(source)
 
     @property

@@ -290,4 +290,18 @@ def a_global_tensor_keeps_its_ranks_and_sends_its_gradient_back():
         assert comm.recv(0).device == flow.device("cuda", flow.cuda.current_device())
 
 
+@scenario(2)
+def a_recomputed_data_parallel_step_is_that_of_the_cpu():
+    def step(device):
+        flow.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Dropout()).to(device)
+        model.unused = nn.Parameter(flow.ones(1, device=device))
+        nn.parallel.DistributedDataParallel(model, device_ids=[rank])
+        flow.utils.checkpoint.checkpoint(model, flow.tensor(VALUES + rank)).sin().sum().backward()
+        assert model.unused.grad is None
+        return model[1].weight.grad.tolist(), model[1].running_mean.tolist()
+
+    assert_allclose(step("cuda"), step("cpu"), atol=1e-4)
+
+
 test_scenario = as_test(__file__, gpu.ON_GPU)

@@ -220,5 +220,17 @@ CHAINS = """
 """
 
 
+def test_a_sum_of_many_datasets_is_read_without_recursion():
+    class Stream(flow.utils.data.IterableDataset):
+        def __iter__(self):
+            yield 1
+
+    for part in (flow.utils.data.Subset([1], [0]), Stream()):
+        total = part
+        for _ in range(sys.getrecursionlimit()):
+            total = total + part
+        assert next(iter(total)) == 1
+
+
 def test_no_chain_is_followed_by_recursion():
     subprocess.run([sys.executable, "-c", textwrap.dedent(CHAINS)], check=True)

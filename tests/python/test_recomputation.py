@@ -144,24 +144,28 @@ def test_functions_and_hooks_act_once():
     assert_as_without(program)
 
 
-class PowerIteration(nn.Module):
-    """It writes to its state, and then uses that."""
+class Stateful(nn.Module):
+    """It changes its state in three ways, and then uses that."""
 
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(flow.randn(4, 4))
         self.register_buffer("vector", flow.randn(4))
+        self.register_buffer("mean", flow.zeros(4))
+        self.register_buffer("scale", flow.ones(4))
 
     def forward(self, x):
         with flow.no_grad():
             self.vector[1:] = (self.weight @ self.vector).tanh()[1:]
-        return (x @ self.weight + self.vector).sin()
+            self.mean = 0.5 * self.mean + x[0]
+            self.scale.data = self.scale * 1.5
+        return ((x - self.mean) @ self.weight * self.scale + self.vector).sin()
 
 
 @pytest.mark.parametrize("depth", [1, 2])
 def test_state_changes_once_and_the_second_run_finds_it_as_the_first_did(depth):
     def program(call):
-        model = nn.Sequential(nn.BatchNorm1d(4), PowerIteration(), nn.BatchNorm1d(4, momentum=None))
+        model = nn.Sequential(nn.BatchNorm1d(4), Stateful(), nn.BatchNorm1d(4, momentum=None))
         nested = [call] * (depth - 1)
         y = call(*nested, model, call(*nested, model, flow.randn(6, 4)))
         (y * model[1].vector).square().sum().backward()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from plait import _C, _tracing
+from plait import _C, _rebinding, _tracing
 from plait._global_mode import current_global_mode, global_mode
 from plait._leaves import map_leaves
 from plait._tensor import Tensor
@@ -60,6 +60,7 @@ class _SecondRun:
     ) -> None:
         self._function, self._arguments, self._context = function, arguments, context
         self._global_mode = current_global_mode()
+        self.replaced = _rebinding.Journal()
         self._states = [(each, each.get_state()) for each in _foreign_generators()]
 
     def end_first_run(self) -> None:
@@ -87,7 +88,8 @@ class _SecondRun:
             return inputs[value.number]
 
         args, kwargs = map_leaves(self._arguments, put_back)
-        with self._generators_as_before(), global_mode(*self._global_mode), self._context:
+        mode = global_mode(*self._global_mode)
+        with self._generators_as_before(), self.replaced.rewound(), mode, self._context:
             self._function(*args, **kwargs)
 
 
@@ -117,9 +119,9 @@ def checkpoint(
 ) -> _Result:
     """`function(*args, **kwargs)`, whose activations the backward pass computes again.
 
-    The second run has the random draws and the autocast of the first, and what the function writes
-    in place, such as batch-norm statistics, changes once. `context_fn` gives a context manager for
-    each of the two runs. The other options are PyTorch's, and change nothing.
+    The second run has the random draws and the autocast of the first, and the tensors and buffers
+    that the function changes, such as batch-norm statistics, change once. `context_fn` gives a
+    context manager for each of the two runs. The other options are PyTorch's, and change nothing.
     """
     if not callable(function):
         raise TypeError(f"checkpoint: expected a function, not {type(function).__name__}")
@@ -139,7 +141,7 @@ def checkpoint(
     second_run = _SecondRun(function, arguments, second_context)
 
     def first_run() -> _Result:
-        with first_context:
+        with second_run.replaced.recording(), first_context:
             return function(*args, **kwargs)
 
     result: _Result = _C.checkpoint(inputs, first_run, second_run)

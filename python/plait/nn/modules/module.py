@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeVar, overload
 
-from plait import _C, _casts, _tracing
+from plait import _C, _casts, _rebinding, _tracing
 from plait._casts import Sbps
 from plait._device import DeviceLike
 from plait._ops.conversion import moved, parse_target
@@ -21,6 +21,10 @@ from plait.nn.parameter import Parameter
 
 _Kind = TypeVar("_Kind")
 _TABLES = ("_parameters", "_modules", "_buffers")
+_BUFFER = _rebinding.Access(
+    lambda module, name: module._buffers.get(name),
+    lambda module, name, value: module._buffers.update({name: value}),
+)
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -118,6 +122,8 @@ class Module:
             raise TypeError(
                 f"{name!r} must be a {kind.__name__} or None, not {type(value).__name__}"
             )
+        if table == "_buffers" and name in self._buffers:
+            _rebinding.note(self, name, _BUFFER)
         vars(self)[table][name] = value
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:

@@ -22,6 +22,12 @@ _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
 
 
+def _parts(dataset: Any, kind: type) -> list[Any]:
+    """A sum of many datasets stays flat, or reading it would recurse once for each."""
+    parts = getattr(dataset, "datasets", None)
+    return parts if type(dataset) is kind and isinstance(parts, list) else [dataset]
+
+
 class Dataset(Generic[_T_co]):
     """Samples by index. A subclass defines `__getitem__`, and usually `__len__`.
 
@@ -32,14 +38,14 @@ class Dataset(Generic[_T_co]):
         raise NotImplementedError(f"{type(self).__name__} must define __getitem__")
 
     def __add__(self, other: Dataset[_T_co]) -> Dataset[_T_co]:
-        return ConcatDataset([self, other])
+        return ConcatDataset([*_parts(self, ConcatDataset), *_parts(other, ConcatDataset)])
 
 
 class IterableDataset(Dataset[_T_co], Iterable[_T_co]):
     """A stream of samples. Each worker of a loader iterates a copy; see `get_worker_info`."""
 
     def __add__(self, other: Dataset[_T_co]) -> Dataset[_T_co]:
-        return ChainDataset([self, other])
+        return ChainDataset([*_parts(self, ChainDataset), *_parts(other, ChainDataset)])
 
 
 class TensorDataset(Dataset[tuple[Tensor, ...]]):
