@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import plait as flow
+from checkpoint.states import flip
 from plait import checkpoint, nn, safetensors
 
 SIDE = 1024
@@ -35,6 +36,19 @@ def test_tensors_are_filled_in_place(tmp_path, saved, wanted):
         target = flow.zeros(SIDE, SIDE, dtype=wanted).T
         assert extra_copies(lambda: load(target)) < 0.2  # noqa: B023
         assert flow.equal(target.float(), source.float())
+
+
+def test_a_module_loads_from_an_open_file_unless_it_is_damaged(tmp_path):
+    old, new = nn.Linear(SIDE, SIDE), nn.Linear(SIDE, SIDE)
+    flow.save(old.state_dict(), path := tmp_path / "file")
+    flip(path, -1)
+    bias = new.bias.tolist()
+    with pytest.raises(ValueError, match="is damaged"):
+        new.load_state_dict(safetensors.open_file(path))
+    assert new.bias.tolist() == bias
+    flip(path, -1)
+    assert extra_copies(lambda: new.load_state_dict(safetensors.open_file(path))) < 0.1
+    assert flow.equal(new.weight, old.weight) and flow.equal(new.bias, old.bias)
 
 
 def test_a_file_is_read_straight_to_its_placement(tmp_path):

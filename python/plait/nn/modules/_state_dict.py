@@ -61,15 +61,19 @@ class Targets(dict[str, Any]):
     """As the destination of `state_dict`, it gets what a load fills: tensors and `ExtraState`."""
 
 
-def _source_problem(name: str, source: object, target: Tensor) -> str | None:
-    if not isinstance(source, Tensor | np.ndarray) or (
-        isinstance(source, np.ndarray) and source.dtype.kind not in "biuf"
-    ):
+def _source_problem(name: str, source: Any, target: Tensor) -> str | None:
+    is_array = isinstance(source, np.ndarray) and source.dtype.kind in "biuf"
+    if not (is_array or isinstance(source, Tensor) or _is_stored(source)):
         return f"{name} is a {type(source).__name__}, not a tensor of numbers"
-    if source.shape == target.shape:
+    if tuple(source.shape) == tuple(target.shape):
         return None
     shapes = f"{tuple(source.shape)} is saved, {tuple(target.shape)} is needed"
     return f"size mismatch for {name}: {shapes}"
+
+
+def _is_stored(source: object) -> bool:
+    """Whether it is a `safetensors.StoredTensor`, whose module a model need not import."""
+    return hasattr(source, "_source_for")
 
 
 def _match(
@@ -86,7 +90,7 @@ def _match(
         problems.append(f"Missing key(s) in state_dict: {keys.missing_keys}")
     if strict and keys.unexpected_keys:
         problems.append(f"Unexpected key(s) in state_dict: {keys.unexpected_keys}")
-    loads = {}
+    loads: dict[str, tuple[Tensor, Any]] = {}
     for name, target in targets.items():
         if name in state_dict and not isinstance(target, ExtraState):
             given = state_dict[name]
@@ -95,6 +99,9 @@ def _match(
                 problems.append(problem)
     if problems:
         raise RuntimeError("\n  ".join([f"{_OP} for {owner}:", *problems]))
+    for name, (target, source) in loads.items():
+        if _is_stored(source):
+            loads[name] = target, source._source_for(target)
     return loads, keys
 
 
