@@ -19,18 +19,26 @@ _WARNING = (
 
 def start_again_if_unset() -> None:
     """Runs the script anew with the launcher's seed, provided that it has done nothing yet."""
-    if _is_unset() and _has_only_imported():
+    # The second test keeps it from starting for ever, whatever /proc shows.
+    if _is_unset() and os.environ.get("PYTHONHASHSEED") != "0" and _has_only_imported():
         command = [sys.executable, *sys.orig_argv[1:]]
         os.execve(sys.executable, command, os.environ | {"PYTHONHASHSEED": "0"})
 
 
 def warn_if_unset() -> None:
-    if _is_unset():
+    if _is_unset() and "PLAIT_LAUNCHER_PID" not in os.environ:
         print(_WARNING, file=sys.stderr)
 
 
 def _is_unset() -> bool:
-    return os.environ.get("PYTHONHASHSEED", "") in ("", "random")
+    """A value that the script itself has put into `os.environ` came too late."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            entries = os.fsdecode(file.read()).split("\0")
+    except OSError:
+        return False
+    given = dict(each.partition("=")[::2] for each in entries)
+    return given.get("PYTHONHASHSEED", "") in ("", "random")
 
 
 def _has_only_imported() -> bool:
