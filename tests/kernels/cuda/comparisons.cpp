@@ -51,6 +51,7 @@ void exact_reductions(Trial& t) {
     for (Reduction reduction : {kSum, kMax, kMin}) reduce(t.stream, reduction, x, t.result(kept));
   }
   reduce(t.stream, kSum, t.whole({33001}), t.result({1}));
+  if (!is_floating(t.dtype)) reduce(t.stream, kSum, t.whole({300, 3}), t.result(kInt64, {1, 3}));
   reduce(t.stream, kProduct, t.whole({4, 9}, kReversed, 1, 3), t.result({4, 1}));
   for (Reduction reduction : {kSum, kProduct, kMax, kMin}) {
     combine_on(t.stream, reduction, t.whole({41}), t.whole({41}), t.result({41}));

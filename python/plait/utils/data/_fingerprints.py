@@ -42,8 +42,11 @@ def _fields(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, bytes 
     elif depth == _MOST_DEPTH:
         return
     elif isinstance(value, list | tuple) and len(value) > _MOST_FIELDS_OF_A_LIST:
-        if set(map(type, value)) <= {int, str, bool}:
+        kinds = set(map(type, value))
+        if kinds <= {int, str, bool}:
             yield path, ascii(value).encode()
+        elif kinds == {float}:
+            yield path, np.array(value)
         else:
             for each in value:
                 yield from _fields(each, f"{path}[:]", depth + 1)
