@@ -168,6 +168,23 @@ def test_a_dict_of_plans_with_constants_and_a_generator(start, tmp_path):
         np.testing.assert_allclose(scores[f"batch of {rows}"], expected.ravel(), atol=1e-5)
 
 
+def test_a_stored_plan_with_one_checksum_is_served(start, tmp_path):
+    data = bytearray((ROOT / "tests/graph/data/v1/forward.safetensors").read_bytes())
+    (file := tmp_path / "rank-0.safetensors").write_bytes(data)
+    graph = nn.Graph()
+    graph.load_runtime_state_dict(flow.load(file))
+    job = start(1, "serve", tmp_path)
+    assert job.status == 0, job.err
+    expected = graph(flow.tensor(batch(3))).numpy().ravel()
+    np.testing.assert_allclose(scores_in(job.out)["batch of 3"], expected, atol=1e-5)
+    data[-1] ^= 1
+    file.write_bytes(data)
+    job = start(1, "serve", tmp_path)
+    assert job.status == 1 and "its checksum does not match" in job.err
+    with pytest.raises(ValueError, match="its checksum does not match"):
+        flow.load(file)
+
+
 def with_a_changed_bit(folder):
     file = save(Forward(nn.Linear(4, 2)), folder, 1)
     data = bytearray(file.read_bytes())

@@ -52,7 +52,8 @@ def _load_modules(
     undos: list[Callable[[], object]],
 ) -> None:
     """As one load, so that none changes unless all fit. One that loads in its own way is copied."""
-    targets, sources = _state_dict.Targets(), {}
+    targets = _state_dict.Targets()
+    sources: dict[str, Any] = {}
     for name, module in modules.items():
         is_plain = type(module).load_state_dict is Module.load_state_dict
         if is_plain and isinstance(saved[name], Mapping):
