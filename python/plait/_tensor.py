@@ -198,8 +198,8 @@ class Tensor(_C.TensorBase):
     def __iter__(self) -> Iterator[Tensor]:
         return (views.select(self, 0, index) for index in range(len(self)))
 
-    def __reversed__(self) -> Iterator[Tensor]:
-        return (views.select(self, 0, index) for index in reversed(range(len(self))))
+    def __reversed__(self) -> Tensor:
+        return self.flip(0) if self.ndim else self
 
     def __contains__(self, value: Operand) -> bool:
         return bool(reductions.any(prim.eq(self, value)))
