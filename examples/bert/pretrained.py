@@ -9,7 +9,7 @@ from typing import Any
 
 from common.console import BadInput
 from common.folder import Settings, Shapes, Stored, check_weights, open_weights, save, tie
-from common.tokenizer import Tokenizer, special_token
+from common.tokenizer import Tokenizer
 
 from bert.masking import Specials
 from bert.model import BERT, Config
@@ -107,32 +107,19 @@ def _match_weights(file: safetensors.TensorFile, shapes: Shapes) -> Stored:
     return found
 
 
-def _specify_tokenizer(vocab_file: Path) -> dict[str, Any]:
-    """The tokenizer.json that BERT's older list of words stands for."""
-    words = vocab_file.read_text("utf-8").removesuffix("\n").split("\n")
-    vocab = {word: index for index, word in enumerate(words)}
-    options_file = vocab_file.with_name("tokenizer_config.json")
+def _word_pieces(vocab_file: str) -> Any:
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+
+    options_file = Path(vocab_file).with_name("tokenizer_config.json")
     options = json.loads(options_file.read_bytes()) if options_file.exists() else {}
-    specials = [each for each in ("[PAD]", "[UNK]", *_SPECIALS) if each in vocab]
-    return {
-        "version": "1.0",
-        "added_tokens": [special_token(each, vocab) for each in specials],
-        "normalizer": {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": options.get("tokenize_chinese_chars", True),
-            "strip_accents": options.get("strip_accents"),
-            "lowercase": options.get("do_lower_case", True),
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "model": {
-            "type": "WordPiece",
-            "vocab": vocab,
-            "unk_token": "[UNK]",
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-        },
-    }
+    tokenizer = Tokenizer(models.WordPiece(vocab_file, max_input_chars_per_word=100))
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=options.get("tokenize_chinese_chars", True),
+        strip_accents=options.get("strip_accents"),
+        lowercase=options.get("do_lower_case", True),
+    )
+    return tokenizer
 
 
 class Pretrained:
@@ -146,7 +133,11 @@ class Pretrained:
         self._shapes = dict(stored.values())
         self._weights = _match_weights(open_weights(folder), self._shapes)
         self.tokenizer = Tokenizer(
-            folder, self.config.vocabulary, ("vocab.txt",), _specify_tokenizer
+            folder,
+            self.config.vocabulary,
+            ("vocab.txt",),
+            _word_pieces,
+            ("[PAD]", "[UNK]", *_SPECIALS),
         )
         tokens = self.tokenizer.encode("".join(_SPECIALS)).tolist()
         if len(set(tokens)) != len(tokens) or len(tokens) != len(_SPECIALS):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import io
-import json
 from pathlib import Path
 
 import numpy as np
@@ -14,19 +12,15 @@ from common.console import BadInput
 Tokens = NDArray[np.int64]
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """A file's text, with no BOM and with plain newlines. UTF-8, -16 and -32 need no name."""
+def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
+    """A file's text, with no BOM and with plain newlines."""
+    advice = "name its encoding with --encoding, such as cp1252 or utf-16"
     try:
         if path.exists() and not path.is_file():
             raise BadInput(f"{path} is not a regular file, which every rank could read in full")
-        data = path.read_bytes()
+        text = path.read_text(encoding).removeprefix("\ufeff")
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
-
-    encoding = encoding or json.detect_encoding(data)
-    advice = "name its encoding with --encoding, such as --encoding cp1252"
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
     except LookupError:
         raise BadInput(f"--encoding {encoding} is not a text encoding that Python knows") from None
     except UnicodeError as error:

@@ -90,7 +90,7 @@ def add_files(parser: Parser, *, model: str) -> None:
     """Adds the flags for what a fine-tuning reads and writes. Parse them with `parse_with_text`."""
     add_model(parser, model)
     parser.add_argument("--text", type=Path, metavar="FILE", help="the text to train on (required)")
-    parser.add_argument("--encoding", help="that of the text, if it is not UTF-8, -16 or -32")
+    parser.add_argument("--encoding", default="utf-8-sig", help="that of the text (default: UTF-8)")
     parser.add_argument("--output", type=Path, metavar="DIR", help="where to save the model")
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +12,21 @@ from common.console import BadInput
 from common.corpus import Tokens
 
 
-def special_token(content: str, vocab: Mapping[str, int]) -> dict[str, Any]:
-    """An entry of a tokenizer.json's "added_tokens"."""
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {"id": vocab[content], "content": content, "special": True, **plain}
+def _compiled(tokenizer: Any) -> Any:
+    """The form that encodes, set to neither cut nor pad. Version 1 of the library compiles it."""
+    if hasattr(tokenizer, "compile"):
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 class Tokenizer:
     """It never cuts or pads a text, and puts no tokens around it.
 
-    A folder with no tokenizer.json must have the `older` files. `specify` takes their paths, and
-    gives the tokenizer.json that they stand for.
+    A folder with no tokenizer.json must have the `older` files. `assemble` takes their paths, and
+    gives the library's tokenizer, which then gets those `specials` that its vocabulary has.
     """
 
     def __init__(
@@ -31,7 +34,8 @@ class Tokenizer:
         folder: Path,
         vocabulary: int,
         older: Sequence[str],
-        specify: Callable[..., dict[str, Any]],
+        assemble: Callable[..., Any],
+        specials: Sequence[str],
     ) -> None:
         import tokenizers
 
@@ -40,17 +44,19 @@ class Tokenizer:
         if not whole.exists() and not all(part.exists() for part in parts):
             raise BadInput(f"{whole} is missing, and so is {' or '.join(older)}")
         try:
-            spec = json.loads(whole.read_bytes()) if whole.exists() else specify(*parts)
-            spec |= {"truncation": None, "padding": None, "post_processor": None}
-            made = tokenizers.Tokenizer.from_str(json.dumps(spec))
-            # From version 1 on, a Tokenizer only describes one.
-            self._tokenizer: Any = made.compile() if hasattr(made, "compile") else made
+            if whole.exists():
+                made = tokenizers.Tokenizer.from_file(str(whole))
+            else:
+                made = assemble(*map(str, parts))
+                id_of = _compiled(made).token_to_id
+                made.add_special_tokens([each for each in specials if id_of(each) is not None])
+            self._tokenizer = _compiled(made)
         except Exception as error:  # The library raises nothing more specific.
             files = whole if whole.exists() else folder / " with ".join(older)
             raise BadInput(f"{files} is not a valid tokenizer: {error}") from None
 
     def encode(self, text: str) -> Tokens:
-        tokens = np.array(self._tokenizer.encode(text).ids, np.int64)
+        tokens = np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int64)
         if tokens.max(initial=0) >= self._vocabulary:
             raise BadInput(
                 f"the tokenizer in {self._folder} gives the token {tokens.max()}, but the model "

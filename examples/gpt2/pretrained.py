@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import re
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from common.console import BadInput
 from common.corpus import Tokens
 from common.folder import Settings, Shapes, Stored, check_weights, open_weights, save, tie
-from common.tokenizer import Tokenizer, special_token
+from common.tokenizer import Tokenizer
 from model import GPT2, Config
 
 from plait import safetensors
 
 _END = "<|endoftext|>"
+_WORD = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _PREFIX = "transformer."
 _MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
 _DEFAULT_SIZES = {
@@ -46,23 +47,18 @@ def _config_of(settings: Settings, dropout: float) -> Config:
     return Config(vocabulary, positions, width, hidden, layers, heads, dropout, epsilon, gelu)
 
 
-def _specify_tokenizer(vocab_file: Path, merges_file: Path) -> dict[str, Any]:
-    """The tokenizer.json that GPT-2's two older files stand for."""
-    vocab = json.loads(vocab_file.read_bytes())
-    lines = merges_file.read_text("utf-8").splitlines()
-    merges = [line for line in lines if line and not line.startswith("#version")]
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    return {
-        "version": "1.0",
-        "added_tokens": [special_token(_END, vocab)] if _END in vocab else [],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
-    }
+def _byte_pairs(vocab_file: str, merges_file: str) -> Any:
+    library: Any = import_module("tokenizers")
+    if hasattr(library, "ByteLevelBPETokenizer"):  # Version 1 of the library has only its parts.
+        return library.ByteLevelBPETokenizer(vocab_file, merges_file)
+    tokenizer = library.Tokenizer(library.models.BPE(vocab_file, merges_file, byte_level=True))
+    tokenizer.pre_tokenizer = library.pre_tokenizers.Split(library.Regex(_WORD))
+    tokenizer.decoder = library.decoders.ByteLevel()
+    return tokenizer
 
 
 def open_tokenizer(folder: Path, vocabulary: int) -> Tokenizer:
-    return Tokenizer(folder, vocabulary, ("vocab.json", "merges.txt"), _specify_tokenizer)
+    return Tokenizer(folder, vocabulary, ("vocab.json", "merges.txt"), _byte_pairs, [_END])
 
 
 def _stored_shapes(config: Config) -> Shapes:

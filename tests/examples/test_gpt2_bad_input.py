@@ -87,9 +87,10 @@ def test_a_head_that_is_not_tied(refused):
         (b"\xef\xbb\xbf \r\n", ["empty"]),
         (b"Rope.", ["too short", "--sequence 16"]),
         (TEXT.read_text("utf-8").encode("cp1252"), ["--encoding"]),
+        (TEXT.read_text("utf-8").encode("utf-16"), ["--encoding"]),
         (b"rope\0\1\2\3" * 50, ["NUL", "--encoding"]),
     ],
-    ids=["missing", "empty", "blank", "short", "cp1252", "binary"],
+    ids=["missing", "empty", "blank", "short", "cp1252", "utf-16", "binary"],
 )
 def test_a_bad_text(refused, tmp_path, content, phrases):
     if content is not None:

@@ -102,8 +102,8 @@ def test_top_k_draws_the_likeliest_tokens_as_often_as_their_logits_say(launch):
     [
         ("utf-8-sig", "\n", []),
         ("utf-8", "\r\n", []),
-        ("utf-16", "\r\n", []),
-        ("utf-16-be", "\n", []),
+        ("utf-16", "\r\n", ["--encoding", "utf-16"]),
+        ("utf-16-be", "\n", ["--encoding", "utf-16-be"]),
         ("utf-8-sig", "\r", ["--encoding", "utf-8"]),
         ("cp1252", "\r\n", ["--encoding", "cp1252"]),
     ],
