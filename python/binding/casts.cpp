@@ -43,10 +43,8 @@ Object<"Tensor"> to_global_method(Handle<"Self"> self, Handle<"placement"> place
 
 void bind_casts(nb::module_& module) {
   auto tensor = nb::borrow<nb::class_<TensorBase>>(nb::type<TensorBase>());
-  for (const char* name : {"to_global", "to_consistent"}) {
-    tensor.def(name, to_global_method, "placement"_a = nb::none(), "sbp"_a = nb::none(), "kwargs"_a,
-               "The tensor as a global one in this layout; see `plait.to_global`.");
-  }
+  tensor.def("to_global", to_global_method, "placement"_a = nb::none(), "sbp"_a = nb::none(),
+             "kwargs"_a, "The tensor as a global one in this layout; see `plait.to_global`.");
   module.def(
       "local_to_global",
       [](const std::optional<Tensor>& x, const Placement& placement, Sbps sbp, bool check_meta,

@@ -353,9 +353,6 @@ class TensorBase:
     def to_global(self, placement: plait._C.placement | None = None, sbp: plait._C.sbp | Sequence[plait._C.sbp] | None = None, **kwargs) -> Tensor:
         """The tensor as a global one in this layout; see `plait.to_global`."""
 
-    def to_consistent(self, placement: plait._C.placement | None = None, sbp: plait._C.sbp | Sequence[plait._C.sbp] | None = None, **kwargs) -> Tensor:
-        """The tensor as a global one in this layout; see `plait.to_global`."""
-
 def register_types(arg0: object, arg1: object, /) -> None:
     """Names the classes that results are made of."""
 

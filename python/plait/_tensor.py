@@ -88,11 +88,6 @@ class Tensor(_C.TensorBase):
         return _device.device("cuda", _C.gpu_index()) if self.is_cuda else _device.CPU
 
     @property
-    def is_consistent(self) -> bool:
-        """`is_global`, by its older name."""
-        return self.is_global
-
-    @property
     def is_cpu(self) -> bool:
         """Whether the tensor is in main memory."""
         return not self.is_cuda

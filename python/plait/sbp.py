@@ -1,7 +1,6 @@
 """How a tensor lies along one axis of a placement."""
 
 import operator
-import warnings
 
 from plait._C import sbp
 
@@ -16,15 +15,8 @@ partial_sum = sbp(-2)
 """The tensor is the sum of what the ranks hold."""
 
 
-def split(dim: int | None = None, *, axis: int | None = None) -> sbp:
+def split(dim: int) -> sbp:
     """Each rank holds a slice along `dim`; the first slices are longer if it does not divide."""
-    if axis is not None:
-        if dim is not None:
-            raise TypeError("split: got both dim and axis, which are the same; give dim alone")
-        warnings.warn("split: axis is the old name of dim", stacklevel=2)
-        dim = axis
-    if dim is None:
-        raise TypeError("split: missing the argument dim")
     if not 0 <= operator.index(dim) < len(_SPLITS):
         raise RuntimeError(f"split: dim must be from 0 to {len(_SPLITS) - 1}, but got {dim}")
     return _SPLITS[dim]

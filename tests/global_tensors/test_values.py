@@ -43,6 +43,7 @@ def test_a_placement_is_a_value():
         ("cpu", 0),
         ("cpu", [0, 0]),
         ("cpu", [-1]),
+        ("cpu", {0: range(4)}),
         ("cpu", [2**40]),
         ("cpu", [[0, 1], [2]]),
     ],
@@ -50,12 +51,6 @@ def test_a_placement_is_a_value():
 def test_a_bad_placement_is_refused(arguments):
     with pytest.raises(RuntimeError, match="placement"):
         flow.placement(*arguments)
-
-
-def test_the_old_form_of_placement_warns():
-    with pytest.warns(UserWarning, match="old form"):
-        old = flow.placement("cpu", {0: range(4)}, (2, 2))
-    assert old == flow.placement("cpu", [[0, 1], [2, 3]])
 
 
 def test_a_placement_is_checked_when_it_is_first_used():
@@ -82,12 +77,11 @@ def test_an_sbp_is_a_value():
 
 
 def test_the_arguments_of_split():
-    with pytest.warns(UserWarning, match="axis"):
-        assert split(axis=2) == split(dim=2)
+    assert split(2) == split(dim=2)
     for dim in (-1, 6):
         with pytest.raises(RuntimeError, match="from 0 to 5"):
             split(dim)
-    for arguments in ({}, {"dim": 0, "axis": 0}):
+    for arguments in ({}, {"axis": 0}, {"dim": 0, "axis": 0}):
         with pytest.raises(TypeError):
             split(**arguments)
 
@@ -101,8 +95,8 @@ def test_what_only_a_global_tensor_has():
         flow.to_local(local)
     with pytest.raises(flow.ConsistencyError, match="local"):
         local.check_meta_consistency()
-    whole = local.to_consistent(flow.placement("cpu", [0]), broadcast)
-    assert (whole.is_global, whole.is_consistent, whole.is_local) == (True, True, False)
+    whole = local.to_global(flow.placement("cpu", [0]), broadcast)
+    assert (whole.is_global, whole.is_local) == (True, False)
     with pytest.raises(RuntimeError, match="input 0 is global but input 1 is local"):
         whole + local
 

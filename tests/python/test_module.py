@@ -48,7 +48,7 @@ def test_conversions_keep_parameter_objects_and_take_gradients_along():
     model(flow.tensor([0, 1, 3])).square().sum().backward()
     grad = weight.grad.tolist()
 
-    assert model.double().to_consistent(flow.placement("cpu", [0]), flow.sbp.broadcast) is model
+    assert model.double().to_global(flow.placement("cpu", [0]), flow.sbp.broadcast) is model
     assert model.head.weight is weight and weight.requires_grad
     assert weight.is_global and weight.grad.is_global and model.scratch.is_global
     assert (weight.grad.dtype, model.norm.num_batches_tracked.dtype) == (flow.float64, flow.int64)

@@ -333,8 +333,6 @@ class Module:
                     )
         return self._convert(lambda x: _casts.to_global(x, placement, sbp))
 
-    to_consistent = to_global
-
     def to_local(self) -> Self:
         """Replaces the global parameters, gradients and buffers by this rank's pieces."""
         return self._convert(lambda x: _C.to_local(x, False) if x.is_global else x)
