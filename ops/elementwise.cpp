@@ -1,9 +1,10 @@
-// An elementwise op is one line here, and a functor of the same name among the kernels.
+// An elementwise op is one entry here, and a functor of the same name among the kernels.
 
-#include "kernels/elementwise.h"
+#include "ops/elementwise.h"
 
 #include <numbers>
 
+#include "kernels/elementwise.h"
 #include "ops/defining.h"
 
 namespace plait::ops {
@@ -22,8 +23,8 @@ struct Extras {
 /// For a function whose results or slopes have too wide a range for 16 bits.
 constexpr Extras kInFloat32{.precision = Precision::kFloat32};
 
-bool elementwise(const char* name, int inputs, Accepts accepts, Saves saves, Gradient gradient,
-                 Extras extras = {}) {
+Elementwise elementwise(const char* name, int inputs, Accepts accepts, Saves saves,
+                        Gradient gradient, Extras extras = {}) {
   constexpr std::string_view kRules[] = {"... -> ...", "..., ... -> ...", "..., ..., ... -> ..."};
   const Op& op = define({
       .name = name,
@@ -44,15 +45,15 @@ bool elementwise(const char* name, int inputs, Accepts accepts, Saves saves, Gra
       .gradient = gradient,
   });
   PLAIT_ASSERT(op.map != nullptr);
-  return true;
+  return {.name = name, .inputs = inputs};
 }
 
-bool predicate(const char* name, int inputs) {
+Elementwise predicate(const char* name, int inputs) {
   return elementwise(name, inputs, kAny, kNothing, nullptr, {.types = "T -> B"});
 }
 
 /// A kernel that is the gradient of another; it has none of its own.
-bool derivative(const char* name, int parameters = 0) {
+Elementwise derivative(const char* name, int parameters = 0) {
   return elementwise(name, 2, kFloating, kNothing, nullptr, {.parameters = parameters});
 }
 
@@ -111,8 +112,8 @@ Tensor digamma(const Tensor& x) {
 Tensor gaussian(const Tensor& x) { return of("exp", -(x * x)) * (2 * std::numbers::inv_sqrtpi); }
 
 // clang-format off
-[[maybe_unused]] const bool kDefined[] = {
-  elementwise("neg", 1, kNumbers, kNothing, [](G g) -> Tensors { return {-g.dy}; }, {.is_linear = true}),
+const Elementwise kDefined[] = {
+  elementwise("neg", 1, kNumbers, kNothing, [](G g) -> Tensors { return {-g.dy}; }, {.is_linear = true}).publish("The negative."),
   elementwise("scale", 1, kNumbers, kNothing, [](G g) -> Tensors { return {g.dy * g.scalars[0]}; }, {1, true}),
   elementwise("divide_by", 1, kFloating, kNothing, [](G g) -> Tensors { return {g.dy / g.scalars[0]}; }, {1, true}),
   elementwise("add", 2, kAny, kNothing, [](G g) -> Tensors { return {g.dy, g.dy}; }, {.is_linear = true}),
@@ -121,62 +122,62 @@ Tensor gaussian(const Tensor& x) { return of("exp", -(x * x)) * (2 * std::number
   }, {.is_linear = true}),
   elementwise("mul", 2, kAny, {.partners = true}, [](G g) -> Tensors {
     return {g.when(0, [&] { return g.dy * g.in[1]; }), g.when(1, [&] { return g.dy * g.in[0]; })};
-  }),
+  }).publish("The product."),
   elementwise("div", 2, kFloating, {.inputs = 0b10, .partners = true}, [](G g) -> Tensors {
     return {g.when(0, [&] { return g.dy / g.in[1]; }),
             g.when(1, [&] { return -g.dy * (g.in[0] / g.in[1] / g.in[1]); })};
   }),
-  elementwise("floor_divide", 2, kNumbers, kNothing, flat),
+  elementwise("floor_divide", 2, kNumbers, kNothing, flat).publish("The quotient, rounded down."),
   elementwise("trunc_divide", 2, kNumbers, kNothing, flat),
-  elementwise("remainder", 2, kNumbers, kInputs, [](G g) { return modulo_gradient("floor_divide", g); }),
-  elementwise("fmod", 2, kNumbers, kInputs, [](G g) { return modulo_gradient("trunc_divide", g); }),
+  elementwise("remainder", 2, kNumbers, kInputs, [](G g) { return modulo_gradient("floor_divide", g); }).publish("The remainder, with the sign of the divisor."),
+  elementwise("fmod", 2, kNumbers, kInputs, [](G g) { return modulo_gradient("trunc_divide", g); }).publish("The remainder, with the sign of the dividend."),
   elementwise("pow", 2, kNumbers, kBoth, pow_gradient, kInFloat32),
-  elementwise("maximum", 2, kAny, kInputs, [](G g) { return extreme_gradient("lt", g); }),
-  elementwise("minimum", 2, kAny, kInputs, [](G g) { return extreme_gradient("gt", g); }),
+  elementwise("maximum", 2, kAny, kInputs, [](G g) { return extreme_gradient("lt", g); }).publish("The larger of each pair.", InPlace::kNo),
+  elementwise("minimum", 2, kAny, kInputs, [](G g) { return extreme_gradient("gt", g); }).publish("The smaller of each pair.", InPlace::kNo),
   elementwise("atan2", 2, kFloating, kInputs, [](G g) -> Tensors {
     const Tensor common = g.dy / (g.in[0] * g.in[0] + g.in[1] * g.in[1]);
     return {g.when(0, [&] { return common * g.in[1]; }), g.when(1, [&] { return -common * g.in[0]; })};
-  }),
+  }).publish("The angle of the point (other, input)."),
   elementwise("where", 3, kAny, {.inputs = 0b001}, [](G g) -> Tensors {
     return {Tensor(), g.when(1, [&] { return where(g.in[0], g.dy, 0); }),
             g.when(2, [&] { return where(g.in[0], 0, g.dy); })};
   }, {.types = "B T T -> T"}),
 
-  elementwise("abs", 1, kNumbers, kInputs, [](G g) -> Tensors { return {g.dy * of("sign", g.in[0])}; }),
+  elementwise("abs", 1, kNumbers, kInputs, [](G g) -> Tensors { return {g.dy * of("sign", g.in[0])}; }).publish("The absolute value."),
   elementwise("sign", 1, kNumbers, kNothing, flat),
-  elementwise("floor", 1, kNumbers, kNothing, flat),
-  elementwise("ceil", 1, kNumbers, kNothing, flat),
+  elementwise("floor", 1, kNumbers, kNothing, flat).publish("The nearest whole number below."),
+  elementwise("ceil", 1, kNumbers, kNothing, flat).publish("The nearest whole number above."),
   elementwise("round", 1, kNumbers, kNothing, flat),
-  elementwise("trunc", 1, kNumbers, kNothing, flat),
-  elementwise("exp", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0]}; }, kInFloat32),
-  elementwise("exp2", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0] * std::numbers::ln2}; }, kInFloat32),
-  elementwise("expm1", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * (g.out[0] + 1)}; }, kInFloat32),
-  elementwise("log", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / g.in[0]}; }, kInFloat32),
-  elementwise("log2", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * std::numbers::ln2)}; }, kInFloat32),
-  elementwise("log10", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * std::numbers::ln10)}; }, kInFloat32),
-  elementwise("log1p", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] + 1)}; }, kInFloat32),
-  elementwise("sqrt", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy / (g.out[0] * 2)}; }),
-  elementwise("rsqrt", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0] * g.out[0] * g.out[0] * -0.5}; }, kInFloat32),
-  elementwise("reciprocal", 1, kFloating, kOutput, [](G g) -> Tensors { return {-g.dy * g.out[0] * g.out[0]}; }, kInFloat32),
-  elementwise("sin", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("cos", g.in[0])}; }),
-  elementwise("cos", 1, kFloating, kInputs, [](G g) -> Tensors { return {-g.dy * of("sin", g.in[0])}; }),
-  elementwise("tan", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * (g.out[0] * g.out[0] + 1)}; }, kInFloat32),
-  elementwise("asin", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("rsqrt", 1 - g.in[0] * g.in[0])}; }, kInFloat32),
-  elementwise("acos", 1, kFloating, kInputs, [](G g) -> Tensors { return {-g.dy * of("rsqrt", 1 - g.in[0] * g.in[0])}; }, kInFloat32),
-  elementwise("atan", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * g.in[0] + 1)}; }),
-  elementwise("sinh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("cosh", g.in[0])}; }, kInFloat32),
-  elementwise("cosh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("sinh", g.in[0])}; }, kInFloat32),
-  elementwise("asinh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("rsqrt", g.in[0] * g.in[0] + 1)}; }),
-  elementwise("acosh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("rsqrt", g.in[0] * g.in[0] - 1)}; }),
-  elementwise("atanh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (1 - g.in[0] * g.in[0])}; }),
-  elementwise("erf", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * gaussian(g.in[0])}; }),
-  elementwise("erfc", 1, kFloating, kInputs, [](G g) -> Tensors { return {-g.dy * gaussian(g.in[0])}; }),
-  elementwise("erfinv", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy / gaussian(g.out[0])}; }, kInFloat32),
-  elementwise("lgamma", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * digamma(g.in[0])}; }),
+  elementwise("trunc", 1, kNumbers, kNothing, flat).publish("The nearest whole number towards zero."),
+  elementwise("exp", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0]}; }, kInFloat32).publish("e to the power of each element."),
+  elementwise("exp2", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0] * std::numbers::ln2}; }, kInFloat32).publish("2 to the power of each element."),
+  elementwise("expm1", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * (g.out[0] + 1)}; }, kInFloat32).publish("exp(x) - 1, exact near zero."),
+  elementwise("log", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / g.in[0]}; }, kInFloat32).publish("The natural logarithm."),
+  elementwise("log2", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * std::numbers::ln2)}; }, kInFloat32).publish("The logarithm to base 2."),
+  elementwise("log10", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * std::numbers::ln10)}; }, kInFloat32).publish("The logarithm to base 10."),
+  elementwise("log1p", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] + 1)}; }, kInFloat32).publish("log(1 + x), exact near zero."),
+  elementwise("sqrt", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy / (g.out[0] * 2)}; }).publish("The square root."),
+  elementwise("rsqrt", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * g.out[0] * g.out[0] * g.out[0] * -0.5}; }, kInFloat32).publish("1 / sqrt(x)."),
+  elementwise("reciprocal", 1, kFloating, kOutput, [](G g) -> Tensors { return {-g.dy * g.out[0] * g.out[0]}; }, kInFloat32).publish("1 / x."),
+  elementwise("sin", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("cos", g.in[0])}; }).publish("The sine."),
+  elementwise("cos", 1, kFloating, kInputs, [](G g) -> Tensors { return {-g.dy * of("sin", g.in[0])}; }).publish("The cosine."),
+  elementwise("tan", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy * (g.out[0] * g.out[0] + 1)}; }, kInFloat32).publish("The tangent."),
+  elementwise("asin", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("rsqrt", 1 - g.in[0] * g.in[0])}; }, kInFloat32).publish("The inverse sine."),
+  elementwise("acos", 1, kFloating, kInputs, [](G g) -> Tensors { return {-g.dy * of("rsqrt", 1 - g.in[0] * g.in[0])}; }, kInFloat32).publish("The inverse cosine."),
+  elementwise("atan", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (g.in[0] * g.in[0] + 1)}; }).publish("The inverse tangent."),
+  elementwise("sinh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("cosh", g.in[0])}; }, kInFloat32).publish("The hyperbolic sine."),
+  elementwise("cosh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("sinh", g.in[0])}; }, kInFloat32).publish("The hyperbolic cosine."),
+  elementwise("asinh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("rsqrt", g.in[0] * g.in[0] + 1)}; }).publish("The inverse hyperbolic sine."),
+  elementwise("acosh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * of("rsqrt", g.in[0] * g.in[0] - 1)}; }).publish("The inverse hyperbolic cosine."),
+  elementwise("atanh", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy / (1 - g.in[0] * g.in[0])}; }).publish("The inverse hyperbolic tangent."),
+  elementwise("erf", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * gaussian(g.in[0])}; }).publish("The error function."),
+  elementwise("erfc", 1, kFloating, kInputs, [](G g) -> Tensors { return {-g.dy * gaussian(g.in[0])}; }).publish("1 - erf(x), exact for large x."),
+  elementwise("erfinv", 1, kFloating, kOutput, [](G g) -> Tensors { return {g.dy / gaussian(g.out[0])}; }, kInFloat32).publish("The inverse error function."),
+  elementwise("lgamma", 1, kFloating, kInputs, [](G g) -> Tensors { return {g.dy * digamma(g.in[0])}; }).publish("The logarithm of the absolute value of the gamma function."),
 
   elementwise("relu", 1, kNumbers, kOutput, [](G g) { return by("relu_grad", g); }),
-  elementwise("sigmoid", 1, kFloating, kOutput, [](G g) { return by("sigmoid_grad", g); }),
-  elementwise("tanh", 1, kFloating, kOutput, [](G g) { return by("tanh_grad", g); }),
+  elementwise("sigmoid", 1, kFloating, kOutput, [](G g) { return by("sigmoid_grad", g); }).publish("1 / (1 + exp(-x))."),
+  elementwise("tanh", 1, kFloating, kOutput, [](G g) { return by("tanh_grad", g); }).publish("The hyperbolic tangent."),
   elementwise("gelu", 1, kFloating, kInputs, [](G g) { return by("gelu_grad", g); }),
   elementwise("gelu_tanh", 1, kFloating, kInputs, [](G g) { return by("gelu_tanh_grad", g); }),
   elementwise("silu", 1, kFloating, kInputs, [](G g) { return by("silu_grad", g); }),
@@ -198,16 +199,25 @@ Tensor gaussian(const Tensor& x) { return of("exp", -(x * x)) * (2 * std::number
   derivative("gelu_grad"), derivative("gelu_tanh_grad"), derivative("silu_grad"),
   derivative("softplus_grad", 2), derivative("elu_grad", 1),
 
-  predicate("eq", 2), predicate("ne", 2), predicate("lt", 2), predicate("le", 2),
-  predicate("gt", 2), predicate("ge", 2), predicate("isnan", 1), predicate("isinf", 1),
-  elementwise("bitwise_not", 1, kIntegral, kNothing, nullptr),
-  elementwise("bitwise_and", 2, kIntegral, kNothing, nullptr),
-  elementwise("bitwise_or", 2, kIntegral, kNothing, nullptr),
-  elementwise("bitwise_xor", 2, kIntegral, kNothing, nullptr),
-  elementwise("bitwise_left_shift", 2, kIntegral, kNothing, nullptr),
-  elementwise("bitwise_right_shift", 2, kIntegral, kNothing, nullptr),
+  predicate("eq", 2).publish("input == other."),
+  predicate("ne", 2).publish("input != other."),
+  predicate("lt", 2).publish("input < other."),
+  predicate("le", 2).publish("input <= other."),
+  predicate("gt", 2).publish("input > other."),
+  predicate("ge", 2).publish("input >= other."),
+  predicate("isnan", 1).publish("Whether each element is NaN.", InPlace::kNo),
+  predicate("isinf", 1).publish("Whether each element is infinite.", InPlace::kNo),
+  elementwise("bitwise_not", 1, kIntegral, kNothing, nullptr).publish("The complement of each integer or bool."),
+  elementwise("bitwise_and", 2, kIntegral, kNothing, nullptr).publish("input & other."),
+  elementwise("bitwise_or", 2, kIntegral, kNothing, nullptr).publish("input | other."),
+  elementwise("bitwise_xor", 2, kIntegral, kNothing, nullptr).publish("input ^ other."),
+  elementwise("bitwise_left_shift", 2, kIntegral, kNothing, nullptr).publish("input << other."),
+  elementwise("bitwise_right_shift", 2, kIntegral, kNothing, nullptr).publish("input >> other."),
 };
 // clang-format on
 
 }  // namespace
+
+std::span<const Elementwise> elementwise_ops() { return kDefined; }
+
 }  // namespace plait::ops

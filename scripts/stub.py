@@ -1,4 +1,4 @@
-"""Writes python/plait/_C.pyi again, from the binding that is built."""
+"""Writes the package's type stubs again, from the binding that is built."""
 
 import re
 from contextlib import ExitStack
@@ -8,7 +8,7 @@ from nanobind.stubgen import StubGen  # type: ignore[import-untyped]
 
 from plait import _C
 
-STUB = Path(__file__).parent.parent / "python" / "plait" / "_C.pyi"
+PACKAGE = Path(__file__).parent.parent / "python" / "plait"
 HEADER = """\
 # `make format` generates this from python/binding/, with scripts/stub.py.
 # mypy: disable-error-code="no-untyped-def, override, type-arg"
@@ -41,9 +41,45 @@ CORRECTIONS = {
     # NumPy hands an array back to the tensor's `__array_ufunc__`.
     r"(def __(?:add|sub|mul|truediv|matmul)__\(self, arg: )": r"\1NDArray[Any] | ",
 }
+PUBLISHED = """\
+# `make format` generates this from ops/elementwise.cpp, with scripts/stub.py.
+# ruff: noqa
+# fmt: off
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Concatenate
+
+from plait._C import TensorBase
+from plait._ops.arguments import Operand
+from plait._tensor import Tensor
+
+__all__ = {names}
+
+{functions}
+
+_InPlace = Callable[Concatenate[Any, ...], Tensor]
+
+class Methods(TensorBase):
+    {methods}
+    {in_place}
+"""
 
 
-def generated() -> str:
+def published_stub() -> str:
+    ops = _C.published_ops()
+    operands = {1: "input: Tensor", 2: "input: Operand, other: Operand"}
+    return PUBLISHED.format(
+        names=[name for name, *_ in ops],
+        functions="\n".join(
+            f'def {name}({operands[inputs]}, *, out: Tensor | None = None) -> Tensor: """{doc}"""'
+            for name, inputs, doc, _ in ops
+        ),
+        methods="; ".join(f"{name} = {name}" for name, *_ in ops),
+        in_place="; ".join(f"{name}_: ClassVar[_InPlace]" for name, *_, has_one in ops if has_one),
+    )
+
+
+def binding_stub() -> str:
     generator = StubGen(_C, include_private=True)
     with ExitStack() as undo:
         # The errors say that they are of `plait`, so stubgen would import them from there.
@@ -58,5 +94,8 @@ def generated() -> str:
     return f"{HEADER}{stub}"
 
 
+STUBS = {PACKAGE / "_C.pyi": binding_stub, PACKAGE / "_ops" / "published.pyi": published_stub}
+
 if __name__ == "__main__":
-    STUB.write_text(generated())
+    for path, generate in STUBS.items():
+        path.write_text(generate())

@@ -8,6 +8,7 @@
 #include "graph/capture.h"
 #include "kernels/joined_updates.h"
 #include "ops/batch_norm.h"
+#include "ops/elementwise.h"
 #include "ops/registry.h"
 #include "python/binding/binding.h"
 #include "worker/thread_state.h"
@@ -85,6 +86,16 @@ void bind_op_class(nb::module_& module) {
           "All of the op's outputs.");
   module.def("op", ops::find, nb::rv_policy::reference);
   module.def("all_ops", ops::all, nb::rv_policy::reference);
+  module.def(
+      "published_ops", []() -> Object<"list[tuple[str, int, str, bool]]"> {
+        nb::list entries;
+        for (const auto& [name, inputs, doc, in_place] : ops::elementwise_ops()) {
+          if (doc == nullptr) continue;
+          entries.append(nb::make_tuple(name, inputs, doc, in_place == ops::InPlace::kYes));
+        }
+        return entries;
+      },
+      "Each one's name, count of inputs and docstring, and whether it has an in-place form.");
   module.def(
       "result_type",
       [](const nb::args& operands) {

@@ -414,6 +414,11 @@ def op(arg: str, /) -> Op: ...
 
 def all_ops() -> list[Op]: ...
 
+def published_ops() -> list[tuple[str, int, str, bool]]:
+    """
+    Each one's name, count of inputs and docstring, and whether it has an in-place form.
+    """
+
 def result_type(*args) -> plait._C.dtype:
     """
     The dtype that an elementwise op on these tensors and numbers would give.

@@ -54,6 +54,7 @@ from plait._ops.indexing import *
 from plait._ops.ordering import *
 from plait._ops.pointwise import *
 from plait._ops.products import *
+from plait._ops.published import *
 from plait._ops.random import *
 from plait._ops.reductions import *
 from plait._ops.shape import *

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait import _C
+from plait import ops as prim
 from plait._device import DeviceLike, is_gpu
-from plait._ops import primitives as prim
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from numpy.typing import NDArray
 
 from plait import _C
-from plait._ops import primitives as prim
+from plait import ops as prim
 from plait._ops.conversion import copy_of_array, numpy
 
 if TYPE_CHECKING:

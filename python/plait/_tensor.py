@@ -22,6 +22,7 @@ from plait import (
     _ufuncs,
     autograd,
 )
+from plait import ops as prim
 from plait._global_mode import current_global_mode
 from plait._ops import (
     activations,
@@ -37,10 +38,10 @@ from plait._ops import (
     reductions,
     subscripts,
 )
-from plait._ops import primitives as prim
 from plait._ops import shape as views
 from plait._ops.arguments import Ints, Operand, axis_of
 from plait._ops.in_place import composed, direct
+from plait._ops.published import Methods
 from plait._size import Size
 from plait._typed_tensors import type_or_cast
 from plait.autograd._handle import RemovableHandle
@@ -66,7 +67,7 @@ def _converter(dtype: _C.dtype) -> Callable[[Tensor], Tensor]:
     return method
 
 
-class Tensor(_C.TensorBase):
+class Tensor(Methods):
     """An array of numbers: local to this rank, or global and laid out over a placement.
 
     `Tensor(data)` and `Tensor(*size)` are always float32; `plait.tensor` keeps the data's type.
@@ -316,77 +317,29 @@ class Tensor(_C.TensorBase):
     bernoulli = random.bernoulli
     multinomial = random.multinomial
 
-    # Elementwise
+    # Elementwise, beyond those of `Methods`
 
     add = pointwise.add
     add_ = __iadd__ = direct(pointwise.add)
     sub = subtract = pointwise.sub
     sub_ = subtract_ = __isub__ = direct(pointwise.sub)
-    mul = multiply = pointwise.mul
-    mul_ = multiply_ = __imul__ = direct(pointwise.mul)
+    multiply = pointwise.multiply
+    multiply_ = __imul__ = Methods.mul_
     div = divide = true_divide = pointwise.div
     div_ = divide_ = true_divide_ = __itruediv__ = direct(pointwise.div)
-    floor_divide = pointwise.floor_divide
-    floor_divide_ = __ifloordiv__ = direct(pointwise.floor_divide)
-    remainder = pointwise.remainder
-    remainder_ = __imod__ = direct(pointwise.remainder)
+    __ifloordiv__ = Methods.floor_divide_
+    __imod__ = Methods.remainder_
     pow = pointwise.pow
     pow_ = __ipow__ = direct(pointwise.pow)
-    bitwise_and = pointwise.bitwise_and
-    bitwise_and_ = __iand__ = direct(pointwise.bitwise_and)
-    bitwise_or = pointwise.bitwise_or
-    bitwise_or_ = __ior__ = direct(pointwise.bitwise_or)
-    bitwise_xor = pointwise.bitwise_xor
-    bitwise_xor_ = __ixor__ = direct(pointwise.bitwise_xor)
-    bitwise_left_shift = pointwise.bitwise_left_shift
-    bitwise_left_shift_ = __ilshift__ = direct(pointwise.bitwise_left_shift)
-    bitwise_right_shift = pointwise.bitwise_right_shift
-    bitwise_right_shift_ = __irshift__ = direct(pointwise.bitwise_right_shift)
-    bitwise_not, bitwise_not_ = pointwise.bitwise_not, direct(pointwise.bitwise_not)
-    fmod, fmod_ = pointwise.fmod, direct(pointwise.fmod)
-    abs, abs_ = pointwise.abs, direct(pointwise.abs)
-    neg, neg_ = pointwise.neg, direct(pointwise.neg)
+    __iand__ = Methods.bitwise_and_
+    __ior__ = Methods.bitwise_or_
+    __ixor__ = Methods.bitwise_xor_
+    __ilshift__ = Methods.bitwise_left_shift_
+    __irshift__ = Methods.bitwise_right_shift_
     sign, sign_ = pointwise.sign, direct(pointwise.sign)
-    floor, floor_ = pointwise.floor, direct(pointwise.floor)
-    ceil, ceil_ = pointwise.ceil, direct(pointwise.ceil)
-    trunc, trunc_ = pointwise.trunc, direct(pointwise.trunc)
     round, round_ = pointwise.round, direct(pointwise.round)
     frac, frac_ = pointwise.frac, direct(pointwise.frac)
     square, square_ = pointwise.square, direct(pointwise.square)
-    exp, exp_ = pointwise.exp, direct(pointwise.exp)
-    exp2, exp2_ = pointwise.exp2, direct(pointwise.exp2)
-    expm1, expm1_ = pointwise.expm1, direct(pointwise.expm1)
-    log, log_ = pointwise.log, direct(pointwise.log)
-    log2, log2_ = pointwise.log2, direct(pointwise.log2)
-    log10, log10_ = pointwise.log10, direct(pointwise.log10)
-    log1p, log1p_ = pointwise.log1p, direct(pointwise.log1p)
-    sqrt, sqrt_ = pointwise.sqrt, direct(pointwise.sqrt)
-    rsqrt, rsqrt_ = pointwise.rsqrt, direct(pointwise.rsqrt)
-    reciprocal, reciprocal_ = pointwise.reciprocal, direct(pointwise.reciprocal)
-    sin, sin_ = pointwise.sin, direct(pointwise.sin)
-    cos, cos_ = pointwise.cos, direct(pointwise.cos)
-    tan, tan_ = pointwise.tan, direct(pointwise.tan)
-    asin, asin_ = pointwise.asin, direct(pointwise.asin)
-    acos, acos_ = pointwise.acos, direct(pointwise.acos)
-    atan, atan_ = pointwise.atan, direct(pointwise.atan)
-    atan2, atan2_ = pointwise.atan2, direct(pointwise.atan2)
-    sinh, sinh_ = pointwise.sinh, direct(pointwise.sinh)
-    cosh, cosh_ = pointwise.cosh, direct(pointwise.cosh)
-    tanh, tanh_ = pointwise.tanh, direct(pointwise.tanh)
-    asinh, asinh_ = pointwise.asinh, direct(pointwise.asinh)
-    acosh, acosh_ = pointwise.acosh, direct(pointwise.acosh)
-    atanh, atanh_ = pointwise.atanh, direct(pointwise.atanh)
-    erf, erf_ = pointwise.erf, direct(pointwise.erf)
-    erfc, erfc_ = pointwise.erfc, direct(pointwise.erfc)
-    erfinv, erfinv_ = pointwise.erfinv, direct(pointwise.erfinv)
-    lgamma, lgamma_ = pointwise.lgamma, direct(pointwise.lgamma)
-    sigmoid, sigmoid_ = pointwise.sigmoid, direct(pointwise.sigmoid)
-    eq, eq_ = pointwise.eq, direct(pointwise.eq)
-    ne, ne_ = pointwise.ne, direct(pointwise.ne)
-    lt, lt_ = pointwise.lt, direct(pointwise.lt)
-    le, le_ = pointwise.le, direct(pointwise.le)
-    gt, gt_ = pointwise.gt, direct(pointwise.gt)
-    ge, ge_ = pointwise.ge, direct(pointwise.ge)
     logical_not, logical_not_ = pointwise.logical_not, direct(pointwise.logical_not)
     logical_and, logical_and_ = pointwise.logical_and, direct(pointwise.logical_and)
     logical_or, logical_or_ = pointwise.logical_or, direct(pointwise.logical_or)
@@ -400,18 +353,16 @@ class Tensor(_C.TensorBase):
     lerp, lerp_ = pointwise.lerp, composed(pointwise.lerp)
     addcmul, addcmul_ = pointwise.addcmul, composed(pointwise.addcmul)
     addcdiv, addcdiv_ = pointwise.addcdiv, composed(pointwise.addcdiv)
-    absolute, negative, not_equal = abs, neg, ne
-    less, less_equal, greater, greater_equal = lt, le, gt, ge
-    arcsin, arccos, arctan, arcsinh, arccosh, arctanh = asin, acos, atan, asinh, acosh, atanh
-    maximum = pointwise.maximum
-    minimum = pointwise.minimum
+    absolute, negative, not_equal = pointwise.absolute, pointwise.negative, pointwise.not_equal
+    less, less_equal = pointwise.less, pointwise.less_equal
+    greater, greater_equal = pointwise.greater, pointwise.greater_equal
+    arcsin, arccos, arctan = pointwise.arcsin, pointwise.arccos, pointwise.arctan
+    arcsinh, arccosh, arctanh = pointwise.arcsinh, pointwise.arccosh, pointwise.arctanh
     logaddexp = pointwise.logaddexp
     xlogy, xlogy_ = pointwise.xlogy, composed(pointwise.xlogy)
     logit, logit_ = pointwise.logit, composed(pointwise.logit)
     isposinf = pointwise.isposinf
     isneginf = pointwise.isneginf
-    isnan = pointwise.isnan
-    isinf = pointwise.isinf
     isfinite = pointwise.isfinite
     isclose = pointwise.isclose
     allclose = pointwise.allclose

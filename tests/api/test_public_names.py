@@ -56,8 +56,8 @@ def test_the_stub_is_that_of_the_binding():
         ]
 
     script = runpy.run_path(Path(__file__).parents[2] / "scripts" / "stub.py")
-    written = script["STUB"].read_text()
-    assert definitions(written) == definitions(script["generated"]()), "run `make format`"
+    for path, generate in script["STUBS"].items():
+        assert definitions(path.read_text()) == definitions(generate()), "run `make format`"
 
 
 def test_the_script_that_mypy_checks_also_runs():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import plait as flow
+from plait import _C
 from support.spread import short_fractions
 
 _rng = np.random.default_rng(0)
@@ -60,6 +61,11 @@ _REPEATS = np.arange(30.0).reshape(2, 5, 3) * 7 % 4
 _PEAK = -abs(np.arange(60.0).reshape(3, 5, 4) - 55)
 
 SAMPLES = {
+    # A published op needs no line of its own if it takes floats between 0 and 1.
+    **{
+        name: _PAIRS if inputs == 2 else [call(unit(5, 2))]
+        for name, inputs, *_ in _C.published_ops()
+    },
     **each("neg abs sign floor ceil round trunc relu", call(real(5, 2))),
     **each("clone cast to_single detach", call(real(5, 2))),
     **each("exp exp2 expm1 sin cos atan sinh cosh tanh asinh erf erfc", call(real(5, 2))),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from plait import _C
-from plait._ops import primitives as prim
+from plait import ops as prim
 from plait._ops.aliases import numpy_aliases
 from plait._ops.arguments import axis_of, check_floating, deliver, widened
 from plait._ops.in_place import composed, overwrite

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from plait import _C, _tracing
-from plait._ops import primitives as prim
+from plait import ops as prim
 from plait._ops.aliases import numpy_aliases, with_out
 from plait._ops.arguments import (
     Ints,

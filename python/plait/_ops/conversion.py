@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _C, _tracing
+from plait import ops as prim
 from plait._device import DeviceLike, is_gpu
 from plait._dlpack import is_foreign, values_of
 from plait._dtypes import NUMPY_TYPES, check_fits
-from plait._ops import primitives as prim
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate
 
 from plait import _C, _autocast
+from plait import ops as prim
 from plait._dtypes import check_fits
-from plait._ops import primitives as prim
 from plait._ops.arguments import Operand, check_tensor, deliver
 
 if TYPE_CHECKING:

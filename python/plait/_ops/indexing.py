@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Literal, overload
 import numpy as np
 
 from plait import _C, _autocast
+from plait import ops as prim
 from plait._dtypes import check_fits
-from plait._ops import primitives as prim
 from plait._ops.aliases import with_out
 from plait._ops.arguments import Number, Operand, axis_of, check_tensor, deliver
 from plait._ops.creation import data_beside

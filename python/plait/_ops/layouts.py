@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from plait import _C
-from plait._ops import primitives as prim
+from plait import ops as prim
 from plait._ops.conversion import numpy
 from plait.sbp import broadcast, partial_sum
 

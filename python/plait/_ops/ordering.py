@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, NamedTuple, overload
 
 from plait import _C
-from plait._ops import primitives as prim
+from plait import ops as prim
 from plait._ops.aliases import numpy_aliases, with_out
 from plait._ops.arguments import axes_of, axis_of
 from plait._ops.layouts import constant, is_split_along, without_partial

@@ -1,14 +1,14 @@
-"""Elementwise functions. Operands broadcast and promote as in PyTorch, and may be numbers."""
+"""Elementwise functions that take options or several primitives. The others are in `published`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Concatenate, TypeAlias
+from typing import TYPE_CHECKING
 
 from plait import _C, _autocast
+from plait import ops as prim
 from plait._dtypes import check_fits, finfo
-from plait._ops import primitives as prim
+from plait._ops import published
 from plait._ops.aliases import with_out
 from plait._ops.arguments import Number, Operand, check_floating, check_tensor, deliver, widened
 from plait._ops.conversion import item
@@ -18,190 +18,13 @@ if TYPE_CHECKING:
     from plait._tensor import Tensor
 
 __all__ = [
-    "abs",
-    "absolute",
-    "acos",
-    "acosh",
-    "add",
-    "addcdiv",
-    "addcmul",
-    "allclose",
-    "arccos",
-    "arccosh",
-    "arcsin",
-    "arcsinh",
-    "arctan",
-    "arctanh",
-    "asin",
-    "asinh",
-    "atan",
-    "atan2",
-    "atanh",
-    "bitwise_and",
-    "bitwise_left_shift",
-    "bitwise_not",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "ceil",
-    "clamp",
-    "clamp_max",
-    "clamp_min",
-    "clip",
-    "cos",
-    "cosh",
-    "div",
-    "divide",
-    "eq",
-    "equal",
-    "erf",
-    "erfc",
-    "erfinv",
-    "exp",
-    "exp2",
-    "expm1",
-    "floor",
-    "floor_divide",
-    "fmod",
-    "frac",
-    "ge",
-    "greater",
-    "greater_equal",
-    "gt",
-    "isclose",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "isneginf",
-    "isposinf",
-    "le",
-    "lerp",
-    "less",
-    "less_equal",
-    "lgamma",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logit",
-    "lt",
-    "masked_fill",
-    "maximum",
-    "minimum",
-    "mul",
-    "multiply",
-    "nan_to_num",
-    "ne",
-    "neg",
-    "negative",
-    "not_equal",
-    "pow",
-    "reciprocal",
-    "remainder",
-    "round",
-    "rsqrt",
-    "rsub",
-    "sigmoid",
-    "sign",
-    "sin",
-    "sinh",
-    "sqrt",
-    "square",
-    "sub",
-    "subtract",
-    "tan",
-    "tanh",
-    "true_divide",
-    "trunc",
-    "xlogy",
+    "absolute", "add", "addcdiv", "addcmul", "allclose", "arccos", "arccosh", "arcsin", "arcsinh",
+    "arctan", "arctanh", "clamp", "clamp_max", "clamp_min", "clip", "div", "divide", "equal",
+    "frac", "greater", "greater_equal", "isclose", "isfinite", "isneginf", "isposinf", "lerp",
+    "less", "less_equal", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logit", "masked_fill", "multiply", "nan_to_num", "negative", "not_equal", "pow", "round",
+    "rsub", "sign", "square", "sub", "subtract", "true_divide", "xlogy",
 ]  # fmt: skip
-
-Function: TypeAlias = "Callable[Concatenate[Tensor, ...], Tensor]"
-# Either operand may be a number.
-Binary: TypeAlias = "Callable[..., Tensor]"
-
-
-def _unary(name: str, doc: str) -> Function:
-    primitive = _C.op(name)
-
-    def function(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-        return primitive(input, out=out)
-
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return function
-
-
-def _binary(name: str, doc: str) -> Binary:
-    primitive = _C.op(name)
-
-    def function(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
-        return primitive(input, other, out=out)
-
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return function
-
-
-abs: Function = _unary("abs", "The absolute value.")
-neg: Function = _unary("neg", "The negative.")
-floor: Function = _unary("floor", "The nearest whole number below.")
-ceil: Function = _unary("ceil", "The nearest whole number above.")
-trunc: Function = _unary("trunc", "The nearest whole number towards zero.")
-exp: Function = _unary("exp", "e to the power of each element.")
-exp2: Function = _unary("exp2", "2 to the power of each element.")
-expm1: Function = _unary("expm1", "exp(x) - 1, exact near zero.")
-log: Function = _unary("log", "The natural logarithm.")
-log2: Function = _unary("log2", "The logarithm to base 2.")
-log10: Function = _unary("log10", "The logarithm to base 10.")
-log1p: Function = _unary("log1p", "log(1 + x), exact near zero.")
-sqrt: Function = _unary("sqrt", "The square root.")
-rsqrt: Function = _unary("rsqrt", "1 / sqrt(x).")
-reciprocal: Function = _unary("reciprocal", "1 / x.")
-sin: Function = _unary("sin", "The sine.")
-cos: Function = _unary("cos", "The cosine.")
-tan: Function = _unary("tan", "The tangent.")
-asin: Function = _unary("asin", "The inverse sine.")
-acos: Function = _unary("acos", "The inverse cosine.")
-atan: Function = _unary("atan", "The inverse tangent.")
-sinh: Function = _unary("sinh", "The hyperbolic sine.")
-cosh: Function = _unary("cosh", "The hyperbolic cosine.")
-tanh: Function = _unary("tanh", "The hyperbolic tangent.")
-asinh: Function = _unary("asinh", "The inverse hyperbolic sine.")
-acosh: Function = _unary("acosh", "The inverse hyperbolic cosine.")
-atanh: Function = _unary("atanh", "The inverse hyperbolic tangent.")
-erf: Function = _unary("erf", "The error function.")
-erfc: Function = _unary("erfc", "1 - erf(x), exact for large x.")
-erfinv: Function = _unary("erfinv", "The inverse error function.")
-lgamma: Function = _unary("lgamma", "The logarithm of the absolute value of the gamma function.")
-sigmoid: Function = _unary("sigmoid", "1 / (1 + exp(-x)).")
-isnan: Function = _unary("isnan", "Whether each element is NaN.")
-isinf: Function = _unary("isinf", "Whether each element is infinite.")
-bitwise_not: Function = _unary("bitwise_not", "The complement of each integer or bool.")
-
-mul: Binary = _binary("mul", "The product.")
-floor_divide: Binary = _binary("floor_divide", "The quotient, rounded down.")
-remainder: Binary = _binary("remainder", "The remainder, with the sign of the divisor.")
-fmod: Binary = _binary("fmod", "The remainder, with the sign of the dividend.")
-maximum: Binary = _binary("maximum", "The larger of each pair.")
-minimum: Binary = _binary("minimum", "The smaller of each pair.")
-atan2: Binary = _binary("atan2", "The angle of the point (other, input).")
-eq: Binary = _binary("eq", "input == other.")
-ne: Binary = _binary("ne", "input != other.")
-lt: Binary = _binary("lt", "input < other.")
-le: Binary = _binary("le", "input <= other.")
-gt: Binary = _binary("gt", "input > other.")
-ge: Binary = _binary("ge", "input >= other.")
-bitwise_and: Binary = _binary("bitwise_and", "input & other.")
-bitwise_or: Binary = _binary("bitwise_or", "input | other.")
-bitwise_xor: Binary = _binary("bitwise_xor", "input ^ other.")
-bitwise_left_shift: Binary = _binary("bitwise_left_shift", "input << other.")
-bitwise_right_shift: Binary = _binary("bitwise_right_shift", "input >> other.")
 
 
 def _scaled(op: str, input: Operand, other: Operand, alpha: Number) -> Operand:
@@ -228,7 +51,11 @@ def rsub(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
     return sub(other, input, alpha=alpha)
 
 
-_DIVISIONS = {None: prim.div, "trunc": prim.trunc_divide, "floor": prim.floor_divide}
+_DIVISIONS: dict[str | None, _C.Op] = {
+    None: prim.div,
+    "trunc": prim.trunc_divide,
+    "floor": prim.floor_divide,
+}
 
 
 def div(
@@ -482,8 +309,9 @@ def equal(input: Tensor, other: Tensor) -> bool:
     return input.shape == other.shape and _all_true(prim.eq(input, other))
 
 
-absolute, negative = abs, neg
-multiply, subtract, divide, true_divide = mul, sub, div, div
-arcsin, arccos, arctan, arcsinh, arccosh, arctanh = asin, acos, atan, asinh, acosh, atanh
-not_equal, less, less_equal, greater, greater_equal = ne, lt, le, gt, ge
-clip = clamp
+absolute, negative, multiply = published.abs, published.neg, published.mul
+subtract, divide, true_divide, clip = sub, div, div, clamp
+arcsin, arccos, arctan = published.asin, published.acos, published.atan
+arcsinh, arccosh, arctanh = published.asinh, published.acosh, published.atanh
+not_equal, less, less_equal = published.ne, published.lt, published.le
+greater, greater_equal = published.gt, published.ge

@@ -7,7 +7,7 @@ import math
 from typing import TYPE_CHECKING
 
 from plait import _C, _autocast
-from plait._ops import primitives as prim
+from plait import ops as prim
 from plait._ops.aliases import numpy_aliases, with_out
 from plait._ops.arguments import (
     Ints,

@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _C, _autocast, _tracing
+from plait import ops as prim
 from plait._dlpack import is_foreign
 from plait._dtypes import check_fits
-from plait._ops import primitives as prim
 from plait._ops.arguments import broadcast_shapes, check_tensor
 from plait._ops.creation import data_beside
 from plait._ops.indexing import nonzero

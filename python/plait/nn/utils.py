@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 
 from plait import _C, _tracing
-from plait._ops import primitives as prim
+from plait import ops as prim
 from plait._ops.arguments import widened
 from plait._ops.layouts import BROADCAST, without_partial
 from plait._tensor import Tensor

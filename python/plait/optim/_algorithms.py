@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from plait import _C, _tracing
-from plait._ops import primitives as prim
+from plait import ops as prim
 from plait._ops.creation import empty_like
 from plait._tensor import Tensor
 from plait.optim.optimizer import Group, Optimizer, Params, State, check_not_negative

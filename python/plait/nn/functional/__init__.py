@@ -27,8 +27,8 @@ from plait._ops.activations import threshold as threshold
 from plait._ops.activations import threshold_ as threshold_
 from plait._ops.assembly import pad as pad
 from plait._ops.indexing import one_hot as one_hot
-from plait._ops.pointwise import sigmoid as sigmoid
-from plait._ops.pointwise import tanh as tanh
+from plait._ops.published import sigmoid as sigmoid
+from plait._ops.published import tanh as tanh
 from plait.nn.functional._convolution import *
 from plait.nn.functional._layers import *
 from plait.nn.functional._losses import *

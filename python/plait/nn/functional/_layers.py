@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from plait import _C, _autocast
-from plait._ops import primitives as prim
+from plait import ops as prim
 from plait._ops.arguments import broadcast_shapes, check_floating, check_tensor, widened
 from plait._ops.assembly import diagonal_offsets
 from plait._ops.in_place import overwrite

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 
 from plait import _C, _autocast
-from plait._ops import primitives as prim
+from plait import ops as prim
 from plait._ops.activations import logsigmoid
 from plait._ops.arguments import broadcast_shapes, check_floating, check_tensor, widened
 from plait._ops.layouts import constant, refuse_if_any, without_partial

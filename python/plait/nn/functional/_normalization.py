@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from plait import _C, _autocast
+from plait import ops as prim
 from plait._dtypes import HALF_TYPES, finfo
-from plait._ops import primitives as prim
 from plait._ops.arguments import Ints, check_floating, ints_of, widened
 from plait._ops.layouts import constant, without_partial
 from plait._ops.reductions import average, count_along
