@@ -10,7 +10,7 @@ CXX_FILES = $(shell find core kernels control transport boxing plan worker ops g
 CXX_EXAMPLES = $(wildcard examples/cpp/*.cpp)
 
 .PHONY: setup build wheel gpu-bundle demo test test-clusters test-install test-clone test-peers \
-        peers lint format bench sanitize fuzz clean
+        peers docs lint format bench sanitize fuzz clean
 
 setup: build
 
@@ -53,9 +53,21 @@ test-clone:
 peers: build
 	flock .venv/lock scripts/peers.sh
 
+# Compares with PyTorch and transformers, and downloads models.
 test-peers: peers
 	.peers/bin/python -m pytest --quiet tests/peers
 
+# The site's tools have a folder of their own, so that nothing else waits for them.
+.docs/ready: scripts/docs/requirements.txt .venv/ready
+	rm -rf .docs
+	$(BIN)/pip install --quiet --target .docs -r $<
+	touch $@
+
+docs: build .docs/ready
+	PYTHONPATH=.docs $(BIN)/python -m mkdocs build
+	@echo "To read and search the site: python3 -m http.server --bind 127.0.0.1 -d build/site"
+
+# The figures of docs/performance.md.
 bench: peers
 	cmake --build build --parallel $(JOBS) --target bench_programs
 	$(BIN)/python bench/import_time.py
@@ -75,6 +87,7 @@ gpu-bundle: build
 	cmake --build build --parallel $(JOBS) --target plait_cuda plait_cuda_on_host cuda_kernels_tests
 	$(BIN)/python scripts/gpu_bundle.py
 
+# Checks with clang-format, clang-tidy, ruff and mypy.
 lint: build
 	scripts/system-packages.sh lint
 	clang-format --dry-run --Werror $(CXX_FILES) $(CXX_EXAMPLES)
@@ -83,19 +96,21 @@ lint: build
 	$(BIN)/mypy
 	$(BIN)/python scripts/tidy.py --build build --jobs $(JOBS) $(sort $(filter %.cpp,$(CXX_FILES)))
 
+# Applies the formatters, and generates the stub of the binding again.
 format: build
-	$(BIN)/python scripts/op_table.py
 	$(BIN)/python scripts/stub.py
 	clang-format -i $(CXX_FILES) $(CXX_EXAMPLES)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix --quiet
 
+# The C++ tests under ASan, UBSan and TSan.
 sanitize: .venv/ready
 	scripts/sanitize.sh address,undefined
 	scripts/sanitize.sh thread
 
+# The readers of files and frames under libFuzzer, for FUZZ_SECONDS.
 fuzz:
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
 clean:
-	rm -rf build build-* dist .venv .peers
+	rm -rf build build-* dist .venv .peers .docs

@@ -1,4 +1,8 @@
-"""How near the memory planner comes to the lower bound, on CSV files or on generated problems."""
+"""How near the memory planner comes to the lower bound, on CSV files or on generated problems.
+
+The search was tuned on MiniMalloc's challenging problems and on the default seed, so use another
+`--seed` for a fair figure.
+"""
 
 from __future__ import annotations
 

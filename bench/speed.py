@@ -1,4 +1,8 @@
-"""Times plait beside PyTorch and Open MPI, and prints the table of docs/performance.md."""
+"""Times plait beside PyTorch and Open MPI, for docs/performance.md.
+
+A row's limit is NumPy's copy of what a rank writes, or for a step its products at oneDNN's best
+rate on all cores. A graph is compared with the faster of eager PyTorch and torch.compile.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // The index of a checkpoint, which says where each piece of each tensor lies.
-// docs/checkpoints.md describes the format.
+// docs/formats.md describes the format.
 
 #include "checkpoint/safetensors.h"
 

@@ -1,12 +1,17 @@
-"""Writes the table at the end of docs/ops.md again, from the registry of ops."""
+"""The reference's page of primitives, from the registry of ops. `make docs` puts it in the site."""
 
 from collections import defaultdict
-from pathlib import Path
 
 from plait import _C
 
-PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
-HEADER = "| Ops | Rule | Stays partial | Notes |\n|---|---|---|---|\n"
+HEADER = """# Primitives
+
+plait's functions are made of these ops, which can also be called by name, as in `flow.ops.exp2(x)`.
+[Ops and their rules](../ops.md) explains the notation.
+
+| Ops | Rule | Stays partial | Notes |
+|---|---|---|---|
+"""
 EVERY_INPUT = 0xFF
 
 
@@ -17,14 +22,14 @@ def partial_inputs(op: _C.Op) -> str:
     return f"in input {' and '.join(inputs)}" if inputs else ""
 
 
-def updated_page() -> str:
+def page() -> str:
     alike: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for op in _C.all_ops():
         notes = filter(None, ["a view" if op.is_view else "", op.note])
         alike[f"`{op.rule}`", partial_inputs(op), "; ".join(notes)].append(f"`{op.name}`")
     rows = (f"| {' '.join(names)} | {' | '.join(facts)} |\n" for facts, names in alike.items())
-    return PAGE.read_text().partition(HEADER)[0] + HEADER + "".join(rows)
+    return HEADER + "".join(rows)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(updated_page())
+    print(page(), end="")

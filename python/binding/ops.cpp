@@ -60,7 +60,7 @@ Tensor call_op(const Op& op, const nb::args& operands, Ints axes, Ints ints, Sca
 
 void bind_op_class(nb::module_& module) {
   const nb::tuple none;
-  nb::class_<Op>(module, "Op", "A primitive; docs/ops.md lists them all.")
+  nb::class_<Op>(module, "Op", "A primitive; the reference lists them all.")
       .def_prop_ro("name", [](const Op& op) { return op.name; })
       .def_prop_ro("rule", [](const Op& op) { return op.rule.text; })
       .def_prop_ro("note", [](const Op& op) { return op.rule.note; })

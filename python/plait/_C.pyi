@@ -381,7 +381,7 @@ def reinterpret(arg0: Tensor, arg1: dtype, /) -> Tensor:
 def empty_strided(arg0: Sequence[SupportsIndex], arg1: Sequence[SupportsIndex], arg2: dtype, arg3: bool, /) -> Tensor: ...
 
 class Op:
-    """A primitive; docs/ops.md lists them all."""
+    """A primitive; the reference lists them all."""
 
     @property
     def name(self) -> str: ...

@@ -22,6 +22,9 @@ def custom_op(
     `rule` names the axes of the tensor arguments and results, as in `"m k, k n -> m n"`. Any named
     axis may be split, and one that a result lacks leaves it a partial sum; `k!` is never split.
     Other arguments pass through. Autograd follows the ops inside, which may not box.
+
+    A call inside that would box raises `RecursiveBoxingError`. Convert that tensor beforehand, or
+    pass it as an argument.
     """
     if not isinstance(rule, str):
         raise TypeError('custom_op needs a rule, as in @custom_op("m k, k n -> m n")')

@@ -69,7 +69,10 @@ def _capsule_of(producer: Any) -> Any:
 
 
 def to_dlpack(tensor: Tensor) -> Any:
-    """A DLPack capsule on the memory of a local tensor, which one `from_dlpack` can use."""
+    """A DLPack capsule on the memory of a local tensor, which one `from_dlpack` can use.
+
+    A read-only tensor is refused, since a capsule from before DLPack 1 cannot be marked as such.
+    """
     if not isinstance(tensor, _C.TensorBase):
         raise TypeError(f"to_dlpack: expected a tensor, not {type(tensor).__name__}")
     _check_local("to_dlpack", tensor)

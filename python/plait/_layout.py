@@ -135,6 +135,10 @@ class Layout:
     """Which rank holds which block of a tensor. It prints as a picture, and in notebooks as HTML.
 
     The placement may name ranks that this job lacks. Without one, the tensor is local.
+
+    In a cell, `0, 1` means that each of these ranks has a copy of the block, and `0 + 1` that each
+    has an addend. An axis that is not drawn is whole on every rank. Of more than 16 rows or
+    columns, only the first and last 8 are drawn; `regions` has them all.
     """
 
     def __init__(

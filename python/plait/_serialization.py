@@ -155,6 +155,9 @@ def load(
     The tensors are local. With `global_src_rank` all ranks call, only that one reads, and they are
     broadcast tensors on that rank. A `map_location` that is a placement makes them broadcast there,
     and one that is a device makes them local. A damaged file is a ValueError.
+
+    If that placement has several ranks, all ranks call and read. Containers come back as plain
+    dicts, lists and tuples, and tensors as separate copies that do not require grad.
     """
     if global_src_rank is None:
         structure, tensors = _read(path, map_location)

@@ -73,7 +73,10 @@ manual_seed = manual_seed_all
 
 
 def empty_cache() -> None:
-    """Gives the GPU's cached memory back to the driver. It does nothing without a GPU."""
+    """Gives the GPU's cached memory back to the driver. It does nothing without a GPU.
+
+    Freed blocks are otherwise kept for reuse until the driver runs out of memory.
+    """
     _C.empty_gpu_cache()
 
 

@@ -28,5 +28,9 @@ def pack(buffers: Iterable[Sequence[int]], seconds: float | None = None) -> list
 
     Lifetimes are half-open. With no time given it takes a fixed count of steps, and always gives
     the same result.
+
+    With `seconds` it searches until the time is up or it meets the lower bound, but always finishes
+    one pass. More than about 300 buffers that leave no spare room at any step can end 10 to 20%
+    above the bound.
     """
     return _C.pack([(first, end, size) for first, end, size in buffers], seconds)

@@ -1,4 +1,6 @@
 # The plug-in's own sources, compiled for the host and linked to doubles of NVIDIA's libraries.
+# To try a program on it with no GPU, build the target plait_cuda_on_host, and set
+# PLAIT_CUDA_PLUGIN=build/tests/cuda/libplait_cuda_on_host.so.
 get_target_property(sources plait_cuda SOURCES)
 get_target_property(headers plait_cuda_calls INCLUDE_DIRECTORIES)
 file(GLOB doubles CONFIGURE_DEPENDS doubles/*.cpp)

@@ -1,5 +1,15 @@
 """Builds the binding, checks plait's CUDA back end on this machine's GPU, and times it beside
-PyTorch. It writes report.txt, report.json and log.txt."""
+PyTorch. It writes report.txt, report.json and log.txt.
+
+cuBLAS, cuDNN and NCCL are taken from PyTorch's wheels, or else from CUDA_HOME. PYTHON names the
+interpreter. The exit status is 1 if a check fails or misses its deadline; a missing
+compute-sanitizer or a missed speed target is only reported. After a crash or a hang, a new process
+goes on with the next case.
+
+The benchmark times a whole training step of bench/peers/models.py, one process at a time, as the
+median of five rounds. PyTorch has its fused optimizers, and TF32 is off since plait never uses it.
+The times of a rehearsal mean nothing.
+"""
 
 from __future__ import annotations
 

@@ -43,6 +43,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         usage="%(prog)s [OPTIONS] SCRIPT [ARGS]",
         description="Runs SCRIPT in this process as far as its first graph call, with no tensor "
         "data, and shows the memory and the traffic that the graph would have in a job.",
+        epilog="In the report, `bytes` is the size of the whole tensors that move, and `received` "
+        "is what comes to one rank. Ranks with the same memory share a row, or past 8 rows those "
+        "within 2%. Where ranks differ, a cell has the least and the most.",
         allow_abbrev=False,
     )
     add, add_size = parser.add_argument, parser.add_mutually_exclusive_group().add_argument

@@ -65,7 +65,7 @@ def _corner(op: str, x: Tensor, index: Tensor, skipped: int | None) -> Tensor:
 
 @with_out
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    """out[i][j] = input[index[i][j]][j] for `dim` 0, and likewise for the others."""
+    """`out[i][j] = input[index[i][j]][j]` for `dim` 0, and likewise for the others."""
     axis = axis_of("gather", input, dim)
     indices = _vector_at_least(long_indices("gather", index))
     if sparse_grad:
@@ -121,7 +121,7 @@ def scatter(
     value: Number | None = None,
     reduce: Literal["add"] | None = None,
 ) -> Tensor:
-    """`input` with out[index[i][j]][j] = src[i][j] for `dim` 0. The last write to a place stays."""
+    """`input` with `out[index[i][j]][j] = src[i][j]` for `dim` 0. The last write wins."""
     if reduce not in (None, "add"):
         raise RuntimeError(f'scatter: reduce is None or "add", not {reduce!r}')
     op = prim.scatter_add if reduce else prim.scatter
@@ -134,7 +134,7 @@ def scatter(
 
 @with_out
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    """`input` with out[index[i][j]][j] += src[i][j] for `dim` 0, and likewise for the others."""
+    """`input` with `out[index[i][j]][j] += src[i][j]` for `dim` 0, and likewise for the others."""
     check_tensor("scatter_add", src)
     return _scatter(prim.scatter_add, input, dim, index, src)
 

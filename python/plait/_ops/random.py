@@ -27,7 +27,13 @@ __all__ = [
 
 
 def manual_seed(seed: int) -> _C.Generator:
-    """Seeds the default generator, and returns it."""
+    """Seeds the default generator, and returns it.
+
+    Global draws use rank 0's seed. Rank 0's local draws advance the global ones, as they would in
+    one process, wherever all ranks meet: at the first global draw, `shard`, `to_global` of a local
+    tensor, and `tensor(data)` on all ranks. If none of these comes between a local draw and the
+    next global one, the ranks still agree, but not with a run on local tensors.
+    """
     return _C.default_generator().manual_seed(int(seed))
 
 

@@ -1,6 +1,6 @@
 """Saving and resuming a job: each rank writes its own regions, and any layout can load them.
 
-docs/checkpoints.md describes the format and what a failure leaves behind.
+docs/checkpoints.md says what a failure leaves behind, and docs/formats.md has the format.
 """
 
 from plait._together import CheckpointError

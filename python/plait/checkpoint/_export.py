@@ -69,6 +69,9 @@ def export(
 
     With `key`, such as "model", it writes only those under that key and leaves it out of the names.
     It needs no job: one process calls it.
+
+    Names are paths such as `model.wte.weight`. An existing file is replaced only if it is a
+    safetensors file.
     """
     reader = Reader(Path(path))
     names = _chosen(reader, key)

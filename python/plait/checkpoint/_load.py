@@ -74,11 +74,22 @@ def load(
 ) -> dict[str, Any]:
     """Fills `state` from a checkpoint, and restores the random state. All ranks call it.
 
-    Modules, optimizers, schedulers, graphs, generators and tensors are filled in place, in the
-    layouts that they have now, each rank reading only its regions. `state` gets the saved plain
-    values, and is returned. If the load fails, nothing has changed, and every rank raises the same
-    error. Without `strict`, what the checkpoint lacks stays as it is, and what has no place is
-    left out; shapes must still match.
+    Returns `state`. If the load fails, nothing has changed, and every rank raises the same error.
+
+    - A module or a tensor is filled in place, in its present layout and dtype. Each rank reads only
+      the 1 MiB chunks that its regions touch, and needs no second copy.
+    - An optimizer gets its settings and state. If its model is in `state` too, each parameter gets
+      the state of the stored tensor that fills it; otherwise see `Optimizer.load_state_dict`.
+    - A graph gets its modules, optimizers, schedulers, scaler and count of calls, at any time. It
+      keeps its plans, unless it was saved before its first step. Only weights pass between a graph
+      that trains and one that does not.
+    - An object with its own `load_state_dict` is called with new tensors. A copy of its old state
+      is held until the load has succeeded.
+    - A generator is restored. A rank that the saving job lacked keeps its own local draws.
+    - Saved plain values are put into `state`, whether or not it had those keys.
+
+    Without `strict`, whatever the checkpoint lacks stays as it is, with its optimizer state, and
+    whatever has no place is left out. Shapes must still match.
     """
     wait_for_earlier_save()
     reader = _together.on_all(lambda: _open(path, state))

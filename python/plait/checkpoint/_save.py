@@ -182,6 +182,10 @@ def save(
     values. Whatever happens, the folder holds its old checkpoint or the new one, whole; and if the
     save fails, every rank raises the same error. With `background` it returns after a copy in
     memory.
+
+    Partial sums are added up first; no other tensor data is sent. A replica or a tied weight is
+    written once, by the holder with the least to write. Rank 0 builds the index from a message of
+    each rank. The next save deletes what a killed one left, and leaves other files alone.
     """
     if _dry_run.skips_saving(path):
         skipped = PendingSave(_folder.Attempt(Path(path), "", []))

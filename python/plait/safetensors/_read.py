@@ -35,7 +35,12 @@ _HUGE_PAGE = 1 << 21
 
 @dataclasses.dataclass(frozen=True)
 class StoredTensor:
-    """A tensor in a mapped file, none of which has been read yet."""
+    """A tensor in a mapped file, none of which has been read yet.
+
+    8-bit floats load as float32, without any scale that the file keeps in another tensor. U16 loads
+    as int32, and U32 and U64 as int64; a value that does not fit its target is a ValueError. C64,
+    F4 and F6 tensors cannot be read, but the file's other tensors can.
+    """
 
     path: Path
     name: str
@@ -66,7 +71,10 @@ class StoredTensor:
         return dataclasses.replace(self, shape=tuple(shape))
 
     def load_into(self, target: Tensor) -> None:
-        """Fills a tensor of any dtype and layout. Each rank reads its region; nothing is sent."""
+        """Fills a tensor of any dtype and layout. Each rank reads its region; nothing is sent.
+
+        Only the 1 MiB chunks that a rank reads are checked for damage, so only that rank raises.
+        """
         load_into(target, self._source_for(target))
 
     def release(self) -> None:
@@ -233,7 +241,10 @@ def _read_weight_map(path: Path) -> dict[str, str]:
 
 
 def open_index(path: str | os.PathLike[str]) -> TensorFile:
-    """Maps the shards that a `model.safetensors.index.json` lists, as if they were one file."""
+    """Maps the shards that a `model.safetensors.index.json` lists, as if they were one file.
+
+    The shards must be in the index's own folder.
+    """
     path = Path(path)
     try:
         weight_map = _read_weight_map(path)

@@ -135,6 +135,8 @@ def save_file(
     rank `writer` gathers one tensor at a time and writes, and every rank returns once the file is
     there, or raises what any rank has met. A tensor named in `shapes` is stored under that shape,
     which saves the gather that reshaping a split tensor may need.
+
+    The file has only the given `metadata`, and so no checksums.
     """
     if _dry_run.skips_saving(path):
         return

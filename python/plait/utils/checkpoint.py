@@ -122,6 +122,11 @@ def checkpoint(
     The second run has the random draws and the autocast of the first, and the tensors and buffers
     that the function changes, such as batch-norm statistics, change once. `context_fn` gives a
     context manager for each of the two runs. The other options are PyTorch's, and change nothing.
+
+    In eager mode the draws of Python's and NumPy's global generators repeat too, and other Python
+    code, such as forward hooks, runs twice. A tensor that the function writes to is copied for the
+    second run. The backward pass raises if a tensor that the function read has changed since, or if
+    the second run saves other tensors than the first, as after `eval()`.
     """
     if not callable(function):
         raise TypeError(f"checkpoint: expected a function, not {type(function).__name__}")

@@ -1,4 +1,9 @@
-"""Compiles a graph for every rank of a dry run, with one trace for each group of alike ranks."""
+"""Compiles a graph for every rank of a dry run, with one trace for each group of alike ranks.
+
+A trace depends on its rank only through the sizes of that rank's regions. So the lowest rank that
+is left is traced, and its plan goes to every rank whose regions all have the same sizes; such plans
+differ only in where some operands start. A `build` that asks for its rank is traced for every rank.
+"""
 
 from __future__ import annotations
 

@@ -436,7 +436,10 @@ class Graph:
         return MemoryReport(self.name, self._latest.executor)
 
     def explain(self) -> str:
-        """The plan of the latest call as text: memory by rank, traffic by line, and each step."""
+        """The plan of the latest call as text: memory by rank, traffic by line, and each step.
+
+        It needs no other rank, and takes the machines to have equal runs of ranks.
+        """
         if self._latest is None:
             raise AssertionError("explain: the graph has no plan yet; call it first")
         return _explain.explain(_outline.of_rank(self._latest.executor.plan.to_bytes()))

@@ -203,6 +203,11 @@ def DistributedDataParallel(
     A parameter that only some ranks used has zero from the others, and one that none used gets no
     gradient. Unused parameters are always found, and gradients are summed where they lie, so
     `find_unused_parameters`, `static_graph` and `gradient_as_bucket_view` change nothing.
+
+    The forward call decides whether a pass is under `no_sync()`. Hooks on a parameter see this
+    rank's gradient, before it is averaged. `init_sync=False` or `broadcast_parameters=False` skips
+    the copy of the parameters, and `broadcast_buffers=False` that of the buffers. With
+    `device_ids`, inputs are moved to the module's GPU. `output_device` and `dim` have no effect.
     """
     _check_local(module)
     if process_group is not None:

@@ -49,6 +49,22 @@ class DataLoader(Generic[_T_co]):
     Ranks whose datasets differ get an error.
 
     `pin_memory`, `pin_memory_device` and `in_order` are hints, and change nothing.
+
+    With `sbp=broadcast` each rank reads the whole batch. With a split of a later axis it reads
+    whole rows and keeps its part, and a tensor without that axis is broadcast. Values other than
+    tensors go whole to every rank, and ranks outside the placement get only the shapes. A dataset
+    with `__getitems__` is read in turns, as for a `collate_fn`.
+
+    Ranks compare all samples of a `TensorDataset`, tensor, array, list or tuple, or of a `Subset`
+    of one, by also reading a neighbour's rows. Of another dataset they compare the first 8 of each
+    pass (1,024 of a stream), and then one in 32. Floats may differ by rounding, and about 65,000
+    elements of a large array count. A field that changes when it is read again is taken to be
+    random, and is no longer compared.
+
+    Workers are forked, and have only local tensors. Batches do not go through /dev/shm. A sample's
+    exception is raised at its batch, and a dead worker raises RuntimeError. A stuck worker gives a
+    warning each minute, and a RuntimeError after `timeout`. Workers end with their rank or
+    iterator.
     """
 
     def __init__(
