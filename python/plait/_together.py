@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from plait import _C
+from plait._errors import ErrorRecord
 
 _T = TypeVar("_T")
 _SAVING = "save or load"
@@ -57,28 +56,8 @@ def share(value: Any, root: int = 0, op: str = _SAVING, ranks: Sequence[int] = (
     return scatter([value] * _C.world_size(), root, op, ranks)
 
 
-def _describe(error: Exception) -> list[Any]:
-    """The names of its type and of that type's bases, and the arguments that make it again."""
-    kinds = [[kind.__module__, kind.__qualname__] for kind in type(error).__mro__]
-    if isinstance(error, OSError) and error.errno:
-        path = None if error.filename is None else str(error.filename)
-        return [kinds, [error.errno, error.strerror, path]]
-    is_quoted = isinstance(error, KeyError) and len(error.args) == 1
-    return [kinds, [str(error.args[0] if is_quoted else error)]]
-
-
-def _rebuilt(kinds: list[list[str]], arguments: list[Any]) -> Exception:
-    """An error of the first of these types that this rank has, and can make from the arguments."""
-    for module, name in kinds:
-        with contextlib.suppress(Exception):
-            kind: Any = functools.reduce(getattr, name.split("."), sys.modules[module])
-            if issubclass(kind, Exception) and isinstance(error := kind(*arguments), Exception):
-                return error
-    return RuntimeError(*arguments)
-
-
 def _first_failure(failures: list[Any]) -> list[Any] | None:
-    """Its position, its description, and whether all ranks have met an error of that type."""
+    """Its position, its record, and whether all ranks have met an error of that type."""
     for position, failure in enumerate(failures):
         if failure is not None:
             return [position, failure, all(each and each[0] == failure[0] for each in failures)]
@@ -88,16 +67,17 @@ def _first_failure(failures: list[Any]) -> list[Any] | None:
 def raise_any(failure: Exception | None, op: str = _SAVING, ranks: Sequence[int] = ()) -> None:
     """If any of `ranks`, or of all, has met a `failure`, they all raise that of the first."""
     ranks = ranks or range(_C.world_size())
-    own = None if failure is None else _describe(failure)
+    own = None if failure is None else ErrorRecord.of(failure)
     first = share(_first_failure(gather(own, op, ranks)), ranks[0], op, ranks)
     if first is None:
         return
-    position, description, is_on_all = first
-    shared = _rebuilt(*description)
+    position, fields, is_on_all = first
+    record = ErrorRecord(*fields)
+    shared = record.error()
     if failure is not None:
         # An error of a type that cannot be made again is still the same on all if all have one.
         is_remade = type(failure) is type(shared)
-        if own == description if is_remade else is_on_all:
+        if own == record if is_remade else is_on_all:
             raise failure
     shared.add_note(f"Rank {ranks[position]} met this error.")
     raise shared from failure

@@ -8,10 +8,10 @@ from typing import Any
 
 from plait import _C, _together
 from plait._casts import Sbps, check_placement, sbps_of
+from plait._errors import ErrorRecord
 from plait._ops.layouts import BROADCAST, PARTIAL_SUM
 from plait._tensor import Tensor
 from plait.utils.data._comparing import Doubt, disagreement, first_doubt, rows_named
-from plait.utils.data._failure import Failure
 from plait.utils.data._outline import Outline, filled, joined, outline_of
 from plait.utils.data._reading import Piece, Rereading, Share
 
@@ -59,7 +59,7 @@ def _verdict_on(reports: dict[int, dict[str, Any]], varying: set[str]) -> dict[s
 
 
 def _ending_with(error: Exception) -> dict[str, Any]:
-    return {"order": None, "failure": Failure("builtins:RuntimeError", str(error), "")}
+    return {"order": None, "failure": ErrorRecord(["builtins:RuntimeError"], [str(error)])}
 
 
 class Joiner:
@@ -105,7 +105,7 @@ class Joiner:
         if not verdict:
             return None
         if "failure" in verdict:
-            return Piece(verdict["order"], failure=Failure(*verdict["failure"]))
+            return Piece(verdict["order"], failure=ErrorRecord(*verdict["failure"]))
         own = iter(tensors)
         batch = filled(
             verdict["outline"], lambda leaf: self._global(next(own, None), leaf, verdict)
@@ -119,9 +119,9 @@ class Joiner:
         try:
             if (piece := next(pieces, None)) is None:
                 return None, {}
-            if isinstance(piece.failure, Failure):
+            if isinstance(piece.failure, ErrorRecord):
                 failure = piece.failure
-                failure = failure._replace(origin=f"On rank {_C.rank()}. {failure.origin}")
+                failure = failure._replace(note=f"On rank {_C.rank()}. {failure.note}")
                 return piece, {"order": piece.order, "failure": failure}
             if piece.failure is not None:
                 raise piece.failure
@@ -132,7 +132,7 @@ class Joiner:
                 report["outline"] = outline_of(piece.value, rows, tensors)
             return piece, report
         except Exception as error:
-            failure = Failure.of(error, f"on rank {_C.rank()}")
+            failure = ErrorRecord.with_traceback(error, f"on rank {_C.rank()}")
             return piece, {"order": piece.order if piece else None, "failure": failure}
 
     def _judge(self, reports: list[Any]) -> dict[str, Any]:
@@ -183,4 +183,4 @@ def _answer(
         request = Rereading(piece.task, rows_named(doubt.rows), first, set(doubt.fields))
         return {"varying": sorted(reread(request))}
     except RuntimeError as error:  # A worker has died.
-        return {"order": None, "failure": Failure.of(error, f"on rank {_C.rank()}")}
+        return {"order": None, "failure": ErrorRecord.with_traceback(error, f"on rank {_C.rank()}")}

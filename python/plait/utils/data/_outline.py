@@ -13,9 +13,9 @@ import numpy as np
 
 from plait import _nests
 from plait._dlpack import is_foreign
+from plait._errors import name_of_type, type_named
 from plait._tensor import Tensor
 from plait.utils.data._collate import default_convert, is_named_tuple
-from plait.utils.data._failure import name_of_type, type_named
 
 Outline: TypeAlias = dict[str, Any]
 

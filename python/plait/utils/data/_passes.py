@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from plait._errors import ErrorRecord
 from plait._global_mode import global_mode
-from plait.utils.data._failure import Failure
 from plait.utils.data._reading import Piece, Reader, Rereading, Task, digest_of_order
 from plait.utils.data._seeds import Generators
 from plait.utils.data._workers import Pool
@@ -135,7 +135,7 @@ class Pass:
         else:
             self._position.batches += 1
             self._position.order = piece.order
-        if isinstance(piece.failure, Failure):
+        if isinstance(piece.failure, ErrorRecord):
             raise piece.failure.error()
         if isinstance(piece.failure, StopIteration):
             raise RuntimeError("DataLoader: the dataset raised StopIteration") from piece.failure

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait import _C
+from plait._errors import ErrorRecord
 from plait._global_mode import global_mode
 from plait._ops.conversion import from_numpy
 from plait._tensor import Tensor
 from plait.utils.data import _comparing
 from plait.utils.data._collate import default_collate
-from plait.utils.data._failure import Failure
 from plait.utils.data._fingerprints import Fingerprint, fingerprint_of
 from plait.utils.data._seeds import Generators
 from plait.utils.data.dataset import Subset, TensorDataset
@@ -47,7 +47,7 @@ class Piece(NamedTuple):
     value: Any = None
     rows: range = range(0)
     total: int = 0
-    failure: Failure | Exception | None = None
+    failure: ErrorRecord | Exception | None = None
     task: Task | None = None
     checks: dict[str, Fingerprint] | None = None
 

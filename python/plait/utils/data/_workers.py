@@ -19,9 +19,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from plait import _C
+from plait._errors import ErrorRecord
 from plait._global_mode import global_mode
 from plait.utils.data import _channel
-from plait.utils.data._failure import Failure
 from plait.utils.data._reading import Piece, Reader, Rereading, Task
 from plait.utils.data._seeds import Generators, imported_torch
 
@@ -77,7 +77,7 @@ def _work(
         if init is not None:
             init(info.id)
     except Exception as error:
-        broken = Failure.of(error, where)
+        broken = ErrorRecord.with_traceback(error, where)
 
     with contextlib.suppress(EOFError, ConnectionError):
         while (request := _channel.receive(link)) != _STOP:
@@ -94,11 +94,11 @@ def _work(
 def _send_pieces(link: socket.socket, pieces: list[Piece], where: str) -> None:
     for place, piece in enumerate(pieces):
         if isinstance(piece.failure, Exception):
-            pieces[place] = piece._replace(failure=Failure.of(piece.failure, where))
+            pieces[place] = piece._replace(failure=ErrorRecord.with_traceback(piece.failure, where))
     try:
         _channel.send(link, pieces)
     except Exception as error:  # The batch cannot be pickled, or memory is short.
-        failure = Failure.of(error, where)
+        failure = ErrorRecord.with_traceback(error, where)
         rest = [
             each if each.value is None else Piece(each.order, failure=failure) for each in pieces
         ]
