@@ -25,9 +25,7 @@ def _reduce(
     if reduction == "sum":
         losses = losses.sum()
     elif reduction == "mean":
-        losses = losses.sum() / (
-            losses.numel() if shares is None else without_partial(shares.sum())
-        )
+        losses = losses.sum() / (losses.numel() if shares is None else shares.sum())
     elif reduction != "none":
         raise ValueError(f'{op}: reduction is "mean", "sum" or "none", not {reduction!r}')
     return _autocast.float32_result(losses, dtype)
