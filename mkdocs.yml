@@ -13,6 +13,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -31,9 +33,11 @@ plugins:
             filters: ["!^_"]
             heading_level: 1
             merge_init_into_class: true
+            line_length: 96
+            separate_signature: true
             show_if_no_docstring: true
             show_root_heading: true
-            show_root_members_full_path: true
+            show_object_full_path: true
             show_source: false
 
 # scripts/docs/hooks.py adds index.md, changelog.md and the reference.

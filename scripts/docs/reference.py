@@ -49,8 +49,8 @@ def described(name: str, value: Any) -> Any:
     if inspect.ismodule(value):
         result = griffe.Module(name, filepath=Path(value.__file__ or ""))
     elif isinstance(value, type):
-        bases = [base.__name__ for base in value.__mro__[1:-1] if base.__name__[0] != "_"]
-        result = griffe.Class(name, bases=bases[:1])
+        bases = [base.__name__ for base in value.__bases__ if base is not object]
+        result = griffe.Class(name, bases=[base for base in bases if base[0] != "_"])
         if listing["shape_of"](value).startswith("("):
             maker = function_for("__init__", value)
             maker.parameters = griffe.Parameters(griffe.Parameter("self"), *maker.parameters)
@@ -62,6 +62,12 @@ def described(name: str, value: Any) -> Any:
         text = text if inspect.isdatadescriptor(value) else ""
     result.docstring = griffe.Docstring(text, parent=result) if text else None
     return result
+
+
+def _takes_self(owner: type, name: str, function: Any) -> bool:
+    """A function that doubles as a method has another name for its first argument."""
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod)
+    return not is_static and any(each.name == "input" for each in list(function.parameters)[:1])
 
 
 class PublicNames(griffe.Extension):
@@ -80,6 +86,8 @@ class PublicNames(griffe.Extension):
             is_inherited = any(name in listing["members_of"](base) for base in bases)
             if is_inherited and not (member.docstring and name in vars(owner)):
                 continue
+            if owner and member.is_function and _takes_self(owner, name, member):
+                next(iter(member.parameters)).name = "self"
             first = first_paths.setdefault(id(value), path)
             if first != path and member.docstring and "\n\n" in member.docstring.value:
                 summary = member.docstring.value.partition("\n\n")[0]
