@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
@@ -78,6 +77,8 @@ def _label(spans: Iterable[_Span] | None) -> str:
 
 def _as_text(picture: _Picture) -> str:
     """Columns that do not fit on a line go on in another table below."""
+    import textwrap  # Not at the top, where every `import plait` would pay for it.
+
     margin = max((len(label) + 1 for label, _ in picture.rows if label), default=0)
     wrapped = [
         [textwrap.wrap(cell.text, _CELL_WIDTH, break_on_hyphens=False) for cell in cells]

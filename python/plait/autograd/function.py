@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from plait import _C, _autocast
 from plait._ops.layouts import summed_sbps
+from plait._ops.published import Methods
 from plait.autograd._grad_mode import no_grad
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ class Function:
 
 def _can_be_recomputed(tensor: Tensor, is_input: bool) -> bool:
     """Whether another object with its values would do, as it would not for a parameter."""
-    is_plain = type(tensor).__base__ is _C.TensorBase and not vars(tensor)
+    is_plain = type(tensor).__base__ is Methods and not vars(tensor)
     return is_plain and (is_input or not tensor.requires_grad)
 
 
