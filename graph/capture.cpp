@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "core/error.h"
-#include "graph/precision.h"
 #include "worker/autograd.h"
 #include "worker/dry_run.h"
 #include "worker/views.h"
@@ -41,22 +40,47 @@ int64_t bytes_under(const Tensor& variable) {
   return storage_bytes(variable, worker.rank());
 }
 
+uint64_t hook_changes_of(const Tensor& tensor) {
+  const GradSlot* slot = tensor->grad_slot.get();
+  return slot == nullptr ? 0 : slot->hooks.changes() + slot->after_accumulation.changes();
+}
+
 }  // namespace
 
-Capture::Capture(Worker& worker)
-    : worker_(worker), trace_(next_trace()), next_address_(kFirstAddress) {
+Assumption::Assumption(const Tensor& now, plan::FormPtr form)
+    : tensor(now.watch()),
+      storage(now->storage.get()),
+      data(now.view().data),
+      form(std::move(form)),
+      requires_grad(now.requires_grad()),
+      hook_changes(hook_changes_of(now)) {}
+
+bool Assumption::holds(bool trains) const {
+  const Tensor now = Tensor::from_watch(tensor);
+  if (!now) return true;
+  return now->storage.get() == storage && now.meta() == form->meta && now.view().data == data &&
+         (have_same_strides(now.view(), form->view) || now.view().numel() == 0) &&
+         (!trains ||
+          (now.requires_grad() == requires_grad && hook_changes_of(now) == hook_changes));
+}
+
+Capture::Capture(Worker& worker, bool accumulates, std::function<void()> wait)
+    : worker_(worker),
+      trace_(next_trace()),
+      accumulates_(accumulates),
+      next_address_(kFirstAddress) {
   if (this_thread.recorder != nullptr) {
     fail("a graph cannot be called in another graph's build, at {}; call its modules instead",
          worker.site());
   }
-  this_thread.recorder = this;
+  begin_recording(std::move(wait));
 }
 
 Capture::~Capture() { stop(); }
 
 void Capture::stop() {
   if (this_thread.recorder != this) return;
-  this_thread.recorder = nullptr;
+  end_recording();
   this_thread.scope = "";
   // In reverse, since the first to be met saw a shared history before any traced write.
   for (auto before = before_.rbegin(); before != before_.rend(); ++before) {
@@ -69,6 +93,7 @@ void Capture::stop() {
   }
   before_.clear();
   collected_.clear();
+  collected_by_leaf_.clear();
 }
 
 void Capture::meet(const Tensor& tensor) {
@@ -82,8 +107,9 @@ void Capture::meet(const Tensor& tensor) {
   // The trace's gradients are its own, and end at what existed before it.
   const std::shared_ptr<GradSlot> slot = std::exchange(tensor->grad_slot, {});
   if (std::exchange(tensor->edge, {}).node) tensor->requires_grad = false;
-  if (slot && tensor.requires_grad()) {
-    for (const auto& [key, hook] : slot->hooks.snapshot()) grad_slot(tensor).hooks.add(hook);
+  if (tensor.requires_grad()) {
+    collect_gradient(tensor, slot.get());
+    adjuster_.note_parameter(tensor);
   }
   // A view is made again from its base, as it would be on a later call.
   if (link != nullptr) link->seen = ~uint64_t{0};
@@ -134,12 +160,22 @@ int Capture::buffer_of(const Tensor& tensor, const plan::Name& name_if_new) {
   return buffer;
 }
 
-void Capture::expect_variables(size_t count) {
-  before_.reserve(before_.size() + count);
-  assumptions_.reserve(assumptions_.size() + count);
-  variables_.reserve(variables_.size() + count);
-  met_.reserve(met_.size() + count);
-  buffers_.reserve(std::max(tape_.buffers.capacity(), buffers_.size() + count));
+bool Capture::depends_on_call(const Tensor& tensor) {
+  const int wanted = buffer_of(tensor);
+  std::vector<bool> depends(tape_.buffers.size());
+  for (int input : tape_.inputs) depends[input] = true;
+  for (const auto& [buffer, variable] : variables_) {
+    depends[buffer] = adjuster_.is_parameter(variable);
+  }
+  for (Entry& entry : tape_.entries) {
+    bool follows = std::ranges::any_of(entry.step.scalars, [](Scalar x) { return x.slot() >= 0; });
+    entry.for_each_operand([&](const plan::Operand& used, bool is_written) {
+      follows |= depends[used.buffer];
+      const bool is_state = tape_.buffers[used.buffer].role == plan::Role::kVariable;
+      if (is_written) depends[used.buffer] = follows || is_state;
+    });
+  }
+  return depends[wanted];
 }
 
 bool Capture::name_variable(const Tensor& tensor, std::string_view name) {
@@ -182,15 +218,6 @@ void Capture::add_output(const Tensor& tensor) {
 
 void Capture::enter_checkpoint() {
   if (checkpoint_depth_++ == 0) tape_.checkpoints.push_back({this_thread.scope});
-}
-
-Tensors Capture::convert(const Op& op, std::span<const Tensor> inputs) {
-  // A user's backward function may multiply a narrow gradient by the wide weight that it saved.
-  const bool converts =
-      narrow_ && (phase_ == Phase::kForward ||
-                  (phase_ == Phase::kBackward && is_mixed_product(op, inputs, *narrow_)));
-  if (!converts) return {inputs.begin(), inputs.end()};
-  return in_mixed_precision(op, inputs, *narrow_);
 }
 
 std::array<Scalar, 2> Capture::draw(const Generator& generator, bool is_global) {
@@ -252,6 +279,7 @@ void Capture::kernel(const Decision& decision, std::span<const Tensor> inputs,
 }
 
 void Capture::copy(const Tensor& source, const View& part, const Tensor& target) {
+  adjuster_.note_move(source, target);
   Entry& entry = append(Kind::kCopy, "copy", target);
   entry.step.reads = {operand(source, part)};
   entry.step.writes = {operand(target)};
@@ -283,6 +311,7 @@ void Capture::transfer(std::span<const Transit> moves, const char* op, Reduction
   entry.leaves_placement = first.source.placement() != first.target.placement();
   entry.step.reduction = reduction;
   for (const Transit& move : moves) {
+    adjuster_.note_move(move.source, move.target);
     note_blocks(entry, entry.step.moves.size(), {&move.source, 1});
     note_blocks(entry, moves.size() + entry.step.moves.size(), {&move.target, 1});
     entry.step.moves.push_back({move.plan->source, move.plan->target.layout()});

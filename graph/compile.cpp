@@ -75,7 +75,6 @@ plan::Fragment own_part(Tape& tape, int rank) {
       if (!buffer.is_used()) buffer.first = index;
       buffer.end = index + 1;
     });
-    if (entry.phase != Phase::kUpdate) fragment.update_start = index + 1;
     if (entry.checkpoint >= 0 && entry.micro_batch == 0) own_checkpoints.insert(entry.checkpoint);
     entry.step.phase = entry.phase;
     entry.step.micro_batch = entry.micro_batch;

@@ -6,7 +6,8 @@ void drop_dead_steps(Tape& tape) {
   std::vector<bool> is_needed;
   is_needed.reserve(tape.buffers.size());
   for (const plan::Buffer& buffer : tape.buffers) {
-    is_needed.push_back(buffer.role != plan::Role::kChunk);
+    is_needed.push_back(buffer.role != plan::Role::kChunk &&
+                        buffer.role != plan::Role::kAccumulator);
   }
   auto kept = tape.entries.rbegin();
   for (auto entry = tape.entries.rbegin(); entry != tape.entries.rend(); ++entry) {

@@ -84,7 +84,8 @@ Executor::Executor(Worker& worker, BoundPlan bound, std::shared_ptr<Chunk> chunk
       bound_(std::move(bound)),
       fragment_(bound_.plan->fragment),
       chunk_(worker, std::move(chunk), lay_out_chunk(fragment_, offsets_)),
-      addresses_(fragment_.buffers.size()) {
+      addresses_(fragment_.buffers.size()),
+      sections_(sections_of(fragment_)) {
   std::vector<bool> is_listed(fragment_.buffers.size());
   for (size_t i = 0; i < bound_.variables.size(); ++i) {
     const Tensor& tensor = bound_.variables[i];
@@ -133,8 +134,9 @@ void Executor::locate_chunk() {
   }
 }
 
-bool Executor::is_current() const {
-  return std::ranges::all_of(bound_.assumptions, &Assumption::holds);
+bool Executor::is_current(bool trains) const {
+  return std::ranges::all_of(bound_.assumptions,
+                             [&](const Assumption& each) { return each.holds(trains); });
 }
 
 bool Executor::accepts(std::span<const Tensor> inputs) const {
@@ -174,9 +176,8 @@ TensorId Executor::identify_run(const std::vector<Tensor>& inputs,
   return {digest, 0};
 }
 
-std::vector<Tensor> Executor::run(
-    const std::vector<Tensor>& inputs, std::span<const Scalar> numbers,
-    const std::function<bool(const std::vector<Tensor>&)>& may_update) {
+std::vector<Tensor> Executor::run(const std::vector<Tensor>& inputs,
+                                  std::span<const Scalar> numbers, const MayUpdate& may_update) {
   if (!accepts(inputs) || std::ssize(numbers) != plan().numbers) {
     std::string wanted;
     for (int buffer : fragment_.inputs) wanted += text("{}; ", fragment_.buffers[buffer].meta);
@@ -209,11 +210,14 @@ std::vector<Tensor> Executor::run(
     addresses_[buffer] = output.view().data;
   }
 
-  run_steps(0, fragment_.update_start, run);
-  if (!may_update || may_update(outputs)) {
-    kernels::join_updates(
-        worker_.stream(worker_.has_opened_gpu() ? DeviceType::kCuda : DeviceType::kCpu),
-        [&] { run_steps(fragment_.update_start, fragment_.steps.size(), run); });
+  for (const Section& section : sections_) {
+    const auto run_section = [&] { run_steps(section.first, section.end, run); };
+    if (section.update == Section::kNoUpdate) {
+      run_section();
+    } else if (!may_update || may_update(section.update, outputs)) {
+      const DeviceType device = worker_.has_opened_gpu() ? DeviceType::kCuda : DeviceType::kCpu;
+      kernels::join_updates(worker_.stream(device), run_section);
+    }
   }
 
   for (const auto& [buffer, tensor] : variables_) {

@@ -5,6 +5,7 @@
 #include "graph/bound_plan.h"
 #include "graph/chunk.h"
 #include "graph/gpu_schedule.h"
+#include "graph/sections.h"
 #include "worker/worker.h"
 
 namespace plait::graph {
@@ -21,12 +22,13 @@ class Executor {
   /// Whether these have the metas that it was compiled for.
   bool accepts(std::span<const Tensor> inputs) const;
   /// False once a tensor that the graph uses has been given other memory or another layout.
-  bool is_current() const;
+  bool is_current(bool trains) const;
 
-  /// `numbers` fill the run-time slots. `may_update` sees the outputs, and says whether the steps
-  /// that update the variables are to run.
+  /// Sees the outputs so far, and says whether the update of that number is to run.
+  using MayUpdate = std::function<bool(int update, const std::vector<Tensor>& outputs)>;
+  /// `numbers` fill the run-time slots.
   std::vector<Tensor> run(const std::vector<Tensor>& inputs, std::span<const Scalar> numbers = {},
-                          const std::function<bool(const std::vector<Tensor>&)>& may_update = {});
+                          const MayUpdate& may_update = {});
 
  private:
   /// A call with all that can be looked up ahead of a run. Each of its steps fills in the rest.
@@ -57,6 +59,7 @@ class Executor {
   /// Where the chunk was when the addresses were worked out.
   std::optional<ByDevice<std::byte*>> chunk_data_;
   std::vector<std::byte*> addresses_;
+  std::vector<Section> sections_;
   std::vector<Prepared> prepared_;
   std::vector<Scalar> slots_;
   /// Null if no step is for a GPU.

@@ -136,7 +136,7 @@ std::vector<std::string> list_steps(const plan::Plan& plan) {
   for (size_t index = 0; index < fragment.steps.size(); ++index) {
     const plan::StepView step = fragment.steps[index];
     const plan::Call& call = step.call;
-    if (step.micro_batch > 0) {
+    if (step.micro_batch > 0 && call.phase != plan::Phase::kUpdate) {
       ++left_out;
       continue;
     }

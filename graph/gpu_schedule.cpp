@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <map>
 
+#include "graph/sections.h"
+
 namespace plait::graph {
 namespace {
 
@@ -84,13 +86,16 @@ bool GpuSchedule::is_for(const plan::Fragment& fragment) {
 GpuSchedule::GpuSchedule(Worker& worker, const plan::Fragment& fragment)
     : worker_(worker), stretches_(fragment.steps.size()), needed_at_(fragment.steps.size()) {
   const plan::Steps& steps = fragment.steps;
-  const auto update_start = static_cast<size_t>(fragment.update_start);
   std::vector<bool> is_boundary(steps.size() + 1);
-  is_boundary[update_start] = is_boundary[steps.size()] = true;
+  std::vector<size_t> section_ends;
+  for (const Section& section : sections_of(fragment)) {
+    is_boundary[section.end] = true;
+    section_ends.resize(section.end, section.end);
+  }
   const bool overlaps = is_switched_on("PLAIT_CUDA_OVERLAP");
   for (size_t index = 0; overlaps && index < steps.size(); ++index) {
     if (!can_be_set_aside(worker, steps[index].call)) continue;
-    const size_t end = index < update_start ? update_start : steps.size();
+    const size_t end = section_ends[index];
     size_t later = index + 1;
     while (later < end && !depends_on(fragment, steps[later], steps[index])) ++later;
     if (later == index + 1) continue;

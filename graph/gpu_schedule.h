@@ -24,7 +24,7 @@ class GpuSchedule {
 
   GpuSchedule(Worker& worker, const plan::Fragment& fragment);
 
-  /// Runs the steps before or after the fragment's `update_start`. `addresses` are its buffers'.
+  /// Runs the steps of one section. `addresses` are those of the fragment's buffers.
   void run(size_t first, size_t end, std::span<std::byte* const> addresses, const Launch& launch);
 
  private:

@@ -1,83 +1,185 @@
-// The part of Capture that collects gradients, and unrolls the micro-batches.
+// The part of Capture that unrolls the micro-batches.
+//
+// `build` is traced once for each size of micro-batch. What it does before its first use of a
+// gradient is the body, which each micro-batch repeats. What it does afterwards runs once, unless
+// it only reads values of the micro-batch, as a metric does.
 
 #include <map>
 
 #include "core/error.h"
 #include "graph/capture.h"
-#include "ops/functions.h"
-#include "worker/autograd.h"
-#include "worker/casts.h"
 #include "worker/views.h"
 #include "worker/worker.h"
 
 namespace plait::graph {
+namespace {
 
-void Capture::collect_gradient(const Tensor& parameter, const std::string& name,
-                               std::optional<Layout> layout, bool accumulates) {
-  refresh(parameter);
-  Collected* collected = collected_.emplace_back(new Collected{parameter, name}).get();
-  grad_slot(parameter).after_accumulation.add(
-      [this, collected, layout = std::move(layout), accumulates](const Tensor&) {
-        take_gradient(*collected, layout, accumulates);
-      });
+/// What the entries so far have done with a buffer.
+struct Use {
+  bool differs_by_micro_batch = false;
+  bool is_written_by_body = false;
+  bool is_written_once = false, is_read_once = false;
+};
+
+bool draws(const Entry& entry) {
+  return std::ranges::any_of(entry.step.scalars,
+                             [](Scalar scalar) { return plan::is_drawn(scalar.slot()); });
 }
 
-void Capture::take_gradient(Collected& collected, const std::optional<Layout>& layout,
-                            bool accumulates) {
-  for (Tensor& arrived : take_grad(collected.parameter)) {
-    Tensor part = layout ? to_global(arrived, *layout) : arrived;
-    arrived = {};
-    if (!accumulates) {
-      collected.parts.push_back(std::move(part));
-      continue;
+bool is_in_body(const Entry& entry) {
+  return entry.phase > Phase::kPrologue && entry.phase < Phase::kEpilogue;
+}
+
+/// Moves into the body the entries of the epilogue that need not wait for the gradients.
+void extend_body(const Tape& tape, std::span<Entry> entries, std::vector<Use>& uses) {
+  for (Entry& entry : entries) {
+    if (!is_in_body(entry)) continue;
+    for (const plan::Operand& written : entry.step.writes) {
+      uses[written.buffer].is_written_by_body = true;
     }
-    auto total = std::ranges::find(collected.parts, part.meta(), &Tensor::meta);
-    if (total == collected.parts.end()) {
-      const Scoped at_the_start(phase_, Phase::kPrologue);
-      total = collected.parts.insert(total, Tensor::allocate(worker_, part.meta()));
-      plan::Buffer& buffer = tape_.buffers[buffer_of(*total)];
-      buffer.role = plan::Role::kAccumulator;
-      buffer.name = {collected.name, "-grad"};
-      zero(*total);
+  }
+  for (Entry& entry : entries) {
+    if (entry.phase == Phase::kPrologue) continue;
+    bool differs = false, follows_gradients = false, uses_state = draws(entry);
+    entry.for_each_operand([&](const plan::Operand& used, bool is_written) {
+      const Use& use = uses[used.buffer];
+      follows_gradients |= use.is_written_once || (is_written && use.is_read_once);
+      if (tape.buffers[used.buffer].role == plan::Role::kChunk) {
+        differs |= use.differs_by_micro_batch;
+      } else {
+        uses_state |= is_written || use.is_written_by_body;
+      }
+    });
+    if (!is_in_body(entry) && differs && (follows_gradients || entry.phase == Phase::kUpdate)) {
+      fail(
+          "with micro-batches, {} at {} combines a value of one micro-batch with the finished "
+          "gradients or the updated weights; return both from build, and combine them outside",
+          entry.step.op, entry.step.site);
     }
-    call_into({*total}, *worker_.ops().add, {*total, part});
+    const bool was_in_body = is_in_body(entry);
+    if (entry.phase == Phase::kEpilogue && (differs || !(follows_gradients || uses_state))) {
+      entry.phase = Phase::kCollect;
+    }
+    entry.for_each_operand([&](const plan::Operand& used, bool is_written) {
+      Use& use = uses[used.buffer];
+      if (!is_in_body(entry)) {
+        (is_written ? use.is_written_once : use.is_read_once) = true;
+      } else if (is_written) {
+        use.is_written_by_body = true;
+        use.differs_by_micro_batch |= differs || (was_in_body && uses_state);
+      }
+    });
   }
 }
 
-void Capture::return_gradients() {
-  const Scoped no_grad(this_thread.grad_enabled, false);
-  for (const auto& collected : std::exchange(collected_, {})) {
-    GradSlot& slot = grad_slot(collected->parameter);
-    slot.after_accumulation = {};
-    for (Tensor& part : collected->parts) {
-      Tensors grads;
-      grads.push_back(std::move(part));
-      slot.apply(std::move(grads), {});
-    }
+/// Gives a round to the entries that a total needs. A total may need an earlier one.
+void assign_rounds(std::span<Entry> body, size_t buffers, const BatchAdjuster& adjuster) {
+  std::vector<int> totals_behind(buffers);
+  for (Entry& entry : body) {
+    const bool adds = adjuster.is_total(entry.step.writes[0].buffer);
+    int count = 0;
+    entry.for_each_operand([&](const plan::Operand& used, bool) {
+      const bool takes_total = !adds && adjuster.is_total(used.buffer);
+      count = std::max(count, totals_behind[used.buffer] + static_cast<int>(takes_total));
+    });
+    for (const plan::Operand& written : entry.step.writes) totals_behind[written.buffer] = count;
+    if (adds) entry.round = count;
+  }
+  std::vector<int> read_in(buffers, kLastRound), written_in(buffers, kLastRound);
+  for (auto entry = body.rbegin(); entry != body.rend(); ++entry) {
+    entry->for_each_operand([&](const plan::Operand& used, bool is_written) {
+      entry->round = std::min(
+          {entry->round, written_in[used.buffer], is_written ? read_in[used.buffer] : kLastRound});
+    });
+    entry->for_each_operand([&](const plan::Operand& used, bool is_written) {
+      int& round = (is_written ? written_in : read_in)[used.buffer];
+      round = std::min(round, entry->round);
+    });
   }
 }
 
-std::vector<Tensor> Capture::repeat(std::span<const Tensor> inputs,
-                                    std::span<const Tensor> replacements,
-                                    std::span<const Tensor> results) {
-  const auto is_body = [](const Entry& entry) {
-    return entry.micro_batch == 0 &&
-           (entry.phase == Phase::kForward || entry.phase == Phase::kBackward);
-  };
+/// Makes the rounds part of the prologue, with the micro-batches' inputs that they read.
+void find_totals_first(Tape& tape) {
+  std::ranges::stable_sort(tape.entries, {}, [](const Entry& entry) {
+    return entry.phase == Phase::kPrologue ? -1 : entry.round;
+  });
+  std::vector<bool> is_needed_first(tape.buffers.size());
+  for (auto entry = tape.entries.rbegin(); entry != tape.entries.rend(); ++entry) {
+    const auto is_needed = [&](const plan::Operand& used) { return is_needed_first[used.buffer]; };
+    if (entry->round == kLastRound && std::ranges::none_of(entry->step.writes, is_needed)) continue;
+    entry->phase = Phase::kPrologue;
+    entry->micro_batch = 0;
+    entry->for_each_operand(
+        [&](const plan::Operand& used, bool) { is_needed_first[used.buffer] = true; });
+  }
+}
+
+}  // namespace
+
+void Capture::begin_body(int micro_batch) {
+  body_start_ = std::ssize(tape_.entries);
+  first_micro_batch_ = micro_batch;
+}
+
+std::vector<std::vector<Tensor>> Capture::end_body(std::span<const std::vector<Tensor>> inputs,
+                                                   std::span<const Tensor> results, bool is_last) {
   // A result may be a variable that nothing has used yet.
   for (const Tensor& result : results) buffer_of(result);
+  std::vector<Use> uses(tape_.buffers.size());
+  for (const Tensor& input : inputs[0]) uses[buffer_of(input)].differs_by_micro_batch = true;
+  for (int buffer : gradient_buffers_) uses[buffer].is_written_once = true;
+  extend_body(tape_, std::span(tape_.entries).subspan(body_start_), uses);
+
+  std::vector<Entry> traced(std::make_move_iterator(tape_.entries.begin() + body_start_),
+                            std::make_move_iterator(tape_.entries.end()));
+  tape_.entries.resize(body_start_);
+  std::vector<Entry> body, once;
+  for (Entry& entry : traced) {
+    const bool is_early = entry.phase == Phase::kPrologue;
+    (is_early ? tape_.entries : is_in_body(entry) ? body : once).push_back(std::move(entry));
+  }
+  assign_rounds(body, tape_.buffers.size(), adjuster_);
+
+  std::vector<std::vector<Tensor>> pieces(results.size());
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    std::vector<int> renamed(uses.size(), plan::kNoBuffer);
+    for (size_t i = 0; i < inputs[0].size(); ++i) {
+      renamed[buffer_of(inputs[0][i])] = buffer_of(inputs[index][i]);
+    }
+    const int micro_batch = first_micro_batch_ + static_cast<int>(index);
+    if (index == 0) {
+      for (Entry& entry : body) entry.micro_batch = micro_batch;
+      tape_.entries.insert(tape_.entries.end(), body.begin(), body.end());
+    } else {
+      repeat_body(body, micro_batch, renamed);
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      const int buffer = buffer_of(results[i]);
+      if (uses[buffer].is_written_once) continue;
+      const int64_t offset = operand(results[i]).offset;
+      const Tensor& same = pieces[i].emplace_back(results[i].alias());
+      if (renamed[buffer] == plan::kNoBuffer || renamed[buffer] == buffer) continue;
+      same->storage = storage_for(renamed[buffer]);
+      same->view.data = same->storage->buffer.data() + offset;
+    }
+  }
+  if (is_last) {
+    std::ranges::move(once, std::back_inserter(tape_.entries));
+    find_totals_first(tape_);
+  } else {
+    drop_gradients();
+  }
+  return pieces;
+}
+
+void Capture::repeat_body(std::span<const Entry> body, int micro_batch, std::vector<int>& renamed) {
   // What the prologue made is shared by all micro-batches, as variables and accumulators are.
-  std::vector<int> renamed(tape_.buffers.size(), plan::kNoBuffer);
   for (Entry& entry : tape_.entries) {
     if (entry.phase != Phase::kPrologue) continue;
-    entry.for_each_operand(
-        [&](const plan::Operand& used, bool) { renamed[used.buffer] = used.buffer; });
+    entry.for_each_operand([&](const plan::Operand& used, bool) {
+      if (renamed[used.buffer] == plan::kNoBuffer) renamed[used.buffer] = used.buffer;
+    });
   }
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    PLAIT_ASSERT(inputs[i].meta() == replacements[i].meta());
-    renamed[buffer_of(inputs[i])] = buffer_of(replacements[i]);
-  }
-  const int micro_batch = micro_batches_++;
   const auto rename = [&](int buffer) {
     if (renamed[buffer] != plan::kNoBuffer) return renamed[buffer];
     if (tape_.buffers[buffer].role != plan::Role::kChunk) return buffer;
@@ -89,9 +191,7 @@ std::vector<Tensor> Capture::repeat(std::span<const Tensor> inputs,
 
   std::map<int32_t, int32_t> draws;
   std::map<int, int> checkpoints;
-  for (size_t i = 0, count = tape_.entries.size(); i < count; ++i) {
-    if (!is_body(tape_.entries[i])) continue;
-    Entry entry = tape_.entries[i];
+  for (Entry entry : body) {
     entry.micro_batch = micro_batch;
     entry.for_each_operand([&](plan::Operand& used, bool) { used.buffer = rename(used.buffer); });
     for (Scalar& scalar : entry.step.scalars) {
@@ -108,16 +208,6 @@ std::vector<Tensor> Capture::repeat(std::span<const Tensor> inputs,
     }
     tape_.entries.push_back(std::move(entry));
   }
-
-  std::vector<Tensor> again;
-  for (const Tensor& result : results) {
-    const int64_t offset = operand(result).offset;
-    const Tensor& same = again.emplace_back(result.alias());
-    if (result->storage->trace == 0) continue;
-    same->storage = storage_for(rename(buffer_of(result)));
-    same->view.data = same->storage->buffer.data() + offset;
-  }
-  return again;
 }
 
 }  // namespace plait::graph

@@ -11,6 +11,8 @@ namespace plait::graph {
 
 using plan::Phase;
 
+inline constexpr int kLastRound = INT32_MAX;
+
 struct Entry {
   plan::Step step;
   bool runs_here = true;
@@ -18,7 +20,10 @@ struct Entry {
   Placement placement;
   bool leaves_placement = false;
   Phase phase = Phase::kForward;
+  /// In an update, the number of that update.
   int micro_batch = 0;
+  /// An earlier one if a total over all micro-batches needs it.
+  int round = kLastRound;
   /// An index into the tape's checkpoints, or -1.
   int checkpoint = -1;
   /// Zero unless all ranks must have this very step.

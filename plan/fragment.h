@@ -73,8 +73,6 @@ struct Fragment {
   std::vector<Buffer> buffers;
   Steps steps;
   std::vector<int> inputs, outputs;
-  /// The steps from here on update the variables; the host may skip them after an overflow.
-  int update_start = 0;
   int64_t chunk_bytes = 0;
   std::vector<Checkpoint> checkpoints;
   /// Of all ranks, so that one rank's fragment is enough for a report.

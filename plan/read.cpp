@@ -169,7 +169,6 @@ class Reader {
                  .digest = in_.digest(),
                  .inputs = buffer_indices(in_.inputs()),
                  .outputs = buffer_indices(in_.outputs()),
-                 .update_start = below("the update", in_.update_start(), step_count_ + 1),
                  .chunk_bytes = within("the chunk's size", in_.chunk_bytes(), 0, kMostBytes)};
     out.buffers = buffers();
     out.steps = steps();

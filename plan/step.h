@@ -44,7 +44,6 @@ struct Action {
   Kind kind = Kind::kKernel;
   /// Of a transfer.
   Reduction reduction = Reduction::kSum;
-  /// For reports.
   Phase phase = Phase::kForward;
   /// The op's name, or for a transfer that of the call that needed it. It lives for ever.
   const char* op = "";
@@ -58,7 +57,7 @@ struct Action {
 };
 
 struct Step : Action {
-  /// For reports.
+  /// In an update, the number of that update.
   int micro_batch = 0;
   std::vector<Operand> reads, writes;
   /// Of a kernel.

@@ -57,7 +57,6 @@ class Writer {
     write(fragment.steps, *out_.mutable_steps());
     fill(out_.mutable_inputs(), fragment.inputs);
     fill(out_.mutable_outputs(), fragment.outputs);
-    out_.set_update_start(fragment.update_start);
     out_.set_chunk_bytes(fragment.chunk_bytes);
     for (const Checkpoint& checkpoint : fragment.checkpoints) {
       stored::Checkpoint& out = *out_.add_checkpoints();

@@ -6,6 +6,7 @@
 #include "worker/casts.h"
 #include "worker/claims.h"
 #include "worker/decorators.h"
+#include "worker/recorder.h"
 #include "worker/views.h"
 
 namespace plait {
@@ -111,10 +112,16 @@ std::vector<Tensor> CustomOp::operator()(const Body& body,
     fail<ValueError>("{}: an op has at most {} outputs", name_, kMostOutputs);
   }
   const Signature signature = choose_signature(rule, factors, metas);
+  const auto recorded = [&](std::vector<Tensor> results) {
+    if (Recorder* recorder = this_thread.recorder) {
+      recorder->end_call({.name = name_, .factors = &factors, .inputs = inputs}, results);
+    }
+    return results;
+  };
   if (!inputs[0].is_global()) {
     auto results = with_no_recursive_boxing(name_, [&] { return body(inputs); });
     check_results(name_, results, factors, signature, worker.rank());
-    return results;
+    return recorded(std::move(results));
   }
 
   std::vector<Tensor> regions;
@@ -154,7 +161,7 @@ std::vector<Tensor> CustomOp::operator()(const Body& body,
     }
     return globals;
   });
-  return {outputs.begin(), outputs.end()};
+  return recorded({outputs.begin(), outputs.end()});
 }
 
 }  // namespace plait

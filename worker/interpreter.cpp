@@ -29,6 +29,7 @@ class Invocation {
     if (FunctionRun* run = FunctionRun::current(); run != nullptr && op.rule.meta_only != kAll) {
       for (const Tensor& input : inputs) run->note_read(input);
     }
+    if (is_recorded()) scalars_ = this_thread.recorder->begin_call(op.name, scalars);
     decision_ = worker.decisions().find(op, attrs, inputs);
     tracks_gradient_ = this_thread.grad_enabled && !op.stops_gradient &&
                        is_floating(decision_->outputs[0].meta.dtype()) &&
@@ -37,7 +38,7 @@ class Invocation {
 
   /// `doomed` are tensors that the results will be copied into; `donor` gives its memory.
   Tensors make_results(std::span<const Tensor> doomed = {}, const Tensor* donor = nullptr) {
-    return decorated([&](TensorId id) {
+    Tensors made = decorated([&](TensorId id) {
       box_inputs();
       Tensors results;
       for (const Decision::Output& output : decision_->outputs) {
@@ -49,6 +50,8 @@ class Invocation {
       if (node) node->adopt(results, false);
       return results;
     });
+    end_call(made);
+    return made;
   }
 
   void write_results(std::span<const Tensor> targets) {
@@ -70,7 +73,7 @@ class Invocation {
       for (size_t i = 0; i < targets.size(); ++i) worker_.ops().assign(targets[i], results[i]);
       return;
     }
-    decorated([&](TensorId id) {
+    Tensors written = decorated([&](TensorId id) {
       box_inputs();
       const auto node = make_node(targets);
       set_aside_overlapping_inputs(targets);
@@ -79,10 +82,19 @@ class Invocation {
       if (node) node->adopt(targets, true);
       return Tensors(targets.begin(), targets.end());
     });
+    end_call(written);
     for (const Tensor& target : targets) write_back(target);
   }
 
  private:
+  bool is_recorded() const { return this_thread.recorder != nullptr && op_.view == nullptr; }
+
+  void end_call(Tensors& results) const {
+    if (!is_recorded()) return;
+    this_thread.recorder->end_call({op_.name, &op_, &decision_->attrs, nullptr, inputs_, scalars_},
+                                   results);
+  }
+
   template <class Bare>
   Tensors decorated(Bare&& bare) {
     if (!decision_->is_global) return bare(TensorId{});
@@ -229,21 +241,14 @@ Worker& worker_of(const Op& op, std::span<const Tensor> inputs) {
   return inputs[0].worker();
 }
 
-Tensors invoke(Worker& worker, const Op& op, std::span<const Tensor> inputs, const Attrs& attrs,
-               std::span<const Scalar> scalars) {
-  if (this_thread.recorder != nullptr) {
-    const Tensors converted = this_thread.recorder->convert(op, inputs);
-    return Invocation(worker, op, converted, attrs, scalars).make_results();
-  }
-  return Invocation(worker, op, inputs, attrs, scalars).make_results();
-}
-
 }  // namespace
 
 Tensors call_all(const Op& op, List<Tensor> inputs, const Attrs& attrs, List<Scalar> scalars) {
   Worker& worker = worker_of(op, inputs);
-  if (!this_thread.may_autocast()) return invoke(worker, op, inputs, attrs, scalars);
-  return invoke(worker, op, autocast_inputs(op, inputs), attrs, scalars);
+  if (this_thread.may_autocast()) {
+    return Invocation(worker, op, autocast_inputs(op, inputs), attrs, scalars).make_results();
+  }
+  return Invocation(worker, op, inputs, attrs, scalars).make_results();
 }
 
 Tensor call_on(Worker& worker, const Op& op, const Attrs& attrs) {

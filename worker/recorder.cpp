@@ -1,12 +1,57 @@
 #include "worker/recorder.h"
 
+#include <mutex>
+#include <thread>
+
 #include "core/error.h"
 #include "kernels/elementwise.h"
 #include "worker/dry_run.h"
 #include "worker/thread_state.h"
+#include "worker/views.h"
 #include "worker/worker.h"
 
 namespace plait {
+namespace {
+
+struct RunningTrace {
+  const Recorder* recorder;
+  std::thread::id thread;
+  std::function<void()> wait;
+};
+
+std::mutex traces_mutex;
+std::vector<RunningTrace> traces;
+
+std::function<void()> wait_for_user_of(const Tensor& tensor) {
+  const std::lock_guard lock(traces_mutex);
+  for (const auto& [recorder, thread, wait] : traces) {
+    if (thread != std::this_thread::get_id() && &recorder->worker() == &tensor.worker() &&
+        recorder->uses(tensor)) {
+      return wait;
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+void Recorder::begin_recording(std::function<void()> wait) {
+  const std::lock_guard lock(traces_mutex);
+  traces.push_back({this, std::this_thread::get_id(), std::move(wait)});
+  ++running_traces;
+  this_thread.recorder = this;
+}
+
+void Recorder::end_recording() {
+  const std::lock_guard lock(traces_mutex);
+  running_traces -= static_cast<int>(
+      std::erase_if(traces, [&](const RunningTrace& each) { return each.recorder == this; }));
+  this_thread.recorder = nullptr;
+}
+
+void wait_for_other_traces(const Tensor& tensor) {
+  while (const std::function<void()> wait = wait_for_user_of(tensor)) wait();
+}
 
 void copy_region(const Tensor& source, const View& part, const Tensor& target) {
   if (this_thread.recorder != nullptr) return this_thread.recorder->copy(source, part, target);

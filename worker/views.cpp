@@ -128,6 +128,7 @@ Tensor make_view(const Op& op, const Attrs& attrs, const Tensor& base, const Ten
 }
 
 void meet_trace(const Tensor& tensor) {
+  wait_for_other_traces(tensor);
   Recorder* recorder = this_thread.recorder;
   const uint32_t made_in = tensor->storage->trace;
   if (made_in != 0 && (recorder == nullptr || made_in != recorder->trace())) {
@@ -136,7 +137,8 @@ void meet_trace(const Tensor& tensor) {
         "return it from build, or make it before the graph is called",
         tensor.shape());
   }
-  if (made_in == 0 && tensor->trace != recorder->trace()) recorder->meet(tensor);
+  if (recorder != nullptr && made_in == 0 && tensor->trace != recorder->trace())
+    recorder->meet(tensor);
 }
 
 Tensor view_in_layout(const Op& identity, const Tensor& base, const Layout& layout) {

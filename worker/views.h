@@ -6,6 +6,8 @@
 // the base has changed, and a write to it is carried back to the base. Autograd uses the same two
 // steps to follow a write through any view.
 
+#include <atomic>
+
 #include "worker/op.h"
 #include "worker/thread_state.h"
 
@@ -43,12 +45,17 @@ inline uint64_t write_stamp(const Tensor& tensor, const ViewLink& link) {
 
 void replay_view(const Tensor& view);
 
+/// Of all threads.
+[[gnu::visibility("default")]] inline constinit std::atomic<int> running_traces = 0;
+
 /// Shows a tensor to the recorder. Throws if it has no memory and is not part of this trace.
 void meet_trace(const Tensor& tensor);
 
 /// Whether it is a view that has missed a write. A trace meets it first, which may make it so.
 inline bool needs_replay(const Tensor& tensor) {
-  if (this_thread.recorder != nullptr || tensor->storage->trace != 0) meet_trace(tensor);
+  if (running_traces.load(std::memory_order_relaxed) != 0 || tensor->storage->trace != 0) {
+    meet_trace(tensor);
+  }
   return tensor->link && tensor->link->seen != write_stamp(tensor, *tensor->link);
 }
 

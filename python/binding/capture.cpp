@@ -1,13 +1,14 @@
 // Tracing a graph.
 
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "core/error.h"
 #include "graph/capture.h"
 #include "graph/passes.h"
+#include "graph/replicas.h"
 #include "python/binding/binding.h"
 #include "worker/thread_state.h"
 #include "worker/worker.h"
@@ -19,9 +20,9 @@ using namespace nb::literals;
 using graph::Capture;
 using TensorList = const std::vector<Tensor>&;
 
-/// Python may hold what C++ only declares.
-struct Update {
-  std::shared_ptr<graph::RecordedUpdate> record;
+/// The conversion of vectors must not turn it into a list.
+struct Probe {
+  graph::Probe calls;
 };
 
 /// The scopes around that of the running module.
@@ -29,26 +30,49 @@ thread_local std::vector<const char*> outer_scopes;
 
 void name_variables(Capture& capture, const nb::dict& tensors) {
   const Scoped one_line(this_thread.known_site, capture.worker().site());
-  capture.expect_variables(tensors.size());
   for (const auto& [name, tensor] : tensors) {
     capture.name_variable(nb::cast<Tensor>(tensor), nb::cast<std::string_view>(name));
   }
 }
 
-void name_other_variables(Capture& capture, const nb::dict& tensors) {
-  nb::dict others;
-  for (const auto& [name, tensor] : tensors) {
-    if (!capture.has_variable(nb::cast<Tensor>(tensor))) others[name] = tensor;
-  }
-  name_variables(capture, others);
+void bind_micro_batches(nb::module_& module, nb::class_<Capture>& capture) {
+  using graph::BatchSums;
+  using Use = graph::ProbedCall::Kind;
+  const nb::class_<Probe> probe(module, "Probe");
+  nb::class_<BatchSums>(module, "BatchSums", "See graph/batch_sums.h.")
+      .def("__init__",
+           [](BatchSums* self, const Probe& whole, const Probe& part, double scale) {
+             new (self) BatchSums(graph::find_batch_sums(whole.calls, part.calls, scale));
+           })
+      .def_ro("loss_has_rows", &BatchSums::loss_has_rows)
+      .def_ro("result_is_weighted", &BatchSums::result_is_weighted);
+  capture.def("start_probe", [](Capture& self) { self.adjuster().start_probe(); })
+      .def("take_probe", [](Capture& self) { return Probe{self.adjuster().take_probe()}; })
+      .def("note_loss",
+           [](Capture& self, const Tensor& x) { self.adjuster().note_use(Use::kLoss, x); })
+      .def("note_result",
+           [](Capture& self, const Tensor& x) { self.adjuster().note_use(Use::kResult, x); })
+      .def("set_function",
+           [](Capture& self, int function) { return self.adjuster().set_function(function); })
+      .def("gradient_scale",
+           [](Capture& self, int function, const Tensor& output) {
+             return self.adjuster().gradient_scale(function, output);
+           })
+      .def(
+          "begin_body",
+          [](Capture& self, int micro_batch, const BatchSums* sums) {
+            self.begin_body(micro_batch);
+            if (sums != nullptr) self.adjuster().start_adjusting(*sums);
+          },
+          "micro_batch"_a, "sums"_a.none())
+      .def("end_body",
+           [](Capture& self, const std::vector<std::vector<Tensor>>& inputs, TensorList results,
+              bool is_last) { return self.end_body(inputs, results, is_last); });
 }
 
 }  // namespace
 
 void bind_capture(nb::module_& module) {
-  nb::class_<Update>(module, "RecordedUpdate").def("is_current", [](const Update& self) {
-    return graph::is_current(*self.record);
-  });
   nb::enum_<graph::Phase>(module, "Phase")
       .value("prologue", graph::Phase::kPrologue)
       .value("collect", graph::Phase::kCollect)
@@ -63,9 +87,14 @@ void bind_capture(nb::module_& module) {
       .def_rw("interleave_stages", &graph::Passes::interleave_stages)
       .def_rw("work_in_place", &graph::Passes::work_in_place)
       .def_rw("reuse_memory", &graph::Passes::reuse_memory);
-  nb::class_<Capture>(module, "Capture",
-                      "Records this thread's work from now until `stop`; see graph/capture.h.")
-      .def("__init__", [](Capture* self) { new (self) Capture(default_worker()); })
+  nb::class_<Capture> capture(
+      module, "Capture", "Records this thread's work from now until `stop`; see graph/capture.h.");
+  bind_micro_batches(module, capture);
+  capture
+      .def("__init__",
+           [](Capture* self, bool accumulates, std::function<void()> wait) {
+             new (self) Capture(default_worker(), accumulates, std::move(wait));
+           })
       .def("stop", &Capture::stop)
       .def("pause",
            [](Capture& self, bool paused) { this_thread.recorder = paused ? nullptr : &self; })
@@ -77,18 +106,9 @@ void bind_capture(nb::module_& module) {
       .def("has_met", &Capture::has_met)
       .def("name_variable", &Capture::name_variable)
       .def("name_variables", name_variables)
-      .def("name_other_variables", name_other_variables, "Those whose memory it does not use yet.")
-      .def("size",
-           [](const Capture& self) {
-             return std::tuple(self.tape().entries.size(), self.tape().buffers.size());
-           })
-      .def("reserve",
-           [](Capture& self, size_t entries, size_t buffers) {
-             self.tape().entries.reserve(entries);
-             self.tape().buffers.reserve(buffers);
-           })
+      .def("depends_on_call", &Capture::depends_on_call)
+      .def("count_steps", [](const Capture& self) { return self.tape().entries.size(); })
       .def("set_phase", &Capture::set_phase, "phase"_a, "micro_batch"_a = 0)
-      .def("set_narrow_dtype", &Capture::set_narrow_dtype)
       .def("enter_scope",
            [](Capture&, std::string_view path) {
              outer_scopes.push_back(std::exchange(this_thread.scope, lasting(path)));
@@ -102,25 +122,22 @@ void bind_capture(nb::module_& module) {
       .def("enter_checkpoint", &Capture::enter_checkpoint)
       .def("leave_checkpoint", &Capture::leave_checkpoint)
       .def(
-          "collect_gradient",
-          [](Capture& self, const Tensor& parameter, const std::string& name, Sbps sbp,
-             bool accumulates) {
+          "describe_gradient",
+          [](Capture& self, const Tensor& parameter, const std::string& name, Sbps sbp) {
             std::optional<Layout> layout;
             if (!sbp.is_none()) layout = read_layout(parameter.placement(), sbp);
-            self.collect_gradient(parameter, name, layout, accumulates);
+            self.describe_gradient(parameter, name, layout);
           },
-          "parameter"_a, "name"_a, "sbp"_a.none(), "accumulates"_a)
-      .def("return_gradients", &Capture::return_gradients)
-      .def("begin_update",
-           [](Capture& self, TensorList gradients) { return Update{self.begin_update(gradients)}; })
-      .def("end_update", [](Capture& self, Update& kept) { return self.end_update(*kept.record); })
-      .def("repeat_update",
-           [](Capture& self, const Update& kept, TensorList gradients) {
-             const Scoped one_line(this_thread.known_site, self.worker().site());
-             return self.repeat_update(*kept.record, gradients);
-           })
-      .def("repeat", [](Capture& self, TensorList inputs, TensorList replacements,
-                        TensorList results) { return self.repeat(inputs, replacements, results); });
+          "parameter"_a, "name"_a, "sbp"_a.none())
+      .def("return_gradients", &Capture::return_gradients, "keeps_them"_a)
+      .def("has_gradient_hooks", &Capture::has_gradient_hooks)
+      .def("run_gradient_hooks", &Capture::run_gradient_hooks);
+  module.def("wait_for_other_traces", wait_for_other_traces);
+  module.def("sum_over_ranks", [](TensorList addends) { return graph::sum_over_ranks(addends); });
+  module.def("take_from_first_rank", [](TensorList all) { graph::take_from_first_rank(all); });
+  module.def("share_memory", [](TensorList parameters, TensorList held) {
+    return graph::share_memory(parameters, held);
+  });
 }
 
 }  // namespace plait::python

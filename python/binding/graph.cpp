@@ -118,11 +118,11 @@ void bind_executor(nb::module_& module) {
            "held memory.")
       .def("generators", [](const Executor& self) { return self.bound().generators; })
       .def("accepts", [](const Executor& self, TensorList inputs) { return self.accepts(inputs); })
-      .def("is_current", &Executor::is_current)
+      .def("is_current", &Executor::is_current, "trains"_a)
       .def(
           "run",
           [](Executor& self, TensorList inputs, const std::vector<Scalar>& numbers,
-             const std::function<bool(TensorList)>& may_update) {
+             const Executor::MayUpdate& may_update) {
             return self.run(inputs, numbers, may_update);
           },
           "inputs"_a, "numbers"_a, "may_update"_a.none())

@@ -116,11 +116,6 @@ void bind_members(nb::module_& module) {
     };
     return all_entries(dicts, is_next) && index == entries.size();
   });
-  module.def("hold_tensors", [](const nb::list& dicts) {
-    return !all_entries(dicts, [](PyObject* item) {
-      return PyUnicode_CheckExact(item) || PyDict_CheckExact(item) || unwrap(item) == nullptr;
-    });
-  });
 }
 
 }  // namespace plait::python

@@ -5,7 +5,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/error.h"
-#include "graph/capture.h"
 #include "kernels/joined_updates.h"
 #include "ops/batch_norm.h"
 #include "ops/elementwise.h"
@@ -125,17 +124,7 @@ void bind_creation(nb::module_& module) {
   module.def("dropout", ops::dropout, "x"_a, "p"_a, generator);
   module.def("copy_", ops::assign,
              "Broadcasts, casts and boxes the source to fit. Differentiable.");
-  module.def(
-      "cast",
-      [](const Tensor& x, DType dtype) {
-        // A composite function casts its result back to its input's dtype. Under mixed precision a
-        // sum or a loss must stay wide, or its scaled gradient would overflow.
-        const auto* capture = dynamic_cast<const graph::Capture*>(this_thread.recorder);
-        const bool stays =
-            capture != nullptr && x.dtype() == DType::kFloat32 && capture->keeps_wide(dtype);
-        return stays ? x : ops::cast(x, dtype);
-      },
-      "The tensor itself if it has that dtype.");
+  module.def("cast", ops::cast, "The tensor itself if it has that dtype.");
 }
 
 void bind_precision(nb::module_& module) {

@@ -176,14 +176,12 @@ void bind_gradients(nb::class_<TensorBase>& tensor) {
           "requires_grad", [=](Self self) { return tracked(self).requires_grad(); },
           set_requires_grad, "Whether ops on the tensor are recorded for the backward pass.")
       .def_prop_rw(
-          "grad", read_grad,
+          "_grad", read_grad,
           [identity = &ops::find("detach")](Self self, const std::optional<Tensor>& grad) {
             set_grad(self, grad.value_or(Tensor()), identity);
           },
-          nb::for_getter(nb::sig("def grad(self, /) -> Tensor | None")),
-          nb::for_setter(nb::arg("grad").none()),
-          "The gradient, in this tensor's layout, or None. Reading it finishes a pending "
-          "reduction.")
+          nb::for_getter(nb::sig("def _grad(self, /) -> Tensor | None")),
+          nb::for_setter(nb::arg("grad").none()))
       .def_prop_ro("_has_grad", has_grad, "`grad is not None`, without communicating.")
       .def("_zero_grad", zero_grad,
            "Zeroes the gradient in place, if there is one, without communicating.")

@@ -61,7 +61,7 @@ def _operator(op: _C.Op, *, reflected: bool = False) -> Callable[[Tensor, Any], 
 
 def _converter(dtype: _C.dtype) -> Callable[[Tensor], Tensor]:
     def method(self: Tensor) -> Tensor:
-        return _C.cast(self, dtype)
+        return _tracing.note_cast(_C.cast(self, dtype))
 
     method.__doc__ = f"The tensor as {dtype.name}."
     return method
@@ -160,6 +160,21 @@ class Tensor(Methods):
         return conversion.to(self, "cuda" if device is None else device)
 
     # Autograd
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient, in this tensor's layout, or None. Reading it finishes its reduction."""
+        _tracing.before_using_gradient(self)
+        return self._grad
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        _tracing.before_using_gradient(self)
+        self._grad = grad
+
+    def _zero_grad(self) -> None:
+        _tracing.before_using_gradient(self)
+        super()._zero_grad()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Sets `requires_grad`, and returns the tensor."""

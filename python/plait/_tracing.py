@@ -19,6 +19,8 @@ class _State(threading.local):
 
 
 state = _State()
+running: list[Any] = []
+"""The traces of all threads."""
 
 
 @contextmanager
@@ -46,3 +48,19 @@ def fill_once(tensor: Tensor, value: float) -> None:
         _C.fill_(tensor, value)
     else:
         state.tracer.progress.unfilled.append((tensor, value))
+
+
+def before_using_gradient(tensor: Tensor) -> None:
+    """A trace keeps the gradients to itself until its `build` uses one."""
+    if not running:
+        return
+    _C.wait_for_other_traces(tensor)
+    if state.tracer is not None:
+        state.tracer.step.finish_gradients()
+
+
+def note_cast(result: Tensor) -> Tensor:
+    """The user chose its dtype, so `enable_amp` must keep that."""
+    if state.tracer is not None:
+        state.tracer.note_cast(result)
+    return result

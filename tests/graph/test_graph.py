@@ -97,17 +97,17 @@ def test_new_data_in_a_parameter_shows_in_the_next_call():
     assert graph(flow.ones(3)).item() == 6
 
 
-def test_a_graph_keeps_its_modes_and_draws_anew():
+def test_a_graph_draws_anew_and_follows_the_mode():
     model = nn.Dropout(0.5)
     graph = Wrapper(model)
-    flow.manual_seed(4)
-    expected = [model(flow.ones(size)).tolist() for size in (40, 40, 41)]
-    flow.manual_seed(4)
-    results = [graph(flow.ones(40)).tolist()]
-    model.eval()
-    results += [graph(flow.ones(size)).tolist() for size in (40, 41)]
-    assert results == expected
-    assert not model.training
+
+    def results_of(call):
+        flow.manual_seed(4)
+        modes = [(True, 40), (True, 40), (False, 40), (False, 41), (True, 41), (True, 40)]
+        return [model.train(mode) and call(flow.ones(size)).tolist() for mode, size in modes]
+
+    assert results_of(graph) == results_of(model)
+    assert graph.builds == 4
 
 
 class Regression(nn.Module):
@@ -196,8 +196,7 @@ def test_micro_batches_are_joined():
     rows, sums = graph(x)
     assert (rows.tolist(), sums.tolist()) == ((2 * GRID + 1).tolist(), [6, 24])
     assert_array_equal(x.numpy(), 2 * GRID)
-    with pytest.raises(RuntimeError, match=r"test_graph.py:\d+, does not divide into 2"):
-        graph(flow.ones(3, 3))
+    assert graph(flow.ones(3, 3))[1].tolist() == [12, 6]
 
 
 @pytest.mark.parametrize(

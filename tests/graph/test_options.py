@@ -97,6 +97,6 @@ def test_mixed_precision_reduces_gradients_once_a_step(launch):
         with flow.comm.trace() as trace:
             graph(x)
         assert [each.nbytes for each in trace.events if each.kind == "all_reduce"] == [25 * 4]
-        # Each micro-batch has 2 rows, and the last layer's inputs are 5.
-        assert model[1].weight.tolist() == [[1 - 2 * 5] * 4]
+        # The loss is a sum over 8 rows, and the last layer's inputs are 5.
+        assert model[1].weight.tolist() == [[1 - 8 * 5] * 4]
     """)

@@ -153,12 +153,6 @@ def test_an_entry_that_a_tensor_picks_can_be_added_to():
     assert x.tolist() == [0, 1, 0]
 
 
-def test_clipping_in_build_is_refused():
-    net = Net(lambda net, x: nn.utils.clip_grad_norm_(net.parameters(), 1))
-    with pytest.raises(RuntimeError, match="clip_grad_max_norm"):
-        training(net)(flow.ones(4, 2))
-
-
 def test_a_traced_tensor_prints_without_its_values():
     assert nn.Graph.trace(repr)(flow.ones(2, 3)) == "tensor(..., size=(2, 3))"
 

@@ -73,7 +73,6 @@ def eager_losses(micro_batches):
         optimizer.zero_grad()
         parts = [model(flow.tensor(part)) for part in np.split(batch, micro_batches)]
         (sum(parts) / micro_batches).backward()
-        optimizer.clip_grad()
         optimizer.step()
         scheduler.step()
         losses.append([part.item() for part in parts])

@@ -165,12 +165,12 @@ def to(
     if len(flags) == 2:
         copy = flags[1]
     result = moved(input, *parse_target("to", args[: len(args) - len(flags)], device, dtype))
-    return prim.clone(input) if copy and result is input else result
+    return _tracing.note_cast(prim.clone(input) if copy and result is input else result)
 
 
 def cast(input: Tensor, dtype: _C.dtype) -> Tensor:
     """The tensor in another dtype."""
-    return _C.cast(input, dtype)
+    return _tracing.note_cast(_C.cast(input, dtype))
 
 
 def type_as(input: Tensor, other: Tensor) -> Tensor:

@@ -36,8 +36,8 @@ def _run(
     tracer = _tracing.state.tracer
     if tracer is None:
         return _passes.run(op == "backward" and not wanted, _C.backward, roots, grads, *options)
-    with tracer.backward_pass():
-        seeds = tracer.seeds(roots, grads) if op == "backward" else grads
+    with tracer.step.backward_pass():
+        seeds = tracer.step.seeds(roots, grads) if op == "backward" else grads
         return _C.backward(roots, seeds, *options)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
-from plait import _C, _autocast
+from plait import _C, _autocast, _tracing
 from plait._ops.layouts import summed_sbps
 from plait._ops.published import Methods
 from plait.autograd._grad_mode import no_grad
@@ -105,7 +106,9 @@ class Function:
     def apply(cls, *args: Any) -> Any:
         """Runs `forward`, and records `backward` as its gradient."""
         ctx = FunctionCtx(tuple(isinstance(a, _C.TensorBase) and a.requires_grad for a in args))
-        with no_grad():
+        tracer = _tracing.state.tracer
+        number = 0 if tracer is None else tracer.new_function()
+        with no_grad(), nullcontext() if tracer is None else tracer.function(number):
             if setup_context := getattr(cls, "setup_context", None):
                 result = cls.forward(*args)
                 setup_context(ctx, args, result)
@@ -113,7 +116,10 @@ class Function:
                 result = cls.forward(ctx, *args)
         if not (_C.is_grad_enabled() and any(ctx.needs_input_grad)):
             return result
-        outputs = _record(cls, ctx, args, list(result) if isinstance(result, tuple) else [result])
+        results, backward = list(result) if isinstance(result, tuple) else [result], cls.backward
+        if tracer is not None:
+            backward = tracer.function_backward(number, results, backward)
+        outputs = _record(cls, backward, ctx, args, results)
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
 
@@ -158,7 +164,11 @@ def _keep_saved(
 
 
 def _record(
-    function: type[Function], ctx: FunctionCtx, args: tuple[Any, ...], results: list[Any]
+    function: type[Function],
+    own_backward: Callable[..., Any],
+    ctx: FunctionCtx,
+    args: tuple[Any, ...],
+    results: list[Any],
 ) -> list[Any]:
     input_places = [i for i, arg in enumerate(args) if isinstance(arg, _C.TensorBase)]
     output_places = [i for i, one in enumerate(results) if isinstance(one, _C.TensorBase)]
@@ -187,7 +197,7 @@ def _record(
         ctx._tracked = lambda i, tensor: attach(tensor, *sources[i]) if i in sources else tensor
         try:
             with _autocast.restored(autocast):
-                returned = function.backward(ctx, *given)
+                returned = own_backward(ctx, *given)
         finally:
             ctx._tracked = untracked
         returned = returned if isinstance(returned, tuple | list) else (returned,)

@@ -16,13 +16,10 @@ __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    if (tracer := _tracing.state.tracer) is not None and tracer.is_in_build:
-        raise RuntimeError(
-            f"gradients cannot be clipped in a graph's build, at {_C.user_line()}, where they are "
-            "not complete; give the optimizer's parameter group a clip_grad_max_norm"
-        )
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     distinct = list({id(each): each for each in listed}.values())
+    for each in distinct:
+        _tracing.before_using_gradient(each)
     _C.settle_grads(distinct)
     grads = (each.grad for each in distinct)
     return [grad.detach() for grad in grads if grad is not None]

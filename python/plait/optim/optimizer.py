@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
-from plait import _C
+from plait import _C, _tracing
 from plait._tensor import Tensor
 from plait.autograd import enable_grad, no_grad
 from plait.nn.utils import clip_grad_norm_
@@ -46,6 +47,38 @@ def _form(x: Tensor) -> object:
     return (x.dtype, x.placement, x.sbp) if x.is_global else (x.dtype, x.is_cuda)
 
 
+def _with_clipping(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the `step` of every class, so that a user's optimizer clips and is traced too."""
+
+    @functools.wraps(step)
+    def whole_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self._is_stepping:  # A subclass has called its base.
+            return step(self, *args, **kwargs)
+        tracer = _tracing.state.tracer
+        if tracer is not None and not tracer.step.is_updating:
+            return tracer.step.step(self, *args, **kwargs)
+        closure: Any = kwargs.get("closure", args[0] if args else None)
+
+        def run_and_clip() -> Any:
+            loss = closure()
+            self.clip_grad()
+            return loss
+
+        if not callable(closure):
+            self.clip_grad()
+        elif "closure" in kwargs:
+            kwargs["closure"] = run_and_clip
+        else:
+            args = run_and_clip, *args[1:]
+        self._is_stepping = True
+        try:
+            return step(self, *args, **kwargs)
+        finally:
+            del self._is_stepping
+
+    return whole_step
+
+
 class Optimizer:
     """Updates groups of parameters, each group with its own settings.
 
@@ -55,6 +88,13 @@ class Optimizer:
 
     # The parameters' paths in their modules, as they were when the optimizer got them.
     _paths: Mapping[Tensor, str | None] = MappingProxyType({})
+
+    _is_stepping = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "step" in vars(cls):
+            cls.step = _with_clipping(vars(cls)["step"])  # type: ignore[method-assign]
 
     def __init__(self, params: Params, defaults: Group) -> None:
         if isinstance(params, Tensor):
@@ -105,12 +145,16 @@ class Optimizer:
                 parameter._zero_grad()
 
     def clip_grad(self, error_if_nonfinite: bool = False) -> None:
-        """Clips each group that has a "clip_grad_max_norm", by its "clip_grad_norm_type" or 2."""
+        """Clips each group that has a "clip_grad_max_norm", by its "clip_grad_norm_type" or 2.
+
+        `step` does this by itself.
+        """
         for group in self.param_groups:
-            if "clip_grad_max_norm" in group:
+            if group.get("clip_grad_max_norm") is not None:
                 limit, order = group["clip_grad_max_norm"], group.get("clip_grad_norm_type", 2.0)
                 clip_grad_norm_(group["params"], limit, order, error_if_nonfinite)
 
+    @_with_clipping
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient. Returns what `closure`, run first, does."""
         loss = None

@@ -17,6 +17,7 @@ import numpy as np
 
 from plait import _C
 from plait.nn.graph import _saving
+from plait.nn.graph._formulas import Progress
 from plait.nn.graph._graph import Graph
 from plait.nn.graph._job_plan import JobPlan, Part
 from plait.nn.graph._outline import Memory
@@ -29,7 +30,7 @@ def _first_call_on(rank: int, graph: Graph) -> Iterator[None]:
     """Afterwards the graph has not been compiled, and the script is rank 0 again."""
     job = _C.world_size(), _C.node_count()
     optimizers = graph._parts.optimizers
-    states = [{p: dict(state) for p, state in each.state.items()} for each in optimizers]
+    states = {id(each): {p: dict(x) for p, x in each.state.items()} for each in optimizers}
     # What `build` prints is shown once.
     muted = contextlib.redirect_stdout(io.StringIO()) if rank else contextlib.nullcontext()
     try:
@@ -40,10 +41,10 @@ def _first_call_on(rank: int, graph: Graph) -> Iterator[None]:
         error.add_note(f"This came from the trace for rank {rank}.")
         raise
     finally:
-        for optimizer, state in zip(optimizers, states, strict=True):
+        for optimizer in optimizers:  # `build` may have brought one of its own.
             optimizer.state.clear()
-            optimizer.state.update(state)
-        graph._family.update, graph._plan_count = None, 0
+            optimizer.state.update(states.get(id(optimizer), {}))
+        graph._family.progress, graph._plan_count = Progress(), 0
         _C.impersonate(0, *job)
 
 

@@ -1,65 +1,215 @@
-"""Takes the tensors out of nested tuples, lists and dicts, and puts others back."""
+"""Takes the tensors out of a graph's arguments and results, and puts others back."""
 
 from __future__ import annotations
 
-from collections import OrderedDict, namedtuple
-from collections.abc import Hashable, Iterator
+import copy
+import dataclasses
+import inspect
+from collections import OrderedDict, deque, namedtuple
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
-from plait import _nests
-from plait._leaves import map_leaves
+from plait import _autocast, _nests
+from plait._global_mode import current_global_mode
+from plait._leaves import dict_like
 from plait._tensor import Tensor
+from plait.nn.graph._guards import is_constant
+from plait.nn.graph._varying import Varying
+from plait.nn.modules.module import Module
+from plait.optim.lr_scheduler import LRScheduler
+from plait.optim.optimizer import Optimizer
 
 
 class Result:
     """Marks the place of a tensor in what `build` returned."""
 
 
+_SEQUENCES = (tuple, list, deque)
+_NEVER_OPENED = (Module, Optimizer, LRScheduler, ModuleType, type, Tensor, Result, Varying)
+_Outer = tuple[int, ...]
+"""The ids of the objects that a value lies in."""
+
+
+def _attributes_of(value: Any) -> dict[str, Any]:
+    if issubclass(type(value), _NEVER_OPENED) or is_constant(value) or inspect.isroutine(value):
+        return {}
+    kinds = type(value).__mro__
+    slots = [
+        key for kind in kinds for key, x in vars(kind).items() if inspect.ismemberdescriptor(x)
+    ]
+    held = {key: getattr(value, key) for key in slots if key[:2] != "__" and hasattr(value, key)}
+    return held | getattr(value, "__dict__", {})
+
+
+def _is_input(value: Any, outer: _Outer) -> bool:
+    """A weight that an object holds is used where it lies, so that it gets its gradient."""
+    return isinstance(value, Tensor) and not (outer and value.requires_grad and value.is_leaf)
+
+
+def _holds_inputs(value: Any) -> bool:
+    pending, visited = [value], set()
+    while pending:
+        if _is_input(item := pending.pop(), (0,)) or isinstance(item, Result):
+            return True
+        if id(item) not in visited and not is_constant(item):
+            visited.add(id(item))
+            is_sequence = isinstance(item, _SEQUENCES)
+            inner = item if is_sequence or isinstance(item, dict) else _attributes_of(item)
+            pending += inner if is_sequence else inner.values()
+    return False
+
+
+def _open(nest: Any, outer: _Outer) -> tuple[dict[Any, Any] | None, _Outer]:
+    """What a container, a dataclass or an object with tensors holds; None for anything else."""
+    if isinstance(nest, _SEQUENCES):
+        return dict(enumerate(nest)), outer
+    if isinstance(nest, dict):
+        return nest, outer
+    attributes = {} if id(nest) in outer else _attributes_of(nest)
+    is_record = dataclasses.is_dataclass(nest) or not isinstance(nest, Hashable)
+    if attributes and (is_record or _holds_inputs(nest)):
+        return attributes, (*outer, id(nest))
+    return None, outer
+
+
+def _leaves(nest: Any, path: Any = (), outer: _Outer = ()) -> Iterator[tuple[Any, Any, _Outer]]:
+    items, outer = _open(nest, outer)
+    if items is None:
+        yield path, nest, outer
+    for key, item in (items or {}).items():
+        yield from _leaves(item, (*path, key), outer)
+
+
+def _mapped(nest: Any, convert: Callable[[Any, _Outer], Any], outer: _Outer = ()) -> Any:
+    items, outer = (None, outer) if isinstance(nest, Tensor | Result) else _open(nest, outer)
+    if items is None:
+        return convert(nest, outer)
+    items = {key: _mapped(item, convert, outer) for key, item in items.items()}
+    if isinstance(nest, dict):
+        return dict_like(nest, items)
+    if isinstance(nest, _SEQUENCES):
+        kind: Any = type(nest)
+        return kind(*items.values()) if hasattr(nest, "_fields") else kind(items.values())
+    made = copy.copy(nest)
+    for key, item in items.items():
+        object.__setattr__(made, key, item)
+    return made
+
+
 def tensors_in(nest: Any) -> list[Tensor]:
-    if isinstance(nest, Tensor):
-        return [nest]
-    if isinstance(nest, dict):
-        nest = list(nest.values())
-    if isinstance(nest, tuple | list):
-        return [tensor for item in nest for tensor in tensors_in(item)]
-    return []
+    return [leaf for _, leaf, outer in _leaves(nest) if _is_input(leaf, outer)]
 
 
-def with_leaves(nest: Any, leaves: Iterator[Any], kind: type = Tensor) -> Any:
-    """A copy of `nest` in which each instance of `kind` is replaced by the next of `leaves`."""
-    return map_leaves(nest, lambda leaf: next(leaves) if isinstance(leaf, kind) else leaf)
+def with_tensors(nest: Any, tensors: Iterator[Any]) -> Any:
+    """A copy of `nest` that has the next of `tensors` in the place of each of its own."""
+    return _mapped(nest, lambda leaf, outer: next(tensors) if _is_input(leaf, outer) else leaf)
 
 
-def signature_of(nest: Any) -> Hashable:
-    """All that selects a plan: the structure, the constants, and each tensor's meta."""
-    if isinstance(nest, Tensor):
-        return (
-            nest.shape,
-            nest.dtype,
-            (nest.placement, nest.sbp) if nest.is_global else nest.is_cuda,
-        )
-    if isinstance(nest, dict):
-        return type(nest), tuple((key, signature_of(value)) for key, value in nest.items())
-    if isinstance(nest, tuple | list):
-        return type(nest), tuple(map(signature_of, nest))
-    if not isinstance(nest, Hashable):
+def with_results(returned: Any, outputs: Iterator[Tensor]) -> Any:
+    return _mapped(returned, lambda leaf, _: next(outputs) if isinstance(leaf, Result) else leaf)
+
+
+def with_plain_numbers(returned: Any) -> Any:
+    """A run-time number among the results becomes a condition of the plan."""
+    return _mapped(returned, lambda leaf, _: leaf._assumed() if type(leaf) is Varying else leaf)
+
+
+def object_attributes(arguments: Any) -> dict[str, Any]:
+    """All that the objects among the arguments hold, by path."""
+    return {".".join(map(str, path[1:])): x for path, x, outer in _leaves(arguments) if outer}
+
+
+class _Identity:
+    """Stands for a value that has no usable `==`."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+class Call:
+    """The arguments of one call, taken apart."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.arguments = args, dict(sorted(kwargs.items()))
+        self.tensors: list[Tensor] = []
+        self.floats: list[float] = []
+        self.key = self._signature(self.arguments, ()), _autocast.state(), current_global_mode()
+        """All that selects a plan but for the floats: structure, metas, constants and modes."""
+
+    def _signature(self, nest: Any, outer: _Outer) -> Any:
+        if _is_input(nest, outer):
+            self.tensors.append(nest)
+            return _meta_of(nest)
+        if type(nest) is tuple:
+            return tuple([self._signature(item, outer) for item in nest])
+        if isinstance(nest, float):
+            self.floats.append(nest)
+            return float
+        items, outer = _open(nest, outer)
+        if items is not None:
+            return type(nest), [(key, self._signature(x, outer)) for key, x in items.items()]
+        if isinstance(nest, Hashable) and not isinstance(nest, Tensor):
+            return type(nest), nest
+        if outer:
+            return _Identity(nest)
         raise TypeError(
-            f"a graph takes tensors and constants, in tuples, lists and dicts, but got a "
+            f"a graph takes tensors and constants, in containers and objects, but got a "
             f"{type(nest).__name__}; convert it with plait.tensor()"
         )
-    # NaN equals nothing, and would compile a plan on every call.
-    return type(nest), nest.hex() if isinstance(nest, float) else nest
+
+    def replaced(self, tensors: list[Tensor], floats: dict[int, Any]) -> Any:
+        """The arguments with these tensors, and with other values for some floats, by number."""
+        tensors_left, numbers = iter(tensors), iter(range(len(self.floats)))
+
+        def convert(leaf: Any, outer: _Outer) -> Any:
+            if _is_input(leaf, outer):
+                return next(tensors_left)
+            return floats.get(next(numbers), leaf) if isinstance(leaf, float) else leaf
+
+        return _mapped(self.arguments, convert)
+
+    def outline(self, varying: Collection[int] = ()) -> Any:
+        """The structure and the constants, as JSON that another process would make too."""
+        return _outline_of(self.replaced(self.tensors, dict.fromkeys(varying, ...)))
+
+    def named_leaves(self, build: Callable[..., Any]) -> dict[str, Any]:
+        """By names that the user would know."""
+        args, kwargs = self.arguments
+        named: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        with suppress(TypeError, ValueError):
+            named = dict(inspect.signature(build).bind(*args, **kwargs).arguments)
+        return {
+            str(path[0]) + "".join(f"[{key!r}]" for key in path[1:]): leaf
+            for path, leaf, _ in _leaves(named)
+        }
+
+    def described(self, build: Callable[..., Any]) -> dict[str, Any]:
+        """What selects a plan in each leaf."""
+        return {
+            name: _meta_of(x) if isinstance(x, Tensor) else repr(x) if is_constant(x) else id(x)
+            for name, x in self.named_leaves(build).items()
+        }
 
 
-def outline_of(nest: Any) -> Any:
-    """A signature without the tensors' metas, as JSON that another process would make too."""
-    if isinstance(nest, Tensor):
+def _meta_of(x: Tensor) -> Any:
+    return x.shape, x.dtype, (x.placement, x.sbp) if x.is_global else x.is_cuda
+
+
+def _outline_of(nest: Any, outer: _Outer = ()) -> Any:
+    if _is_input(nest, outer):
         return None
-    if isinstance(nest, dict):
-        return {"dict": [[repr(key), outline_of(value)] for key, value in nest.items()]}
-    if isinstance(nest, tuple | list):
-        return {type(nest).__name__: [outline_of(item) for item in nest]}
-    return repr(nest)
+    items, outer = _open(nest, outer)
+    if items is None:
+        return object.__repr__(nest) if isinstance(nest, Tensor) else repr(nest)
+    if isinstance(nest, _SEQUENCES):
+        return {type(nest).__name__: [_outline_of(item, outer) for item in nest]}
+    kind = "dict" if isinstance(nest, dict) else type(nest).__name__
+    return {kind: [[repr(key), _outline_of(item, outer)] for key, item in items.items()]}
 
 
 def stored(result: Any) -> Any:

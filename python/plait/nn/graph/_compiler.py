@@ -2,241 +2,315 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from plait import _C
+from plait import _C, _autocast
 from plait._ops.assembly import cat
 from plait._tensor import Tensor
 from plait.amp import GradScaler
 from plait.autograd import no_grad, set_grad_enabled
-from plait.nn.graph import _arguments, _members, _micro_batches
-from plait.nn.graph._family import Family, KeptUpdate
-from plait.nn.graph._parts import Parts
-from plait.nn.graph._plan import Plan
+from plait.nn.graph import _arguments, _effects, _micro_batches, _zero
+from plait.nn.graph._cache import VaryingFloats
+from plait.nn.graph._formulas import Progress
+from plait.nn.graph._guards import Guards, is_same
+from plait.nn.graph._micro_batches import Group
+from plait.nn.graph._plan import Plan, Section
+from plait.nn.graph._reads import Reads
+from plait.nn.graph._step import Share, Step
 from plait.nn.graph._tracer import Tracer
-from plait.nn.graph._update import Update, trace_update
-from plait.nn.utils import _total_norm
-from plait.sbp import broadcast
+from plait.nn.graph._update import Entries, Update
+from plait.nn.graph._varying import Varying
+
+if TYPE_CHECKING:
+    from plait.nn.graph._graph import Graph
 
 
-def _split_for_zero(parts: Parts) -> None:
-    for parameter in parts.trained():
-        is_large = parameter.ndim > 0 and parameter.numel() >= parts.config.zero_min_size
-        if parameter.is_local or not is_large or id(parameter) in parts.unsplit:
-            continue
-        sizes = parameter.placement.ranks.shape
-        if axes := [axis for axis, sbp in enumerate(parameter.sbp) if sbp == broadcast]:
-            parts.split_for_zero(parameter, next((i for i in axes if sizes[i] > 1), axes[0]))
+@dataclasses.dataclass
+class _Run:
+    """What one run of `build` has left."""
 
-
-@contextmanager
-def _gathered(parts: Parts) -> Iterator[None]:
-    """Below stage 3, the model sees its parameters as they were, gathered once."""
-    gathers = parts.config.zero_stage < 3 and parts.unsplit
-    shards = [(p, p.detach()) for p in parts.trained() if gathers and id(p) in parts.unsplit]
-    for parameter, shard in shards:
-        parameter._set_data(shard.to_global(sbp=parts.unsplit[id(parameter)]))
-    versions = [parameter._version for parameter, _ in shards]
-    yield
-    for (parameter, shard), version in zip(shards, versions, strict=True):
-        if parameter._version != version:
-            shard.copy_(parameter)
-        parameter._set_data(shard)
+    returned: Any
+    """With marks in place of the tensors."""
+    results: list[Tensor]
+    step: Step
+    guards: Guards
+    settings: dict[str, dict[str, Any]]
 
 
 class Compiler:
     """Makes one plan."""
 
-    def __init__(self, parts: Parts, family: Family) -> None:
-        self._parts, self._family = parts, family
+    def __init__(self, graph: Graph, call: _arguments.Call, varying: VaryingFloats) -> None:
+        self._graph, self._call, self._varying = graph, call, varying
+        self._parts, self._family = parts, family = graph._parts, graph._family
         self._inherited = family.inherited_by(parts)
         self._weights, self._others = family.weights_of(parts, self._inherited)
         self._names = dict(zip(map(id, self._weights.values()), self._weights, strict=True))
-        self._trained = parts.trained()
-        is_dynamic = parts.config.training and isinstance(parts.scaler, GradScaler)
-        self._scaler: Any = parts.scaler if is_dynamic else None
-        self._updates: list[Update] = []
-        self._state: dict[str, Tensor] = {}
-        self._starts: dict[str, float] = {}
-        self._keeps: KeptUpdate | None = None
-        self._is_repeated = False
+        self._cut = _micro_batches.Cut(call.tensors, parts.config.micro_batches)
+        self._varying_arguments = sorted(varying.arguments & set(range(len(call.floats))))
+        # The plans that are compiled before the first update share it, whichever of them runs it.
+        self._progress = Progress() if family.progress.has_updated else family.progress
 
-    def compile(
-        self, build: Callable[..., Any], arguments: Any, chunk: _C.Chunk, is_first: bool
-    ) -> Plan:
+    def compile(self, chunk: _C.Chunk, is_first: bool) -> Plan:
         """The first plan of a family's base gives the others its constants."""
         parts, family = self._parts, self._family
         if parts.config.zero_stage:
-            with no_grad():
-                _split_for_zero(parts)
-        watched = [parts.members()]
-        with watched[0].replaced(self._others):
-            self._members = parts.members() if self._others else watched[0]
-            tracer, returned = self._trace(build, arguments)
-        if self._others:
-            parts.last_members = watched[0]
-            watched.append(family.base.members())
+            _zero.split_parameters(parts)
+        # State follows a parameter that has moved; that is not to be traced.
+        with no_grad():
+            for optimizer in parts.optimizers:
+                for parameter in list(optimizer.state):
+                    optimizer._state_of(parameter)
+        unfilled = list(self._progress.unfilled)
+        try:
+            plan = self._compile(chunk, is_first)
+        except BaseException:
+            self._progress.unfilled[:] = unfilled
+            raise
+        family.progress = self._progress
+        return plan
+
+    def _compile(self, chunk: _C.Chunk, is_first: bool) -> Plan:
+        parts, family, call = self._parts, self._family, self._call
+        state: dict[str, Tensor] = {}
+        sums = self._find_batch_sums()
+        with self._tracing() as (tracer, inputs):
+            run = self._trace(tracer, inputs, sums)
+            updates = self._updates(tracer, run.step, state)
+        capture, numbers = tracer.capture, tracer.numbers
 
         passes = _C.Passes()
         for name in parts.config.disabled_passes - {"bucket_gradients"}:
             setattr(passes, name, False)
         constants = {} if is_first else family.constants
-        inherited = self._inherited
-        named = self._weights | inherited | self._state
+        named = self._weights | self._inherited | state
         attributes = {
             name: tensor
-            for name, tensor in watched[0].attributes().items()
-            if tracer.capture.has_met(tensor) and id(tensor) not in self._names
+            for name, tensor in parts.members().attributes().items()
+            if capture.has_met(tensor) and id(tensor) not in self._names
         }
         others = {name: x for name, x in (attributes | constants).items() if name not in named}
-        numbers = tracer.numbers
-        family.trace_size = tracer.capture.size()
+        new = {id(tensor): start for tensor, start in self._progress.unfilled}
+        starts = {name: new[id(tensor)] for name, tensor in state.items() if id(tensor) in new}
         executor = _C.Executor(
-            tracer.capture, passes, named | others, self._starts, len(numbers.formulas), chunk
+            capture, passes, named | others, starts, len(numbers.formulas), chunk
         )
 
         if is_first:
             captured = [name for name in executor.plan.variable_names if name not in named]
             constants = family.constants = executor.variables(captured)
-        if not self._is_repeated:
-            trained = self._trained
-            numbers.watch(lambda: [parameter.requires_grad for parameter in trained])
-            for update in self._updates:
-                update.adopt_state([self._state[name] for name in update.tensors.values])
-            family.update = self._keeps or family.update
-        weights = list(self._weights | inherited)
-        outline = _arguments.outline_of(arguments)
+        for update in updates:
+            update.adopt_state([state[name] for name in update.tensors.values])
+        if self._others:
+            base = family.base.members()
+            for module in base.modules:
+                run.guards.add_module(base.paths[id(module)], module)
+        step = run.step
+        found = [each for each in dict.fromkeys(step.schedulers) if each not in parts.schedulers]
+        parts.schedulers += found
+        parts.found_in_build += found
+        left = [each for each in parts.given_schedulers() if each not in step.schedulers]
         plan = Plan(
             executor,
             numbers,
-            self._updates,
-            self._scaler,
-            watched,
-            outline,
-            returned,
-            weights,
+            run.guards,
+            updates,
+            [Section([n], None if at is None else at - len(step.norms)) for n, at in step.sections],
+            parts.scaler if step.norms and isinstance(parts.scaler, GradScaler) else None,
+            step.schedulers + left if step.sections else [],
+            call.outline(self._varying_arguments),
+            self._varying_arguments,
+            run.returned,
+            list(self._weights | self._inherited),
             constants,
         )
-        plan.describe = self._describer()
+        plan.serve(call)
+        plan.describe = self._describer(plan, run.settings)
         return plan
 
-    def _describer(self) -> Callable[[], dict[str, Any]]:
+    def _describer(self, plan: Plan, settings: Any) -> Callable[[], dict[str, Any]]:
         parts, names = self._parts, self._names
         zero = {
             names[id(p)]: [a == b for a, b in zip(p.sbp, before, strict=False)].index(False)
             for p in (parts.trained() if parts.unsplit else [])
             if p.is_global and (before := parts.unsplit.get(id(p), p.sbp)) != p.sbp
         }
+        schedulers = list(map(parts.schedulers.index, plan.schedulers))
         return lambda: {
             "training": parts.training_outline(names),
             "zero": zero,
             "frozen": [names[id(p)] for p in parts.trained() if not p.requires_grad],
+            "settings": {path: each for path, each in settings.items() if each},
+            "schedulers": schedulers,
         }
 
-    def _trace(self, build: Callable[..., Any], arguments: Any) -> tuple[Tracer, Any]:
-        parts, kept = self._parts, self._family.update
-        if kept is not None and not (
-            kept.fits[0] == parts.optimizers
-            and kept.record.is_current()
-            and kept.numbers.still_hold()
-        ):
-            kept = None
-        # State follows a parameter that has moved; that is not to be traced.
-        with no_grad():
-            for optimizer in parts.optimizers if kept is None else []:
-                for parameter in list(optimizer.state):
-                    optimizer._state_of(parameter)
-        with Tracer(parts, self._members.paths) as tracer, no_grad():
-            tracer.capture.reserve(*self._family.trace_size)
-            tracer.capture.name_variables(self._weights)
-            returned = self._trace_batches(tracer, build, arguments)
-            if parts.config.training:
-                self._trace_update(tracer, kept)
-        return tracer, returned
+    def _updates(self, tracer: Tracer, step: Step, state: dict[str, Tensor]) -> list[Update]:
+        stepped = {number for number, _ in step.sections}
+        return [
+            step.twins[number].traced_update(tracer.capture, self._names, state)
+            if number in stepped
+            else Update(optimizer, tracer.numbers, Entries([], [], []), Entries([], [], []))
+            for number, optimizer in enumerate(self._parts.optimizers)
+        ]
 
-    def _trace_build(self, tracer: Tracer, call: Callable[[], Any]) -> Any:
-        snapshot = self._members.snapshot()
-        tracer.is_in_build = True
+    @contextlib.contextmanager
+    def _tracing(self, is_probe: bool = False) -> Iterator[tuple[Tracer, list[Tensor]]]:
+        parts, accumulates = self._parts, self._cut.count > 1
+        with Tracer(self._graph.name, parts, self._progress, accumulates) as tracer, no_grad():
+            capture = tracer.capture
+            if is_probe:
+                capture.start_probe()
+            tracer.numbers.arguments[:] = self._call.floats
+            capture.name_variables(self._weights)
+            inputs = [capture.add_input(x) for x in self._call.tensors]
+            for parameter in parts.trained():
+                splits = parts.config.zero_stage >= 2 and id(parameter) in parts.unsplit
+                sbps = parameter.sbp if splits else None
+                capture.describe_gradient(parameter, self._names[id(parameter)], sbps)
+            tracer.gathered = _zero.Gathered(parts)
+            yield tracer, inputs
+
+    def _probe(self, group: Group | None) -> _C.Probe:
+        """Runs `build` for the first micro-batch of `group`, or for the whole batch."""
+        with self._tracing(is_probe=True) as (tracer, inputs):
+            capture = tracer.capture
+            if group is not None:
+                [[pieces]] = self._cut.pieces(capture, inputs, [group._replace(length=1)])
+                inputs = self._cut.with_pieces(inputs, pieces)
+            for result in self._run(tracer, inputs, Share(accumulates=True, updates=False)).results:
+                capture.note_result(result)
+            return capture.take_probe()
+
+    def _find_batch_sums(self) -> list[_C.BatchSums | None]:
+        """For each size of micro-batch, what it must do to give the loss of the whole batch."""
+        cut = self._cut
+        if cut.rows == 1 or not cut.places:
+            return [None] * len(cut.groups)
+        probes = [self._probe(group) for group in cut.groups]
         try:
-            returned = call()
-        finally:
-            tracer.is_in_build = False
-            replaced = self._members.put_back(tracer.capture, snapshot)
-        tracer.check_no_write_is_lost()
-        with no_grad():
-            results = [x.detach() for x in _arguments.tensors_in(returned)]
-            if replaced := tracer.put_back_data() + replaced:
+            whole = self._probe(None)
+        except (_C.ConsistencyError, _C.PeerError):
+            raise
+        except Exception as error:
+            warnings.warn(
+                f"the build of {self._graph.name} runs for a micro-batch but not for the whole "
+                f"batch ({error}), so the update is that of the mean of the micro-batches' losses",
+                stacklevel=2,
+            )
+            return [None] * len(cut.groups)
+        pairs = zip(probes, cut.groups, strict=True)
+        return [_C.BatchSums(whole, probe, cut.rows / group.rows) for probe, group in pairs]
+
+    def _trace(self, tracer: Tracer, inputs: list[Tensor], sums: list[_C.BatchSums | None]) -> _Run:
+        capture, cut = tracer.capture, self._cut
+        if cut.count == 1:
+            run = self._run(tracer, inputs, Share())
+            outputs = run.results
+        else:
+            run, outputs = self._trace_micro_batches(tracer, inputs, sums)
+        capture.set_phase(_C.Phase.epilogue)
+        for output in (*outputs, *run.step.norms):
+            capture.add_output(output)
+        return run
+
+    def _trace_micro_batches(
+        self, tracer: Tracer, inputs: list[Tensor], sums: list[_C.BatchSums | None]
+    ) -> tuple[_Run, list[Tensor]]:
+        capture, cut = tracer.capture, self._cut
+        batches = cut.pieces(capture, inputs, cut.groups)
+        versions = [piece._version for piece in batches[0][0]]
+        count = sum(group.length for group in cut.groups)
+        by_group = []
+        for group, pieces, found in zip(cut.groups, batches, sums, strict=True):
+            is_last, weight = group is cut.groups[-1], group.rows / cut.rows
+            capture.begin_body(group.first, found)
+            share = Share(weight, found.loss_has_rows if found else (), True, is_last)
+            run = self._run(tracer, cut.with_pieces(inputs, pieces[0]), share)
+            results = run.results
+            if found is not None and len(cut.groups) > 1:
+                pairs = zip(results, found.result_is_weighted, strict=True)
+                results = [x * (count * weight) if is_weighted else x for x, is_weighted in pairs]
+            by_group.append(capture.end_body(pieces, results, is_last))
+        capture.set_phase(_C.Phase.epilogue)
+
+        # A result that follows from the finished gradients, such as their norm, has no pieces.
+        outputs = [
+            _micro_batches.joined(capture, [*itertools.chain(*pieces)], cut.count)
+            if pieces[-1]
+            else result
+            for result, *pieces in zip(results, *by_group, strict=True)
+        ]
+        for index, (place, version) in enumerate(zip(cut.places, versions, strict=True)):
+            if batches[0][0][index]._version != version:
+                inputs[place].copy_(cat([each[index] for each in itertools.chain(*batches)]))
+        return run, outputs
+
+    def _run(self, tracer: Tracer, inputs: list[Tensor], share: Share) -> _Run:
+        """Runs `build` once, and then whatever it leaves of a training step."""
+        parts, graph, numbers = self._parts, self._graph, tracer.numbers
+        floats = {n: Varying(numbers, ("argument", n)) for n in self._varying_arguments}
+        arguments = self._call.replaced(inputs, floats)
+        members = parts.members()
+        step = Step(tracer, parts, share)
+        reads = Reads(numbers, members.paths, self._others, self._varying.attributes, step.stand_in)
+        tracer.gathered.enter()
+        tracer.capture.set_phase(_C.Phase.forward)
+        with tracer.following(reads, step):
+            try:
+                returned, results = self._run_build(tracer, arguments, members.modules)
+                step.complete()
+                if not step.has_finished:
+                    tracer.end_forward()
+            except BaseException:
+                reads.stop()
+                tracer.effects.undo()
+                raise
+        guards = reads.finished_guards(tracer.capture.has_met)
+        if share.updates:
+            tracer.effects.keep()
+        else:
+            tracer.effects.undo()
+        # With its model in eval mode, a build may leave the training out.
+        is_given = any(each not in parts.found_in_build for each in parts.optimizers)
+        if is_given and not step.loss_count and all(each.training for each in members.modules):
+            raise RuntimeError(f"{graph.name} has an optimizer, so its build must call backward()")
+        return _Run(returned, results, step, guards, reads.settings())
+
+    def _run_build(
+        self, tracer: Tracer, arguments: Any, modules: list[Any]
+    ) -> tuple[Any, list[Tensor]]:
+        config, build = self._parts.config, self._graph.build
+        held = _arguments.object_attributes(arguments)
+        dtype = config.narrow_dtype
+        precision = contextlib.nullcontext() if dtype is None else _autocast.everywhere(dtype)
+        roots = {"build": build} | self._call.named_leaves(build)
+        tracer.reads.start(self._graph, modules, roots)
+        with set_grad_enabled(config.training), precision:
+            returned = build(*arguments[0], **arguments[1])
+        with tracer.unrecorded():
+            tracer.check_no_write_is_lost()
+            _check_objects_are_unchanged(held, _arguments.object_attributes(arguments))
+            results = [
+                x.detach().float() if x.dtype is dtype and not tracer.is_cast(x) else x.detach()
+                for x in _arguments.tensors_in(returned)
+            ]
+            if replaced := tracer.take_back_assignments():
                 results = [x.clone() for x in results]
-                _members.write_back(replaced)
-        return _arguments.with_leaves(returned, iter(results))
+                _effects.write_back(replaced)
+            tracer.effects.check()
+            marked = _arguments.with_tensors(returned, itertools.repeat(_arguments.Result()))
+            return _arguments.with_plain_numbers(marked), results
 
-    def _trace_batches(self, tracer: Tracer, build: Callable[..., Any], arguments: Any) -> Any:
-        """Returns what `build` did, with marks in place of the tensors."""
-        parts = self._parts
-        capture, config = tracer.capture, parts.config
-        inputs = [capture.add_input(x) for x in _arguments.tensors_in(arguments)]
-        first, *others = _micro_batches.cut(capture, inputs, config.micro_batches)
-        versions = [x._version for x in first]
-        for parameter in self._trained:
-            splits = config.zero_stage >= 2 and id(parameter) in parts.unsplit
-            sbps = parameter.sbp if splits else None
-            capture.collect_gradient(parameter, self._names[id(parameter)], sbps, bool(others))
-        if config.narrow_dtype is not None:
-            capture.set_narrow_dtype(config.narrow_dtype)
 
-        with _gathered(parts):
-            capture.set_phase(_C.Phase.forward)
-            args, kwargs = _arguments.with_leaves(arguments, iter(first))
-            with set_grad_enabled(config.training):
-                returned = self._trace_build(tracer, lambda: build(*args, **kwargs))
-            if config.training and not tracer.has_run_backward:
-                raise RuntimeError("the graph has an optimizer, so its build must call backward()")
-            results = _arguments.tensors_in(returned)
-            results = [x.float() if x.dtype is config.narrow_dtype else x for x in results]
-            batches = [results, *(capture.repeat(first, other, results) for other in others)]
-            capture.set_phase(_C.Phase.epilogue)
-
-        for pieces in zip(*batches, strict=True):
-            capture.add_output(_micro_batches.joined(capture, pieces))
-        for index, version in enumerate(versions):
-            if others and first[index]._version != version:
-                inputs[index].copy_(cat([batch[index] for batch in (first, *others)]))
-        return _arguments.with_leaves(returned, itertools.repeat(_arguments.Result()))
-
-    def _trace_update(self, tracer: Tracer, kept: KeptUpdate | None) -> None:
-        parts, capture, numbers = self._parts, tracer.capture, tracer.numbers
-        capture.return_gradients()
-        trained = self._trained
-        with tracer.scope("gradients"):
-            if "bucket_gradients" not in parts.config.disabled_passes:
-                _C.settle_grads(trained)
-            found = {id(p): grad for p in trained if (grad := p.grad) is not None}
-            if not (grads := list(found.values())):
-                raise RuntimeError("the loss does not depend on any parameter of the optimizer")
-            if self._scaler is not None:
-                capture.add_output(_total_norm(grads, 2))
-        capture.set_phase(_C.Phase.update)
-
-        fits = list(parts.optimizers), parts.scaler, list(found), len(numbers.formulas)
-        if kept is not None and kept.fits == fits and capture.repeat_update(kept.record, grads):
-            capture.name_other_variables(kept.state)  # That of parameters which get no gradient.
-            numbers.take_over(kept.numbers)
-            self._updates, self._state, self._starts = kept.updates, kept.state, kept.starts
-            self._is_repeated = True
-            return
-        record = capture.begin_update(grads)
-        with tracer.scope("optimizer"):
-            if parts.scaler is not None:
-                for grad in grads:
-                    grad.div_(tracer.loss_scale)
-            for number, each in enumerate(parts.optimizers):
-                self._updates.append(trace_update(tracer, each, number, self._names, self._state))
-        starts = {id(tensor): start for tensor, start in tracer.progress.unfilled}
-        self._starts = {name: starts[id(x)] for name, x in self._state.items() if id(x) in starts}
-        if capture.end_update(record):
-            self._keeps = KeptUpdate(
-                record, fits, numbers, self._updates, self._state, self._starts
+def _check_objects_are_unchanged(before: dict[str, Any], now: dict[str, Any]) -> None:
+    for name in before | now:
+        if not is_same(before.get(name), now.get(name)):
+            raise RuntimeError(
+                f"the build of the graph called at {_C.user_line()} changes its argument {name}, "
+                "of which it has only a copy; write to the tensor in place, or return the new value"
             )

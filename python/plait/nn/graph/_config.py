@@ -50,7 +50,7 @@ class GraphConfig:
             self.disabled_passes = base.disabled_passes
 
     def enable_amp(self, mode: bool = True, *, dtype: _C.dtype = _C.dtype.float16) -> None:
-        """Runs products, convolutions and attention in `dtype`. The weights stay float32."""
+        """Runs `build` under `autocast` with `dtype`, and gives its results in float32."""
         self._begin_setting("enable_amp")
         if dtype not in (_C.dtype.float16, _C.dtype.bfloat16):
             raise AssertionError(f"enable_amp: dtype must be float16 or bfloat16, not {dtype}")

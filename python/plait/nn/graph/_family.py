@@ -6,22 +6,8 @@ import dataclasses
 
 from plait import _C
 from plait._tensor import Tensor
-from plait.nn.graph._formulas import Numbers, Progress
+from plait.nn.graph._formulas import Progress
 from plait.nn.graph._parts import Parts
-from plait.nn.graph._update import Update
-
-
-@dataclasses.dataclass
-class KeptUpdate:
-    """A traced update, which holds for any shape of the inputs."""
-
-    record: _C.RecordedUpdate
-    fits: tuple[object, ...]
-    """The optimizers, the scaler, the parameters with gradients, and how many numbers precede."""
-    numbers: Numbers
-    updates: list[Update]
-    state: dict[str, Tensor]
-    starts: dict[str, float]
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,11 +18,8 @@ class Family:
     chunk: _C.Chunk = dataclasses.field(default_factory=_C.Chunk)
     constants: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     """The other variables of the base's first plan: those that its `build` captured."""
-    update: KeptUpdate | None = None
-    trace_size: tuple[int, int] = (0, 0)
-    """The steps and the buffers of the latest trace, for which the next makes room."""
     progress: Progress = dataclasses.field(default_factory=Progress)
-    """That of the loaded plans."""
+    """That of the loaded plans, and of those that were compiled before the first update."""
     ranks: tuple[int, ...] | None = None
     """Those that agree on the order of calls, once there has been one."""
 
@@ -50,8 +33,14 @@ class Family:
     def lend_training(self, parts: Parts) -> None:
         base = self.base
         own = [each for each in parts.schedulers if each.optimizer in base.optimizers]
+        mine = [*parts.optimizers, parts.scaler, *parts.schedulers]
+        theirs = [*base.optimizers, base.scaler, *base.schedulers]
+        if len(parts.optimizers) == len(base.optimizers):
+            pairs = zip(mine, theirs, strict=False)
+            parts.lent |= {id(a): (a, b) for a, b in pairs if a is not None and b is not None}
         parts.optimizers, parts.schedulers = base.optimizers, base.schedulers or own
         parts.scaler, parts.calls = base.scaler, base.calls
+        parts.found_in_build = base.found_in_build
         parts.config.training = True
 
     def weights_of(

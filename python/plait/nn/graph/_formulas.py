@@ -6,6 +6,9 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from plait import _C
+from plait.nn.graph._guards import Change
+
 if TYPE_CHECKING:
     from plait._tensor import Tensor
     from plait.nn.graph._parts import Parts
@@ -48,11 +51,18 @@ def is_readable(pattern: Formula, owner: int, groups: list[int], parameters: lis
     if name == "state":
         number, index, _, _ = arguments
         return number >= 0 and (owner if index is None else index) in range(parameters[number])
+    if name == "argument":
+        return len(arguments) == 1 and type(arguments[0]) is int and arguments[0] >= 0
     if name == "setting":
         number, group, _ = arguments
         return number >= 0 and group in range(groups[number])
     names = [("first update", "loss scale"), _UNARY, _BINARY][len(arguments)]
     return name in names and all(is_readable(x, owner, groups, parameters) for x in arguments)
+
+
+def reads_argument(formula: Formula) -> bool:
+    is_call = isinstance(formula, tuple | list)
+    return is_call and (formula[0] == "argument" or any(map(reads_argument, formula[1:])))
 
 
 class Progress:
@@ -62,6 +72,10 @@ class Progress:
         self.has_updated = False
         self.unfilled: list[tuple[Any, float]] = []
 
+    def fill_new_state(self) -> None:
+        while self.unfilled:
+            _C.fill_(*self.unfilled.pop())
+
 
 class Numbers:
     """The run-time numbers of one plan, and the conditions under which it was traced."""
@@ -70,10 +84,15 @@ class Numbers:
         self.progress = progress
         self.formulas: list[Formula] = []
         self.conditions: list[tuple[Formula, Any]] = []
+        self.arguments: list[float] = []
+        """The floats among the arguments of the call in progress."""
         self._optimizers, self._scaler = parts.optimizers, parts.scaler
+        self._attributes: list[Reader] = []
+        self._attribute_names: list[str] = []
         self._parameters: list[list[Tensor]] = [each._parameters() for each in parts.optimizers]
         self._readers: list[Reader] = []
         self._checks: list[tuple[Reader, Any]] = []
+        self._assumed: list[tuple[Formula, Reader, Any]] = []
 
     def reader(self, formula: Formula, owner: int = 0) -> Reader:
         """A function that gives its value at the time."""
@@ -92,14 +111,28 @@ class Numbers:
             progress = self.progress
             return lambda: not progress.has_updated
         if name == "loss scale" and self._scaler is not None:
-            return self._scaler.get_scale
-        optimizer = self._optimizers[arguments[0]]
+            scaler = self._scaler
+            return lambda: scaler._scale
+        if name == "argument":
+            given, place = self.arguments, arguments[0]
+            return lambda: given[place]
+        if name == "attribute":
+            return self._attributes[arguments[0]]
+        # In a trace, the optimizer's attributes are stand-ins that lead back here.
+        optimizer = vars(self._optimizers[arguments[0]])
         if name == "setting":
             _, group, key = arguments
-            return lambda: optimizer.param_groups[group].get(key)
+            return lambda: optimizer["param_groups"][group].get(key)
         number, index, key, default = arguments
         parameter = self._parameters[number][owner if index is None else index]
-        return lambda: optimizer.state.get(parameter, {}).get(key, default)
+        return lambda: optimizer["state"].get(parameter, {}).get(key, default)
+
+    def add_attribute(self, name: str, read: Reader) -> Formula:
+        """For a float that an object holds. A plan with one cannot be saved."""
+        self._attributes.append(read)
+        self._attribute_names.append(name)
+        self.watch(lambda: isinstance(read(), float))
+        return "attribute", len(self._attributes) - 1
 
     def values(self) -> list[Any]:
         if len(self._readers) < len(self.formulas):
@@ -108,13 +141,16 @@ class Numbers:
 
     def assume(self, formula: Formula) -> Any:
         """Its value now. The plan holds only while that stays the same."""
-        value = self.watch(self.reader(formula))
-        if value is None or isinstance(value, int | float | str):
-            self.conditions.append((formula, value))
+        self.require(formula, value := self.reader(formula)())
         return value
 
+    def require(self, formula: Formula, value: Any) -> None:
+        self._assumed.append((formula, self.reader(formula), value))
+        if value is None or isinstance(value, int | float | str):
+            self.conditions.append((formula, value))
+
     def watch(self, read: Reader) -> Any:
-        """The same for what makes sense only in this process."""
+        """The same for what makes sense only in this process, and will not come back."""
         self.expect(read, value := read())
         return value
 
@@ -122,12 +158,23 @@ class Numbers:
         """The same where its value is known."""
         self._checks.append((read, value))
 
-    def still_hold(self) -> bool:
-        return all(read() == value for read, value in self._checks)
+    def changes(self) -> list[Change]:
+        if not all(read() == value for read, value in self._checks):
+            return [Change("the parameters, the settings or the state of an optimizer", False)]
+        for formula, read, value in self._assumed:
+            try:
+                holds = read() == value
+            except (ArithmeticError, IndexError):  # It was assumed behind a test that now fails.
+                holds = False
+            if not holds:
+                return [Change(self._name_in(formula) or "a number", True)]
+        return []
 
-    def take_over(self, other: Numbers) -> None:
-        """Goes on as `other` did from the point that this one has reached."""
-        self.progress = other.progress
-        self.formulas += other.formulas[len(self.formulas) :]
-        self.conditions += other.conditions
-        self._checks += other._checks
+    def _name_in(self, formula: Formula) -> str | None:
+        if not isinstance(formula, tuple | list):
+            return None
+        if formula[0] == "setting":
+            return f"the optimizer's {formula[3]!r}"
+        if formula[0] == "attribute":
+            return self._attribute_names[formula[1]]
+        return next(filter(None, map(self._name_in, formula[1:])), None)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
+import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
 from plait import _C, _dry_run, _tracing
@@ -16,7 +16,6 @@ from plait._device import device as Device
 from plait._tensor import Tensor
 from plait.amp import GradScaler, StaticGradScaler
 from plait.nn.graph import (
-    _arguments,
     _explain,
     _job_plan,
     _loader,
@@ -25,30 +24,21 @@ from plait.nn.graph import (
     _state,
     _turns,
 )
+from plait.nn.graph._arguments import Call
+from plait.nn.graph._cache import MOST_PLANS, PlanCache, VaryingFloats
 from plait.nn.graph._compiler import Compiler
 from plait.nn.graph._config import GraphConfig, GraphModule
 from plait.nn.graph._family import Family
 from plait.nn.graph._parts import Parts
 from plait.nn.graph._plan import Plan
 from plait.nn.graph._report import MemoryReport
+from plait.nn.graph._step import Discovery
 from plait.nn.modules.module import Module
 from plait.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from plait.optim.optimizer import Optimizer
 
 _instances: collections.Counter[str] = collections.Counter()
 _Init = TypeVar("_Init", bound=Callable[..., None])
-
-
-class _Modes:
-    """The `training` flags that some modules have now."""
-
-    def __init__(self, modules: list[Module]) -> None:
-        self._modules, self._flags = modules, [module.training for module in modules]
-
-    def restore(self) -> None:
-        for module, flag in zip(self._modules, self._flags, strict=True):
-            if module.training != flag:
-                module.training = flag
 
 
 def _spelled(metas: Iterable[Any]) -> str:
@@ -78,13 +68,10 @@ class Graph:
         _instances[kind] += 1
         self._parts = Parts()
         self._family = Family(self._parts)
-        # The least recently used first. A loaded plan is its own key until a call has matched it.
-        self._plans: dict[Hashable, Plan] = {}
-        self._first: Plan | None = None
+        self._plans = PlanCache()
         self._latest: Plan | None = None
-        self._most_plans: int | None = None
         self._plan_count = 0
-        self._modes: _Modes | None = None
+        self._last_compiled: dict[str, Any] = {}
         self._is_saveable, self._is_shareable = enable_get_runtime_state_dict, False
         self._shares_chunk = True
         self.debug(debug_v_level, ranks=debug_ranks)
@@ -116,7 +103,7 @@ class Graph:
             @functools.wraps(init)
             def decorated(self: Graph, *args: Any, **kwargs: Any) -> None:
                 init(self, *args, **kwargs)
-                self._most_plans, self._shares_chunk = size, enable_shared
+                self._plans.size, self._shares_chunk = size, enable_shared
                 self._is_shareable = self._is_shareable or enable_shared
 
             return cast(_Init, decorated)
@@ -221,75 +208,73 @@ class Graph:
             raise RuntimeError(
                 f"{self.name} was called in a graph's build, at {_C.user_line()}; call its modules"
             )
-        arguments = args, dict(sorted(kwargs.items()))
-        signature, inputs = _arguments.signature_of(arguments), _arguments.tensors_in(arguments)
+        call = Call(args, kwargs)
         if _dry_run.script is not None:
-            return _dry_run.script.plan(self, *arguments)
-        with self._turn(arguments, inputs):
-            plan = self._latest = self._plan_for(signature, arguments, inputs)
-            result = plan.run(inputs)
-            self._parts.calls.count += 1
-            for scheduler in self._parts.schedulers:
-                scheduler.step()
+            return _dry_run.script.plan(self, *call.arguments)
+        with self._turn(call):
+            plan = self._plan_for(call)
+            result = plan.run(call.tensors)
+            self._parts.calls.count += bool(plan.sections) or not self.training
             return result
 
     def _compile_ahead(self, *args: Any) -> None:
         """All of a call but the run."""
-        arguments: Any = args, {}
+        call = Call(args, {})
         if _dry_run.script is not None:
-            _dry_run.script.plan(self, *arguments)
-        signature, inputs = _arguments.signature_of(arguments), _arguments.tensors_in(arguments)
-        with self._turn(arguments, inputs):
-            self._latest = self._plan_for(signature, arguments, inputs)
+            _dry_run.script.plan(self, *call.arguments)
+        with self._turn(call):
+            self._plan_for(call)
 
-    def _turn(self, arguments: Any, inputs: list[Tensor]) -> AbstractContextManager[Any]:
+    def _turn(self, call: Call) -> AbstractContextManager[Any]:
         family = self._family
         if not self._is_shareable and family.base is self._parts:
-            return _turns.lock
+            return _turns.alone(_C.world_size() == 1 or all(x.is_local for x in call.tensors))
         if family.ranks is None:
-            with _turns.lock:
+            with _turns.alone(may_go_ahead=True):
                 weights = family.base.named_tensors().values()
                 if family.ranks is None:
-                    family.ranks = _turns.ranks_holding([*inputs, *weights])
+                    family.ranks = _turns.ranks_holding([*call.tensors, *weights])
         if len(family.ranks) < 2 or _C.rank() not in family.ranks:
-            return _turns.lock
-        key = _turns.key_of(self.name, _arguments.outline_of(arguments), inputs)
-        return _turns.in_turn(family.ranks, key)
+            return _turns.alone(may_go_ahead=True)
+        return _turns.in_turn(family.ranks, _turns.key_of(self.name, call.outline(), call.tensors))
 
-    def _plan_for(self, signature: Hashable, arguments: Any, inputs: list[Tensor]) -> Plan:
-        plans = self._plans
-        plan = plans.pop(signature, None) or self._take_loaded(arguments, inputs)
-        if plan is not None and plan.is_current():
-            plans[signature] = plan
-            return plan
-        if not self._has_build() and self._plan_count:
-            if plan is not None:
-                plans[signature] = plan
-            raise RuntimeError(self._why_no_plan(plan is not None, inputs))
-        if plan is self._first:
-            self._first = None
-        # A stale plan's memory goes before the next one's comes.
-        if plan is not None:
-            plan = self._latest = None
-        plan = self._compile(*arguments)
-        self._keep(signature, plan)
+    def _plan_for(self, call: Call) -> Plan:
+        can_compile = self._has_build() or not self._plan_count
+        plan = self._plans.find(call, vars(self), can_compile)
+        if plan is None:
+            if not can_compile:
+                raise RuntimeError(self._why_no_plan(call.tensors))
+            if self._latest not in self._plans.values():
+                self._latest = None  # A stale plan's memory goes before the next one's comes.
+            plan = self._compile(*call.arguments)
+            self._plans.keep(plan, can_compile=True)
+            self._warn_if_it_keeps_compiling(call)
+        self._latest = plan
         return plan
+
+    def _warn_if_it_keeps_compiling(self, call: Call) -> None:
+        if self._plans.size is not None or self._plan_count not in (MOST_PLANS, MOST_PLANS + 1):
+            return
+        before, now = self._last_compiled, call.described(self.build)
+        self._last_compiled = now
+        if self._plan_count > MOST_PLANS:
+            changed = [f"the argument {name}" for name in now if before.get(name) != now[name]]
+            cause = " and ".join(changed[:3]) or self._plans.last_change or "the call"
+            warnings.warn(
+                f"{self.name} has been compiled {self._plan_count} times, because {cause} keeps "
+                f"changing, and keeps only {MOST_PLANS} plans. Pass a changing value as a tensor, "
+                "pad to a few shapes, or keep more with nn.Graph.with_dynamic_input_shape",
+                stacklevel=4,
+            )
 
     def _has_build(self) -> bool:
         return type(self).build is not Graph.build or "build" in vars(self)
 
-    def _take_loaded(self, arguments: Any, inputs: list[Tensor]) -> Plan | None:
-        outline = _arguments.outline_of(arguments)
-        for key, plan in self._plans.items():
-            if key is plan and plan.outline == outline and plan.executor.accepts(inputs):
-                return self._plans.pop(key)
-        return None
-
-    def _why_no_plan(self, is_stale: bool, inputs: list[Tensor]) -> str:
-        if is_stale:
+    def _why_no_plan(self, inputs: list[Tensor]) -> str:
+        if (change := self._plans.last_change) is not None:
             return (
-                f"{self.name} was loaded and has no build, but its variables or its optimizer's "
-                "settings have been replaced since; load it again"
+                f"{self.name} was loaded and has no build, but its plan was made for other values "
+                f"of {change}; put them back, or load it again"
             )
         given = _spelled(
             (x.shape, x.dtype, None, x.placement, x.sbp)
@@ -304,34 +289,42 @@ class Graph:
             f"a call that was saved: {' or '.join(known[:8])}"
         )
 
-    def _keep(self, key: Hashable, plan: Plan) -> None:
-        self._plans[key] = plan
-        self._first = self._first or plan
-        # With no build, a plan that went could not be made again.
-        if len(self._plans) > (self._most_plans or math.inf) and self._has_build():
-            del self._plans[next(k for k, each in self._plans.items() if each is not self._first)]
-
-    @contextmanager
-    def _modes_of_first_compile(self) -> Iterator[None]:
-        """A graph keeps the `training` flags that its modules had when it was first called."""
-        now = _Modes(self._parts.members().modules)
-        if self._modes is not None:
-            self._modes.restore()
-        try:
-            yield
-        finally:
-            now.restore()
-        self._modes = self._modes or now
-
     def _compile(self, args: Any, kwargs: Any) -> Plan:
-        parts, family = self._parts, self._family
-        compiler = Compiler(parts, family)
-        chunk = family.chunk if self._shares_chunk else _C.Chunk()
-        is_first = self._first is None and parts is family.base
-        with self._modes_of_first_compile():
-            plan = compiler.compile(self.build, (args, kwargs), chunk, is_first)
+        parts, call = self._parts, Call(args, kwargs)
+        was_training, found = self.training, len(parts.found_in_build)
+        try:
+            while True:
+                try:
+                    plan = self._compile_with_floats(call)
+                    break
+                except Discovery as discovery:
+                    parts.take_in(discovery.found)
+        except BaseException:
+            parts.forget_found(found)
+            self.config.training = was_training
+            raise
         self._count_plan(plan, f"{self.name}.{self._plan_count}" if self._plan_count else self.name)
         return plan
+
+    def _compile_with_floats(self, call: Call) -> Plan:
+        """Those that change become run-time numbers, unless `build` needs real floats."""
+        family, varying = self._family, self._plans.varying
+        chunk = family.chunk if self._shares_chunk else _C.Chunk()
+        is_first = self._plans.first is None and self._parts is family.base
+        # A saved plan could not find the attribute again.
+        wanted = VaryingFloats(
+            varying.arguments, set() if self._is_saveable else varying.attributes
+        )
+        if (wanted.arguments or wanted.attributes) and not varying.are_refused:
+            try:
+                return Compiler(self, call, wanted).compile(chunk, is_first)
+            except (_C.ConsistencyError, _C.PeerError):
+                raise
+            except Exception:
+                plan = Compiler(self, call, VaryingFloats()).compile(chunk, is_first)
+                varying.are_refused = True
+                return plan
+        return Compiler(self, call, VaryingFloats()).compile(chunk, is_first)
 
     def _count_plan(self, plan: Plan, name: str) -> None:
         plan.executor.plan.name = name
@@ -384,14 +377,14 @@ class Graph:
             raise AssertionError(
                 "runtime_state_dict needs enable_save_runtime_state_dict() before the first call"
             )
-        with _turns.lock:
-            plans = [plan for plan in self._plans.values() if plan.is_current()]
+        with _turns.alone():
+            plans = [plan for plan in self._plans.values() if not plan.changes(vars(self))]
             if not plans:
                 raise AssertionError("runtime_state_dict: the graph has no plan; call it first")
-            plans.sort(key=lambda plan: plan is not self._first)
+            plans.sort(key=lambda plan: plan is not self._plans.first)
             first, *others = _saving.entries_of(self, plans, with_eager)
         state = collections.OrderedDict() if destination is None else destination
-        if self._most_plans is not None:
+        if self._plans.size is not None:
             state.update((entry["graph_name"], entry) for entry in (first, *others))
         else:
             state.update(first | {_saving.OTHER_SHAPES: others} if others else first)
@@ -409,18 +402,17 @@ class Graph:
         if _dry_run.skips_loading(self._has_build()):
             return
         state_dict = _job_plan.own_part(state_dict)
-        with _turns.lock:
+        with _turns.alone():
             for plan in _loader.load(self._parts, self._family, state_dict, self._shares_chunk):
                 name = plan.executor.plan.name
-                if self._first is None:
+                if self._plans.first is None:
                     self._name = name
                 self._count_plan(plan, name)
                 # Later plans need names that no loaded one has.
                 if (number := name.rpartition(".")[2]).isdecimal():
                     self._plan_count = max(self._plan_count, int(number) + 1)
-                self._keep(plan, plan)
+                self._plans.keep(plan, self._has_build())
                 self._latest = plan
-            self._modes = _Modes(self._parts.members().modules)
             for plan in self._plans.values() if warmup_with_run else []:
                 _loader.warm_up(plan)
 

@@ -15,7 +15,7 @@ from typing import Any
 from plait import _C
 from plait.nn.graph import _arguments
 from plait.nn.graph._formulas import Formula, is_readable, pattern_of
-from plait.nn.graph._plan import Plan
+from plait.nn.graph._plan import Plan, Section
 from plait.nn.graph._update import Entries
 
 
@@ -46,6 +46,8 @@ def text_of(plan: Plan, rest: dict[str, Any]) -> str:
     place_of = functools.partial(_place_in, formulas, places)
     host = {
         "arguments": plan.outline,
+        "varying": plan.varying,
+        "sections": plan.sections,
         "results": _arguments.stored(plan.returned),
         "weights": [variables[name] for name in plan.weights if name in variables],
         "conditions": plan.numbers.conditions,
@@ -121,3 +123,15 @@ class Host:
         self.zero: dict[str, int] = host["zero"]
         """The mesh axis over which ZeRO splits each weight."""
         self.frozen: set[str] = set(host["frozen"])
+        self.varying: list[int] = list(map(int, host.get("varying", [])))
+        self.settings: dict[str, dict[str, Any]] | None = host.get("settings")
+        """What `build` read of each module, by its path."""
+        self.schedulers: list[int] | None = host.get("schedulers")
+        """Those that take a step after a call, or None for all."""
+        # A plan without this key has one update, for all its optimizers.
+        norm = -1 if self.training["scaler"] == "GradScaler" else None
+        one = [(list(range(len(groups))), norm)] if groups else []
+        self.sections = [Section(*each) for each in host.get("sections", one)]
+        for numbers, norm in self.sections:
+            _require(_C.are_below(numbers, len(groups)), "updates")
+            _require(norm is None or -len(stored.outputs) <= norm < 0, "updates")

@@ -14,7 +14,8 @@ from plait.amp import GradScaler
 from plait.autograd import no_grad
 from plait.nn.graph import _saving, _training
 from plait.nn.graph._family import Family
-from plait.nn.graph._formulas import Numbers
+from plait.nn.graph._formulas import Numbers, reads_argument
+from plait.nn.graph._guards import Guards, is_constant
 from plait.nn.graph._host import Host
 from plait.nn.graph._parts import Parts
 from plait.nn.graph._plan import Plan
@@ -113,7 +114,7 @@ class _Loader:
 
     def _check_conditions(self, numbers: Numbers) -> None:
         for formula, value in self._host.conditions:
-            if (now := numbers.assume(formula)) != value:
+            if not reads_argument(formula) and (now := numbers.assume(formula)) != value:
                 raise PlanError(
                     f"it was compiled for other settings of the optimizer: {formula} was "
                     f"{value!r}, and is {now!r}"
@@ -202,27 +203,48 @@ class _Loader:
 
         numbers = Numbers(parts, family.progress)
         numbers.formulas = host.numbers
-        for formula, _ in host.conditions:
-            numbers.assume(formula)
-        trained = parts.trained()
-        numbers.watch(lambda: [parameter.requires_grad for parameter in trained])
+        for formula, value in host.conditions:
+            if reads_argument(formula):
+                numbers.require(formula, value)
+            else:
+                numbers.assume(formula)
         rows = zip(parts.optimizers, host.tensors, host.counts, strict=True)
         updates = [Update(each, numbers, tensors, counts) for each, tensors, counts in rows]
         for update, places in zip(updates, host.state_places, strict=True):
             update.adopt_state(list(map(variables.__getitem__, places)), self._holds_all_state)
         scaler = parts.scaler if updates and isinstance(parts.scaler, GradScaler) else None
-        members = [parts.members(), *([] if parts is family.base else [family.base.members()])]
+        stepped = range(len(parts.schedulers)) if host.schedulers is None else host.schedulers
+        schedulers = [parts.schedulers[n] for n in stepped if n < len(parts.schedulers)]
+        # A graph may be given a scheduler that the saved one did not have.
+        schedulers += parts.given_schedulers() if host.sections and not schedulers else []
         return Plan(
             executor,
             numbers,
+            self._guards(),
             updates,
+            host.sections,
             scaler,
-            members,
+            schedulers,
             host.arguments,
+            host.varying,
             host.returned,
             host.weights,
             family.constants,
         )
+
+    def _guards(self) -> Guards:
+        """A plan that does not say what it read of the modules depends on all that they hold."""
+        guards, parts, base, saved = Guards(), self._parts, self._family.base, self._host.settings
+        for members in [parts.members(), *([] if parts is base else [base.members()])]:
+            for module in members.modules:
+                guards.add_module(members.paths[id(module)], module)
+        for module in parts.members().modules:
+            path, held = parts.members().paths[id(module)], vars(module)
+            settings = held if saved is None else saved.get(path, {})
+            for name, value in settings.items():
+                if name in held and is_constant(value):
+                    guards.entries.add(f"{path}.{name}", held, name, value)
+        return guards
 
 
 def load(parts: Parts, family: Family, state_dict: Any, shares_chunk: bool) -> Iterator[Plan]:
@@ -255,7 +277,7 @@ def load(parts: Parts, family: Family, state_dict: Any, shares_chunk: bool) -> I
 def warm_up(plan: Plan) -> None:
     """Runs on zeros, if that leaves no trace, so that the first real call is as fast as any."""
     compiled = plan.executor.plan
-    if not compiled.is_pure or plan.updates:
+    if not compiled.is_pure or plan.updates or plan.varying:
         return
     inputs = [
         zeros(shape, dtype=dtype, placement=placement, sbp=sbps)

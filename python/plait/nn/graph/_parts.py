@@ -9,7 +9,7 @@ from typing import Any
 
 from plait import _C
 from plait._tensor import Tensor
-from plait.amp import GradScaler, StaticGradScaler
+from plait.amp import GradScaler, _Scaler
 from plait.nn.graph._config import GraphConfig
 from plait.nn.graph._members import Members
 from plait.nn.modules.module import Module
@@ -31,13 +31,35 @@ class Parts:
     modules: dict[str, Module] = dataclasses.field(default_factory=dict)
     optimizers: list[Optimizer] = dataclasses.field(default_factory=list)
     schedulers: list[LRScheduler] = dataclasses.field(default_factory=list)
-    scaler: GradScaler | StaticGradScaler | None = None
+    scaler: _Scaler | None = None
+    found_in_build: list[Any] = dataclasses.field(default_factory=list)
+    """Those of the three above that the graph was not given. Only `build` makes use of them."""
+    lent: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    """A sharer's own optimizers, schedulers and scaler by id, each with that which replaced it."""
     calls: Calls = dataclasses.field(default_factory=Calls)
     unsplit: dict[int, tuple[_C.sbp, ...]] = dataclasses.field(default_factory=dict)
     """The SBPs that ZeRO has replaced, by the parameter's id."""
     loose: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     """The weights of a plan that was loaded without its modules."""
     last_members: Members | None = None
+
+    def take_in(self, found: Optimizer | _Scaler | None) -> None:
+        """Makes the graph train with what its `build` uses; with None, only its backward pass."""
+        self.config.training = True
+        if isinstance(found, Optimizer):
+            self.optimizers.append(found)
+        elif found is not None:
+            self.scaler = found
+        self.found_in_build += [] if found is None else [found]
+
+    def forget_found(self, kept: int) -> None:
+        """After a compile that failed."""
+        forgotten, self.found_in_build[kept:] = self.found_in_build[kept:], []
+        self.optimizers[:] = [each for each in self.optimizers if each not in forgotten]
+        self.scaler = None if self.scaler in forgotten else self.scaler
+
+    def given_schedulers(self) -> list[LRScheduler]:
+        return [each for each in self.schedulers if each not in self.found_in_build]
 
     def members(self) -> Members:
         if self.last_members is None or not self.last_members.are_all_of(self.modules):

@@ -95,7 +95,7 @@ def entries_of(graph: Graph, plans: list[Plan], with_eager: bool) -> list[dict[s
         )
         entries.append(_entry(plan, STATES if is_base and not entries else CONSTANTS, left_out))
         elsewhere.update(plan.weights, _state_names(plan))
-        has_constants = has_constants or plan is graph._first
+        has_constants = has_constants or plan is graph._plans.first
     if parts.optimizers and trains_alone:
         has_updated = any(plan.numbers.progress.has_updated for plan in plans)
         entries[0]["training"] = _training.saved(parts, has_updated)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 import threading
 from collections.abc import Iterable, Iterator
@@ -11,15 +12,43 @@ from typing import Any
 
 from plait import _C
 from plait._tensor import Tensor
+from plait.nn.graph import _threads
 
-lock = threading.RLock()
+_lock = threading.RLock()
 """The process has one worker, which is for one thread at a time, and its waits release the GIL."""
 
 _PATIENCE_SECONDS = 60
-_changed = threading.Condition(lock)
+_changed = threading.Condition(_lock)
 # For each group of ranks, the call that its first rank has begun and no thread here has yet.
 _announced: dict[tuple[int, ...], int] = {}
 _waiting: set[int] = set()
+
+
+def _forget_other_threads() -> None:
+    """A forked child has none of them, and one may have held the lock."""
+    global _lock, _changed
+    _lock = threading.RLock()
+    _changed = threading.Condition(_lock)
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
+
+
+@contextmanager
+def alone(may_go_ahead: bool = False) -> Iterator[None]:
+    """Waits for any other thread's call. A graph that sends nothing `may_go_ahead` of one whose
+    `build` is waiting, perhaps for this very thread."""
+    lock = _lock
+    while not (is_held := lock.acquire(timeout=0.1)):
+        if (stalled := _threads.stalled_trace()) is not None:
+            if not may_go_ahead:
+                raise RuntimeError(stalled.why_not("call a graph of global tensors"))
+            break
+    try:
+        yield
+    finally:
+        if is_held:
+            lock.release()
 
 
 def ranks_holding(tensors: Iterable[Tensor]) -> tuple[int, ...]:
@@ -51,7 +80,7 @@ def _wait_for_announcement(ranks: tuple[int, ...], key: int) -> None:
 @contextmanager
 def in_turn(ranks: tuple[int, ...], key: int) -> Iterator[None]:
     """Threads race differently on each rank, so all follow the order of the first of `ranks`."""
-    with lock:
+    with alone():
         if _C.rank() == ranks[0]:
             _C.tell_turn(ranks, key)
         else:

@@ -9,9 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from plait import _C
 from plait._tensor import Tensor
 from plait.nn.graph._formulas import Formula, Numbers, Reader
-from plait.nn.graph._tracer import Tracer
+from plait.nn.graph._guards import MISSING, is_constant, is_same
 from plait.nn.graph._varying import Varying
 from plait.optim.optimizer import Optimizer, State
 
@@ -24,6 +25,9 @@ STATE_NAMES = {
     "square_avg": "mean_square",
     "grad_avg": "mean_gradient",
 }
+
+
+_NO_SETTINGS = frozenset({"params", "param_names", "initial_lr"})
 
 
 def _is_number(value: object) -> bool:
@@ -119,53 +123,69 @@ class Update:
             self.optimizer.state[parameter][name] = value
 
 
-def _twin(optimizer: Optimizer, number: int, numbers: Numbers) -> Optimizer:
-    """The formulas read the real groups and state, so their stand-ins go to a copy."""
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer))
-    twin.state = defaultdict(dict)
-    for index, parameter in enumerate(optimizer._parameters()):
-        real = optimizer.state.get(parameter, {})
-        twin.state[parameter] = _TracedState(numbers, (number, index), real)
-    twin.param_groups = [
-        {
-            name: value
-            if name in ("params", "param_names")
-            else _stand_in(numbers, ("setting", number, index, name), value)
-            for name, value in group.items()
-        }
-        for index, group in enumerate(optimizer.param_groups)
-    ]
-    return twin
+class Twin:
+    """A copy of an optimizer whose settings and counts are run-time numbers.
 
+    The formulas read the real groups and state, so their stand-ins cannot go there.
+    """
 
-def trace_update(
-    tracer: Tracer,
-    optimizer: Optimizer,
-    number: int,
-    names: dict[int, str],
-    variables: dict[str, Tensor],
-) -> Update:
-    """Traces a step of the optimizer of that `number`, and adds its state to `variables`."""
-    twin = _twin(optimizer, number, tracer.numbers)
-    twin.clip_grad()
-    twin.step()
-    update = Update(optimizer, tracer.numbers, Entries([], [], []), Entries([], [], []))
-    for index, parameter in enumerate(optimizer._parameters()):
-        for name, value in twin.state[parameter].items():
-            if isinstance(value, Tensor):
-                label = f"{names[id(parameter)]}-{STATE_NAMES.get(name, name)}"
-                if label in variables:  # Two optimizers have this parameter.
-                    label += f"-{number}"
-                if not tracer.capture.name_variable(value, label):
-                    raise RuntimeError(_unsupported(optimizer, name))
-                variables[label] = value
-                update.tensors.add(index, name, label)
-            elif type(value) is Varying:
-                update.counts.add(index, name, value.formula)
-            elif name not in optimizer.state.get(parameter, {}):
-                raise RuntimeError(_unsupported(optimizer, name))
-    return update
+    def __init__(self, real: Optimizer, number: int, numbers: Numbers) -> None:
+        self._real, self._number, self._numbers = real, number, numbers
+        self.parameters = real._parameters()
+        twin = self.optimizer = object.__new__(type(real))
+        vars(twin).update(vars(real))
+        twin.state = defaultdict(dict)
+        for index, parameter in enumerate(self.parameters):
+            state = real.state.get(parameter, {})
+            twin.state[parameter] = _TracedState(numbers, (number, index), state)
+        twin.param_groups = [
+            {
+                name: value
+                if name in ("params", "param_names")
+                else _stand_in(numbers, ("setting", number, index, name), value)
+                for name, value in group.items()
+            }
+            for index, group in enumerate(real.param_groups)
+        ]
+        self._settings = [dict(each) for each in (vars(twin), *twin.param_groups)]
+        attributes, groups = vars(real), vars(real)["param_groups"]
+        names = [name for name, value in attributes.items() if is_constant(value)]
+        numbers.watch(lambda: [attributes.get(name) for name in names])
+        # A setting that is added later, such as a norm to clip to, has no formula in this plan.
+        numbers.watch(lambda: [len(group.keys() - _NO_SETTINGS) for group in groups])
+
+    def check_settings_are_unchanged(self) -> None:
+        twin = self.optimizer
+        for before, now in zip(self._settings, (vars(twin), *twin.param_groups), strict=True):
+            for name, value in now.items():
+                if not is_same(before.get(name, MISSING), value):
+                    raise RuntimeError(
+                        f"the graph called at {_C.user_line()} changes {name!r} of its "
+                        f"{type(twin).__name__}, but build runs only when the graph is compiled; "
+                        "set it between the calls, or keep it in the optimizer's state"
+                    )
+
+    def traced_update(
+        self, capture: _C.Capture, names: dict[int, str], variables: dict[str, Tensor]
+    ) -> Update:
+        """What the steps so far leave to the host. It adds their state to `variables`."""
+        real = self._real
+        update = Update(real, self._numbers, Entries([], [], []), Entries([], [], []))
+        for index, parameter in enumerate(self.parameters):
+            for name, value in self.optimizer.state[parameter].items():
+                if isinstance(value, Tensor):
+                    label = f"{names[id(parameter)]}-{STATE_NAMES.get(name, name)}"
+                    if label in variables:  # Two optimizers have this parameter.
+                        label += f"-{self._number}"
+                    if not capture.name_variable(value, label):
+                        raise RuntimeError(_unsupported(real, name))
+                    variables[label] = value
+                    update.tensors.add(index, name, label)
+                elif type(value) is Varying:
+                    update.counts.add(index, name, value.formula)
+                elif name not in real.state.get(parameter, {}):
+                    raise RuntimeError(_unsupported(real, name))
+        return update
 
 
 def _unsupported(optimizer: Optimizer, name: str) -> str:

@@ -6,6 +6,9 @@ from typing import Any
 
 from plait.nn.graph._formulas import Formula, Numbers, Reader
 
+# A longer one, as a loop in `build` makes, would be slow to work out and would recurse as deeply.
+_LARGEST_FORMULA = 100
+
 
 def _formula_of(number: Any) -> Formula:
     return number.formula if type(number) is Varying else number
@@ -16,7 +19,11 @@ def _arithmetic(name: str, *, reflected: bool = False) -> Any:
         if not isinstance(other, int | float):
             return NotImplemented
         first, second = (other, self) if reflected else (self, other)
-        return Varying(self.numbers, (name, _formula_of(first), _formula_of(second)))
+        size = 1 + sum(each.size for each in (first, second) if type(each) is Varying)
+        formula = name, _formula_of(first), _formula_of(second)
+        if size > _LARGEST_FORMULA:
+            return self.numbers.assume(formula)
+        return Varying(self.numbers, formula, size)
 
     return method
 
@@ -44,8 +51,8 @@ class Varying:
     the plan, so the graph is traced again when that would come out differently.
     """
 
-    def __init__(self, numbers: Numbers, formula: Formula) -> None:
-        self.numbers, self.formula = numbers, formula
+    def __init__(self, numbers: Numbers, formula: Formula, size: int = 0) -> None:
+        self.numbers, self.formula, self.size = numbers, formula, size
         self._slot: tuple[Reader, int] | None = None
 
     # It passes for a float without being one: `math` would read a subclass's value unseen.
@@ -60,14 +67,23 @@ class Varying:
             self.numbers.formulas.append(self.formula)
         return self._slot[0](), self._slot[1]
 
-    def __neg__(self) -> Varying:
-        return Varying(self.numbers, ("mul", self.formula, -1))
+    def _value(self) -> Any:
+        return self.numbers.reader(self.formula)()
+
+    def _assumed(self) -> Any:
+        return self.numbers.assume(self.formula)
+
+    def __format__(self, specification: str) -> str:
+        return format(self._assumed(), specification)
+
+    def __neg__(self) -> Any:
+        return self * -1
 
     def __abs__(self) -> Varying:
-        return Varying(self.numbers, ("abs", self.formula))
+        return Varying(self.numbers, ("abs", self.formula), self.size + 1)
 
     def __repr__(self) -> str:
-        return repr(self.numbers.reader(self.formula)())
+        return repr(self._value())
 
     __add__, __radd__ = _arithmetic("add"), _arithmetic("add", reflected=True)
     __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", reflected=True)
