@@ -41,8 +41,8 @@ def main() -> None:
     print(f"{sum(each.numel() for each in model.parameters()):,} parameters")
 
     optimizer = flow.optim.AdamW(model.parameters())
-    graph = import_module("common.graph").TrainingStep(model, optimizer, 1.0, args.micro_batches)
-    graph.config.enable_amp(dtype=flow.bfloat16)
+    steps = import_module("common.step")
+    graph = steps.Compiled(steps.Step(model, optimizer, 1.0, flow.bfloat16), args.micro_batches)
     graph.config.enable_zero(stage=1)
     for block in graph.model.h:
         block.to(GraphModule).activation_checkpointing = True

@@ -15,7 +15,8 @@ from plait.nn.graph import GraphModule
 
 def training_step(model: nn.Module) -> nn.Graph:
     optimizer = flow.optim.AdamW(model.parameters())
-    graph: nn.Graph = import_module("common.graph").TrainingStep(model, optimizer, 1.0, 1)
+    steps = import_module("common.step")
+    graph: nn.Graph = steps.Compiled(steps.Step(model, optimizer, 1.0), 1)
     return graph
 
 

@@ -65,7 +65,8 @@ def excess(task: Task, option: str) -> float:
     model, batch = task
     optimizer = flow.optim.AdamW(model.parameters())
     micro_batches = 1 if option in ("plain", "recompute") else 2
-    graph = import_module("common.graph").TrainingStep(model, optimizer, 1.0, micro_batches)
+    steps = import_module("common.step")
+    graph = steps.Compiled(steps.Step(model, optimizer, 1.0), micro_batches)
     if option in ("recompute", "all, bfloat16"):
         for module in graph.model.modules():
             if type(module).__name__ in ("Block", "Bottleneck"):

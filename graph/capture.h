@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -159,6 +160,8 @@ class Capture : public Recorder {
   std::vector<std::unique_ptr<Collected>> collected_;
   std::unordered_map<const TensorState*, Collected*> collected_by_leaf_;
   std::vector<int> gradient_buffers_;
+  /// Those of the micro-batches' inputs.
+  std::set<int> piece_buffers_;
 };
 
 }  // namespace plait::graph

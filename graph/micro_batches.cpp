@@ -5,6 +5,7 @@
 // it only reads values of the micro-batch, as a metric does.
 
 #include <map>
+#include <set>
 
 #include "core/error.h"
 #include "graph/capture.h"
@@ -72,7 +73,7 @@ void extend_body(const Tape& tape, std::span<Entry> entries, std::vector<Use>& u
   }
 }
 
-/// Gives a round to the entries that a total needs. A total may need an earlier one.
+/// Gives each addition to a total its round. A total may need one of an earlier round.
 void assign_rounds(std::span<Entry> body, size_t buffers, const BatchAdjuster& adjuster) {
   std::vector<int> totals_behind(buffers);
   for (Entry& entry : body) {
@@ -85,33 +86,58 @@ void assign_rounds(std::span<Entry> body, size_t buffers, const BatchAdjuster& a
     for (const plan::Operand& written : entry.step.writes) totals_behind[written.buffer] = count;
     if (adds) entry.round = count;
   }
-  std::vector<int> read_in(buffers, kLastRound), written_in(buffers, kLastRound);
-  for (auto entry = body.rbegin(); entry != body.rend(); ++entry) {
-    entry->for_each_operand([&](const plan::Operand& used, bool is_written) {
-      entry->round = std::min(
-          {entry->round, written_in[used.buffer], is_written ? read_in[used.buffer] : kLastRound});
-    });
-    entry->for_each_operand([&](const plan::Operand& used, bool is_written) {
-      int& round = (is_written ? written_in : read_in)[used.buffer];
-      round = std::min(round, entry->round);
-    });
-  }
 }
 
-/// Makes the rounds part of the prologue, with the micro-batches' inputs that they read.
-void find_totals_first(Tape& tape) {
-  std::ranges::stable_sort(tape.entries, {}, [](const Entry& entry) {
-    return entry.phase == Phase::kPrologue ? -1 : entry.round;
-  });
-  std::vector<bool> is_needed_first(tape.buffers.size());
+/// The additions of one round, in order, with the entries that make their addends.
+std::vector<Entry> entries_for_totals(Tape& tape, int round, const std::set<int>& pieces) {
+  std::vector<Entry> found;
+  std::vector<bool> is_needed(tape.buffers.size());
   for (auto entry = tape.entries.rbegin(); entry != tape.entries.rend(); ++entry) {
-    const auto is_needed = [&](const plan::Operand& used) { return is_needed_first[used.buffer]; };
-    if (entry->round == kLastRound && std::ranges::none_of(entry->step.writes, is_needed)) continue;
-    entry->phase = Phase::kPrologue;
-    entry->micro_batch = 0;
+    const auto makes_addend = [&](const plan::Operand& written) {
+      const plan::Role role = tape.buffers[written.buffer].role;
+      if (!is_needed[written.buffer] || role == plan::Role::kAccumulator) return false;
+      if (entry->phase == Phase::kPrologue) return pieces.contains(written.buffer);
+      if (role == plan::Role::kChunk) return true;
+      fail(
+          "with micro-batches, a divisor of the loss is found for all of them first, so it cannot "
+          "depend on the state that {} at {} changes",
+          entry->step.op, entry->step.site);
+    };
+    if (entry->round != round && std::ranges::none_of(entry->step.writes, makes_addend)) continue;
     entry->for_each_operand(
-        [&](const plan::Operand& used, bool) { is_needed_first[used.buffer] = true; });
+        [&](const plan::Operand& used, bool) { is_needed[used.buffer] = true; });
+    found.push_back(*entry);
   }
+  std::ranges::reverse(found);
+  return found;
+}
+
+/// Finds the totals in the prologue. What they need is computed there a second time, on buffers of
+/// its own: keeping it for the micro-batches would take memory for all of them at once.
+void find_totals_first(Tape& tape, const std::set<int>& pieces) {
+  std::vector<Entry> early;
+  for (int round = 0;; ++round) {
+    std::vector<Entry> entries = entries_for_totals(tape, round, pieces);
+    if (entries.empty()) break;
+    std::map<int, int> twins;
+    for (Entry& entry : entries) {
+      entry.for_each_operand([&](plan::Operand& used, bool is_written) {
+        if (is_written && !twins.contains(used.buffer) &&
+            tape.buffers[used.buffer].role == plan::Role::kChunk) {
+          twins[used.buffer] = tape.add_buffer_like(used.buffer);
+          plan::Name& name = tape.buffers.back().name;
+          name = {name.str(), "-first"};
+        }
+        if (twins.contains(used.buffer)) used.buffer = twins[used.buffer];
+      });
+      entry.phase = Phase::kPrologue;
+      entry.micro_batch = 0;
+      entry.checkpoint = -1;
+      early.push_back(std::move(entry));
+    }
+  }
+  std::erase_if(tape.entries, [](const Entry& entry) { return entry.round != kNoRound; });
+  std::ranges::move(early, std::back_inserter(tape.entries));
 }
 
 }  // namespace
@@ -145,6 +171,7 @@ std::vector<std::vector<Tensor>> Capture::end_body(std::span<const std::vector<T
     std::vector<int> renamed(uses.size(), plan::kNoBuffer);
     for (size_t i = 0; i < inputs[0].size(); ++i) {
       renamed[buffer_of(inputs[0][i])] = buffer_of(inputs[index][i]);
+      piece_buffers_.insert(buffer_of(inputs[index][i]));
     }
     const int micro_batch = first_micro_batch_ + static_cast<int>(index);
     if (index == 0) {
@@ -165,7 +192,7 @@ std::vector<std::vector<Tensor>> Capture::end_body(std::span<const std::vector<T
   }
   if (is_last) {
     std::ranges::move(once, std::back_inserter(tape_.entries));
-    find_totals_first(tape_);
+    find_totals_first(tape_, piece_buffers_);
   } else {
     drop_gradients();
   }

@@ -11,7 +11,7 @@ namespace plait::graph {
 
 using plan::Phase;
 
-inline constexpr int kLastRound = INT32_MAX;
+inline constexpr int kNoRound = -1;
 
 struct Entry {
   plan::Step step;
@@ -22,8 +22,8 @@ struct Entry {
   Phase phase = Phase::kForward;
   /// In an update, the number of that update.
   int micro_batch = 0;
-  /// An earlier one if a total over all micro-batches needs it.
-  int round = kLastRound;
+  /// For an addition to a total of all micro-batches, how many such totals come before that one.
+  int round = kNoRound;
   /// An index into the tape's checkpoints, or -1.
   int checkpoint = -1;
   /// Zero unless all ranks must have this very step.

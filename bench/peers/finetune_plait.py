@@ -2,7 +2,6 @@
 
 import json
 import sys
-from functools import partial
 from pathlib import Path
 
 from timing import median_us, peak_resident_mib
@@ -13,8 +12,8 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples" / "gpt2"))
 import layouts
 from common import hub
+from common.step import Step
 from pretrained import Pretrained
-from training import take_step
 
 name, batch, sequence, mode = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
 layout = layouts.choose(mode)
@@ -26,7 +25,8 @@ tokens = flow.randint(
     source.config.vocabulary, (batch, sequence), placement=layout.placement, sbp=layout.batch
 )
 
-time = median_us(partial(take_step, model, optimizer, tokens, tokens, 1.0), 1, flow.comm.barrier)
+step = Step(model, optimizer, 1.0)
+time = median_us(lambda: step(tokens, tokens).item(), 1, flow.comm.barrier)
 peaks = flow.tensor([peak_resident_mib()]).to_global(flow.placement.all("cpu"), flow.sbp.split(0))
 memory = peaks.max().item()
 if flow.env.get_rank() == 0:

@@ -12,8 +12,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from common import console, corpus, flags, hub
 from common.console import BadInput, say
 from common.folder import prepare_output
-from common.graph import TrainingStep, check_micro_batches
 from common.progress import describe, progress
+from common.step import DTYPES, Compiled, Step
 
 import plait as flow
 from bert import masking
@@ -21,8 +21,6 @@ from bert.model import BERT
 from bert.pretrained import Pretrained
 from plait.nn.graph import GraphModule
 from plait.utils.global_view import global_mode
-
-NARROW_TYPES = {"bfloat16": flow.bfloat16, "float16": flow.float16}
 
 
 def parse_flags() -> argparse.Namespace:
@@ -34,7 +32,7 @@ def parse_flags() -> argparse.Namespace:
     flags.add_number(group, "--micro-batches", flags.SIZE, 2, "parts of a batch, taken in turn")
     group.add_argument(
         "--precision",
-        choices=(*NARROW_TYPES, "float32"),
+        choices=DTYPES,
         default="bfloat16",
         help="of the activations; the weights stay in float32 (default: %(default)s)",
     )
@@ -54,17 +52,12 @@ def parse_flags() -> argparse.Namespace:
     args = flags.parse_with_text(parser)
     if args.sequence <= masking.FRAME:
         raise BadInput(f"--sequence {args.sequence} leaves no room between [CLS] and [SEP]")
-    check_micro_batches(args)
     return args
 
 
-def make_graph(model: BERT, args: argparse.Namespace) -> TrainingStep:
+def make_graph(model: BERT, args: argparse.Namespace) -> Compiled:
     optimizer = flow.optim.AdamW(model.parameters(), args.lr, weight_decay=args.weight_decay)
-    graph = TrainingStep(model, optimizer, args.clip, args.micro_batches)
-    if args.precision in NARROW_TYPES:
-        graph.config.enable_amp(dtype=NARROW_TYPES[args.precision])
-    if args.precision == "float16":  # bfloat16 has the range of float32, and needs no scaling.
-        graph.set_grad_scaler(flow.amp.GradScaler())
+    graph = Compiled(Step(model, optimizer, args.clip, DTYPES[args.precision]), args.micro_batches)
     for block in graph.model.blocks:
         block.to(GraphModule).activation_checkpointing = args.recompute
     graph.debug(args.memory_log)

@@ -32,16 +32,18 @@ def _bar(steps: int, done: int) -> Iterator[tuple[Callable[[], object], Callable
 @contextlib.contextmanager
 def progress(
     steps: int, *, digits: int, report_every: int = 1, done: int = 0
-) -> Iterator[Callable[[int, float], None]]:
-    """Gives a function to call with each step, counted from 1, and its loss."""
+) -> Iterator[Callable[..., None]]:
+    """Gives a function to call with each step, counted from 1, its loss and any other."""
     with _bar(steps, done) as (count, write):
 
-        def report(step: int, loss: float) -> None:
+        def report(step: int, loss: float, eval_loss: float | None = None) -> None:
             if not math.isfinite(loss):
                 advice = "try a smaller --lr" if step > 1 else "the weights are damaged"
                 raise BadInput(f"the loss is {loss} at step {step}; {advice}")
             count()
             if is_speaker() and (step in (1, steps) or step % report_every == 0):
                 write(f"step {step} loss {loss:.{digits}f}")
+            if is_speaker() and eval_loss is not None:
+                write(f"step {step} eval loss {eval_loss:.{digits}f}")
 
         yield report

@@ -27,6 +27,12 @@ def parse_flags() -> argparse.Namespace:
     parser = Parser(__doc__)
     add_files(parser, model="distilbert/distilgpt2")
     flags.add_shared(parser, steps=20, batch=4, sequence=64, lr=5e-5, sample=40)
+    parser.add_argument(
+        "--eval-text",
+        type=Path,
+        metavar="FILE",
+        help="the text that --eval-every evaluates on (default: the last batch of --text)",
+    )
     return parse_with_text(parser)
 
 
@@ -38,6 +44,11 @@ def main() -> None:
     corpus.check_positions(args.model, source.config.positions, args.sequence)
     tokens = source.encode(text)
     corpus.check_length(args.text, tokens, args.sequence)
+    held_out = None
+    if args.eval_text:
+        held_out = source.encode(corpus.read_text(args.eval_text, args.encoding))
+        corpus.check_length(args.eval_text, held_out, args.sequence)
+        args.eval_every = args.eval_every or args.steps
     prompt = source.encode(args.prompt) if args.prompt else tokens[:PROMPT_TOKENS]
     if args.output:
         prepare_output(args.output)
@@ -46,7 +57,7 @@ def main() -> None:
     source.load(model)
     flow.manual_seed(args.seed)
     say(f"{args.model}: {describe(model, args.parallel)}; {args.text}: {len(tokens):,} tokens")
-    train(model, layout, tokens, args, digits=6)
+    train(model, layout, tokens, args, digits=6, held_out=held_out)
 
     if args.output:
         source.save(model, args.output)

@@ -19,7 +19,7 @@ from common.flags import (
     all_ranks,
     as_text,
 )
-from common.graph import check_micro_batches
+from common.step import DTYPES
 
 import plait as flow
 
@@ -51,6 +51,14 @@ def add_shared(
     add_device(parser)
     add_training(parser, steps=steps, batch=batch, sequence=sequence, lr=lr)
 
+    parser.add_argument(
+        "--dtype",
+        choices=DTYPES,
+        default="float32",
+        help="of the products; the weights stay in float32 (default: %(default)s)",
+    )
+    add_number(parser, "--eval-every", COUNT, 0, "steps between evaluations; 0 for none")
+
     group = parser.add_argument_group("checkpoint")
     group.add_argument(
         "--checkpoint",
@@ -80,8 +88,6 @@ def layout_of(args: argparse.Namespace) -> layouts.Layout:
             f"--parallel dp+tp cannot put {ranks} ranks in groups of {args.tp_size}; "
             "change --tp-size or the number of ranks"
         )
-    if args.micro_batches:
-        if not args.graph:
-            raise BadInput("--micro-batches needs --graph")
-        check_micro_batches(args)
+    if args.micro_batches and not args.graph:
+        raise BadInput("--micro-batches needs --graph")
     return layouts.choose(args.parallel, args.tp_size, all_ranks(args).type)

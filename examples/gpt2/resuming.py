@@ -7,9 +7,8 @@ import contextlib
 from collections.abc import Iterator
 
 from common.console import BadInput, say
-from model import GPT2
+from common.step import Step
 
-import plait as flow
 from plait import checkpoint
 
 
@@ -23,31 +22,32 @@ def _explained() -> Iterator[None]:
         raise BadInput(f"--checkpoint: {error}") from None
 
 
-def resume(model: GPT2, optimizer: flow.optim.AdamW, args: argparse.Namespace) -> int:
+def resume(training: Step, args: argparse.Namespace) -> int:
     """Loads the checkpoint if there is one, and returns how many steps have been taken."""
     if args.checkpoint is None:
         return 0
-    state = {"model": model, "optimizer": optimizer, "step": 0}
+    state = {"model": training.model, "optimizer": training.optimizer, "step": 0}
     with _explained():
         if not checkpoint.exists(args.checkpoint):
             # A folder that cannot be used is better found now than after an hour's training.
             checkpoint.save(args.checkpoint, state)
             return 0
         step: int = checkpoint.load(args.checkpoint, state)["step"]
-    for group in optimizer.param_groups:
-        group.update(lr=args.lr, weight_decay=args.weight_decay)  # The flags still count.
+        checkpoint.load(args.checkpoint, {"scaler": training.scaler}, strict=False)
+    for group in training.optimizer.param_groups:
+        # The flags still count.
+        group.update(lr=args.lr, weight_decay=args.weight_decay, clip_grad_max_norm=None)
     say(f"resumed from {args.checkpoint} after step {step}")
     return step
 
 
-def save_if_due(
-    model: GPT2, optimizer: flow.optim.AdamW, step: int, args: argparse.Namespace
-) -> None:
+def save_if_due(training: Step, step: int, args: argparse.Namespace) -> None:
     """Saves every so many steps while the training goes on, and waits for the last step's save."""
     is_last = step == args.steps
     if args.checkpoint is None or not (is_last or step % args.checkpoint_every == 0):
         return
-    state = {"model": model, "optimizer": optimizer, "step": step}
+    objects = {"model": training.model, "optimizer": training.optimizer, "scaler": training.scaler}
+    state = {**objects, "step": step}
     with _explained():
         if is_last:
             checkpoint.save(args.checkpoint, state)

@@ -3,41 +3,15 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
-from functools import partial
 
 import resuming
 from common import corpus
-from common.graph import TrainingStep
 from common.progress import progress
+from common.step import DTYPES, Compiled, Step
 from layouts import Layout
 from model import GPT2
 
 import plait as flow
-
-
-def take_step(
-    model: GPT2, optimizer: flow.optim.AdamW, tokens: flow.Tensor, targets: flow.Tensor, clip: float
-) -> float:
-    """Updates the model, and returns the loss that it had before."""
-    loss = model(tokens, targets)
-    loss.backward()
-    if clip:
-        flow.nn.utils.clip_grad_norm_(model.parameters(), clip)
-    optimizer.step()
-    optimizer.zero_grad()
-    return float(loss.item())
-
-
-def _stepper(
-    model: GPT2, optimizer: flow.optim.AdamW, layout: Layout, args: argparse.Namespace
-) -> Callable[[flow.Tensor, flow.Tensor], float]:
-    """`take_step`, or a graph that does the same."""
-    if not args.graph:
-        return partial(take_step, model, optimizer, clip=args.clip)
-    micro_batches = args.micro_batches or layout.micro_batches(args.batch)
-    graph = TrainingStep(model, optimizer, args.clip, micro_batches)
-    return lambda tokens, targets: float(graph(tokens, targets).mean().item())
 
 
 def train(
@@ -48,15 +22,29 @@ def train(
     *,
     digits: int,
     report_every: int = 1,
+    held_out: corpus.Tokens | None = None,
 ) -> None:
     """Trains as the flags say, under a progress bar, and prints the losses."""
     model.train()
     optimizer = flow.optim.AdamW(model.parameters(), args.lr, weight_decay=args.weight_decay)
-    done = resuming.resume(model, optimizer, args)
-    update = _stepper(model, optimizer, layout, args)
+    step = Step(model, optimizer, args.clip, DTYPES[args.dtype])
+    done = resuming.resume(step, args)
+    micro_batches = args.micro_batches or layout.micro_batches(args.batch)
+    run = Compiled(step, micro_batches) if args.graph else step
+
+    def loss_of(text: corpus.Tokens, number: int) -> float:
+        batch = corpus.batch_at(text, number, args.batch, args.sequence)
+        return float(run(*map(layout.batch_of, batch)).mean().item())
+
+    # The text is read in order, so its end is what the training sees last.
+    evaluated = tokens[-args.batch * args.sequence - 1 :] if held_out is None else held_out
+    batches = max((len(evaluated) - 1) // (args.batch * args.sequence), 1)
     with progress(args.steps, digits=digits, report_every=report_every, done=done) as report:
-        for step in range(done + 1, args.steps + 1):
-            inputs, targets = corpus.batch_at(tokens, step - 1, args.batch, args.sequence)
-            loss = update(layout.batch_of(inputs), layout.batch_of(targets))
-            report(step, loss)
-            resuming.save_if_due(model, optimizer, step, args)
+        for number in range(done + 1, args.steps + 1):
+            loss, eval_loss = loss_of(tokens, number - 1), None
+            if args.eval_every and number % args.eval_every == 0:
+                model.eval()
+                eval_loss = sum(loss_of(evaluated, each) for each in range(batches)) / batches
+                model.train()
+            report(number, loss, eval_loss)
+            resuming.save_if_due(step, number, args)

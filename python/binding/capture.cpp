@@ -11,6 +11,7 @@
 #include "graph/replicas.h"
 #include "python/binding/binding.h"
 #include "worker/thread_state.h"
+#include "worker/views.h"
 #include "worker/worker.h"
 
 namespace plait::python {
@@ -103,6 +104,13 @@ void bind_capture(nb::module_& module) {
       .def("add_output", &Capture::add_output)
       .def("has_made",
            [](const Capture& self, const Tensor& x) { return x->trace == self.trace(); })
+      .def(
+          "as_it_is_now",
+          [](const Capture&, const Tensor& x) {
+            refresh(x);
+            return x->storage->trace == 0 ? x.dense_copy() : x.alias();
+          },
+          "Its value, which no later write to a variable changes.")
       .def("has_met", &Capture::has_met)
       .def("name_variable", &Capture::name_variable)
       .def("name_variables", name_variables)

@@ -195,13 +195,12 @@ void end_collection() {
   for (const nb::object& holder : ended->holders) holder_of(holder.ptr()).mirrored = 0;
 }
 
-void start_collection(int generation) {
+void start_collection(int generation, nb::handle get_objects) {
   end_collection();
   const bool may_free_holder = generation == kOldestGeneration || has_new_holder[generation];
   std::fill_n(has_new_holder.begin(), generation + 1, false);
   if (holders_alive == 0 || !may_free_holder) return;
 
-  const nb::object get_objects = nb::module_::import_("gc").attr("get_objects");
   std::vector<nb::object> generations;
   for (int each = 0; each <= generation; ++each) generations.push_back(get_objects(each));
   // From here on no Python code runs, so the graph stands still.
@@ -221,9 +220,10 @@ void start_collection(int generation) {
   is_mirror_current = true;
 }
 
-void on_collection(const nb::str& phase, const nb::dict& info) {
+void on_collection(const nb::str& phase, const nb::dict& info, nb::handle get_objects) {
   if (std::string_view(phase.c_str()) != "start") return end_collection();
-  start_collection(std::clamp(nb::cast<int>(info["generation"]), 0, kOldestGeneration));
+  start_collection(std::clamp(nb::cast<int>(info["generation"]), 0, kOldestGeneration),
+                   get_objects);
 }
 
 /// A program that gives C++ no object never pays for the callback.
@@ -237,7 +237,13 @@ PyTypeObject* start_following_collections() {
       Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
   PyObject* type = PyType_FromSpec(&spec);
   if (type == nullptr) throw nb::python_error();
-  nb::module_::import_("gc").attr("callbacks").attr("append")(nb::cpp_function(on_collection));
+  // A collection may start in code that has no builtins, where nothing can be imported.
+  const nb::module_ gc = nb::module_::import_("gc");
+  const nb::handle get_objects = nb::object(gc.attr("get_objects")).release();
+  gc.attr("callbacks")
+      .attr("append")(nb::cpp_function([=](const nb::str& phase, const nb::dict& info) {
+        on_collection(phase, info, get_objects);
+      }));
   return reinterpret_cast<PyTypeObject*>(type);
 }
 

@@ -31,6 +31,10 @@ def losses_of(job):
     return [float(each) for each in re.findall(r"^step \d+ loss (\S+)$", job.stdout, re.MULTILINE)]
 
 
+def eval_losses_of(job):
+    return [float(each) for each in re.findall(r"^step \d+ eval loss (\S+)$", job.stdout, re.M)]
+
+
 def sample_of(job):
     _, sample = job.stdout.split("sample:\n")
     return sample.removesuffix("\n")

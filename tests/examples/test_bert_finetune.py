@@ -14,7 +14,7 @@ EXPECTED = RECORDED["losses"]
 
 @pytest.mark.parametrize(
     ("ranks", "flags"),
-    [(1, ["--micro-batches=1", "--no-recompute"]), (3, ["--micro-batches=4"])],
+    [(1, ["--micro-batches=1", "--no-recompute"]), (3, ["--micro-batches=3"])],
 )
 def test_any_ranks_and_micro_batches_give_the_losses_of_pytorch(launch, ranks, flags):
     job = launch(FINETUNE, ranks, *tiny_flags(), *flags)
@@ -45,7 +45,6 @@ def test_the_output_is_a_model_that_has_learnt(launch):
 @pytest.mark.parametrize(
     ("flags", "edit", "phrase"),
     [
-        ({"micro_batches": 3}, None, "--batch 4 does not divide into --micro-batches 3"),
         ({"sequence": 2}, None, "no room between [CLS] and [SEP]"),
         ({"sequence": 25}, None, "24 positions"),
         ({"text": "short.txt"}, None, "has 2 tokens, and --sequence 22 needs 20"),

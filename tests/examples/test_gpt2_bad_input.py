@@ -104,7 +104,7 @@ def test_a_bad_text(refused, tmp_path, content, phrases):
         (["--stesp", "3"], "--stesp"),
         (["--parallel", "ep"], "--parallel"),
         (["--micro-batches", "2"], "needs --graph"),
-        (["--graph", "--micro-batches", "3"], "--batch 4 does not divide"),
+        (["--dtype", "int8"], "--dtype"),
         (["--lr", "nan"], "--lr"),
         (["--batch", "0"], "--batch"),
         (["--batch", str(2**62)], "does not fit in memory"),

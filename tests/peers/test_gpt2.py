@@ -15,6 +15,7 @@ from examples.gpt2_jobs import (
     LAYOUTS,
     SPLIT_LAYOUTS,
     as_flags,
+    eval_losses_of,
     losses_of,
     sample_of,
 )
@@ -49,6 +50,41 @@ def test_every_layout_gives_the_losses_of_transformers(launch, parallel, ranks):
     _, losses = reference()
     job = launch(FINETUNE, ranks, *FLAGS, "--parallel", parallel)
     assert losses_of(job) == pytest.approx(losses, rel=1e-4)
+
+
+@functools.cache
+def all_reference_losses(dtype=None):
+    """Those of the training, and then those of the evaluations after every fifth step."""
+    evaluations = {}
+    _, losses = gpt2_reference.finetune(
+        MODEL,
+        STORY.read_text("utf-8"),
+        **SETTINGS,
+        dtype=dtype,
+        on_evaluation=evaluations.setdefault,
+    )
+    return np.array([*losses, evaluations[5], evaluations[10]])
+
+
+def all_losses_of_the_main_job(launch, *flags):
+    job = launch(FINETUNE, 2, *FLAGS, "--graph", "--micro-batches=2", "--eval-every=5", *flags)
+    return np.array(losses_of(job) + eval_losses_of(job))
+
+
+@pytest.mark.parametrize("parallel", ["dp", "tp", "zero"])
+def test_the_main_job_follows_transformers(launch, parallel):
+    losses = all_losses_of_the_main_job(launch, "--parallel", parallel)
+    print("largest relative error", np.abs(losses / all_reference_losses() - 1).max())
+    np.testing.assert_allclose(losses, all_reference_losses(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("parallel", ["dp", "tp", "zero"])
+def test_in_bfloat16_the_main_job_is_as_close_as_autocast(launch, parallel):
+    exact = all_reference_losses()
+    losses = all_losses_of_the_main_job(launch, "--parallel", parallel, "--dtype", "bfloat16")
+    ours, theirs = (np.abs(x - exact).max() for x in (losses, all_reference_losses(torch.bfloat16)))
+    print("largest errors", ours, theirs)
+    assert 1e-4 < ours <= 2 * theirs
 
 
 @pytest.mark.parametrize(("parallel", "ranks"), SPLIT_LAYOUTS)

@@ -295,13 +295,17 @@ class Compiler:
         with tracer.unrecorded():
             tracer.check_no_write_is_lost()
             _check_objects_are_unchanged(held, _arguments.object_attributes(arguments))
-            results = [
-                x.detach().float() if x.dtype is dtype and not tracer.is_cast(x) else x.detach()
-                for x in _arguments.tensors_in(returned)
-            ]
-            if replaced := tracer.take_back_assignments():
+            results = []
+            for x in _arguments.tensors_in(returned):
+                value = tracer.capture.as_it_is_now(x)
+                results.append(
+                    value.float() if x.dtype is dtype and not tracer.is_cast(x) else value
+                )
+            replaced = tracer.take_back_assignments()
+            # What is left of the step may write to a gradient or to state that was returned.
+            if replaced or (tracer.step.has_finished and not tracer.step.sections):
                 results = [x.clone() for x in results]
-                _effects.write_back(replaced)
+            _effects.write_back(replaced)
             tracer.effects.check()
             marked = _arguments.with_tensors(returned, itertools.repeat(_arguments.Result()))
             return _arguments.with_plain_numbers(marked), results
