@@ -1,9 +1,10 @@
-"""How long training graphs take to compile, and how much memory checkpointing saves."""
+"""How long training graphs take to compile and to guard, and what checkpointing saves."""
 
 from __future__ import annotations
 
 import statistics
 import time
+import timeit
 from importlib import import_module
 
 from packing_plans import gpt, tokens
@@ -40,10 +41,24 @@ def chunk_bytes(checkpoints: bool) -> int:
     return graph._compile(batch, {}).executor.memory()[0]
 
 
+def guard_share() -> tuple[float, float]:
+    """The seconds of gpt-small's step on one rank, and the share of them that its guards take."""
+    model, batch = gpt(4, 128, 256, 4, 32)
+    graph = training_step(model)
+    graph(*batch)
+    plan, attributes = graph._latest, vars(graph)
+    assert plan is not None
+    step = min(timeit.repeat(lambda: graph(*batch), number=20, repeat=20))
+    guards = min(timeit.repeat(lambda: plan.changes(attributes), number=20, repeat=20))
+    return step / 20, guards / step
+
+
 def main() -> None:
     small, large = compile_seconds(12), compile_seconds(120)
     print(f"compiling GPT-2's step: {small:.3f} s")
     print(f"with ten times the layers: {large:.3f} s, {large / small:.1f} times as long")
+    seconds, share = guard_share()
+    print(f"gpt-small's step: {seconds * 1e3:.2f} ms, of which its guards take {share:.2%}")
     plain, checkpointed = chunk_bytes(False), chunk_bytes(True)
     print(
         f"chunk of a GPT of 12 x 512 on 8 x 512 tokens: {plain / 2**20:.0f} MiB; with every block "

@@ -751,7 +751,8 @@ class Capture:
 
     def has_made(self, arg: Tensor, /) -> bool: ...
 
-    def is_variable(self, arg: Tensor, /) -> bool: ...
+    def as_it_is_now(self, arg: Tensor, /) -> Tensor:
+        """Its value, which no later write to a variable changes."""
 
     def has_met(self, arg: Tensor, /) -> bool: ...
 
