@@ -94,6 +94,7 @@ lint: build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/python scripts/tidy.py --build build --jobs $(JOBS) $(sort $(filter %.cpp,$(CXX_FILES)))
 
 # Applies the formatters, and generates the stub of the binding again.

@@ -203,7 +203,7 @@ int doctor(Arguments arguments) {
   if (!nodes.ranks && !nodes.node_count && !nodes.node_sizes && !nodes.hosts && !nodes.hostfile) {
     arguments.insert(arguments.end(), {"-n", "2"});
   }
-  arguments.insert(arguments.end(), {"--env", "PYTHONSAFEPATH=1", "-m", "plait._doctor"});
+  arguments.insert(arguments.end(), {"--env", "PYTHONSAFEPATH=1", "-m", "plait._commands.doctor"});
   return launch(arguments);
 }
 

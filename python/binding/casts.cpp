@@ -35,7 +35,8 @@ Object<"Tensor"> to_global_method(Handle<"Self"> self, Handle<"placement"> place
   if (x != nullptr && x->is_global() && options.empty() && nb::try_cast(placement, where)) {
     return nb::steal(wrap(global_to_global(*x, where, sbp, nb::none(), false)));
   }
-  const nb::object in_python = nb::module_::import_("plait._casts").attr("tensor_to_global");
+  const nb::object in_python =
+      nb::module_::import_("plait._ops.redistribute").attr("tensor_to_global");
   return in_python(self, placement, sbp, **options);
 }
 

@@ -1,4 +1,4 @@
-// The start and the end of a rank's membership of its job; plait/_job.py decides when.
+// The start and the end of a rank's membership of its job; plait/_job/lifecycle.py decides when.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>

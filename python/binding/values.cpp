@@ -16,7 +16,7 @@ namespace {
 using namespace nb::literals;
 
 nb::object placement_helper(const char* name) {
-  return nb::module_::import_("plait._placement").attr(name);
+  return nb::module_::import_("plait._core.placement").attr(name);
 }
 
 nb::object random_helper(const char* name) {

@@ -9,16 +9,12 @@ from math import nan as nan
 from math import pi as pi
 from typing import TYPE_CHECKING
 
-from plait import _C, _job, _lazy
-from plait import amp as amp
+from plait import _C
 from plait import autograd as autograd
 from plait import comm as comm
 from plait import env as env
 from plait import ops as ops
 from plait import sbp as sbp
-from plait._autocast import autocast as autocast
-from plait._autocast import get_autocast_dtype as get_autocast_dtype
-from plait._autocast import is_autocast_enabled as is_autocast_enabled
 from plait._C import ConsistencyError as ConsistencyError
 from plait._C import Generator as Generator
 from plait._C import PeerError as PeerError
@@ -29,26 +25,28 @@ from plait._C import placement as placement
 from plait._C import promote_types as promote_types
 from plait._C import result_type as result_type
 from plait._C import set_num_threads as set_num_threads
-from plait._casts import global_to_global as global_to_global
-from plait._casts import local_to_global as local_to_global
-from plait._casts import to_global as to_global
-from plait._casts import to_local as to_local
+from plait._core import lazy as _lazy
+from plait._core.autocast import autocast as autocast
+from plait._core.autocast import get_autocast_dtype as get_autocast_dtype
+from plait._core.autocast import is_autocast_enabled as is_autocast_enabled
+from plait._core.dtypes import can_cast as can_cast
+from plait._core.dtypes import finfo as finfo
+from plait._core.dtypes import get_default_dtype as get_default_dtype
+from plait._core.dtypes import iinfo as iinfo
 from plait._custom_op import custom_op as custom_op
 from plait._device import device as device
 from plait._device import get_default_device as get_default_device
 from plait._device import set_default_device as set_default_device
-from plait._dlpack import from_dlpack as from_dlpack
-from plait._dlpack import to_dlpack as to_dlpack
-from plait._dtypes import can_cast as can_cast
-from plait._dtypes import finfo as finfo
-from plait._dtypes import get_default_dtype as get_default_dtype
-from plait._dtypes import iinfo as iinfo
-from plait._layout import Layout as Layout
+from plait._display.layout_picture import Layout as Layout
+from plait._display.printing import set_printoptions as set_printoptions
+from plait._job import lifecycle as _lifecycle
 from plait._ops.activations import *
 from plait._ops.arguments import broadcast_shapes as broadcast_shapes
 from plait._ops.assembly import *
 from plait._ops.conversion import *
 from plait._ops.creation import *
+from plait._ops.dlpack import from_dlpack as from_dlpack
+from plait._ops.dlpack import to_dlpack as to_dlpack
 from plait._ops.einsum import *
 from plait._ops.indexing import *
 from plait._ops.ordering import *
@@ -56,13 +54,16 @@ from plait._ops.pointwise import *
 from plait._ops.products import *
 from plait._ops.published import *
 from plait._ops.random import *
+from plait._ops.redistribute import global_to_global as global_to_global
+from plait._ops.redistribute import local_to_global as local_to_global
+from plait._ops.redistribute import to_global as to_global
+from plait._ops.redistribute import to_local as to_local
 from plait._ops.reductions import *
 from plait._ops.shape import *
 from plait._ops.subscripts import index_put as index_put
-from plait._printing import set_printoptions as set_printoptions
+from plait._ops.typed_tensors import *
 from plait._size import Size as Size
 from plait._tensor import Tensor as Tensor
-from plait._typed_tensors import *
 from plait.autograd import enable_grad as enable_grad
 from plait.autograd import inference_mode as inference_mode
 from plait.autograd import is_grad_enabled as is_grad_enabled
@@ -70,6 +71,7 @@ from plait.autograd import no_grad as no_grad
 from plait.autograd import set_grad_enabled as set_grad_enabled
 
 if TYPE_CHECKING:
+    from plait import amp as amp
     from plait import checkpoint as checkpoint
     from plait import cuda as cuda
     from plait import distributed as distributed
@@ -79,13 +81,14 @@ if TYPE_CHECKING:
     from plait import optim as optim
     from plait import safetensors as safetensors
     from plait import utils as utils
-    from plait._serialization import load as load
-    from plait._serialization import save as save
     from plait._shard import shard as shard
+    from plait.safetensors._serialization import load as load
+    from plait.safetensors._serialization import save as save
 del TYPE_CHECKING
 _lazy.offer(
     __name__,
     [
+        "amp",
         "checkpoint",
         "cuda",
         "distributed",
@@ -96,7 +99,7 @@ _lazy.offer(
         "safetensors",
         "utils",
     ],
-    {"load": "_serialization", "save": "_serialization", "shard": "_shard"},
+    {"load": "safetensors._serialization", "save": "safetensors._serialization", "shard": "_shard"},
 )
 
 __version__ = "0.1.0"
@@ -112,6 +115,6 @@ bfloat16 = dtype.bfloat16
 float32 = float = dtype.float32
 float64 = double = dtype.float64
 
-_job.prepare()
+_lifecycle.prepare()
 default_generator = _C.default_generator()
-_job.install()
+_lifecycle.install()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
 from plait import _C
-from plait._global_mode import global_mode
+from plait._core.global_mode import global_mode
 from plait._tensor import Tensor
 
 _Arguments = ParamSpec("_Arguments")

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
-from plait import _C, _together, sbp
-from plait._casts import Sbps, check_placement, sbps_of
+from plait import _C, sbp
+from plait._core.placement import Sbps, check_placement, sbps_of
+from plait._job import collectives
 from plait._tensor import Tensor
 from plait.autograd import no_grad
 from plait.nn import Module
@@ -76,9 +77,9 @@ def shard(
     `rules` maps `fnmatch` patterns of names to SBPs; the first match wins, and the rest are
     broadcast. Ties and Parameter objects are kept. All ranks call it.
     """
-    layouts = _together.on_all(lambda: _layouts(module, placement, rules or {}), "shard")
+    layouts = collectives.on_all(lambda: _layouts(module, placement, rules or {}), "shard")
     phrases = [f"{name} as {sbps}{', global' * x.is_global}" for x, name, sbps in layouts]
-    _together.check_same("shard", [str(placement), *phrases])
+    collectives.check_same("shard", [str(placement), *phrases])
     with no_grad():
         for tensor, _, sbps in layouts:
             grad, tensor.grad = tensor.grad, None

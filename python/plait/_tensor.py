@@ -9,45 +9,38 @@ from typing import Any, Self, Unpack, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from plait import (
-    _C,
-    _casts,
-    _device,
-    _dlpack,
-    _layout,
-    _pickling,
-    _printing,
-    _rebinding,
-    _tracing,
-    _ufuncs,
-    autograd,
-)
+from plait import _C, _device, _pickling, autograd
 from plait import ops as prim
-from plait._global_mode import current_global_mode
+from plait._core import tracing, undo_log
+from plait._core.global_mode import current_global_mode
+from plait._display import layout_picture, printing
 from plait._ops import (
     activations,
     assembly,
     conversion,
     creation,
+    dlpack,
     in_place,
     indexing,
     ordering,
     pointwise,
     products,
     random,
+    redistribute,
     reductions,
     subscripts,
+    ufuncs,
 )
 from plait._ops import shape as views
 from plait._ops.arguments import Ints, Operand, axis_of
 from plait._ops.in_place import composed, direct
 from plait._ops.published import Methods
+from plait._ops.typed_tensors import type_or_cast
 from plait._size import Size
-from plait._typed_tensors import type_or_cast
 from plait.autograd._handle import RemovableHandle
 
 _OPERANDS = (_C.TensorBase, int, float, np.number, np.bool_)
-_DATA = _rebinding.Access(lambda x, _: x.detach(), lambda x, _, data: x._set_data(data))
+_DATA = undo_log.Access(lambda x, _: x.detach(), lambda x, _, data: x._set_data(data))
 
 
 def _operator(op: _C.Op, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -61,7 +54,7 @@ def _operator(op: _C.Op, *, reflected: bool = False) -> Callable[[Tensor, Any], 
 
 def _converter(dtype: _C.dtype) -> Callable[[Tensor], Tensor]:
     def method(self: Tensor) -> Tensor:
-        return _tracing.note_cast(_C.cast(self, dtype))
+        return tracing.note_cast(_C.cast(self, dtype))
 
     method.__doc__ = f"The tensor as {dtype.name}."
     return method
@@ -100,9 +93,9 @@ class Tensor(Methods):
 
     @data.setter
     def data(self, source: Tensor) -> None:
-        if (tracer := _tracing.state.tracer) is not None:
+        if (tracer := tracing.state.tracer) is not None:
             tracer.note_new_data(self)
-        _rebinding.note(self, "data", _DATA)
+        undo_log.note(self, "data", _DATA)
         self._set_data(source)
 
     @property
@@ -164,16 +157,16 @@ class Tensor(Methods):
     @property
     def grad(self) -> Tensor | None:
         """The gradient, in this tensor's layout, or None. Reading it finishes its reduction."""
-        _tracing.before_using_gradient(self)
+        tracing.before_using_gradient(self)
         return self._grad
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
-        _tracing.before_using_gradient(self)
+        tracing.before_using_gradient(self)
         self._grad = grad
 
     def _zero_grad(self) -> None:
-        _tracing.before_using_gradient(self)
+        tracing.before_using_gradient(self)
         super()._zero_grad()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -238,7 +231,7 @@ class Tensor(Methods):
         return super().__format__(format_spec) if self.ndim else format(self.item(), format_spec)
 
     def __repr__(self) -> str:
-        return _printing.describe(self)
+        return printing.describe(self)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False and (self.is_global or self.is_cuda or self.dtype is _C.dtype.bfloat16):
@@ -248,9 +241,9 @@ class Tensor(Methods):
             raise ValueError(f"a {self.dtype} tensor cannot be a {np.dtype(dtype)} array uncopied")
         return np.array(array, dtype) if copy else np.asarray(array, dtype)
 
-    __array_ufunc__ = _ufuncs.apply
-    __dlpack__ = _dlpack.export
-    __dlpack_device__ = _dlpack.device_of
+    __array_ufunc__ = ufuncs.apply
+    __dlpack__ = dlpack.export
+    __dlpack_device__ = dlpack.device_of
 
     def __copy__(self) -> Self:
         result = _pickling.leaf_of_type(type(self), self, self.requires_grad)
@@ -308,10 +301,10 @@ class Tensor(Methods):
 
     # Layouts
 
-    local_to_global = _casts.tensor_local_to_global
-    global_to_global = _casts.global_to_global
-    to_local = _casts.tensor_to_local
-    layout = _layout.layout
+    local_to_global = redistribute.tensor_local_to_global
+    global_to_global = redistribute.global_to_global
+    to_local = redistribute.tensor_to_local
+    layout = layout_picture.layout
 
     # New tensors, and fills
 

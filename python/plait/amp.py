@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from plait import _device, _tracing
-from plait._autocast import autocast, custom_bwd, custom_fwd
-from plait._leaves import map_leaves
+from plait import _device
+from plait._core import tracing
+from plait._core.autocast import autocast, custom_bwd, custom_fwd
+from plait._core.pytree import tree_map
 from plait._tensor import Tensor
 from plait.nn.utils import _gradients, _total_norm
 
@@ -46,7 +47,7 @@ class _Scaler:
         return self._current_scale(is_for_loss=False) if self._enabled else 1.0
 
     def _current_scale(self, is_for_loss: bool) -> float:
-        tracer = _tracing.state.tracer
+        tracer = tracing.state.tracer
         return self._scale if tracer is None else tracer.step.scale_of(self, is_for_loss)
 
     def scale(self, outputs: _Outputs) -> _Outputs:
@@ -54,14 +55,14 @@ class _Scaler:
         if not self._enabled:
             return outputs
         scale = self._current_scale(is_for_loss=True)
-        scaled: _Outputs = map_leaves(outputs, lambda loss: loss * scale)
+        scaled: _Outputs = tree_map(lambda loss: loss * scale, outputs)
         return scaled
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divides the optimizer's gradients by the scale, as is needed before they are clipped."""
         if not self._enabled:
             return
-        if (tracer := _tracing.state.tracer) is not None:
+        if (tracer := tracing.state.tracer) is not None:
             return tracer.step.unscale(self, optimizer)
         if id(optimizer) in self._norms:
             raise RuntimeError(
@@ -76,7 +77,7 @@ class _Scaler:
             return optimizer.step(*args, **kwargs)
         if "closure" in kwargs:
             raise RuntimeError("a scaler's step() takes no closure, whose loss it could not scale")
-        if _tracing.state.tracer is not None:
+        if tracing.state.tracer is not None:
             self.unscale_(optimizer)
             return optimizer.step(*args, **kwargs)
         if id(optimizer) in self._stepped:
@@ -90,7 +91,7 @@ class _Scaler:
         """Ends a step: sets the next one's scale, to `new_scale` if that is given."""
         if not self._enabled:
             return
-        if (tracer := _tracing.state.tracer) is not None:
+        if (tracer := tracing.state.tracer) is not None:
             return tracer.step.update_scale(self, new_scale)
         norms = vars(self).pop("_norms", {})
         vars(self).pop("_stepped", None)

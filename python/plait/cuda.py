@@ -1,6 +1,7 @@
 """This rank's GPU. A rank uses one: its local rank modulo the count of GPUs."""
 
-from plait import _C, _dry_run, memory
+from plait import _C, memory
+from plait._core import dry_run
 from plait._device import DeviceLike, is_gpu
 
 __all__ = [
@@ -17,7 +18,7 @@ def _check_own(op: str, device: DeviceLike | None) -> None:
 
 def device_count() -> int:
     """The number of GPUs that this process sees; 0 without a driver or the CUDA back end."""
-    if _dry_run.script is not None and _dry_run.script.has_gpus:
+    if dry_run.script is not None and dry_run.script.has_gpus:
         return _C.world_size() // _C.node_count()
     try:
         return _C.gpu_count()
@@ -27,7 +28,7 @@ def device_count() -> int:
 
 def is_available() -> bool:
     """Whether tensors can be put on "cuda". If not, trying it says why."""
-    if _dry_run.script is not None:
+    if dry_run.script is not None:
         return device_count() > 0
     try:
         _C.check_gpu()
@@ -54,7 +55,7 @@ def set_device(device: DeviceLike) -> None:
 def get_device_name(device: DeviceLike | None = None) -> str:
     """The GPU's model."""
     _check_own("get_device_name", device)
-    return "the GPU of a dry run" if _dry_run.script is not None else _C.gpu_name()
+    return "the GPU of a dry run" if dry_run.script is not None else _C.gpu_name()
 
 
 def synchronize(device: DeviceLike | None = None) -> None:

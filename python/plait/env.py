@@ -3,7 +3,7 @@
 import os
 
 from plait import _C
-from plait._placement import all_devices
+from plait._core.placement import all_devices
 
 __all__ = ["all_device_placement", "get_local_rank", "get_node_size", "get_rank", "get_world_size"]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import plait as flow
-from plait import _together
+from plait._job import collectives
 from plait.checkpoint._index import INDEX_NAME
 
 V1 = Path(__file__).with_name("data") / "v1"
@@ -32,7 +32,7 @@ def on(ranks, sbp):
 def shared_folder():
     """A new folder with the same name on every rank."""
     is_first = flow.env.get_rank() == 0
-    folder = Path(_together.share(tempfile.mkdtemp() if is_first else None))
+    folder = Path(collectives.broadcast(tempfile.mkdtemp() if is_first else None))
     yield folder
     flow.comm.barrier()
     if is_first:

@@ -9,15 +9,15 @@ from support.jobs import eventually
 
 # Rank 1 writes its shard only when the test lets it.
 HELD_SAVE = """
-    from plait import _durable
+    from plait._io import durable
 
-    def held(*args, write=_durable.write_atomically):
+    def held(*args, write=durable.write_atomically):
         while not os.path.exists("go"):
             time.sleep(0.01)
         write(*args)
 
     if rank == 1:
-        _durable.write_atomically = held
+        durable.write_atomically = held
     x = ones(4)
     x.numpy()
     flow.checkpoint.save("saved", dict(x=x, step=7), background=True)

@@ -10,7 +10,8 @@ from safetensors import safe_open
 
 import plait as flow
 from checkpoint.states import V1, flip, values
-from plait import _nests, checkpoint, safetensors
+from plait import checkpoint, safetensors
+from plait._io import json_tree
 
 
 @pytest.fixture
@@ -93,7 +94,7 @@ def test_streams_that_cannot_seek_or_start_late(path):
 def test_what_could_not_be_loaded_is_not_saved(path, tmp_path, monkeypatch):
     flow.save(list(range(200)), tmp_path / "long")
     checkpoint.save(tmp_path / "run", {"step": 1})
-    monkeypatch.setattr(_nests, "MOST_JSON_VALUES", 100)
+    monkeypatch.setattr(json_tree, "MOST_JSON_VALUES", 100)
     with pytest.raises(ValueError, match="long: its structure has more than 100 values"):
         flow.load(tmp_path / "long")
     with pytest.raises(ValueError, match="more than 100 values"):

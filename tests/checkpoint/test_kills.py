@@ -16,7 +16,8 @@ def test_a_save_killed_at_any_of_over_100_points_leaves_the_old_or_the_new(launc
         import itertools, os, shutil, signal, sys
         import plait as flow
         from checkpoint.states import shards_in, values
-        from plait import _durable, checkpoint
+        from plait import checkpoint
+        from plait._io import durable
         from plait.checkpoint import _folder
 
         def state(n):
@@ -25,7 +26,7 @@ def test_a_save_killed_at_any_of_over_100_points_leaves_the_old_or_the_new(launc
         def save_until(point):
             lines = itertools.count()
             def trace(frame, event, _):
-                if frame.f_code.co_filename not in (_durable.__file__, _folder.__file__):
+                if frame.f_code.co_filename not in (durable.__file__, _folder.__file__):
                     return None
                 if event == "line" and next(lines) == point:
                     os.kill(os.getpid(), signal.SIGKILL)

@@ -14,7 +14,8 @@ import safetensors.numpy as reference
 
 import plait as flow
 from checkpoint.states import B, P, S, flip, on, shards_in, shared_folder, values
-from plait import _durable, checkpoint
+from plait import checkpoint
+from plait._io import durable
 from plait.checkpoint import CheckpointError
 from plait.checkpoint._index import CHUNK_BYTES
 from support.on_ranks import as_test, scenario
@@ -158,8 +159,8 @@ def a_write_that_fails_on_one_rank_raises_on_all_and_keeps_the_old():
 
 @scenario(4)
 def a_background_save_holds_the_values_at_the_call_and_completes_by_itself():
-    x, go, write = flow.ones(8, **on(ALL, S(0))), threading.Event(), _durable.write_atomically
-    held = mock.patch.object(_durable, "write_atomically", lambda *args: go.wait() and write(*args))
+    x, go, write = flow.ones(8, **on(ALL, S(0))), threading.Event(), durable.write_atomically
+    held = mock.patch.object(durable, "write_atomically", lambda *args: go.wait() and write(*args))
     with shared_folder() as folder, held:
         pending = checkpoint.save(folder, {"x": x}, background=True)
         assert not checkpoint.exists(folder)

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import plait as flow
-from plait import _C, _dry_run, nn
+from plait import _C, nn
+from plait._core import dry_run
 from plait.nn.graph import _saving
 from plait.nn.graph._all_ranks import compile_for_all_ranks
 from plait.nn.graph._job_plan import JobPlan
@@ -150,11 +151,11 @@ def plan(ranks, machines, folder):
     _C.impersonate(0, ranks, machines)
     for name, make in cases(ranks, machines).items():
         is_saved = name in saved_cases(ranks)
-        _dry_run.script = _dry_run.Script(
+        dry_run.script = dry_run.Script(
             partial(compile_for_all_ranks, keeps_states=is_saved), False
         )
         job = call(*made(name, make))
-        _dry_run.script = None
+        dry_run.script = None
         if is_saved:
             flow.save(job.to_dict(), folder / name)
         else:

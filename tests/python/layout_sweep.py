@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 
 import plait as flow
-from plait._loading import load_into
+from plait._io.loading import load_into
 from plait.sbp import broadcast, partial_sum, split
 from support import op_cases
 from support.op_inputs import FIXED, evaluate, input_names, make_input, output_weights

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from plait._durable import write_atomically
+from plait._io.durable import write_atomically
 from plait.nn.graph._outline import Outline, printable
 from plait.nn.graph._page import page
 

@@ -8,18 +8,19 @@ from typing import Any
 
 from plait import _C
 from plait._commands import _output
-from plait._serialization import load
+from plait._core.pytree import children
 from plait.nn.graph import _job_plan, _outline, _saving
 from plait.nn.graph._explain import explain
 from plait.nn.graph._outline import Outline
+from plait.safetensors._serialization import load
 
 
 def _plans_anywhere_in(saved: Any) -> Iterator[_C.Plan]:
     """A program often saves several runtime state dicts in one file, among other things."""
     if isinstance(saved, Mapping) and _saving.PLAN in saved:
         yield from _saving.plans_in(saved)
-    elif isinstance(saved, Mapping | list | tuple):
-        for item in saved.values() if isinstance(saved, Mapping) else saved:
+    else:
+        for item in children(saved).values():
             yield from _plans_anywhere_in(item)
 
 

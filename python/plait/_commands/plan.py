@@ -11,14 +11,15 @@ import traceback
 from types import TracebackType
 from typing import Any, NoReturn
 
-from plait import _C, _dry_run
+from plait import _C
 from plait._commands import _output
-from plait._serialization import save
+from plait._core import dry_run
 from plait.nn.graph import Graph
 from plait.nn.graph._all_ranks import compile_for_all_ranks
 from plait.nn.graph._explain import summary
 from plait.nn.graph._job_plan import JobPlan
 from plait.nn.graph._outline import Outline, named_ranks
+from plait.safetensors._serialization import save
 
 MOST_RANKS = 16384
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?)B|B)?")
@@ -120,7 +121,7 @@ class _Command:
         )
         sys.argv = args.script
         sys.path.insert(0, os.path.dirname(os.path.realpath(self._script)))
-        _dry_run.script = _dry_run.Script(self._plan, args.cuda)
+        dry_run.script = dry_run.Script(self._plan, args.cuda)
         try:
             if args.module:
                 sys.path[0] = os.getcwd()
@@ -159,11 +160,11 @@ class _Command:
                 _output.write_page(outline, self._page)
             if self._file:
                 # The script's exit handlers may yet try to save.
-                script, _dry_run.script = _dry_run.script, None
+                script, dry_run.script = dry_run.script, None
                 try:
                     save(self._job.to_dict(), self._file)
                 finally:
-                    _dry_run.script = script
+                    dry_run.script = script
                 _output.show(f"wrote {self._file}")
         if self._args.memory is not None:
             _check_that_it_fits(outline, self._args.memory)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from plait import _autocast
+from plait._core import autocast
 from plait._ops.arguments import check_fit, deliver
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -32,7 +32,7 @@ def with_out(function: _F) -> _F:
     def call(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         if out is None:
             return function(*args, **kwargs)
-        result = _autocast.call_for_writing(function, *args, **kwargs)
+        result = autocast.call_for_writing(function, *args, **kwargs)
         if not isinstance(result, tuple):
             return deliver(op, result, out)
         if not isinstance(out, tuple | list) or len(out) != len(result):

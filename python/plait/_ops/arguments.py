@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from plait import _C
-from plait._dtypes import HALF_TYPES, can_cast
+from plait._core.dtypes import HALF_TYPES, can_cast
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from plait import _C, _tracing
+from plait import _C
 from plait import ops as prim
+from plait._core import tracing
 from plait._ops.aliases import numpy_aliases, with_out
 from plait._ops.arguments import (
     Ints,
@@ -138,7 +139,7 @@ def repeat_interleave(
         if output_size not in (None, shape[axis]):
             raise RuntimeError(f"repeat_interleave: the size is {shape[axis]}, not {output_size}")
         return _C.reshape(prim.clone(spread), shape)
-    if output_size is not None and _tracing.state.tracer is not None:
+    if output_size is not None and tracing.state.tracer is not None:
         return prim.index_select(_repeated_positions(repeats, size, output_size), x, axes=(axis,))
     counts = deciding_values("repeat_interleave", repeats)
     if counts.shape not in ((), (1,), (size,)) or counts.dtype.kind != "i" or (counts < 0).any():

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C, _tracing
+from plait import _C
 from plait import ops as prim
+from plait._core import tracing
+from plait._core.dtypes import NUMPY_TYPES, check_fits
 from plait._device import DeviceLike, is_gpu
-from plait._dlpack import is_foreign, values_of
-from plait._dtypes import NUMPY_TYPES, check_fits
+from plait._ops.dlpack import is_foreign, values_of
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
@@ -42,14 +43,14 @@ def copy_of_array(op: str, array: NDArray[Any], dtype: _C.dtype | None) -> Tenso
         _check_array_dtype(op, array)
     if dtype is None:
         dtype = _TENSOR_TYPES[array.dtype.newbyteorder("=")]
-    with _tracing.paused(), np.errstate(over="ignore", invalid="ignore"):
+    with tracing.paused(), np.errstate(over="ignore", invalid="ignore"):
         result = _C.empty(array.shape, dtype if dtype in NUMPY_TYPES else _C.dtype.float32)
         if not _C.is_blank(result):
             np.copyto(_C.to_array(result), array, casting="unsafe")
-        elif _tracing.state.tracer is not None:  # Even a dry run's plan needs its constants.
+        elif tracing.state.tracer is not None:  # Even a dry run's plan needs its constants.
             result = _C.from_array(array.astype(NUMPY_TYPES[result.dtype], order="C"))
     # A graph keeps the constant, and starts each call from a copy, which it may change.
-    return _C.cast(result if _tracing.state.tracer is None else prim.clone(result), dtype)
+    return _C.cast(result if tracing.state.tracer is None else prim.clone(result), dtype)
 
 
 def _brings_dtype(data: object) -> bool:
@@ -165,12 +166,12 @@ def to(
     if len(flags) == 2:
         copy = flags[1]
     result = moved(input, *parse_target("to", args[: len(args) - len(flags)], device, dtype))
-    return _tracing.note_cast(prim.clone(input) if copy and result is input else result)
+    return tracing.note_cast(prim.clone(input) if copy and result is input else result)
 
 
 def cast(input: Tensor, dtype: _C.dtype) -> Tensor:
     """The tensor in another dtype."""
-    return _tracing.note_cast(_C.cast(input, dtype))
+    return tracing.note_cast(_C.cast(input, dtype))
 
 
 def type_as(input: Tensor, other: Tensor) -> Tensor:

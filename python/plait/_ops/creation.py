@@ -11,15 +11,15 @@ import numpy as np
 
 from plait import _C
 from plait import ops as prim
-from plait._casts import Sbps, check_placement, sbps_of
+from plait._core.dtypes import check_fits, dtype_of_number
+from plait._core.global_mode import current_global_mode
+from plait._core.placement import Sbps, check_placement, sbps_of
 from plait._device import DeviceLike, check_available, is_gpu_or_default
-from plait._dlpack import from_dlpack, is_foreign
-from plait._dtypes import check_fits, dtype_of_number
-from plait._global_mode import current_global_mode
+from plait._job.argument_checks import raise_on_all
 from plait._ops.arguments import Ints, Number, check_tensor, ints_of, sizes_of
 from plait._ops.conversion import is_shareable, item, local_copy, moved
+from plait._ops.dlpack import from_dlpack, is_foreign
 from plait._ops.layouts import BROADCAST, empty_alike, placed_beside, positions
-from plait._refusals import raise_on_all
 from plait._size import Size
 
 if TYPE_CHECKING:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate
 
-from plait import _C, _autocast
+from plait import _C
 from plait import ops as prim
-from plait._dtypes import check_fits
+from plait._core import autocast
+from plait._core.dtypes import check_fits
 from plait._ops.arguments import Operand, check_tensor, deliver
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def overwrite(function: Callable[..., Tensor], input: Tensor, *args: Any, **kwar
     )
     # The gradient may need the values that are about to be overwritten.
     source = prim.clone(input) if recorded else input
-    result = _autocast.call_for_writing(function, source, *args, **kwargs)
+    result = autocast.call_for_writing(function, source, *args, **kwargs)
     return deliver(f"{function.__name__}_", result, input)
 
 

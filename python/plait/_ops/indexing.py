@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Literal, overload
 
 import numpy as np
 
-from plait import _C, _autocast
+from plait import _C
 from plait import ops as prim
-from plait._dtypes import check_fits
+from plait._core import autocast
+from plait._core.dtypes import check_fits
 from plait._ops.aliases import with_out
 from plait._ops.arguments import Number, Operand, axis_of, check_tensor, deliver
 from plait._ops.creation import data_beside
@@ -99,7 +100,7 @@ def _scatter(op: _C.Op, input: Tensor, dim: int, index: Tensor, src: Operand) ->
     if not isinstance(src, _C.TensorBase):
         check_fits(op.name, src, input.dtype)
         values = constant(input, src, indices.shape)
-    elif _autocast.dtypes_agree(src, input):
+    elif autocast.dtypes_agree(src, input):
         values = _corner(op.name, _vector_at_least(src), indices, None)
     else:
         raise RuntimeError(f"{op.name}: cannot put {src.dtype} values into a {input.dtype} tensor")
@@ -157,7 +158,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 def _check_slices(op: str, input: Tensor, axis: int, count: int, source: Tensor) -> None:
     shape = (*input.shape[:axis], count, *input.shape[axis + 1 :])
-    if source.shape != shape or not _autocast.dtypes_agree(source, input):
+    if source.shape != shape or not autocast.dtypes_agree(source, input):
         raise RuntimeError(
             f"{op}: the source must be {input.dtype} of shape {shape}, not {source.dtype} of "
             f"{tuple(source.shape)}"

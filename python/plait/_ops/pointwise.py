@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from plait import _C, _autocast
+from plait import _C
 from plait import ops as prim
-from plait._dtypes import check_fits, finfo
+from plait._core import autocast
+from plait._core.dtypes import check_fits, finfo
 from plait._ops import published
 from plait._ops.aliases import with_out
 from plait._ops.arguments import Number, Operand, check_floating, check_tensor, deliver, widened
@@ -216,7 +217,7 @@ def nan_to_num(
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """input + weight * (end - input), exact at both ends."""
     check_floating("lerp", input)
-    if not _autocast.dtypes_agree(end, input):
+    if not autocast.dtypes_agree(end, input):
         raise RuntimeError(f"lerp: the ends have different dtypes, {input.dtype} and {end.dtype}")
     start, stop = widened(input), widened(end)
     span = stop - start
@@ -280,7 +281,7 @@ def isclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     """Whether |input - other| <= atol + rtol * |other|."""
-    if not _autocast.dtypes_agree(input, other):
+    if not autocast.dtypes_agree(input, other):
         raise RuntimeError(f"isclose: the dtypes differ: {input.dtype} and {other.dtype}")
     if rtol < 0 or atol < 0:
         raise RuntimeError(f"isclose: tolerances cannot be negative: rtol={rtol}, atol={atol}")

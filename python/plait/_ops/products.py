@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from plait import _C, _autocast
+from plait import _C
+from plait._core import autocast
 from plait._ops import reductions
 from plait._ops.aliases import with_out
 from plait._ops.arguments import Ints, Number, axis_of, check_tensor, deliver, ints_of
@@ -29,7 +30,7 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
     """The matrix product, over broadcast leading axes; a vector counts as a row or a column."""
     if out is None:
         return _C.matmul(input, other)
-    return deliver("matmul", _autocast.call_for_writing(_C.matmul, input, other), out)
+    return deliver("matmul", autocast.call_for_writing(_C.matmul, input, other), out)
 
 
 def mm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -68,9 +69,9 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 
 def _add_product(op: str, input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
-    if not _autocast.dtypes_agree(input, product):
+    if not autocast.dtypes_agree(input, product):
         raise RuntimeError(f"{op}: cannot add {input.dtype} to a product of {product.dtype}")
-    addend = _C.expand(_autocast.product_operand(input), product.shape)
+    addend = _C.expand(autocast.product_operand(input), product.shape)
     if alpha != 1:
         product = product * as_element(op, alpha, product.dtype)
     if beta == 0:  # Then even a NaN in `input` is left out.

@@ -10,7 +10,7 @@ import numpy as np
 
 from plait import _C
 from plait import ops as prim
-from plait._dtypes import finfo, iinfo
+from plait._core.dtypes import finfo, iinfo
 from plait._ops.arguments import Ints, check_floating, ints_of, sizes_of, widened
 from plait._ops.conversion import copy_of_array, numpy
 from plait._ops.creation import Options, allocate, allocate_like, finish

@@ -6,8 +6,9 @@ import builtins
 import math
 from typing import TYPE_CHECKING
 
-from plait import _C, _autocast
+from plait import _C
 from plait import ops as prim
+from plait._core import autocast
 from plait._ops.aliases import numpy_aliases, with_out
 from plait._ops.arguments import (
     Ints,
@@ -62,7 +63,7 @@ def _rounded(total: Tensor, x: Tensor, dtype: _C.dtype | None = None) -> Tensor:
     """`total` in the dtype of `x`. Autocast keeps it float32, unless the caller named a dtype."""
     if total.dtype is x.dtype:
         return total
-    return _autocast.float32_result(total, x.dtype) if dtype is None else _C.cast(total, x.dtype)
+    return autocast.float32_result(total, x.dtype) if dtype is None else _C.cast(total, x.dtype)
 
 
 def _is_narrow(x: Tensor) -> bool:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from plait import _C, _autocast
+from plait import _C
 from plait import ops as prim
+from plait._core import autocast
 from plait._ops.aliases import numpy_aliases
 from plait._ops.arguments import (
     Ints,
@@ -156,7 +157,7 @@ def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str = "ij") -> tuple
     vectors = [x for each in tensors for x in (each if isinstance(each, Sequence) else [each])]
     if indexing not in ("ij", "xy"):
         raise RuntimeError(f'meshgrid: indexing is "ij" or "xy", not {indexing!r}')
-    if not vectors or any(x.ndim > 1 or not _autocast.dtypes_agree(x, vectors[0]) for x in vectors):
+    if not vectors or any(x.ndim > 1 or not autocast.dtypes_agree(x, vectors[0]) for x in vectors):
         raise RuntimeError("meshgrid: expected one or more vectors of one dtype")
     count = len(vectors)
     grids = broadcast_tensors(

@@ -16,12 +16,13 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C, _autocast, _tracing
+from plait import _C
 from plait import ops as prim
-from plait._dlpack import is_foreign
-from plait._dtypes import check_fits
+from plait._core import autocast, tracing
+from plait._core.dtypes import check_fits
 from plait._ops.arguments import broadcast_shapes, check_tensor
 from plait._ops.creation import data_beside
+from plait._ops.dlpack import is_foreign
 from plait._ops.indexing import nonzero
 from plait._ops.layouts import constant, positions
 from plait._ops.pointwise import masked_fill
@@ -111,7 +112,7 @@ def _view_and_picks(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
             spare -= _axes_used(entries[place])
     if spare < 0:
         raise IndexError(f"index: too many indices for a tensor of shape {sizes}")
-    if not is_plain and _tracing.state.tracer is None:
+    if not is_plain and tracing.state.tracer is None:
         _read_lone_numbers(x, entries)
 
     view, axis = x, 0
@@ -223,7 +224,7 @@ def getitem(input: Tensor, key: Any) -> Tensor:
     if not picks:
         return view
     result = _Merged(view, picks).read()
-    tracer = _tracing.state.tracer
+    tracer = tracing.state.tracer
     if tracer is not None and not any(pick.ndim or _is_mask(pick) for pick in picks.values()):
         tracer.note_copy_for_view(result)
     return result
@@ -235,7 +236,7 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
     if isinstance(value, list | tuple | np.ndarray) or is_foreign(value):
         value = data_beside("index assignment", input, value, input.dtype)
     is_tensor = isinstance(value, _C.TensorBase)
-    if is_tensor and picks and (tracer := _tracing.state.tracer) is not None:
+    if is_tensor and picks and (tracer := tracing.state.tracer) is not None:
         tracer.note_assigned(value)
     check_fits("index assignment", value, input.dtype)
     if not picks:
@@ -266,7 +267,7 @@ def index_put_(
 ) -> Tensor:
     """`input[indices] = values`; with `accumulate`, adds them as often as an index occurs."""
     check_tensor("index_put_", values)
-    if not _autocast.dtypes_agree(values, input):
+    if not autocast.dtypes_agree(values, input):
         raise RuntimeError(f"index_put_: cannot put {values.dtype} values into {input.dtype}")
     view, picks = _view_and_picks(input, tuple(indices))
     if picks:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from plait import _C, _tracing
+from plait import _C
+from plait._core import tracing
 from plait.autograd import _passes
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def _run(
     grads = _listed(op, "the gradients", grads, allow_none=True)
     retains = bool(create_graph if retain_graph is None else retain_graph)
     options = retains, bool(create_graph), wanted, op == "backward"
-    tracer = _tracing.state.tracer
+    tracer = tracing.state.tracer
     if tracer is None:
         return _passes.run(op == "backward" and not wanted, _C.backward, roots, grads, *options)
     with tracer.step.backward_pass():

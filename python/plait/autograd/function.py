@@ -6,7 +6,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
-from plait import _C, _autocast, _tracing
+from plait import _C
+from plait._core import autocast, tracing
 from plait._ops.layouts import summed_sbps
 from plait._ops.published import Methods
 from plait.autograd._grad_mode import no_grad
@@ -106,7 +107,7 @@ class Function:
     def apply(cls, *args: Any) -> Any:
         """Runs `forward`, and records `backward` as its gradient."""
         ctx = FunctionCtx(tuple(isinstance(a, _C.TensorBase) and a.requires_grad for a in args))
-        tracer = _tracing.state.tracer
+        tracer = tracing.state.tracer
         number = 0 if tracer is None else tracer.new_function()
         with no_grad(), nullcontext() if tracer is None else tracer.function(number):
             if setup_context := getattr(cls, "setup_context", None):
@@ -182,7 +183,7 @@ def _record(
     ]
     ctx._dirty = ctx._constants = ()
     # Under autocast a gradient may have 16 bits where a saved tensor has 32.
-    autocast = _autocast.mixed_inputs_only()
+    precision = autocast.mixed_inputs_only()
 
     inputs = [args[place] for place in input_places]
     sources = _keep_saved(function.__name__, ctx, inputs, outputs, differentiable, dirty)
@@ -196,7 +197,7 @@ def _record(
         untracked = ctx._tracked
         ctx._tracked = lambda i, tensor: attach(tensor, *sources[i]) if i in sources else tensor
         try:
-            with _autocast.restored(autocast):
+            with autocast.restored(precision):
                 returned = own_backward(ctx, *given)
         finally:
             ctx._tracked = untracked

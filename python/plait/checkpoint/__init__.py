@@ -3,9 +3,9 @@
 docs/checkpoints.md says what a failure leaves behind, and docs/formats.md has the format.
 """
 
-from plait._together import CheckpointError
 from plait.checkpoint._export import export
 from plait.checkpoint._folder import exists
+from plait.checkpoint._index import CheckpointError
 from plait.checkpoint._load import load
 from plait.checkpoint._save import PendingSave, save
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C, _nests
-from plait._loading import is_held_here
+from plait import _C
+from plait._io import json_tree
+from plait._io.loading import is_held_here
 from plait._ops.layouts import PARTIAL_SUM, summed_sbps
 from plait._tensor import Tensor
 from plait.checkpoint._graphs import parts_of
@@ -61,22 +62,22 @@ def check_state(op: str, state: object) -> None:
         )
 
 
-def generator_node(generator: _C.Generator) -> _nests.Node:
+def generator_node(generator: _C.Generator) -> json_tree.Node:
     """The seed and the count of its local draws, then of its global ones."""
     return {"kind": "generator", "state": list(generator._state())}
 
 
-def flatten(state: Mapping[str, Any]) -> tuple[_nests.Node, dict[str, Tensor]]:
+def flatten(state: Mapping[str, Any]) -> tuple[json_tree.Node, dict[str, Tensor]]:
     """The structure, and its tensors by name. A tensor that is in it twice is listed once."""
     check_state("checkpoint.save", state)
     tensors: dict[str, Tensor] = {}
     names: dict[int, str] = {}
-    optimizers: list[tuple[_nests.Node, Optimizer]] = []
+    optimizers: list[tuple[json_tree.Node, Optimizer]] = []
 
-    def special(value: Any, path: _nests.Path) -> _nests.Node | None:
+    def special(value: Any, path: json_tree.Path) -> json_tree.Node | None:
         if isinstance(value, Tensor):
             if id(value) not in names:
-                names[id(value)] = _nests.unused_name(_nests.dotted(path), tensors)
+                names[id(value)] = json_tree.unused_name(json_tree.dotted(path), tensors)
                 tensors[names[id(value)]] = value
             return {"kind": "tensor", "name": names[id(value)]}
         if isinstance(value, _C.Generator):
@@ -84,7 +85,7 @@ def flatten(state: Mapping[str, Any]) -> tuple[_nests.Node, dict[str, Tensor]]:
         if isinstance(value, ExtraState):
             return {
                 "kind": "object",
-                "items": [_nests.encode(value.module.get_extra_state(), special, path)],
+                "items": [json_tree.encode(value.module.get_extra_state(), special, path)],
             }
         if not is_stateful(value):
             return None
@@ -94,12 +95,12 @@ def flatten(state: Mapping[str, Any]) -> tuple[_nests.Node, dict[str, Tensor]]:
             own = (
                 value.state_dict(keep_vars=True) if is_plain(value, Module) else value.state_dict()
             )
-        node = {"kind": "object", "items": [_nests.encode(own, special, path)]}
+        node = {"kind": "object", "items": [json_tree.encode(own, special, path)]}
         if isinstance(value, Optimizer):
             optimizers.append((node, value))
         return node | {WITH_EXTRA_STATE: True} if isinstance(value, Module) else node
 
-    structure = _nests.encode(state, special)
+    structure = json_tree.encode(state, special)
     # The model may come after its optimizer.
     for node, optimizer in optimizers:
         node[PARAMETERS] = [names.get(id(each)) for each in optimizer._parameters()]

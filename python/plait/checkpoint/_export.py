@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from plait import _durable, _nests
-from plait._together import CheckpointError
+from plait._io import durable, json_tree
 from plait.checkpoint._folder import is_own
+from plait.checkpoint._index import CheckpointError
 from plait.checkpoint._reader import Block, Reader
 from plait.safetensors import open_file
 from plait.safetensors._checksums import METADATA, ChecksummedHeader
@@ -17,18 +17,20 @@ from plait.safetensors._format import lay_out
 from plait.safetensors._write import bytes_of
 
 
-def _tensors_in(node: _nests.Node, path: _nests.Path, suffix: str) -> Iterator[tuple[str, str]]:
+def _tensors_in(
+    node: json_tree.Node, path: json_tree.Path, suffix: str
+) -> Iterator[tuple[str, str]]:
     """Each name that leads to a tensor, with the name that it is stored under; ties have two."""
-    match _nests.kind_of(node):
+    match json_tree.kind_of(node):
         case "tensor":
-            yield _nests.dotted(path) + suffix, node["name"]
+            yield json_tree.dotted(path) + suffix, node["name"]
         case "object":
             yield from _tensors_in(node["items"][0], path, suffix)
         case "by_rank":
             for rank, item in enumerate(node["items"]):
                 yield from _tensors_in(item, path, f"@rank{rank}")
         case _:
-            for key, item in _nests.members_of(node).items():
+            for key, item in json_tree.members_of(node).items():
                 yield from _tensors_in(item, (*path, key), suffix)
 
 
@@ -45,7 +47,7 @@ def _chosen(reader: Reader, key: str | None) -> dict[str, str]:
             raise CheckpointError(f"{reader.folder}: it has no tensors under {key!r}, only {keys}")
     names: dict[str, str] = {}
     for name, stored in found:
-        names[_nests.unused_name(name, names)] = stored
+        names[json_tree.unused_name(name, names)] = stored
     return names
 
 
@@ -88,5 +90,5 @@ def export(
             reader.verify(names[name], Block.whole(saved[name].shape))
             yield header.add(name, bytes_of(reader.read(names[name]), 0))
 
-    _durable.write_atomically(Path(out), contents(), None, header.format)
+    durable.write_atomically(Path(out), contents(), None, header.format)
     return list(names)

@@ -19,9 +19,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from plait import _durable
-from plait._together import CheckpointError
-from plait.checkpoint._index import INDEX_NAME, read_index
+from plait._io import durable
+from plait.checkpoint._index import INDEX_NAME, CheckpointError, read_index
 
 _DRAFT_INDEX = re.compile(r"plait-index-[0-9a-f]{16}\.draft")
 _SHARD = re.compile(r"shard-[0-9a-f]{16}-\d+\.safetensors(\.draft)?")
@@ -47,7 +46,7 @@ def prepare(folder: Path) -> None:
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for made in missing:
-        _durable.sync_folder(made.parent)
+        durable.sync_folder(made.parent)
     names = [name for name in os.listdir(folder) if name[0] != "." and name != "lost+found"]
     foreign = sorted(name for name in names if not is_own(name))
     if foreign and not exists(folder):
@@ -69,7 +68,7 @@ def sweep(folder: Path) -> None:
     except CheckpointError:
         return  # There is no telling which shards it needs, and they may yet be rescued.
     # If the index's rename were lost in a power cut, the old shards would be needed again.
-    _durable.sync_folder(folder)
+    durable.sync_folder(folder)
     for name in filter(_SHARD.fullmatch, names):
         if name not in in_use:
             (folder / name).unlink(missing_ok=True)
@@ -90,7 +89,7 @@ class Attempt(NamedTuple):
     def begin(self, index: bytes) -> None:
         """Step 1."""
         try:
-            _durable.write_new(self.draft, [index])
+            durable.write_new(self.draft, [index])
         except OSError:
             self.draft.unlink(missing_ok=True)
             raise
@@ -108,21 +107,21 @@ class Attempt(NamedTuple):
                 "wrote there; save to a folder that all machines share, and that no other job uses"
             )
 
-    def write_shard(self, rank: int, chunks: _durable.Chunks) -> None:
+    def write_shard(self, rank: int, chunks: durable.Chunks) -> None:
         """Step 2."""
         name = shard_name(self.tag, rank)
-        _durable.write_atomically(self.folder / name, chunks, f"{name}.draft")
+        durable.write_atomically(self.folder / name, chunks, f"{name}.draft")
 
     def commit_if_complete(self) -> None:
         """Step 3. Several ranks may take it at once; the draft can be renamed only once."""
         if not set(self.files) <= set(os.listdir(self.folder)):
             return
-        _durable.sync_folder(self.folder)
+        durable.sync_folder(self.folder)
         try:
             self.draft.replace(self.folder / INDEX_NAME)
         except FileNotFoundError:
             return
-        _durable.sync_folder(self.folder)
+        durable.sync_folder(self.folder)
         self.tidy()
 
     def confirm(self) -> None:

@@ -7,13 +7,19 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from plait import _C, _nests
-from plait._together import CheckpointError
+from plait import _C
+from plait._io import json_tree
 from plait.safetensors._checksums import CHUNK_BYTES as CHUNK_BYTES
 from plait.safetensors._checksums import Counts
 from plait.safetensors._read import map_file
 
 INDEX_NAME = "plait-index.json"
+
+
+class CheckpointError(ValueError, RuntimeError):
+    """A checkpoint is damaged, or does not fit what it is to be loaded into."""
+
+    __module__ = "plait.checkpoint"
 
 
 class Piece(NamedTuple):
@@ -39,8 +45,8 @@ class Index(NamedTuple):
     chunk_bytes: int
     files: list[str]
     tensors: dict[str, IndexedTensor]
-    state: _nests.Node
-    random: _nests.Node
+    state: json_tree.Node
+    random: json_tree.Node
 
 
 def format_index(index: Index) -> bytes:
@@ -50,12 +56,12 @@ def format_index(index: Index) -> bytes:
             name: tensor._asdict() | {"pieces": [piece._asdict() for piece in tensor.pieces]}
             for name, tensor in index.tensors.items()
         },
-        "state": _nests.to_text(index.state),
-        "random": _nests.to_text(index.random),
+        "state": json_tree.to_text(index.state),
+        "random": json_tree.to_text(index.random),
     }
     text = _C.seal_checkpoint_index(json.dumps(contents, separators=(",", ":")).encode())
     try:
-        _nests.check_size(contents["state"])
+        json_tree.check_size(contents["state"])
         _C.read_checkpoint_index(text)
     except ValueError as error:
         raise CheckpointError(f"checkpoint.save: the index could not be loaded: {error}") from None
@@ -73,9 +79,9 @@ def read_index(folder: Path) -> Index:
             name: IndexedTensor(dtype, shape, [Piece(*piece) for piece in pieces])
             for name, (dtype, shape, pieces) in listed.items()
         }
-        nests = _nests.from_text(state, tensors), _nests.from_text(random, ())
+        trees = json_tree.from_text(state, tensors), json_tree.from_text(random, ())
     except FileNotFoundError:
         raise FileNotFoundError(errno.ENOENT, "There is no checkpoint", str(folder)) from None
     except ValueError as error:
         raise CheckpointError(f"{path}: {error}") from None
-    return Index(chunk_bytes, files, tensors, *nests)
+    return Index(chunk_bytes, files, tensors, *trees)

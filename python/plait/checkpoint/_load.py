@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from plait import _together
-from plait._loading import snapshot
-from plait._together import CheckpointError
+from plait._core.undo_log import undone_on_failure
+from plait._io.loading import snapshot
+from plait._job import collectives
 from plait.checkpoint._contents import check_state
 from plait.checkpoint._graphs import go_on_from
+from plait.checkpoint._index import CheckpointError
 from plait.checkpoint._match import Changes, Later, Matcher
 from plait.checkpoint._reader import Reader
 from plait.checkpoint._save import wait_for_earlier_save
@@ -29,10 +30,10 @@ def _load_objects(objects: list[tuple[Any, Later]], undos: list[Callable[[], obj
     def remember() -> None:
         undos.extend(partial(x.load_state_dict, snapshot(x.state_dict())) for x, _ in objects)
 
-    _together.on_all(remember)
-    is_in_step = _together.share(len(set(_together.gather(len(objects)))) == 1)
+    collectives.on_all(remember)
+    is_in_step = collectives.broadcast(len(set(collectives.gather(len(objects)))) == 1)
     for some in [[each] for each in objects] if is_in_step else [objects]:
-        _together.on_all(partial(load_some, some))
+        collectives.on_all(partial(load_some, some))
 
 
 def _hand_over(changes: Changes, undos: list[Callable[[], object]]) -> list[tuple[ExtraState, Any]]:
@@ -92,25 +93,25 @@ def load(
     whatever has no place is left out. Shapes must still match.
     """
     wait_for_earlier_save()
-    reader = _together.on_all(lambda: _open(path, state))
-    first_file = _together.share(reader.index.files[:1])
-    _together.on_all(lambda: _check_same_save(reader, first_file))
+    reader = collectives.on_all(lambda: _open(path, state))
+    first_file = collectives.broadcast(reader.index.files[:1])
+    collectives.on_all(lambda: _check_same_save(reader, first_file))
     matcher = Matcher(reader, strict)
-    entries = _together.on_all(lambda: matcher.match_state(state))
-    values = _together.on_all(lambda: {key: later() for key, later in entries.items()})
+    entries = collectives.on_all(lambda: matcher.match_state(state))
+    values = collectives.on_all(lambda: {key: later() for key, later in entries.items()})
 
     # Optimizers are loaded and put back after the schedulers, which set their rates too.
     undos: list[Callable[[], object]] = []
     optimizer_undos = [saved.undo() for saved in matcher.changes.optimizers]
-    with _together.undone_on_failure(optimizer_undos), _together.undone_on_failure(undos):
+    with undone_on_failure(optimizer_undos), undone_on_failure(undos):
         _load_objects(matcher.changes.objects, undos)
-        extra_states = _together.on_all(lambda: _hand_over(matcher.changes, undos))
+        extra_states = collectives.on_all(lambda: _hand_over(matcher.changes, undos))
     # They hold the old tensors.
     undos.clear()
     optimizer_undos.clear()
 
     # No rank returns before all have read, or it could replace the checkpoint under them.
-    _together.on_all(lambda: _write(reader, matcher.changes, extra_states))
+    collectives.on_all(lambda: _write(reader, matcher.changes, extra_states))
     for generator, words in matcher.changes.generators:
         generator._set_state(words)
     for graph, calls in matcher.changes.graphs:

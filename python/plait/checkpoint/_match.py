@@ -7,14 +7,16 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
-from plait import _C, _nests
-from plait._loading import is_held_here
-from plait._nests import Node, Path, dotted, kind_of
+from plait import _C
+from plait._core.pytree import children
+from plait._io import json_tree
+from plait._io.json_tree import Node, Path, dotted, kind_of
+from plait._io.loading import is_held_here
 from plait._ops.layouts import empty_beside
 from plait._tensor import Tensor
-from plait._together import CheckpointError
 from plait.checkpoint._contents import PARAMETERS, WITH_EXTRA_STATE, is_plain, is_stateful
 from plait.checkpoint._graphs import TRAINING, parts_of
+from plait.checkpoint._index import CheckpointError
 from plait.checkpoint._optimizers import NewTensor, SavedOptimizer, pair_parameters
 from plait.checkpoint._reader import Block, Reader
 from plait.nn import Graph, Module
@@ -44,17 +46,10 @@ class Changes:
     """Each with its count of calls."""
 
 
-def members_of_value(value: Any) -> dict[Any, Any]:
-    """What a dict, a list or a tuple holds, by key or by position; nothing for another value."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    return dict(enumerate(value)) if isinstance(value, list | tuple) else {}
-
-
 def _is_filled_in_place(value: Any) -> bool:
     if isinstance(value, Tensor | _C.Generator | ExtraState) or is_stateful(value):
         return True
-    return any(map(_is_filled_in_place, members_of_value(value).values()))
+    return any(map(_is_filled_in_place, children(value).values()))
 
 
 def _is_usable(node: Node) -> bool:
@@ -86,7 +81,7 @@ class Matcher:
         for each in self._optimizers:
             self._match_optimizer(*each)
         for key, node in saved.items():
-            parts = _nests.walk(node)
+            parts = json_tree.walk(node)
             if key not in state and all(
                 kind_of(x) not in _NOT_PLAIN and _is_usable(x) for x in parts
             ):
@@ -112,9 +107,9 @@ class Matcher:
         node = self._own(node, path)
         if kind_of(node) == "object":
             return self._members(node["items"][0], path)
-        if not _nests.is_container(node):
+        if not json_tree.is_container(node):
             self._refuse(path, f"was saved as {_describe(node)}, which cannot fill what it is now")
-        return _nests.members_of(node)
+        return json_tree.members_of(node)
 
     def _match(self, target: Any, node: Node, path: Path) -> Later:
         if isinstance(target, Tensor):
@@ -133,7 +128,7 @@ class Matcher:
         elif is_stateful(target):
             self._match_object(target, node, path)
         elif _is_filled_in_place(target):
-            members = self._match_members(members_of_value(target), self._members(node, path), path)
+            members = self._match_members(children(target), self._members(node, path), path)
             return lambda: with_members(target, {key: later() for key, later in members.items()})
         else:
             return self._value(node, None, path)
@@ -218,7 +213,7 @@ class Matcher:
         return name
 
     def _match_tensor(self, target: Tensor, node: Node, path: Path) -> None:
-        tie = id(target), _nests.to_text(node)
+        tie = id(target), json_tree.to_text(node)
         if tie not in self._filled:
             self._filled.add(tie)
             name = self._sources[id(target)] = self._verified(node, target, path)
@@ -306,14 +301,14 @@ class Matcher:
             generator = _C.Generator()
             generator._set_state(own["state"])
             return lambda: generator
-        if not _nests.is_container(own):
-            return lambda: _nests.decode(own)
-        likes = members_of_value(like)
+        if not json_tree.is_container(own):
+            return lambda: json_tree.decode(own)
+        likes = children(like)
         members = {
             key: self._value(each, likes.get(key), (*path, key), may_resize)
-            for key, each in _nests.members_of(own).items()
+            for key, each in json_tree.members_of(own).items()
         }
-        return lambda: _nests.rebuilt(own, {key: later() for key, later in members.items()})
+        return lambda: json_tree.rebuilt(own, {key: later() for key, later in members.items()})
 
     def _new_tensor(self, node: Node, like: Any, path: Path, may_resize: bool) -> Later:
         reader, name = self._reader, self._own(node, path)["name"]

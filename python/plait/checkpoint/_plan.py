@@ -6,12 +6,11 @@ import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from plait import _nests
-from plait._replicas import REMEDY
-from plait._together import CheckpointError
+from plait._io import json_tree
+from plait._io.replicas import REMEDY
 from plait.checkpoint._contents import PARAMETERS, Holding
 from plait.checkpoint._folder import shard_name
-from plait.checkpoint._index import Index, IndexedTensor, Piece
+from plait.checkpoint._index import CheckpointError, Index, IndexedTensor, Piece
 from plait.safetensors._checksums import CHUNK_BYTES, Counts
 from plait.safetensors._format import DTYPES
 
@@ -20,8 +19,8 @@ class Report(NamedTuple):
     """What one rank has."""
 
     path: str
-    state: _nests.Node
-    random: _nests.Node
+    state: json_tree.Node
+    random: json_tree.Node
     holdings: dict[str, Holding]
 
     @staticmethod
@@ -42,14 +41,14 @@ class Plan(NamedTuple):
     duties: list[dict[str, str]]
 
 
-def merged(nodes: list[_nests.Node]) -> _nests.Node:
-    """One nest from one of each rank. Only the parts that differ are kept for each rank."""
-    if len({_nests.to_text(node) for node in nodes}) == 1:
+def merged(nodes: list[json_tree.Node]) -> json_tree.Node:
+    """One tree from one of each rank. Only the parts that differ are kept for each rank."""
+    if len({json_tree.to_text(node) for node in nodes}) == 1:
         return nodes[0]
-    if all(map(_nests.items_of, nodes)):
-        outlines = {_nests.to_text(node | {"items": len(node["items"])}) for node in nodes}
+    if all(map(json_tree.items_of, nodes)):
+        outlines = {json_tree.to_text(node | {"items": len(node["items"])}) for node in nodes}
         if len(outlines) == 1:
-            columns = zip(*map(_nests.items_of, nodes), strict=True)
+            columns = zip(*map(json_tree.items_of, nodes), strict=True)
             return nodes[0] | {"items": [merged(list(column)) for column in columns]}
     return {"kind": "by_rank", "items": nodes}
 
@@ -119,15 +118,15 @@ def make_plan(reports: list[Report], tag: str) -> Plan:
             planner.add(name, name, holdings)
         else:
             for rank, holding in holdings.items():
-                own_names[rank][name] = _nests.unused_name(f"{name}@rank{rank}", taken)
+                own_names[rank][name] = json_tree.unused_name(f"{name}@rank{rank}", taken)
                 taken.add(own_names[rank][name])
                 planner.add(own_names[rank][name], name, {rank: holding})
 
     for report, renamed in zip(reports, own_names, strict=True):
-        for node in _nests.walk(report.state):
-            if _nests.kind_of(node) == "tensor":
+        for node in json_tree.walk(report.state):
+            if json_tree.kind_of(node) == "tensor":
                 node["name"] = renamed.get(node["name"], node["name"])
-            elif _nests.kind_of(node) == "object" and PARAMETERS in node:
+            elif json_tree.kind_of(node) == "object" and PARAMETERS in node:
                 node[PARAMETERS] = [renamed.get(name, name) for name in node[PARAMETERS]]
     # Every rank writes a file, if only an empty one: it is the sign that the rank has finished.
     files = [shard_name(tag, rank) for rank in range(len(reports))]

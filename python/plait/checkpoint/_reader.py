@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from plait import _C
-from plait._loading import load_block, write_values
+from plait._io.loading import load_block, write_values
 from plait._tensor import Tensor
-from plait._together import CheckpointError
-from plait.checkpoint._index import Piece, read_index
+from plait.checkpoint._index import CheckpointError, Piece, read_index
 from plait.safetensors import StoredTensor, open_file
 from plait.safetensors._checksums import Block as Block
 from plait.safetensors._checksums import touched_chunks as touched_chunks

@@ -13,7 +13,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from plait import _C, _dry_run, _durable, _together
+from plait import _C
+from plait._core import dry_run
+from plait._io import durable
+from plait._job import collectives
 from plait._tensor import Tensor
 from plait.checkpoint import _contents, _folder
 from plait.checkpoint._index import format_index
@@ -44,8 +47,8 @@ class PendingSave:
             _unfinished.remove(self)
             _stop_delaying_termination()
         try:
-            _together.on_all(self._raise_failure)
-            _together.on_one(self._attempt.confirm)
+            collectives.on_all(self._raise_failure)
+            collectives.on_one(self._attempt.confirm)
         except (_C.PeerError, _C.ConsistencyError) as error:
             self._failure = error  # The others may still be writing, so nothing is deleted.
             raise
@@ -59,18 +62,18 @@ class PendingSave:
         if self._failure is not None:
             raise self._failure
 
-    def _write(self, chunks: _durable.Chunks) -> None:
+    def _write(self, chunks: durable.Chunks) -> None:
         try:
             self._attempt.write_shard(self._rank, chunks)
             self._attempt.commit_if_complete()
         except Exception as error:
             self._failure = error
 
-    def _write_and_tell(self, chunks: _durable.Chunks) -> None:
+    def _write_and_tell(self, chunks: durable.Chunks) -> None:
         self._write(chunks)
         _C.record_save(bytes(self._attempt.draft), False)
 
-    def _start(self, chunks: _durable.Chunks) -> None:
+    def _start(self, chunks: durable.Chunks) -> None:
         # A thread inherits being a daemon, and Python would not wait for such a one at exit.
         thread = threading.Thread(
             target=self._write_and_tell, args=(chunks,), name="plait checkpoint", daemon=False
@@ -86,7 +89,7 @@ class PendingSave:
 
 def _give_up(attempt: _folder.Attempt) -> None:
     """For a save whose failure all ranks are about to raise."""
-    _together.on_one(attempt.tidy)
+    collectives.on_one(attempt.tidy)
     _C.record_save(b"", False)
 
 
@@ -142,7 +145,7 @@ def _report_unheard_failure() -> None:
 
 
 def _agree_on_duties(folder: Path, report: Report) -> tuple[_folder.Attempt, dict[str, str]]:
-    reports = _together.gather(report)
+    reports = collectives.gather(report)
 
     def begin() -> list[Any]:
         tag = os.urandom(8).hex()
@@ -152,12 +155,12 @@ def _agree_on_duties(folder: Path, report: Report) -> tuple[_folder.Attempt, dic
         _folder.Attempt(folder, tag, index.files).begin(text)
         return [(tag, each) for each in duties]
 
-    tag, duties = _together.scatter(_together.on_one(begin) or [])
+    tag, duties = collectives.scatter(collectives.on_one(begin) or [])
     files = [_folder.shard_name(tag, rank) for rank in range(_C.world_size())]
     return _folder.Attempt(folder, tag, files), duties
 
 
-def _shard_of(tensors: dict[str, Tensor], copy: bool) -> _durable.Chunks:
+def _shard_of(tensors: dict[str, Tensor], copy: bool) -> durable.Chunks:
     entries = lay_out(
         {name: (CODES[each.dtype], _C.region_of(each)[1]) for name, each in tensors.items()}
     )
@@ -187,18 +190,18 @@ def save(
     written once, by the holder with the least to write. Rank 0 builds the index from a message of
     each rank. The next save deletes what a killed one left, and leaves other files alone.
     """
-    if _dry_run.skips_saving(path):
+    if dry_run.skips_saving(path):
         skipped = PendingSave(_folder.Attempt(Path(path), "", []))
         skipped._is_agreed = True
         return skipped if background else None
     wait_for_earlier_save()
     # The process may change its working folder while a thread is writing.
-    folder, (structure, given) = _together.on_all(
+    folder, (structure, given) = collectives.on_all(
         lambda: (Path(path).absolute(), _contents.flatten(state))
     )
-    _together.check_same("checkpoint.save", _contents.partial_sums_in(given))
+    collectives.check_same("checkpoint.save", _contents.partial_sums_in(given))
     tensors = {name: _contents.summed(tensor) for name, tensor in given.items()}
-    holdings = _together.on_all(lambda: _contents.holdings_of(tensors))
+    holdings = collectives.on_all(lambda: _contents.holdings_of(tensors))
     random = _contents.generator_node(_C.default_generator())
     attempt, duties = _agree_on_duties(
         folder, Report(os.path.normpath(path), structure, random, holdings)
@@ -209,8 +212,8 @@ def save(
         # No rank gets past the next step, and perhaps ends the job, before all have said this.
         _C.record_save(bytes(attempt.draft), True)
     try:
-        _together.on_all(lambda: attempt.check_visible(_C.rank()))
-        chunks = _together.on_all(lambda: _shard_of(own, copy=background))
+        collectives.on_all(lambda: attempt.check_visible(_C.rank()))
+        chunks = collectives.on_all(lambda: _shard_of(own, copy=background))
     except (_C.PeerError, _C.ConsistencyError, KeyboardInterrupt, SystemExit):
         _C.record_save(bytes(attempt.draft), False)
         raise

@@ -11,8 +11,8 @@ from numbers import Integral
 from typing import TYPE_CHECKING
 
 from plait import _C, _device
+from plait._job.argument_checks import checked_on_all
 from plait._ops.layouts import empty_alike
-from plait._refusals import checked_on_all
 from plait.autograd import no_grad
 
 if TYPE_CHECKING:

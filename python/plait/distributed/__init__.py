@@ -1,5 +1,5 @@
 """Starting and ending a job of several ranks."""
 
-from plait._job import abort
+from plait._job.lifecycle import abort
 
 __all__ = ["abort"]

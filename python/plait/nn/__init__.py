@@ -5,7 +5,7 @@
 
 from typing import TYPE_CHECKING
 
-from plait import _lazy
+from plait._core import lazy as _lazy
 from plait.nn import functional as functional
 from plait.nn import init as init
 from plait.nn import parallel as parallel

@@ -8,7 +8,7 @@ import numpy as np
 
 from plait import _C
 from plait import ops as prim
-from plait._loading import load_into
+from plait._io.loading import load_into
 from plait._ops.creation import write_identity
 from plait._ops.layouts import empty_alike, empty_beside
 from plait._tensor import Tensor

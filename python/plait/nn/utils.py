@@ -6,8 +6,9 @@ import functools
 import math
 from collections.abc import Iterable
 
-from plait import _C, _tracing
+from plait import _C
 from plait import ops as prim
+from plait._core import tracing
 from plait._ops.arguments import widened
 from plait._ops.layouts import BROADCAST, without_partial
 from plait._tensor import Tensor
@@ -19,7 +20,7 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     distinct = list({id(each): each for each in listed}.values())
     for each in distinct:
-        _tracing.before_using_gradient(each)
+        tracing.before_using_gradient(each)
     _C.settle_grads(distinct)
     grads = (each.grad for each in distinct)
     return [grad.detach() for grad in grads if grad is not None]

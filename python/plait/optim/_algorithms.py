@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from plait import _C, _tracing
+from plait import _C
 from plait import ops as prim
+from plait._core import tracing
 from plait._ops.creation import empty_like
 from plait._tensor import Tensor
 from plait.optim.optimizer import Group, Optimizer, Params, State, check_not_negative
@@ -11,9 +12,9 @@ from plait.optim.optimizer import Group, Optimizer, Params, State, check_not_neg
 
 def _tensor_in(state: State, name: str, parameter: Tensor, start: float = 0) -> Tensor:
     if name not in state:
-        with _tracing.paused():
+        with tracing.paused():
             state[name] = empty_like(parameter)
-        _tracing.fill_once(state[name], float(start))
+        tracing.fill_once(state[name], float(start))
     tensor: Tensor = state[name]
     return tensor
 
@@ -52,7 +53,7 @@ class SGD(Optimizer):
 
     def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Group) -> None:
         momentum = group["momentum"]
-        is_first = "momentum_buffer" not in state and _tracing.first_update()
+        is_first = "momentum_buffer" not in state and tracing.first_update()
         velocity = _tensor_in(state, "momentum_buffer", parameter) if momentum else None
         settings = group["lr"], momentum, group["dampening"], group["weight_decay"]
         _C.sgd_(parameter, grad, velocity, *settings, group["nesterov"], is_first)

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C, _replicas
-from plait._dlpack import is_foreign, values_of
-from plait._loading import load_into
+from plait import _C
+from plait._io import replicas
+from plait._io.loading import load_into
 from plait._ops.conversion import copy_of_array
+from plait._ops.dlpack import is_foreign, values_of
 from plait._ops.layouts import empty_alike, empty_beside
 from plait._tensor import Tensor
 from plait.optim._pairing import check_groups, pair_up, slots_of
@@ -100,7 +101,7 @@ def _parameters_by_number(optimizer: Optimizer, groups: Sequence[Group]) -> dict
     return {numbers[pairs[i]]: parameter for i, parameter in enumerate(optimizer._parameters())}
 
 
-def _prepare(optimizer: Optimizer, given: Mapping[str, Any]) -> tuple[_replicas.Loads, _Prepared]:
+def _prepare(optimizer: Optimizer, given: Mapping[str, Any]) -> tuple[replicas.Loads, _Prepared]:
     parameters = _parameters_by_number(optimizer, given["param_groups"])
     prepared = _Prepared(copy.deepcopy(list(given["param_groups"])), defaultdict(dict), [], [])
     loads = {}
@@ -128,8 +129,8 @@ def _prepare(optimizer: Optimizer, given: Mapping[str, Any]) -> tuple[_replicas.
 
 def load(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
     """All that can be refused comes first. An old tensor then goes before its successor is made."""
-    is_shared = _replicas.is_collective(optimizer._parameters())
-    prepared = _replicas.prepare_load(_OP, is_shared, lambda: _prepare(optimizer, state_dict))
+    is_shared = replicas.is_collective(optimizer._parameters())
+    prepared = replicas.prepare_load(_OP, is_shared, lambda: _prepare(optimizer, state_dict))
     for target, saved in prepared.filled:
         load_into(target, saved)
     optimizer._take_settings(prepared.groups)

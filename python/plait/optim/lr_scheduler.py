@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, SupportsFloat
 
-from plait._together import undone_on_failure
+from plait._core.undo_log import undone_on_failure
 from plait.optim.optimizer import Optimizer
 
 __all__ = [

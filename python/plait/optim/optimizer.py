@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
-from plait import _C, _tracing
+from plait import _C
+from plait._core import tracing
 from plait._tensor import Tensor
 from plait.autograd import enable_grad, no_grad
 from plait.nn.utils import clip_grad_norm_
@@ -54,7 +55,7 @@ def _with_clipping(step: Callable[..., Any]) -> Callable[..., Any]:
     def whole_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if self._is_stepping:  # A subclass has called its base.
             return step(self, *args, **kwargs)
-        tracer = _tracing.state.tracer
+        tracer = tracing.state.tracer
         if tracer is not None and not tracer.step.is_updating:
             return tracer.step.step(self, *args, **kwargs)
         closure: Any = kwargs.get("closure", args[0] if args else None)

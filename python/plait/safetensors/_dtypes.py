@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait._C import dtype
-from plait._dtypes import NUMPY_TYPES
+from plait._core.dtypes import NUMPY_TYPES
 from plait.safetensors._format import DTYPES
 
 

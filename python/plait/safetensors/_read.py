@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _C
-from plait._dtypes import NUMPY_TYPES
-from plait._loading import Mapped, is_held_here, load_into, slabs
+from plait._core.dtypes import NUMPY_TYPES
+from plait._io.loading import Mapped, is_held_here, load_into, slabs
 from plait._tensor import Tensor
 from plait.safetensors._checksums import (
     CHECKSUM_DIGITS,

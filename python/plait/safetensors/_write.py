@@ -11,8 +11,11 @@ from typing import IO, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C, _dry_run, _replicas, _together
-from plait._durable import write_atomically
+from plait import _C
+from plait._core import dry_run
+from plait._io import replicas
+from plait._io.durable import write_atomically
+from plait._job import collectives
 from plait._ops.layouts import BROADCAST
 from plait._tensor import Tensor
 from plait.safetensors._checksums import CHECKSUM_KEYS, ChecksummedHeader
@@ -53,7 +56,7 @@ def bytes_of(tensor: Tensor, writer: int) -> NDArray[np.uint8]:
         if _C.rank() != writer:
             return np.empty(0, np.uint8)
         whole = _C.to_local(whole, False)
-    values = _replicas.host_array(whole)
+    values = replicas.host_array(whole)
     return np.ascontiguousarray(values, values.dtype.newbyteorder("<")).ravel().view(np.uint8)
 
 
@@ -98,16 +101,16 @@ def write_file(op: str, file: File, prepare: Callable[[], Contents], writer: int
         contents = prepare()
         return _write(file, contents, _chunks_of(contents, 0, is_stream))
 
-    contents = _together.on_all(prepare, op)
+    contents = collectives.on_all(prepare, op)
     tensors = {name: contents.tensors[name] for name in contents.entries}
     gathered = [
         f"{name!r}, {each.dtype} {tuple(each.shape)} as {each.sbp} on {each.placement}"
         for name, each in tensors.items()
         if each.is_global
     ]
-    _together.check_same(op, [f"the writer {writer}", *gathered])
-    _replicas.check_equal(op, tensors)
-    chunks = _chunks_of(contents, writer, _together.share(is_stream, writer, op))
+    collectives.check_same(op, [f"the writer {writer}", *gathered])
+    replicas.check_equal(op, tensors)
+    chunks = _chunks_of(contents, writer, collectives.broadcast(is_stream, writer, op))
 
     def take_part() -> None:
         try:
@@ -118,7 +121,7 @@ def write_file(op: str, file: File, prepare: Callable[[], Contents], writer: int
             raise
         _exhaust(chunks)
 
-    _together.on_all(take_part, op)
+    collectives.on_all(take_part, op)
 
 
 def save_file(
@@ -138,7 +141,7 @@ def save_file(
 
     The file has only the given `metadata`, and so no checksums.
     """
-    if _dry_run.skips_saving(path):
+    if dry_run.skips_saving(path):
         return
     is_collective = any(isinstance(each, Tensor) and each.is_global for each in tensors.values())
 

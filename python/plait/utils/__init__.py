@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from plait import _lazy
+from plait._core import lazy as _lazy
 from plait.utils import dlpack, global_view
 
 __all__ = ["checkpoint", "data", "dlpack", "global_view"]

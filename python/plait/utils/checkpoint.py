@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from plait import _C, _rebinding, _tracing
-from plait._global_mode import current_global_mode, global_mode
-from plait._leaves import map_leaves
+from plait import _C
+from plait._core import tracing, undo_log
+from plait._core.global_mode import current_global_mode, global_mode
+from plait._core.pytree import tree_map
 from plait._tensor import Tensor
 from plait.nn.modules.containers import Sequential
 
@@ -49,7 +50,7 @@ def _foreign_generators() -> list[_ForeignGenerator]:
 
 
 def _comparable(state: Any) -> Any:
-    return map_leaves(state, lambda value: value.tolist() if hasattr(value, "tolist") else value)
+    return tree_map(lambda value: value.tolist() if hasattr(value, "tolist") else value, state)
 
 
 class _SecondRun:
@@ -60,7 +61,7 @@ class _SecondRun:
     ) -> None:
         self._function, self._arguments, self._context = function, arguments, context
         self._global_mode = current_global_mode()
-        self.replaced = _rebinding.Journal()
+        self.replaced = undo_log.UndoLog()
         self._states = [(each, each.get_state()) for each in _foreign_generators()]
 
     def end_first_run(self) -> None:
@@ -87,7 +88,7 @@ class _SecondRun:
             vars(inputs[value.number]).update(value.attributes)
             return inputs[value.number]
 
-        args, kwargs = map_leaves(self._arguments, put_back)
+        args, kwargs = tree_map(put_back, self._arguments)
         mode = global_mode(*self._global_mode)
         with self._generators_as_before(), self.replaced.rewound(), mode, self._context:
             self._function(*args, **kwargs)
@@ -103,7 +104,7 @@ def _without_tensors(arguments: Any) -> tuple[Any, list[Tensor]]:
             return value
         return places.setdefault(value, _Place(len(places), value))
 
-    return map_leaves(arguments, take_out), list(places)
+    return tree_map(take_out, arguments), list(places)
 
 
 def checkpoint(
@@ -135,7 +136,7 @@ def checkpoint(
             f'checkpoint: determinism_check is "default" or "none", not {determinism_check!r}'
         )
     first_context, second_context = context_fn()
-    if (tracer := _tracing.state.tracer) is not None:
+    if (tracer := tracing.state.tracer) is not None:
         with tracer.checkpoint(), first_context:
             return function(*args, **kwargs)
     if not _C.is_grad_enabled():

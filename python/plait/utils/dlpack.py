@@ -1,5 +1,5 @@
 """The DLPack functions, under the names that PyTorch and OneFlow give them."""
 
-from plait._dlpack import from_dlpack, to_dlpack
+from plait._ops.dlpack import from_dlpack, to_dlpack
 
 __all__ = ["from_dlpack", "to_dlpack"]

@@ -1,4 +1,4 @@
-"""Converts whole nests of tensors, such as state dicts, between local and global."""
+"""Converts whole trees of tensors, such as state dicts, between local and global."""
 
 from __future__ import annotations
 
@@ -8,22 +8,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from plait import _C, _casts
-from plait._global_mode import current_global_mode, global_mode
-from plait._leaves import map_leaves
+from plait import _C
+from plait._core.global_mode import current_global_mode, global_mode
+from plait._core.placement import Sbps
+from plait._core.pytree import tree_leaves, tree_map
+from plait._ops import redistribute
 from plait._tensor import Tensor
 from plait.comm._bytes import receive_bytes, send_bytes
 
 __all__ = ["current_global_mode", "global_mode", "to_global", "to_local"]
 
-_SbpChoice = _casts.Sbps | Callable[[Any, Tensor], _casts.Sbps] | None
+_SbpChoice = Sbps | Callable[[Any, Tensor], Sbps] | None
 
 
 @dataclass
 class _Absent:
     """Stands for a tensor on a rank that was only told the structure."""
 
-    sbp: _casts.Sbps | None
+    sbp: Sbps | None
 
 
 def _passed_through(op: str, leaf: Any, warn: bool) -> Any:
@@ -35,7 +37,7 @@ def _passed_through(op: str, leaf: Any, warn: bool) -> Any:
 
 
 def _shared_structure(
-    input: Any, placement: _C.placement, sbp_of: Callable[[Tensor], _casts.Sbps | None]
+    input: Any, placement: _C.placement, sbp_of: Callable[[Tensor], Sbps | None]
 ) -> Any:
     """Gives the first rank's structure to the ranks outside the placement that passed None."""
     if _C.is_dry_run() and input is not None:
@@ -47,8 +49,8 @@ def _shared_structure(
     if _C.rank() == ranks[0]:
         for peer in sorted(set(range(_C.world_size())) - set(ranks)):
             if receive_bytes("to_global", peer)[0]:
-                outline = map_leaves(
-                    input, lambda leaf: _Absent(sbp_of(leaf)) if isinstance(leaf, Tensor) else leaf
+                outline = tree_map(
+                    lambda leaf: _Absent(sbp_of(leaf)) if isinstance(leaf, Tensor) else leaf, input
                 )
                 send_bytes("to_global", pickle.dumps(outline), peer)
     return input
@@ -67,24 +69,22 @@ def to_global(
     get the structure from its first rank.
     """
 
-    def sbp_of(tensor: Tensor) -> _casts.Sbps | None:
+    def sbp_of(tensor: Tensor) -> Sbps | None:
         return sbp(input, tensor) if callable(sbp) and not isinstance(sbp, _C.sbp) else sbp
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return _casts.to_global(leaf, placement, sbp_of(leaf), **kwargs)
+            return redistribute.to_global(leaf, placement, sbp_of(leaf), **kwargs)
         if isinstance(leaf, _Absent):
             options = {key: value for key, value in kwargs.items() if key != "grad_sbp"}
-            return _casts.local_to_global(None, placement, leaf.sbp, **options)
+            return redistribute.local_to_global(None, placement, leaf.sbp, **options)
         return _passed_through("to_global", leaf, warn_on_non_tensor_leaf)
 
     can_be_shared = isinstance(placement, _C.placement) and placement.ranks.max() < _C.world_size()
-    leaves: list[Any] = []
-    map_leaves(input, leaves.append)
     # Every rank has a global tensor, so then none needs to be told anything.
-    can_be_shared &= not any(isinstance(leaf, Tensor) and leaf.is_global for leaf in leaves)
-    nest = _shared_structure(input, placement, sbp_of) if placement and can_be_shared else input
-    return map_leaves(nest, convert)
+    can_be_shared &= not any(isinstance(x, Tensor) and x.is_global for x in tree_leaves(input))
+    tree = _shared_structure(input, placement, sbp_of) if placement and can_be_shared else input
+    return tree_map(convert, tree)
 
 
 def to_local(input: Any, *, copy: bool = False) -> Any:
@@ -92,7 +92,7 @@ def to_local(input: Any, *, copy: bool = False) -> Any:
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return _casts.to_local(leaf, copy=copy)
+            return redistribute.to_local(leaf, copy=copy)
         return _passed_through("to_local", leaf, True)
 
-    return map_leaves(input, convert)
+    return tree_map(convert, input)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from plait import _C, _autocast
+from plait import _C
 from plait import ops as prim
+from plait._core import autocast
 from plait._ops.arguments import broadcast_shapes, check_floating, check_tensor, widened
 from plait._ops.assembly import diagonal_offsets
 from plait._ops.in_place import overwrite
@@ -176,15 +177,15 @@ def scaled_dot_product_attention(
     if attn_mask is None:
         return _C.attention(query, key, value, scale, is_causal, dropout_p)
 
-    if not (_autocast.dtypes_agree(query, key) and _autocast.dtypes_agree(query, value)):
+    if not (autocast.dtypes_agree(query, key) and autocast.dtypes_agree(query, value)):
         raise RuntimeError(f"{op}: the dtypes differ: {query.dtype}, {key.dtype}, {value.dtype}")
-    if attn_mask.dtype not in (_C.dtype.bool, _C.dtype.float32) and not _autocast.dtypes_agree(
+    if attn_mask.dtype not in (_C.dtype.bool, _C.dtype.float32) and not autocast.dtypes_agree(
         attn_mask, query
     ):
         raise RuntimeError(f"{op}: the mask must be bool or {query.dtype}, not {attn_mask.dtype}")
-    query, key, value = map(_autocast.product_operand, (query, key, value))
+    query, key, value = map(autocast.product_operand, (query, key, value))
     # As in the fused kernel, the scores are float32: they could overflow in 16 bits.
-    with _autocast.disabled():
+    with autocast.disabled():
         weights = _masked_weights(widened(query) @ widened(key).mT * scale, attn_mask, is_causal)
         return _C.cast(dropout(weights, dropout_p) @ widened(value), query.dtype)
 

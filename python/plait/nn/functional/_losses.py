@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import warnings
 
-from plait import _C, _autocast
+from plait import _C
 from plait import ops as prim
+from plait._core import autocast
 from plait._ops.activations import logsigmoid
 from plait._ops.arguments import broadcast_shapes, check_floating, check_tensor, widened
 from plait._ops.layouts import constant, refuse_if_any, without_partial
@@ -28,7 +29,7 @@ def _reduce(
         losses = losses.sum() / (losses.numel() if shares is None else shares.sum())
     elif reduction != "none":
         raise ValueError(f'{op}: reduction is "mean", "sum" or "none", not {reduction!r}')
-    return _autocast.float32_result(losses, dtype)
+    return autocast.float32_result(losses, dtype)
 
 
 def _difference(
@@ -176,7 +177,7 @@ def _classes_last(op: str, input: Tensor, weight: Tensor | None) -> Tensor:
         raise (ValueError if op == "nll_loss" else IndexError)(f"{op}: the input has no class axis")
     x = input.movedim(1, -1) if input.ndim > 2 else input
     if weight is not None and (
-        weight.shape != x.shape[-1:] or not _autocast.dtypes_agree(weight, x)
+        weight.shape != x.shape[-1:] or not autocast.dtypes_agree(weight, x)
     ):
         raise RuntimeError(
             f"{op}: the weight must be {x.dtype} of shape ({x.shape[-1]},), not {weight.dtype} of "

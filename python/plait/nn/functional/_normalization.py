@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from plait import _C, _autocast
+from plait import _C
 from plait import ops as prim
-from plait._dtypes import HALF_TYPES, finfo
+from plait._core import autocast
+from plait._core.dtypes import HALF_TYPES, finfo
 from plait._ops.arguments import Ints, check_floating, ints_of, widened
 from plait._ops.layouts import constant, without_partial
 from plait._ops.reductions import average, count_along
@@ -24,7 +25,7 @@ def _check_operands(op: str, x: Tensor, shape: tuple[int, ...], **operands: Tens
         if operand is None:
             continue
         if operand.shape != shape or not (
-            _autocast.dtypes_agree(operand, x) or operand.dtype is wider
+            autocast.dtypes_agree(operand, x) or operand.dtype is wider
         ):
             raise RuntimeError(
                 f"{op}: for an input of shape {tuple(x.shape)}, {name} must be {x.dtype} of shape "
@@ -49,7 +50,7 @@ def _moments(input: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tens
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: _C.dtype) -> Tensor:
     if weight is not None:
         x = x * weight
-    return _autocast.float32_result(x if bias is None else x + bias, dtype)
+    return autocast.float32_result(x if bias is None else x + bias, dtype)
 
 
 def _per_channel(vector: Tensor | None, like: Tensor) -> Tensor | None:
@@ -81,7 +82,7 @@ def layer_norm(
         x = widened(input)
         scale = constant(x, 1, shape) if weight is None else widened(weight)
         shift = constant(x, 0, shape) if bias is None else widened(bias)
-        return _autocast.float32_result(
+        return autocast.float32_result(
             prim.layer_norm(x, scale, shift, scalars=(eps,)), input.dtype
         )
     centred, _, variance = _moments(input, axes)
@@ -242,4 +243,4 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     dtype = _C.result_type(x1, x2)
     a, b = (widened(_C.cast(x, dtype)) for x in broadcast_tensors(x1, x2))
     cosine = (normalize(a, 2, dim, eps) * normalize(b, 2, dim, eps)).sum(dim)
-    return _autocast.float32_result(cosine, dtype)
+    return autocast.float32_result(cosine, dtype)

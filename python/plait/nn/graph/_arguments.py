@@ -11,9 +11,10 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from plait import _autocast, _nests
-from plait._global_mode import current_global_mode
-from plait._leaves import dict_like
+from plait._core import autocast
+from plait._core.global_mode import current_global_mode
+from plait._core.pytree import with_children
+from plait._io import json_tree
 from plait._tensor import Tensor
 from plait.nn.graph._guards import is_constant
 from plait.nn.graph._varying import Varying
@@ -61,50 +62,47 @@ def _holds_inputs(value: Any) -> bool:
     return False
 
 
-def _open(nest: Any, outer: _Outer) -> tuple[dict[Any, Any] | None, _Outer]:
+def _open(tree: Any, outer: _Outer) -> tuple[dict[Any, Any] | None, _Outer]:
     """What a container, a dataclass or an object with tensors holds; None for anything else."""
-    if isinstance(nest, _SEQUENCES):
-        return dict(enumerate(nest)), outer
-    if isinstance(nest, dict):
-        return nest, outer
-    attributes = {} if id(nest) in outer else _attributes_of(nest)
-    is_record = dataclasses.is_dataclass(nest) or not isinstance(nest, Hashable)
-    if attributes and (is_record or _holds_inputs(nest)):
-        return attributes, (*outer, id(nest))
+    if isinstance(tree, _SEQUENCES):
+        return dict(enumerate(tree)), outer
+    if isinstance(tree, dict):
+        return tree, outer
+    attributes = {} if id(tree) in outer else _attributes_of(tree)
+    is_record = dataclasses.is_dataclass(tree) or not isinstance(tree, Hashable)
+    if attributes and (is_record or _holds_inputs(tree)):
+        return attributes, (*outer, id(tree))
     return None, outer
 
 
-def _leaves(nest: Any, path: Any = (), outer: _Outer = ()) -> Iterator[tuple[Any, Any, _Outer]]:
-    items, outer = _open(nest, outer)
+def _leaves(tree: Any, path: Any = (), outer: _Outer = ()) -> Iterator[tuple[Any, Any, _Outer]]:
+    items, outer = _open(tree, outer)
     if items is None:
-        yield path, nest, outer
+        yield path, tree, outer
     for key, item in (items or {}).items():
         yield from _leaves(item, (*path, key), outer)
 
 
-def _mapped(nest: Any, convert: Callable[[Any, _Outer], Any], outer: _Outer = ()) -> Any:
-    items, outer = (None, outer) if isinstance(nest, Tensor | Result) else _open(nest, outer)
+def _mapped(tree: Any, convert: Callable[[Any, _Outer], Any], outer: _Outer = ()) -> Any:
+    items, outer = (None, outer) if isinstance(tree, Tensor | Result) else _open(tree, outer)
     if items is None:
-        return convert(nest, outer)
+        return convert(tree, outer)
     items = {key: _mapped(item, convert, outer) for key, item in items.items()}
-    if isinstance(nest, dict):
-        return dict_like(nest, items)
-    if isinstance(nest, _SEQUENCES):
-        kind: Any = type(nest)
-        return kind(*items.values()) if hasattr(nest, "_fields") else kind(items.values())
-    made = copy.copy(nest)
+    if isinstance(tree, (dict, *_SEQUENCES)):
+        return with_children(tree, items)
+    made = copy.copy(tree)
     for key, item in items.items():
         object.__setattr__(made, key, item)
     return made
 
 
-def tensors_in(nest: Any) -> list[Tensor]:
-    return [leaf for _, leaf, outer in _leaves(nest) if _is_input(leaf, outer)]
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for _, leaf, outer in _leaves(tree) if _is_input(leaf, outer)]
 
 
-def with_tensors(nest: Any, tensors: Iterator[Any]) -> Any:
-    """A copy of `nest` that has the next of `tensors` in the place of each of its own."""
-    return _mapped(nest, lambda leaf, outer: next(tensors) if _is_input(leaf, outer) else leaf)
+def with_tensors(tree: Any, tensors: Iterator[Any]) -> Any:
+    """A copy of `tree` that has the next of `tensors` in the place of each of its own."""
+    return _mapped(tree, lambda leaf, outer: next(tensors) if _is_input(leaf, outer) else leaf)
 
 
 def with_results(returned: Any, outputs: Iterator[Tensor]) -> Any:
@@ -138,28 +136,28 @@ class Call:
         self.arguments = args, dict(sorted(kwargs.items()))
         self.tensors: list[Tensor] = []
         self.floats: list[float] = []
-        self.key = self._signature(self.arguments, ()), _autocast.state(), current_global_mode()
+        self.key = self._signature(self.arguments, ()), autocast.state(), current_global_mode()
         """All that selects a plan but for the floats: structure, metas, constants and modes."""
 
-    def _signature(self, nest: Any, outer: _Outer) -> Any:
-        if _is_input(nest, outer):
-            self.tensors.append(nest)
-            return _meta_of(nest)
-        if type(nest) is tuple:
-            return tuple([self._signature(item, outer) for item in nest])
-        if isinstance(nest, float):
-            self.floats.append(nest)
+    def _signature(self, tree: Any, outer: _Outer) -> Any:
+        if _is_input(tree, outer):
+            self.tensors.append(tree)
+            return _meta_of(tree)
+        if type(tree) is tuple:
+            return tuple([self._signature(item, outer) for item in tree])
+        if isinstance(tree, float):
+            self.floats.append(tree)
             return float
-        items, outer = _open(nest, outer)
+        items, outer = _open(tree, outer)
         if items is not None:
-            return type(nest), [(key, self._signature(x, outer)) for key, x in items.items()]
-        if isinstance(nest, Hashable) and not isinstance(nest, Tensor):
-            return type(nest), nest
+            return type(tree), [(key, self._signature(x, outer)) for key, x in items.items()]
+        if isinstance(tree, Hashable) and not isinstance(tree, Tensor):
+            return type(tree), tree
         if outer:
-            return _Identity(nest)
+            return _Identity(tree)
         raise TypeError(
             f"a graph takes tensors and constants, in containers and objects, but got a "
-            f"{type(nest).__name__}; convert it with plait.tensor()"
+            f"{type(tree).__name__}; convert it with plait.tensor()"
         )
 
     def replaced(self, tensors: list[Tensor], floats: dict[int, Any]) -> Any:
@@ -200,15 +198,15 @@ def _meta_of(x: Tensor) -> Any:
     return x.shape, x.dtype, (x.placement, x.sbp) if x.is_global else x.is_cuda
 
 
-def _outline_of(nest: Any, outer: _Outer = ()) -> Any:
-    if _is_input(nest, outer):
+def _outline_of(tree: Any, outer: _Outer = ()) -> Any:
+    if _is_input(tree, outer):
         return None
-    items, outer = _open(nest, outer)
+    items, outer = _open(tree, outer)
     if items is None:
-        return object.__repr__(nest) if isinstance(nest, Tensor) else repr(nest)
-    if isinstance(nest, _SEQUENCES):
-        return {type(nest).__name__: [_outline_of(item, outer) for item in nest]}
-    kind = "dict" if isinstance(nest, dict) else type(nest).__name__
+        return object.__repr__(tree) if isinstance(tree, Tensor) else repr(tree)
+    if isinstance(tree, _SEQUENCES):
+        return {type(tree).__name__: [_outline_of(item, outer) for item in tree]}
+    kind = "dict" if isinstance(tree, dict) else type(tree).__name__
     return {kind: [[repr(key), _outline_of(item, outer)] for key, item in items.items()]}
 
 
@@ -224,7 +222,7 @@ def stored(result: Any) -> Any:
         if hasattr(result, "_fields"):
             return ["named", type(result).__name__, result._fields, items]
         return ["list" if isinstance(result, list) else "tuple", items]
-    return ["constant", _nests.encode(result, lambda *_: None, ("the graph's result",))]
+    return ["constant", json_tree.encode(result, lambda *_: None, ("the graph's result",))]
 
 
 def restored(node: Any) -> Any:
@@ -239,4 +237,4 @@ def restored(node: Any) -> Any:
             return namedtuple(name, fields, rename=True)(*map(restored, items))
         case ["list" | "tuple" as kind, items]:
             return (list if kind == "list" else tuple)(map(restored, items))
-    return _nests.decode(node[1])
+    return json_tree.decode(node[1])

@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from plait import _C, _autocast
+from plait import _C
+from plait._core import autocast
 from plait._ops.assembly import cat
 from plait._tensor import Tensor
 from plait.amp import GradScaler
@@ -287,7 +288,7 @@ class Compiler:
         config, build = self._parts.config, self._graph.build
         held = _arguments.object_attributes(arguments)
         dtype = config.narrow_dtype
-        precision = contextlib.nullcontext() if dtype is None else _autocast.everywhere(dtype)
+        precision = contextlib.nullcontext() if dtype is None else autocast.everywhere(dtype)
         roots = {"build": build} | self._call.named_leaves(build)
         tracer.reads.start(self._graph, modules, roots)
         with set_grad_enabled(config.training), precision:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
-from plait import _C, _dry_run, _tracing
+from plait import _C
+from plait._core import dry_run, tracing
 from plait._device import DeviceLike
 from plait._device import device as Device
 from plait._tensor import Tensor
@@ -204,13 +205,13 @@ class Graph:
         self._log_level = v_level + 1 if -1 in chosen or _C.rank() in chosen else 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _tracing.state.tracer is not None:
+        if tracing.state.tracer is not None:
             raise RuntimeError(
                 f"{self.name} was called in a graph's build, at {_C.user_line()}; call its modules"
             )
         call = Call(args, kwargs)
-        if _dry_run.script is not None:
-            return _dry_run.script.plan(self, *call.arguments)
+        if dry_run.script is not None:
+            return dry_run.script.plan(self, *call.arguments)
         with self._turn(call):
             plan = self._plan_for(call)
             result = plan.run(call.tensors)
@@ -220,8 +221,8 @@ class Graph:
     def _compile_ahead(self, *args: Any) -> None:
         """All of a call but the run."""
         call = Call(args, {})
-        if _dry_run.script is not None:
-            _dry_run.script.plan(self, *call.arguments)
+        if dry_run.script is not None:
+            dry_run.script.plan(self, *call.arguments)
         with self._turn(call):
             self._plan_for(call)
 
@@ -399,7 +400,7 @@ class Graph:
         `warmup_with_run`, a plan that changes nothing and sends nothing runs once on zeros.
         """
         self.config._check_open("load_runtime_state_dict")
-        if _dry_run.skips_loading(self._has_build()):
+        if dry_run.skips_loading(self._has_build()):
             return
         state_dict = _job_plan.own_part(state_dict)
         with _turns.alone():

@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from plait import _tracing
+from plait._core import tracing
 
 _METHODS = ("__getattribute__", "__setattr__")
 _users: collections.Counter[type] = collections.Counter()
@@ -19,13 +19,13 @@ def _install(kind: type) -> None:
     get_plainly, set_plainly = (getattr(kind, name) for name in _METHODS)
 
     def get(self: Any, name: str) -> Any:
-        tracer = _tracing.state.tracer
+        tracer = tracing.state.tracer
         if tracer is None or not tracer.reads.is_recording:
             return get_plainly(self, name)
         return tracer.reads.get(self, name, get_plainly)
 
     def set_(self: Any, name: str, value: Any) -> None:
-        tracer = _tracing.state.tracer
+        tracer = tracing.state.tracer
         if tracer is None or not tracer.reads.is_recording:
             set_plainly(self, name, value)
         else:

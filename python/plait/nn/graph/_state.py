@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from plait import _C
-from plait._loading import snapshot
+from plait._core.undo_log import undone_on_failure
+from plait._io.loading import snapshot
 from plait._ops.creation import full
 from plait._tensor import Tensor
-from plait._together import undone_on_failure
 from plait.amp import GradScaler
 from plait.nn.graph._parts import Parts
 from plait.nn.graph._update import STATE_NAMES

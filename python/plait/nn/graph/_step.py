@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from plait import _C, _autocast
+from plait import _C
+from plait._core import autocast
 from plait._ops.layouts import empty_alike
 from plait._tensor import Tensor
 from plait.amp import GradScaler, _Scaler, unscale_gradients
@@ -124,7 +125,7 @@ class Step:
             return
         self._has_new_gradients = False
         tracer, capture = self._tracer, self._capture
-        with no_grad(), _autocast.disabled():
+        with no_grad(), autocast.disabled():
             if not self.has_finished:
                 tracer.end_forward()
             self.has_finished = True
@@ -192,7 +193,7 @@ class Step:
         number = self._number_of(optimizer)
         self.finish_gradients()
         if number not in self._unscaled:
-            with _autocast.disabled():
+            with autocast.disabled():
                 self._unscaled[number] = self._unscale(self._twin(number).parameters)
 
     def update_scale(self, scaler: _Scaler, new_scale: object) -> None:
@@ -257,7 +258,7 @@ class Step:
         tracer, twin = self._tracer, self._twin(number)
         self.is_updating = True
         phase = tracer.phase(_C.Phase.update, len(self.sections) - 1)
-        with phase, tracer.scope("optimizer"), no_grad(), _autocast.disabled(), tracer.unrecorded():
+        with phase, tracer.scope("optimizer"), no_grad(), autocast.disabled(), tracer.unrecorded():
             twin.optimizer.step()
         self.is_updating = False
 

@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from plait import _C, _tracing
+from plait import _C
+from plait._core import tracing
 
 _PATIENCE_SECONDS = 3
 _POLL_SECONDS = 0.02
@@ -50,7 +51,7 @@ class Running:
         )
 
 
-_running: list[Running] = _tracing.running
+_running: list[Running] = tracing.running
 _starting = threading.RLock()
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from plait import _C, _tracing
+from plait import _C
+from plait._core import tracing
 from plait._tensor import Tensor
 from plait.autograd import no_grad
 from plait.nn.graph import _arguments, _effects, _threads
@@ -66,11 +67,11 @@ class Tracer:
         self.reads, self.step, self.effects = reads, step, _effects.Effects(reads, self.capture)
         self._function_count = 0
         self._phase = _C.Phase.forward, 0
-        _tracing.state.tracer = self
+        tracing.state.tracer = self
         try:
             yield
         finally:
-            _tracing.state.tracer = None
+            tracing.state.tracer = None
             reads.stop()
 
     @contextmanager

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from plait import _nests, amp, optim
+from plait import amp, optim
+from plait._io import json_tree
 from plait._tensor import Tensor
 from plait.nn.graph._parts import Parts
 from plait.optim import lr_scheduler
@@ -21,7 +22,7 @@ def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
         try:
             if not isinstance(value, int | float):
-                _nests.encode(value, lambda *_: None)
+                json_tree.encode(value, lambda *_: None)
         except TypeError:
             continue
         kept[name] = copy.deepcopy(value)

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from plait import _replicas, _together
-from plait._dlpack import is_foreign, values_of
-from plait._loading import load_into, snapshot
+from plait._core.undo_log import undone_on_failure
+from plait._io import replicas
+from plait._io.loading import load_into, snapshot
+from plait._job import collectives
+from plait._ops.dlpack import is_foreign, values_of
 from plait._tensor import Tensor
 
 if TYPE_CHECKING:
@@ -78,7 +80,7 @@ def _is_stored(source: object) -> bool:
 
 def _match(
     owner: str, targets: Targets, state_dict: Mapping[str, Any], strict: bool
-) -> tuple[_replicas.Loads, IncompatibleKeys]:
+) -> tuple[replicas.Loads, IncompatibleKeys]:
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"{_OP}: expected a dict, not {type(state_dict).__name__}")
     keys = IncompatibleKeys(
@@ -107,10 +109,10 @@ def _match(
 
 def load(owner: str, targets: Targets, state: Mapping[str, Any], strict: bool) -> IncompatibleKeys:
     """All that can be refused comes first, and the tensors, which cannot be put back, after it."""
-    is_shared = _replicas.is_collective(targets.values())
+    is_shared = replicas.is_collective(targets.values())
     extras = {name: each for name, each in targets.items() if isinstance(each, ExtraState)}
 
-    def prepare() -> tuple[_replicas.Loads, tuple[_replicas.Loads, IncompatibleKeys]]:
+    def prepare() -> tuple[replicas.Loads, tuple[replicas.Loads, IncompatibleKeys]]:
         loads, keys = _match(owner, targets, state, strict)
         return loads, (loads, keys)
 
@@ -120,11 +122,11 @@ def load(owner: str, targets: Targets, state: Mapping[str, Any], strict: bool) -
                 if name in state:
                     action(extra, state[name])
 
-        return _together.on_all(step, _OP) if is_shared else step()
+        return collectives.on_all(step, _OP) if is_shared else step()
 
-    loads, keys = _replicas.prepare_load(_OP, is_shared, prepare)
+    loads, keys = replicas.prepare_load(_OP, is_shared, prepare)
     undos = [extra.undo() for name, extra in extras.items() if name in state]
-    with _together.undone_on_failure(undos):
+    with undone_on_failure(undos):
         for_each_extra(ExtraState.try_out)
     for target, source in loads.values():
         load_into(target, source)

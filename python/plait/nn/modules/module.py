@@ -8,9 +8,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeVar, overload
 
-from plait import _C, _casts, _rebinding, _tracing
-from plait._casts import Sbps
+from plait import _C
+from plait._core import tracing, undo_log
+from plait._core.placement import Sbps, sbps_of
 from plait._device import DeviceLike
+from plait._ops import redistribute
 from plait._ops.conversion import moved, parse_target
 from plait._tensor import Tensor
 from plait.autograd._handle import RemovableHandle
@@ -21,7 +23,7 @@ from plait.nn.parameter import Parameter
 
 _Kind = TypeVar("_Kind")
 _TABLES = ("_parameters", "_modules", "_buffers")
-_BUFFER = _rebinding.Access(
+_BUFFER = undo_log.Access(
     lambda module, name: module._buffers.get(name),
     lambda module, name, value: module._buffers.update({name: value}),
 )
@@ -59,7 +61,7 @@ class Module:
     forward: Callable[..., Any] = _missing_forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (tracer := _tracing.state.tracer) is not None:
+        if (tracer := tracing.state.tracer) is not None:
             return tracer.call_module(self, args, kwargs)
         return self._call(args, kwargs)
 
@@ -123,7 +125,7 @@ class Module:
                 f"{name!r} must be a {kind.__name__} or None, not {type(value).__name__}"
             )
         if table == "_buffers" and name in self._buffers:
-            _rebinding.note(self, name, _BUFFER)
+            undo_log.note(self, name, _BUFFER)
         vars(self)[table][name] = value
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
@@ -323,7 +325,7 @@ class Module:
     def to_global(self, placement: _C.placement | None = None, sbp: Sbps | None = None) -> Self:
         """Applies `to_global` to the parameters, their gradients and the buffers, in place."""
         # Refused later on, a split would leave the module half converted.
-        sbps = () if sbp is None else _casts.sbps_of("to_global", sbp)
+        sbps = () if sbp is None else sbps_of("to_global", sbp)
         for name, tensor in itertools.chain(self.named_parameters(), self.named_buffers()):
             for one in sbps:
                 if one.split_axis is not None and one.split_axis >= tensor.ndim:
@@ -331,7 +333,7 @@ class Module:
                         f"to_global: {name} has shape {tuple(tensor.shape)}, which has no axis for "
                         f"{one}; plait.shard gives each tensor its own SBP"
                     )
-        return self._convert(lambda x: _casts.to_global(x, placement, sbp))
+        return self._convert(lambda x: redistribute.to_global(x, placement, sbp))
 
     def to_local(self) -> Self:
         """Replaces the global parameters, gradients and buffers by this rank's pieces."""

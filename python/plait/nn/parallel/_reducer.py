@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait import _C, _tracing
-from plait._dtypes import HALF_TYPES
+from plait import _C
+from plait._core import tracing
+from plait._core.dtypes import HALF_TYPES
 from plait._ops.conversion import copy_of_array
 from plait._ops.layouts import empty_alike
 from plait._tensor import Tensor
@@ -181,7 +182,7 @@ class Reducer:
 
     def _join_pass(self) -> _passes.BackwardPass | None:
         """None while a graph is traced, which averages the gradients by itself."""
-        current = _passes.state.current if _tracing.state.tracer is None else None
+        current = _passes.state.current if tracing.state.tracer is None else None
         if current is not None and not self._is_in_pass:
             self._is_in_pass = True
             current.at_end(self._end_pass)

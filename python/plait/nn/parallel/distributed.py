@@ -8,8 +8,9 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from plait import _C, _device, _tracing, comm
-from plait._leaves import map_leaves
+from plait import _C, _device, comm
+from plait._core import tracing
+from plait._core.pytree import tree_leaves, tree_map
 from plait._tensor import Tensor
 from plait.autograd import _passes
 from plait.nn.modules._hooks import Hook
@@ -45,14 +46,6 @@ def _copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
     """
     for tensor in tensors:
         comm.broadcast(_C.untracked(tensor), 0)
-
-
-def _tensors_in(nest: Any) -> Iterator[Tensor]:
-    if isinstance(nest, Tensor):
-        yield nest
-    elif isinstance(nest, dict | list | tuple):
-        for item in nest.values() if isinstance(nest, dict) else nest:
-            yield from _tensors_in(item)
 
 
 def _on_gpu(value: Any) -> Any:
@@ -124,18 +117,18 @@ class _Replica:
             if (trains or self._buffers_may_differ) and self._syncs():
                 self.copy_state()
             self._buffers_may_differ |= trains
-        return map_leaves((args, kwargs), _on_gpu) if self._moves_inputs else None
+        return tree_map(_on_gpu, (args, kwargs)) if self._moves_inputs else None
 
     def _after_forward(self, module: Module, args: Any, output: Any) -> None:
         if _is_eager_forward() and _C.is_grad_enabled():
-            for tensor in _tensors_in(output):
-                if not tensor.is_leaf:
+            for tensor in tree_leaves(output):
+                if isinstance(tensor, Tensor) and not tensor.is_leaf:
                     self._reducer.watch_output(tensor)
 
 
 def _is_eager_forward() -> bool:
     """False while a graph is traced, and when a backward pass computes the forward again."""
-    return _tracing.state.tracer is None and _passes.state.current is None
+    return tracing.state.tracer is None and _passes.state.current is None
 
 
 def _bucket_limit(bucket_cap_mb: float | None, bucket_size: int, use_bucket: bool) -> BucketLimit:

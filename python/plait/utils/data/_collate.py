@@ -9,14 +9,11 @@ from typing import Any
 import numpy as np
 
 from plait import _C
-from plait._dlpack import from_dlpack, is_foreign
+from plait._core.pytree import is_named_tuple
 from plait._ops.assembly import stack
 from plait._ops.conversion import copy_of_array, from_numpy, is_shareable, local_copy
+from plait._ops.dlpack import from_dlpack, is_foreign
 from plait._tensor import Tensor
-
-
-def is_named_tuple(value: object) -> bool:
-    return isinstance(value, tuple) and hasattr(value, "_fields")
 
 
 def _mapping_like(like: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
@@ -41,7 +38,7 @@ def _sequence_like(like: Any, items: list[Any]) -> Any:
 
 
 def default_convert(data: Any) -> Any:
-    """The same nest, with tensors in the place of arrays of numbers."""
+    """The same tree, with tensors in the place of arrays of numbers."""
     if is_foreign(data):
         return from_dlpack(data)
     if isinstance(data, np.ndarray | np.generic) and data.dtype.kind in "biufc":

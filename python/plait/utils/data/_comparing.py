@@ -26,7 +26,7 @@ _REMEDY = (
 )
 
 
-class Doubt(NamedTuple):
+class Mismatch(NamedTuple):
     """Two ranks differ in these fields of some rows of a batch, which are named as "3:5"."""
 
     ranks: Sequence[int]
@@ -59,14 +59,14 @@ def rows_to_check(seed: int, number: int, total: int, readers: int) -> list[rang
     return [range(row, row + 1) for row in sorted(rows)]
 
 
-def first_doubt(checks: dict[int, dict[str, Fingerprint]], varying: set[str]) -> Doubt | None:
+def first_mismatch(checks: dict[int, dict[str, Fingerprint]], varying: set[str]) -> Mismatch | None:
     """Among each rank's fingerprints by rows. The fields in `varying` are known to be random."""
     first: dict[str, tuple[int, Fingerprint]] = {}
     for rank, own in checks.items():
         for rows, fingerprint in own.items():
             other_rank, other = first.setdefault(rows, (rank, fingerprint))
             if fields := fields_that_differ(other, fingerprint) - varying:
-                return Doubt((other_rank, rank), rows, sorted(fields))
+                return Mismatch((other_rank, rank), rows, sorted(fields))
     return None
 
 

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from plait._dlpack import is_foreign, values_of
+from plait._ops.dlpack import is_foreign, values_of
 from plait._tensor import Tensor
-from plait.utils.data._outline import members_of
+from plait.utils.data._treespec import members_of
 
 # By a field's path: a checksum of all but its floats, a weighted sum of those, and their norm.
 Fingerprint: TypeAlias = dict[str, tuple[int, float, float]]

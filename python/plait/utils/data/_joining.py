@@ -6,14 +6,15 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from plait import _C, _together
-from plait._casts import Sbps, check_placement, sbps_of
-from plait._errors import ErrorRecord
+from plait import _C
+from plait._core.placement import Sbps, check_placement, sbps_of
+from plait._job import collectives
+from plait._job.errors import ErrorRecord
 from plait._ops.layouts import BROADCAST, PARTIAL_SUM
 from plait._tensor import Tensor
-from plait.utils.data._comparing import Doubt, disagreement, first_doubt, rows_named
-from plait.utils.data._outline import Outline, filled, joined, outline_of
+from plait.utils.data._comparing import Mismatch, disagreement, first_mismatch, rows_named
 from plait.utils.data._reading import Piece, Rereading, Share
+from plait.utils.data._treespec import TreeSpec, filled, joined, treespec_of
 
 _OP = "DataLoader"
 _BY_ROWS = _C.sbp(0)
@@ -42,18 +43,20 @@ def _verdict_on(reports: dict[int, dict[str, Any]], varying: set[str]) -> dict[s
             raise disagreement((first_rank, rank), "the samples of this batch")
     if not first:
         return first
-    if doubt := first_doubt({rank: each["checks"] for rank, each in reports.items()}, varying):
-        return {"doubt": doubt}
+    if mismatch := first_mismatch(
+        {rank: each["checks"] for rank, each in reports.items()}, varying
+    ):
+        return {"mismatch": mismatch}
     # Replicas have the same rows, and the first speaks for them.
-    speakers = {each["first_row"]: r for r, each in reversed(reports.items()) if "outline" in each}
+    speakers = {each["first_row"]: r for r, each in reversed(reports.items()) if "spec" in each}
     if not speakers:
         raise RuntimeError("DataLoader: the sampler gave a batch with no samples")
-    outline = joined({r: reports[r]["outline"] for _, r in sorted(speakers.items())})
+    spec = joined({r: reports[r]["spec"] for _, r in sorted(speakers.items())})
     first_reader = speakers[min(speakers)]
     return {
         "order": first["order"],
         "total": first["total"],
-        "outline": outline,
+        "spec": spec,
         "by": first_reader,
     }
 
@@ -94,22 +97,20 @@ class Joiner:
         """The next global batch, or None at the end. All ranks call it."""
         tensors: list[Tensor] = []
         piece, report = self._report(pieces, tensors) if self.is_reader else (None, None)
-        reports = _together.gather(report, _OP)
-        verdict = _together.share(self._judge(reports) if reports else None, op=_OP)
-        while "doubt" in verdict:
-            doubt = Doubt(*verdict["doubt"])
-            answers = _together.gather(_answer(doubt, piece, reread), _OP)
-            verdict = _together.share(
-                self._judge_again(doubt, answers, reports) if reports else None, op=_OP
+        reports = collectives.gather(report, _OP)
+        verdict = collectives.broadcast(self._judge(reports) if reports else None, op=_OP)
+        while "mismatch" in verdict:
+            mismatch = Mismatch(*verdict["mismatch"])
+            answers = collectives.gather(_answer(mismatch, piece, reread), _OP)
+            verdict = collectives.broadcast(
+                self._judge_again(mismatch, answers, reports) if reports else None, op=_OP
             )
         if not verdict:
             return None
         if "failure" in verdict:
             return Piece(verdict["order"], failure=ErrorRecord(*verdict["failure"]))
         own = iter(tensors)
-        batch = filled(
-            verdict["outline"], lambda leaf: self._global(next(own, None), leaf, verdict)
-        )
+        batch = filled(verdict["spec"], lambda leaf: self._global(next(own, None), leaf, verdict))
         return Piece(verdict["order"], batch)
 
     def _report(
@@ -129,7 +130,7 @@ class Joiner:
             report |= {"first_row": piece.rows.start, "checks": piece.checks}
             if piece.rows:
                 rows = len(piece.rows) if self._is_split else None
-                report["outline"] = outline_of(piece.value, rows, tensors)
+                report["spec"] = treespec_of(piece.value, rows, tensors)
             return piece, report
         except Exception as error:
             failure = ErrorRecord.with_traceback(error, f"on rank {_C.rank()}")
@@ -141,16 +142,20 @@ class Joiner:
         except RuntimeError as error:
             return _ending_with(error)
 
-    def _judge_again(self, doubt: Doubt, answers: list[Any], reports: list[Any]) -> dict[str, Any]:
+    def _judge_again(
+        self, mismatch: Mismatch, answers: list[Any], reports: list[Any]
+    ) -> dict[str, Any]:
         if failed := [each for each in answers if "failure" in each]:
             return dict(failed[0])
         self._varying.update(*(each["varying"] for each in answers))
-        if steady := [each for each in doubt.fields if each not in self._varying]:
-            what = f"what the dataset holds: {steady[0]} differs in rows {doubt.rows} of this batch"
-            return _ending_with(disagreement(doubt.ranks, what))
+        if steady := [each for each in mismatch.fields if each not in self._varying]:
+            what = (
+                f"what the dataset holds: {steady[0]} differs in rows {mismatch.rows} of this batch"
+            )
+            return _ending_with(disagreement(mismatch.ranks, what))
         return self._judge(reports)
 
-    def _global(self, rows: Tensor | None, leaf: Outline, verdict: dict[str, Any]) -> Tensor:
+    def _global(self, rows: Tensor | None, leaf: TreeSpec, verdict: dict[str, Any]) -> Tensor:
         placement, as_read, total = self.share.placement, self.share.sbp, verdict["total"]
         if self.share.takes_turns:
             reader = _C.placement(placement.type, [verdict["by"]])
@@ -160,7 +165,7 @@ class Joiner:
         else:
             if rows is None:
                 rows = _C.empty([0] * self._is_split + leaf["shape"], _C.dtype[leaf["dtype"]])
-            # The outlines have been compared, so only uneven parts need another exchange of shapes.
+            # The specs have been compared, so only uneven parts need another exchange of shapes.
             # A whole batch may be the dataset's own memory, which the program may write to.
             whole = _C.local_to_global(
                 rows, placement, as_read, total % self._parts != 0, not self._is_split
@@ -173,14 +178,14 @@ class Joiner:
 
 
 def _answer(
-    doubt: Doubt, piece: Piece | None, reread: Callable[[Rereading], set[str]]
+    mismatch: Mismatch, piece: Piece | None, reread: Callable[[Rereading], set[str]]
 ) -> dict[str, Any]:
-    """Which of the doubted fields this rank finds to be random."""
-    if _C.rank() not in doubt.ranks or not (piece and piece.task and piece.checks):
+    """Which of the mismatched fields this rank finds to be random."""
+    if _C.rank() not in mismatch.ranks or not (piece and piece.task and piece.checks):
         return {"varying": []}
-    first = piece.checks[doubt.rows]
+    first = piece.checks[mismatch.rows]
     try:
-        request = Rereading(piece.task, rows_named(doubt.rows), first, set(doubt.fields))
+        request = Rereading(piece.task, rows_named(mismatch.rows), first, set(mismatch.fields))
         return {"varying": sorted(reread(request))}
     except RuntimeError as error:  # A worker has died.
         return {"order": None, "failure": ErrorRecord.with_traceback(error, f"on rank {_C.rank()}")}

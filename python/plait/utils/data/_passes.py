@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from plait._errors import ErrorRecord
-from plait._global_mode import global_mode
+from plait._core.global_mode import global_mode
+from plait._job.errors import ErrorRecord
 from plait.utils.data._reading import Piece, Reader, Rereading, Task, digest_of_order
 from plait.utils.data._seeds import Generators
 from plait.utils.data._workers import Pool

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait import _C
-from plait._errors import ErrorRecord
-from plait._global_mode import global_mode
+from plait._core.global_mode import global_mode
+from plait._job.errors import ErrorRecord
 from plait._ops.conversion import from_numpy
 from plait._tensor import Tensor
 from plait.utils.data import _comparing

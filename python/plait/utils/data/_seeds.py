@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _C
-from plait._global_mode import global_mode
+from plait._core.global_mode import global_mode
 from plait._ops.layouts import BROADCAST
 from plait._ops.random import randint, randperm
 from plait._tensor import Tensor

@@ -19,8 +19,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from plait import _C
-from plait._errors import ErrorRecord
-from plait._global_mode import global_mode
+from plait._core.global_mode import global_mode
+from plait._job.errors import ErrorRecord
 from plait.utils.data import _channel
 from plait.utils.data._reading import Piece, Reader, Rereading, Task
 from plait.utils.data._seeds import Generators, imported_torch

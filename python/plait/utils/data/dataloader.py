@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Generic, Protocol, TypeVar
 
 from plait import _C
-from plait._casts import Sbps
+from plait._core.placement import Sbps
 from plait.utils.data._collate import default_collate, default_convert
 from plait.utils.data._joining import Joiner
 from plait.utils.data._passes import Pass, Position

@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Generic, TypeVar
 
 from plait import _C
-from plait._global_mode import global_mode
+from plait._core.global_mode import global_mode
 from plait._ops.conversion import local_copy
 from plait._ops.random import multinomial, randint
 from plait.utils.data._seeds import as_indices, permutation

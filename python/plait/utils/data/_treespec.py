@@ -1,4 +1,4 @@
-"""A batch without its tensors' data, as JSON. Ranks compare outlines, and rebuild the batch."""
+"""A batch without its tensors' data, as JSON. Ranks compare treespecs, and rebuild the batch."""
 
 from __future__ import annotations
 
@@ -11,20 +11,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from plait import _nests
-from plait._dlpack import is_foreign
-from plait._errors import name_of_type, type_named
+from plait._core.pytree import children, is_named_tuple
+from plait._io import json_tree
+from plait._job.errors import name_of_type, type_named
+from plait._ops.dlpack import is_foreign
 from plait._tensor import Tensor
-from plait.utils.data._collate import default_convert, is_named_tuple
+from plait.utils.data._collate import default_convert
 
-Outline: TypeAlias = dict[str, Any]
+TreeSpec: TypeAlias = dict[str, Any]
 
 _READ_WHOLE = "a collate_fn of your own gets the whole batch"
 
 
-def _encoded(value: Any, path: str) -> _nests.Node:
+def _encoded(value: Any, path: str) -> json_tree.Node:
     try:
-        return _nests.encode(value, lambda *_: None)
+        return json_tree.encode(value, lambda *_: None)
     except TypeError:
         raise TypeError(
             f"DataLoader: {path} is or holds a {type(value).__name__} that cannot be part of a "
@@ -43,14 +44,16 @@ def members_of(value: Any) -> tuple[str, dict[Any, Any]] | None:
     if is_named_tuple(value):
         return "namedtuple", value._asdict()
     if isinstance(value, list | tuple):
-        return "list" if isinstance(value, list) else "tuple", dict(enumerate(value))
+        return "list" if isinstance(value, list) else "tuple", children(value)
     if dataclasses.is_dataclass(value):
         fields = dataclasses.fields(value)
         return "dataclass", {each.name: getattr(value, each.name) for each in fields if each.init}
     return None
 
 
-def outline_of(value: Any, rows: int | None, tensors: list[Tensor], path: str = "batch") -> Outline:
+def treespec_of(
+    value: Any, rows: int | None, tensors: list[Tensor], path: str = "batch"
+) -> TreeSpec:
     """Appends the tensors to `tensors`. `rows` is None if `value` is a whole batch."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "SU":
         value = value.tolist()
@@ -76,52 +79,52 @@ def outline_of(value: Any, rows: int | None, tensors: list[Tensor], path: str = 
         "kind": kind,
         "type": name_of_type(type(value)),
         "keys": [_encoded(key, path) for key in members],
-        "items": [outline_of(v, rows, tensors, f"{path}[{k!r}]") for k, v in members.items()],
+        "items": [treespec_of(v, rows, tensors, f"{path}[{k!r}]") for k, v in members.items()],
     }
 
 
-def _describe(outline: Outline) -> str:
-    match outline["kind"]:
+def _describe(spec: TreeSpec) -> str:
+    match spec["kind"]:
         case "tensor":
-            return f"a tensor of {outline['dtype']} and sizes {tuple(outline['shape'])}"
+            return f"a tensor of {spec['dtype']} and sizes {tuple(spec['shape'])}"
         case "rows":
             return "a value for each row"
         case "constant":
-            return f"{_nests.decode(outline['value'])!r:.100}"
-    return f"a {outline['kind']} with the keys {outline['keys']!r:.200}"
+            return f"{json_tree.decode(spec['value'])!r:.100}"
+    return f"a {spec['kind']} with the keys {spec['keys']!r:.200}"
 
 
-def joined(outlines: dict[int, Outline], path: str = "batch") -> Outline:
+def joined(specs: dict[int, TreeSpec], path: str = "batch") -> TreeSpec:
     """That of the whole batch, from those of its parts by rank, in the order of their rows."""
-    (first_rank, first), *_ = outlines.items()
+    (first_rank, first), *_ = specs.items()
     varying = "value" if first["kind"] == "rows" else "items"
-    for rank, outline in outlines.items():
-        if _nests.to_text(outline | {varying: None}) != _nests.to_text(first | {varying: None}):
+    for rank, spec in specs.items():
+        if json_tree.to_text(spec | {varying: None}) != json_tree.to_text(first | {varying: None}):
             raise RuntimeError(
                 f"DataLoader: {path} is {_describe(first)} on rank {first_rank}, but "
-                f"{_describe(outline)} on rank {rank}. Make the samples alike, or pad them: "
+                f"{_describe(spec)} on rank {rank}. Make the samples alike, or pad them: "
                 f"{_READ_WHOLE}"
             )
     if first["kind"] == "rows":
-        items = [item for each in outlines.values() for item in each["value"]["items"]]
+        items = [item for each in specs.values() for item in each["value"]["items"]]
         return first | {"value": first["value"] | {"items": items}}
     items = [
-        joined({rank: each["items"][place] for rank, each in outlines.items()}, f"{path}[{key!r}]")
+        joined({rank: each["items"][place] for rank, each in specs.items()}, f"{path}[{key!r}]")
         for place, key in enumerate(first.get("keys", ()))
     ]
     return first | {"items": items}
 
 
-def filled(outline: Outline, next_tensor: Callable[[Outline], Tensor]) -> Any:
+def filled(spec: TreeSpec, next_tensor: Callable[[TreeSpec], Tensor]) -> Any:
     """The batch. A class that cannot be found by its name is replaced by a plain one like it."""
-    if outline["kind"] == "tensor":
-        return next_tensor(outline)
-    if "value" in outline:
-        return _nests.decode(outline["value"])
-    items = [filled(each, next_tensor) for each in outline["items"]]
-    members = dict(zip(map(_nests.decode, outline["keys"]), items, strict=True))
-    kind = type_named(outline["type"])
-    match outline["kind"]:
+    if spec["kind"] == "tensor":
+        return next_tensor(spec)
+    if "value" in spec:
+        return json_tree.decode(spec["value"])
+    items = [filled(each, next_tensor) for each in spec["items"]]
+    members = dict(zip(map(json_tree.decode, spec["keys"]), items, strict=True))
+    kind = type_named(spec["type"])
+    match spec["kind"]:
         case "dict":
             with contextlib.suppress(TypeError):
                 return kind(members) if kind and issubclass(kind, Mapping) else members
@@ -133,4 +136,4 @@ def filled(outline: Outline, next_tensor: Callable[[Outline], Tensor]) -> Any:
         case "dataclass":
             is_found = hasattr(kind, "__dataclass_fields__")
             return kind(**members) if is_found else types.SimpleNamespace(**members)
-    return items if outline["kind"] == "list" else tuple(items)
+    return items if spec["kind"] == "list" else tuple(items)

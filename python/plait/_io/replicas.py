@@ -8,8 +8,10 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C, _together, _tracing
-from plait._loading import Mapped, Saved, is_held_here, region_index, slabs
+from plait import _C
+from plait._core import tracing
+from plait._io.loading import Mapped, Saved, is_held_here, region_index, slabs
+from plait._job import collectives
 from plait._ops.layouts import BROADCAST
 from plait._tensor import Tensor
 
@@ -61,9 +63,9 @@ def _checksum(values: Saved) -> str:
     return _C.checksum("".join(sums).encode())
 
 
-def _claim(target: Tensor, source: Saved) -> list[Any] | None:
+def _replica_checksum(target: Tensor, source: Saved) -> list[Any] | None:
     """Which replica this rank reads, and the checksum of what it finds there."""
-    if _C.is_dry_run() or _tracing.state.tracer is not None:
+    if _C.is_dry_run() or tracing.state.tracer is not None:
         return None
     source = source.detach() if isinstance(source, Tensor) else source
     if isinstance(source, Tensor) and source.is_global:
@@ -73,9 +75,9 @@ def _claim(target: Tensor, source: Saved) -> list[Any] | None:
     return None if group is None else [group, _checksum(source[region_index(target)])]
 
 
-def _compare(op: str, claims: dict[str, Any], problem: str) -> None:
+def _compare(op: str, checksums: dict[str, Any], problem: str) -> None:
     def find_difference(of_ranks: list[dict[str, Any]]) -> str | None:
-        if names := _together.first_difference([list(each) for each in of_ranks]):
+        if names := collectives.first_difference([list(each) for each in of_ranks]):
             return names
         for name in of_ranks[0]:
             first: dict[tuple[int, ...], tuple[int, str]] = {}
@@ -87,14 +89,16 @@ def _compare(op: str, claims: dict[str, Any], problem: str) -> None:
                         return f"{name} differs between ranks {other} and {rank}, {problem}"
         return None
 
-    _together.compare(op, claims, find_difference)
+    collectives.compare(op, checksums, find_difference)
 
 
 def check_equal(op: str, tensors: Mapping[str, Tensor]) -> None:
     """All ranks call it. A ConsistencyError on all unless each tensor's replicas are equal."""
     shared = {repr(name): each.detach() for name, each in tensors.items() if each.is_global}
-    claims = _together.on_all(lambda: {key: _claim(x, x) for key, x in shared.items()}, op)
-    _compare(op, claims, f"which hold replicas of it; {REMEDY}")
+    checksums = collectives.on_all(
+        lambda: {key: _replica_checksum(x, x) for key, x in shared.items()}, op
+    )
+    _compare(op, checksums, f"which hold replicas of it; {REMEDY}")
 
 
 def prepare_load(op: str, is_shared: bool, prepare: Callable[[], tuple[Loads, _T]]) -> _T:
@@ -105,17 +109,17 @@ def prepare_load(op: str, is_shared: bool, prepare: Callable[[], tuple[Loads, _T
 
     def check() -> tuple[dict[str, Any], _T]:
         loads, result = prepare()
-        claims = {}
+        checksums = {}
         for name, (target, source) in loads.items():
             _C.check_writable(f"{op}: {name}", target)
             if is_shared and target.is_global:
                 is_global = isinstance(source, Tensor) and source.is_global
                 key = f"the global {name!r}" if is_global else repr(name)
-                claims[key] = _claim(target, source)
-        return claims, result
+                checksums[key] = _replica_checksum(target, source)
+        return checksums, result
 
     if not is_shared:
         return check()[1]
-    claims, result = _together.on_all(check, op)
-    _compare(op, claims, "which are to hold replicas of it; all ranks must load the same values")
+    checksums, result = collectives.on_all(check, op)
+    _compare(op, checksums, "which are to hold replicas of it; all ranks must load the same values")
     return result

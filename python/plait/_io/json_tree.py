@@ -32,7 +32,7 @@ def dotted(path: Path) -> str:
 
 
 def unused_name(name: str, taken: Container[str]) -> str:
-    """`name`, numbered if need be: {"a.b": x} and {"a": {"b": y}} can meet in one nest."""
+    """`name`, numbered if need be: {"a.b": x} and {"a": {"b": y}} can meet in one tree."""
     candidate, number = name, 1
     while candidate in taken or candidate == "__metadata__":
         number += 1
@@ -157,7 +157,7 @@ def check_size(text: str) -> None:
 
 
 def from_text(text: str, tensor_names: Container[str]) -> Node:
-    """Parses a nest from a file. A ValueError unless every node is well formed."""
+    """Parses a tree from a file. A ValueError unless every node is well formed."""
     check_size(text)
     try:
         root = json.loads(text)

@@ -3,32 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from plait import _C
+from plait._core.placement import Sbps, check_placement
+from plait._job.argument_checks import raise_on_all
 from plait._ops.arguments import check_tensor
-from plait._refusals import raise_on_all
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
-
-Sbps: TypeAlias = _C.sbp | Sequence[_C.sbp]
-
-
-def check_placement(op: str, placement: object) -> None:
-    """Raises TypeError unless it is one."""
-    if not isinstance(placement, _C.placement):
-        raise TypeError(f"{op}: placement must be a plait.placement, but got {placement!r}")
-
-
-def sbps_of(op: str, sbp: Sbps, what: str = "sbp") -> tuple[_C.sbp, ...]:
-    """One SBP, or a list of them, as a tuple."""
-    if isinstance(sbp, _C.sbp):
-        return (sbp,)
-    if not isinstance(sbp, list | tuple) or not all(isinstance(each, _C.sbp) for each in sbp):
-        raise TypeError(f"{op}: {what} must be an SBP or a list of them, but got {sbp!r}")
-    return tuple(sbp)
 
 
 @contextlib.contextmanager

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait import _C
-from plait._dtypes import NUMPY_TYPES
-from plait._leaves import map_leaves
+from plait._core.dtypes import NUMPY_TYPES
+from plait._core.pytree import tree_map
 from plait._ops.conversion import copy_of_array
 from plait._tensor import Tensor
 
@@ -128,4 +128,4 @@ def snapshot(state: Any) -> Any:
             return leaf.detach().clone()
         return leaf.copy() if isinstance(leaf, np.ndarray | set | bytearray) else leaf
 
-    return map_leaves(state, copy_of)
+    return tree_map(copy_of, state)

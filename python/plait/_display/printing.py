@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait import _C, _tracing
+from plait import _C
+from plait._core import tracing
 from plait._ops.conversion import numpy
 
 if TYPE_CHECKING:
@@ -119,6 +120,6 @@ def _with_notes(text: str, notes: Sequence[str]) -> str:
 
 def describe(x: Tensor) -> str:
     """The logical value of a tensor, with whatever else it takes to make the same one."""
-    if (_tracing.state.tracer is not None or _C.is_blank(x)) and x.numel():
+    if (tracing.state.tracer is not None or _C.is_blank(x)) and x.numel():
         return _with_notes(_PREFIX + "...", [f"size={tuple(x.shape)}", *_notes(x)])
     return _with_notes(_PREFIX + (_body(numpy(x)) if x.numel() else "[]"), _notes(x))

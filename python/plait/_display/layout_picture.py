@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from plait import _C
-from plait._casts import Sbps, sbps_of
+from plait._core.placement import Sbps, sbps_of
 from plait._ops.layouts import BROADCAST, PARTIAL_SUM
 from plait._size import Size
 

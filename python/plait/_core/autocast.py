@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from plait import _C
-from plait._dtypes import HALF_TYPES
+from plait._core.dtypes import HALF_TYPES
+from plait._core.pytree import tree_map
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
@@ -168,17 +169,6 @@ class autocast:
         return cast(_Function, call)
 
 
-def _cast_all(value: Any, is_cuda: bool, dtype: _C.dtype) -> Any:
-    if isinstance(value, _C.TensorBase):
-        x = cast("Tensor", value)
-        return _C.cast(x, dtype) if _is_eligible(x) and x.is_cuda == is_cuda else x
-    if type(value) in (list, tuple):
-        return type(value)(_cast_all(item, is_cuda, dtype) for item in value)
-    if type(value) is dict:
-        return {key: _cast_all(item, is_cuda, dtype) for key, item in value.items()}
-    return value
-
-
 def custom_fwd(
     fwd: Callable[..., Any] | None = None, *, device_type: str, cast_inputs: _C.dtype | None = None
 ) -> Callable[..., Any]:
@@ -191,11 +181,15 @@ def custom_fwd(
     if fwd is None:
         return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
 
+    def convert(x: Any) -> Any:
+        is_cast = isinstance(x, _C.TensorBase) and x.is_cuda == bool(index)
+        return _C.cast(x, cast_inputs) if cast_inputs and is_cast and _is_eligible(x) else x
+
     @functools.wraps(fwd)
     def call(ctx: Any, *args: Any, **kwargs: Any) -> Any:
         stays_on = is_autocast_enabled(device_type)
         if cast_inputs is not None and stays_on:
-            args, kwargs = _cast_all((args, kwargs), bool(index), cast_inputs)
+            args, kwargs = tree_map(convert, (args, kwargs))
             stays_on = False
         ctx._forward_autocast = autocast(device_type, get_autocast_dtype(device_type), stays_on)
         with ctx._forward_autocast:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from plait import _C
-from plait._casts import Sbps, sbps_of
+from plait._core.placement import Sbps, sbps_of
 
 
 class GlobalMode(NamedTuple):

@@ -1,12 +1,14 @@
-"""Reads the arguments of `placement`."""
+"""Reads and checks the arguments that give a placement or SBPs."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from plait import _C
 
+Sbps: TypeAlias = _C.sbp | Sequence[_C.sbp]
 _Parsed = tuple[str, list[int], tuple[int, ...]]
 _LARGEST_RANK = 2**31 - 1
 
@@ -47,3 +49,18 @@ def all_devices(device_type: str) -> _C.placement:
     if _checked_type(device_type) == "cuda":
         _C.check_gpu()
     return _C.placement(device_type, range(_C.world_size()))
+
+
+def check_placement(op: str, placement: object) -> None:
+    """Raises TypeError unless it is one."""
+    if not isinstance(placement, _C.placement):
+        raise TypeError(f"{op}: placement must be a plait.placement, but got {placement!r}")
+
+
+def sbps_of(op: str, sbp: Sbps, what: str = "sbp") -> tuple[_C.sbp, ...]:
+    """One SBP, or a list of them, as a tuple."""
+    if isinstance(sbp, _C.sbp):
+        return (sbp,)
+    if not isinstance(sbp, list | tuple) or not all(isinstance(each, _C.sbp) for each in sbp):
+        raise TypeError(f"{op}: {what} must be an SBP or a list of them, but got {sbp!r}")
+    return tuple(sbp)

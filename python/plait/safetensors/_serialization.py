@@ -1,4 +1,4 @@
-"""`save` and `load`: a nest of tensors and plain values as one safetensors file."""
+"""`save` and `load`: a tree of tensors and plain values as one safetensors file."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from plait import _C, _dry_run, _nests, _replicas, _together
+from plait import _C
+from plait._core import dry_run
 from plait._device import DeviceLike, is_gpu
-from plait._loading import load_into
+from plait._io import json_tree, replicas
+from plait._io.loading import load_into
+from plait._job import collectives
 from plait._ops.layouts import BROADCAST
 from plait._tensor import Tensor
 from plait.comm._collectives import check_rank
@@ -28,10 +31,10 @@ from plait.safetensors._write import Contents, File, arrange, write_file
 def _flatten(obj: Any, is_global: bool) -> tuple[dict[str, Tensor], str]:
     tensors: dict[str, Tensor] = {}
 
-    def take_tensor(value: Any, path: _nests.Path) -> _nests.Node | None:
+    def take_tensor(value: Any, path: json_tree.Path) -> json_tree.Node | None:
         if not isinstance(value, Tensor):
             return None
-        name = _nests.unused_name(_nests.dotted(path) if path else "tensor", tensors)
+        name = json_tree.unused_name(json_tree.dotted(path) if path else "tensor", tensors)
         if value.is_global and not is_global:
             raise AssertionError(
                 f"save: {name!r} is global; give global_dst_rank, or use plait.checkpoint.save"
@@ -41,7 +44,7 @@ def _flatten(obj: Any, is_global: bool) -> tuple[dict[str, Tensor], str]:
         tensors[name] = value
         return {"kind": "tensor", "name": name}
 
-    return tensors, _nests.to_text(_nests.encode(obj, take_tensor))
+    return tensors, json_tree.to_text(json_tree.encode(obj, take_tensor))
 
 
 def save(obj: Any, path_or_buffer: File, global_dst_rank: int | None = None) -> None:
@@ -51,7 +54,7 @@ def save(obj: Any, path_or_buffer: File, global_dst_rank: int | None = None) -> 
     be global: all ranks call, and that one writes whole values. If it fails, what was at the path
     stays as it was. The file has checksums, and other libraries load it as a safetensors file.
     """
-    if isinstance(path_or_buffer, str | os.PathLike) and _dry_run.skips_saving(path_or_buffer):
+    if isinstance(path_or_buffer, str | os.PathLike) and dry_run.skips_saving(path_or_buffer):
         return
 
     def prepare() -> Contents:
@@ -59,7 +62,7 @@ def save(obj: Any, path_or_buffer: File, global_dst_rank: int | None = None) -> 
             check_rank("save: global_dst_rank", global_dst_rank)
         tensors, structure = _flatten(obj, global_dst_rank is not None)
         try:
-            _nests.check_size(structure)
+            json_tree.check_size(structure)
         except ValueError as error:
             raise ValueError(f"save: the file could not be loaded, as {error}") from None
         entries = arrange(tensors, {})
@@ -84,10 +87,10 @@ def _whole_checksum(stored: TensorFile) -> str:
     for name in sorted(stored):
         sums.append((name, _C.checksum(stored[name].array().reshape(-1).view(np.uint8))))
         stored[name].release()
-    return _C.checksum(_nests.to_text([stored.metadata.get(STRUCTURE_KEY, ""), sums]).encode())
+    return _C.checksum(json_tree.to_text([stored.metadata.get(STRUCTURE_KEY, ""), sums]).encode())
 
 
-def _structure_of(stored: TensorFile) -> _nests.Node:
+def _structure_of(stored: TensorFile) -> json_tree.Node:
     version = stored.metadata.get(VERSION_KEY, VERSION)
     if version != VERSION:
         raise ValueError(
@@ -100,11 +103,13 @@ def _structure_of(stored: TensorFile) -> _nests.Node:
         items = [{"kind": "tensor", "name": name} for name in stored]
         return {"kind": "dict", "keys": list(stored), "items": items}
     try:
-        structure = _nests.from_text(stored.metadata[STRUCTURE_KEY], stored)
+        structure = json_tree.from_text(stored.metadata[STRUCTURE_KEY], stored)
     except ValueError as error:
         raise ValueError(f"{stored.path}: {error}") from None
     # Another tool may add tensors and keep the metadata; they must not vanish without a word.
-    named = {each["name"] for each in _nests.walk(structure) if _nests.kind_of(each) == "tensor"}
+    named = {
+        each["name"] for each in json_tree.walk(structure) if json_tree.kind_of(each) == "tensor"
+    }
     if extra := sorted(stored.keys() - named):
         raise ValueError(
             f"{stored.path}: its structure has no place for {extra[0]!r}; "
@@ -115,10 +120,10 @@ def _structure_of(stored: TensorFile) -> _nests.Node:
 
 def _read(
     file: File, location: DeviceLike | _C.placement | None
-) -> tuple[_nests.Node, dict[str, Tensor]]:
+) -> tuple[json_tree.Node, dict[str, Tensor]]:
     """The structure and the tensors, each read straight to where it is wanted."""
 
-    def prepare() -> tuple[_replicas.Loads, tuple[_nests.Node, _replicas.Loads]]:
+    def prepare() -> tuple[replicas.Loads, tuple[json_tree.Node, replicas.Loads]]:
         where: tuple[Any, ...] = ()
         if isinstance(location, _C.placement):
             where = location, [BROADCAST] * location.ranks.ndim
@@ -131,7 +136,7 @@ def _read(
         return loads, (structure, loads)
 
     is_shared = isinstance(location, _C.placement) and location.ranks.size > 1
-    structure, loads = _replicas.prepare_load("load", is_shared, prepare)
+    structure, loads = replicas.prepare_load("load", is_shared, prepare)
     for target, source in loads.values():
         load_into(target, source)
     return structure, {name: target for name, (target, _) in loads.items()}
@@ -161,7 +166,7 @@ def load(
     """
     if global_src_rank is None:
         structure, tensors = _read(path, map_location)
-        return _nests.decode(structure, tensors.__getitem__)
+        return json_tree.decode(structure, tensors.__getitem__)
 
     def check_arguments() -> object:
         check_rank("load: global_src_rank", global_src_rank)
@@ -169,10 +174,13 @@ def load(
             return map_location
         return "cuda" if is_gpu("load", map_location) else "cpu"
 
-    location = _together.on_all(check_arguments, "load")
-    _together.check_same("load", [f"the reader {global_src_rank}", f"{location} as map_location"])
-    structure, tensors = _together.on_one(lambda: _read(path, None), global_src_rank) or (None, {})
-    structure, names = _together.share([structure, list(tensors)], global_src_rank)
+    location = collectives.on_all(check_arguments, "load")
+    collectives.check_same("load", [f"the reader {global_src_rank}", f"{location} as map_location"])
+    structure, tensors = collectives.on_one(lambda: _read(path, None), global_src_rank) or (
+        None,
+        {},
+    )
+    structure, names = collectives.broadcast([structure, list(tensors)], global_src_rank)
     source = _C.placement("cpu", [global_src_rank])
     # Each is moved before the next, so that the reader never holds two copies of them all.
     placed = {
@@ -182,4 +190,4 @@ def load(
         )
         for name in names
     }
-    return _nests.decode(structure, placed.__getitem__)
+    return json_tree.decode(structure, placed.__getitem__)

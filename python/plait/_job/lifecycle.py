@@ -12,14 +12,15 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
-from plait import _C, _hash_seed
+from plait import _C
+from plait._job import hash_seed
 
 if TYPE_CHECKING:
     from traceback import FrameSummary
 
 _ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST_LINE = 500
 _MOST_LINES = 1000
 _INTERRUPTED = 130
@@ -31,7 +32,7 @@ def prepare() -> None:
         os.environ.pop(name, None)
     is_new_rank = "PLAIT_RANK_OWNER" not in os.environ and not _is_starting_launcher()
     if is_new_rank and (_C.has_posting() or os.environ.get("WORLD_SIZE", "") not in ("", "1")):
-        _hash_seed.start_again_if_unset()
+        hash_seed.start_again_if_unset()
 
 
 def install() -> None:
@@ -47,7 +48,7 @@ def install() -> None:
     if not is_rank:
         return
     if _C.rank() == 0 and _C.world_size() > 1:
-        _hash_seed.warn_if_unset()
+        hash_seed.warn_if_unset()
     # Programs that this rank starts inherit its RANK. This tells them that the place is taken.
     os.environ["PLAIT_RANK_OWNER"] = _C.embed_job(_locate)
     sys.excepthook = partial(_report_exception, sys.excepthook)

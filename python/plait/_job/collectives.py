@@ -1,23 +1,16 @@
-"""Steps that all ranks take, and that fail on all of them alike if they fail on one."""
+"""Collectives on JSON values, and steps that raise on all ranks alike if they raise on one."""
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from plait import _C
-from plait._errors import ErrorRecord
+from plait._job.errors import ErrorRecord
 
 _T = TypeVar("_T")
 _SAVING = "save or load"
-
-
-class CheckpointError(ValueError, RuntimeError):
-    """A checkpoint is damaged, or does not fit what it is to be loaded into."""
-
-    __module__ = "plait.checkpoint"
 
 
 def _send(op: str, value: Any, peer: int) -> None:
@@ -51,7 +44,7 @@ def scatter(values: list[Any], root: int = 0, op: str = _SAVING, ranks: Sequence
     return values[root]
 
 
-def share(value: Any, root: int = 0, op: str = _SAVING, ranks: Sequence[int] = ()) -> Any:
+def broadcast(value: Any, root: int = 0, op: str = _SAVING, ranks: Sequence[int] = ()) -> Any:
     """The root's JSON value."""
     return scatter([value] * _C.world_size(), root, op, ranks)
 
@@ -68,7 +61,7 @@ def raise_any(failure: Exception | None, op: str = _SAVING, ranks: Sequence[int]
     """If any of `ranks`, or of all, has met a `failure`, they all raise that of the first."""
     ranks = ranks or range(_C.world_size())
     own = None if failure is None else ErrorRecord.of(failure)
-    first = share(_first_failure(gather(own, op, ranks)), ranks[0], op, ranks)
+    first = broadcast(_first_failure(gather(own, op, ranks)), ranks[0], op, ranks)
     if first is None:
         return
     position, fields, is_on_all = first
@@ -106,22 +99,10 @@ def on_one(step: Callable[[], _T], rank: int = 0) -> _T | None:
     return on_all(lambda: step() if _C.rank() == rank or _C.is_dry_run() else None)
 
 
-@contextlib.contextmanager
-def undone_on_failure(undos: Sequence[Callable[[], object]]) -> Iterator[None]:
-    """Runs what is in `undos` by then, if the block raises."""
-    try:
-        yield
-    except BaseException:
-        for undo in undos:
-            with contextlib.suppress(Exception):  # An object may refuse every state.
-                undo()
-        raise
-
-
 def compare(op: str, value: Any, find_difference: Callable[[list[Any]], str | None]) -> None:
     """Rank 0 looks at every rank's JSON value, and what it finds is a ConsistencyError on all."""
     values = gather(value, op)
-    difference = share(find_difference(values) if values else None, op=op)
+    difference = broadcast(find_difference(values) if values else None, op=op)
     if difference is not None:
         raise _C.ConsistencyError(f"{op}: {difference}")
 

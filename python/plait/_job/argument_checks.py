@@ -1,4 +1,4 @@
-"""Raising one rank's bad argument on all, in calls too frequent for the steps of `_together`.
+"""Raising one rank's bad argument on all, in calls too frequent for the steps of `collectives`.
 
 That module is imported only after a failure, since `import plait` does without its JSON.
 """
@@ -14,9 +14,9 @@ from plait import _C
 
 def raise_on_all(failure: Exception | None, op: str, ranks: Sequence[int] = ()) -> NoReturn:
     """For `ranks`, or all, once a handshake has shown them that one has a `failure`."""
-    from plait import _together
+    from plait._job import collectives
 
-    _together.raise_known(failure, op, ranks)
+    collectives.raise_known(failure, op, ranks)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import sys
 import threading
 from types import FrameType
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _WARNING = (
     "plait: warning: PYTHONHASHSEED is not set, so each rank loops over a set of strings in "
     "another order. Set PYTHONHASHSEED=0 for the job, or import plait at the top of the script"

@@ -1,11 +1,11 @@
-"""The buffers and `data` that a checkpointed function replaces, so that they change only once."""
+"""Taking changes back: those of a failed load, and of a checkpointed function's second run."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 
@@ -23,7 +23,7 @@ class _Earlier(NamedTuple):
     value: Any
 
 
-class Journal:
+class UndoLog:
     """What some places held before their first change. It keeps no owner alive."""
 
     def __init__(self) -> None:
@@ -47,41 +47,53 @@ class Journal:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Notes the changes of a first run, as the runs around it do too."""
-        with _told((*_state.journals, self)):
+        with _writing_to((*_state.logs, self)):
             yield
         self._entries = {(id(owner), entry.name): entry for owner, entry in self._living()}
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
         """A second run starts from what the first did, and leaves no change."""
-        present = Journal()
+        present = UndoLog()
         for owner, entry in self._living():
             present.add(owner, entry.name, entry.access)
         self._restore()
         try:
-            with _told((present,)):
+            with _writing_to((present,)):
                 yield
         finally:
             present._restore()
 
 
 class _State(threading.local):
-    journals: tuple[Journal, ...] = ()
+    logs: tuple[UndoLog, ...] = ()
 
 
 _state = _State()
 
 
 @contextlib.contextmanager
-def _told(journals: tuple[Journal, ...]) -> Iterator[None]:
-    outer, _state.journals = _state.journals, journals
+def _writing_to(logs: tuple[UndoLog, ...]) -> Iterator[None]:
+    outer, _state.logs = _state.logs, logs
     try:
         yield
     finally:
-        _state.journals = outer
+        _state.logs = outer
 
 
 def note(owner: Any, name: str, access: Access) -> None:
     """Comes before the place is given another value."""
-    for journal in _state.journals:
-        journal.add(owner, name, access)
+    for log in _state.logs:
+        log.add(owner, name, access)
+
+
+@contextlib.contextmanager
+def undone_on_failure(undos: Sequence[Callable[[], object]]) -> Iterator[None]:
+    """Runs what is in `undos` by then, if the block raises."""
+    try:
+        yield
+    except BaseException:
+        for undo in undos:
+            with contextlib.suppress(Exception):  # An object may refuse every state.
+                undo()
+        raise

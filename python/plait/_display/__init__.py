@@ -1,0 +1,1 @@
+"""Tensors and their layouts as text and as HTML."""

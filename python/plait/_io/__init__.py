@@ -1,0 +1,1 @@
+"""What saving and loading have in common, whatever the file's format."""

@@ -1,0 +1,1 @@
+"""This rank's part in its job: joining and leaving it, and sharing values and errors."""
