@@ -57,7 +57,11 @@ class GraphConfig:
         self.narrow_dtype = dtype if mode else None
 
     def set_gradient_accumulation_steps(self, value: int) -> None:
-        """Cuts each input along its first axis into `value` micro-batches, for one update."""
+        """Cuts each input along its first axis into `value` micro-batches, for one update.
+
+        An input that is split along that axis is gathered first. A result that is an integer, or a
+        sum that no weight enters, is each micro-batch's own, so such counts add up.
+        """
         self._begin_setting("set_gradient_accumulation_steps")
         if not isinstance(value, int) or value < 1:
             raise AssertionError(f"the number of micro-batches must be at least 1, not {value!r}")
@@ -75,6 +79,9 @@ class GraphConfig:
 
         Stage 1 gathers each once a call. Stage 2 also splits each gradient as soon as it is made.
         Stage 3 gathers a parameter only where it is used. `shard_restore_level` changes nothing.
+
+        As with `shard`, a split parameter has new memory, which an earlier `detach()` or state dict
+        does not see. One that is a view, or shares its memory with another, stays whole.
         """
         self._begin_setting("enable_zero")
         if stage not in (1, 2, 3) or shard_min_size < 1 or shard_restore_level not in (0, 1, 2):
@@ -85,7 +92,15 @@ class GraphConfig:
         self.zero_stage, self.zero_min_size = stage if mode else 0, shard_min_size
 
     def disable_passes(self, *names: str) -> None:
-        """Switches passes of the compiler off. That costs time or memory, and changes no result."""
+        """Switches passes of the compiler off. That costs time or memory, and changes no result.
+
+        - `bucket_gradients` reduces gradients together, up to 32 MiB at a time.
+        - `drop_dead_steps` drops kernels whose results nothing uses.
+        - `recompute` carries out activation checkpointing.
+        - `interleave_stages` orders a pipeline's micro-batches.
+        - `work_in_place` lets an elementwise op or an all-reduce overwrite an input that dies there.
+        - `reuse_memory` packs the chunk.
+        """
         self._begin_setting("disable_passes")
         if unknown := set(names) - set(_PASSES):
             raise ValueError(f"there is no pass {min(unknown)!r}; there are {', '.join(_PASSES)}")

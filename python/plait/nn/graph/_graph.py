@@ -161,7 +161,8 @@ class Graph:
     ) -> None:
         """Makes each call a training step, after which `lr_sch` takes a step too.
 
-        `is_sparse` is a hint: gradients are dense, and so is the update.
+        Graph steps and eager steps can share an optimizer. One of your own works if its state
+        tensors exist before the first call. `is_sparse` is a hint: gradients are always dense.
         """
         self.config._check_open("add_optimizer")
         if not isinstance(optim, Optimizer):
@@ -438,7 +439,10 @@ class Graph:
         return _explain.explain(_outline.of_rank(self._latest.executor.plan.to_bytes()))
 
     def state_dict(self, destination: dict[str, Any] | None = None) -> dict[str, Any]:
-        """Each module's state dict by its name; once it trains, the optimizers' state too."""
+        """Each module's state dict by its name; once it trains, the optimizers' state too.
+
+        That has keys such as `model.0.weight-m`, and the count of calls.
+        """
         state = collections.OrderedDict() if destination is None else destination
         state.update((name, module.state_dict()) for name, module in self._parts.modules.items())
         for path, tensor in self._parts.loose.items():
