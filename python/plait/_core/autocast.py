@@ -133,6 +133,9 @@ class autocast:
 
     It acts on this thread's tensors of one device type, local or global. A `dtype` of float32 turns
     it off. `cache_enabled` has no effect: a weight is cast at each use, so no copy can be stale.
+
+    Blocks nest. `dtype` defaults to the enclosing block's, and at first to bfloat16 on the CPU and
+    float16 on a GPU.
     """
 
     def __init__(

@@ -79,7 +79,7 @@ def local_copy(op: str, data: object, dtype: _C.dtype | None) -> Tensor:
 def from_numpy(array: NDArray[Any]) -> Tensor:
     """A local tensor on the memory of the array, or a copy if that is misaligned.
 
-    The tensor of a read-only array refuses writes.
+    The tensor of a read-only array refuses writes. An array with a negative stride is refused.
     """
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: expected an ndarray, not {type(array).__name__}")

@@ -8,6 +8,9 @@ def set_reduce_in_16_bits(enabled: bool) -> None:
 
     That halves their bytes, but a part may overflow where the sum would not. All ranks must choose
     alike, and a graph keeps the choice that it was compiled with.
+
+    The gradients of float32 weights are still reduced in float32, from the rounded parts.
+    DistributedDataParallel follows this choice too.
     """
     _C.set_reduce_in_16_bits(bool(enabled))
 

@@ -220,9 +220,14 @@ class Optimizer:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes the settings, and copies the state into the parameters' present layouts.
 
-        Parameters are matched by name where both sides have names, and else by position. State of
-        another shape than its parameter's, which a subclass may keep, becomes broadcast. If
-        anything does not fit, nothing changes.
+        Parameters are matched by the names under "param_names". Names that you gave, as in
+        `Adam(model.named_parameters())`, must match but for a prefix such as `module.`. Otherwise a
+        parameter's name is its path in its module, and paths may be renamed as long as none that
+        remains has moved. Without names, or if they repeat in a group, parameters match by
+        position; delete "param_names" from the saved groups to force that.
+
+        A mismatch, or a parameter that has changed its group, is a ValueError, and changes nothing.
+        State of another shape than its parameter's, which a subclass may keep, becomes broadcast.
         """
         _state_dict.load(self, state_dict)
 

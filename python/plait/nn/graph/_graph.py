@@ -374,6 +374,16 @@ class Graph:
 
         As in a state dict, the tensors are no copies. Without `with_eager` the modules' weights are
         left out, as are always those that the graph shares from another.
+
+        - `graph_name`, `job_id`: the name, and a number that the ranks of one compile have in
+          common.
+        - `rank`, `world_size`, `ranks`: the job, and the ranks of the graph's global tensors.
+        - `inputs`, `outputs`: the shape, dtype, device and layout of each.
+        - `states`: weights, optimizer state and captured tensors. A graph that shares has
+          `constants` instead, with only what its base lacks.
+        - `training`: the settings and counts of the optimizers, the schedulers and the scaler.
+        - `exe_plan`: the plan, as bytes in a tensor.
+        - `other_shapes`: a dict like this for each further plan.
         """
         if not self._is_saveable:
             raise AssertionError(
@@ -399,6 +409,11 @@ class Graph:
 
         Modules of the graph keep their memory, and take the weights if the dict has them. With
         `warmup_with_run`, a plan that changes nothing and sends nothing runs once on zeros.
+
+        A bare graph uses the dict's own memory for weights that it only reads. PlanError is raised
+        for another world size, rank, device or compile; for variables with other names, shapes,
+        dtypes, layouts or strides; for other optimizers or parameter groups; for tensors in one
+        block of memory of which the graph holds only some; and for a newer format or damage.
         """
         self.config._check_open("load_runtime_state_dict")
         if dry_run.skips_loading(self._has_build()):
