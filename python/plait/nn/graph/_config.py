@@ -98,7 +98,7 @@ class GraphConfig:
         - `drop_dead_steps` drops kernels whose results nothing uses.
         - `recompute` carries out activation checkpointing.
         - `interleave_stages` orders a pipeline's micro-batches.
-        - `work_in_place` lets an elementwise op or an all-reduce overwrite an input that dies there.
+        - `work_in_place` lets an elementwise op or all-reduce overwrite an input at its last use.
         - `reuse_memory` packs the chunk.
         """
         self._begin_setting("disable_passes")
