@@ -4,9 +4,9 @@
 #include <cstdlib>
 #include <iostream>
 
+#include "control/env/external_launchers.h"
+#include "control/env/variables.h"
 #include "control/log.h"
-#include "control/starters.h"
-#include "control/variables.h"
 #include "core/error.h"
 #include "kernels/threads.h"
 #include "ops/registry.h"
@@ -19,25 +19,25 @@ void keep_to_share_of_cores() {
   if (!variable("OMP_NUM_THREADS")) kernels::set_thread_count(share_of_cores());
 }
 
-void join(Member& member) {
-  if (member.is_bystander()) return;
-  member.embed({.print = print_line});
+void join(JobClient& job_client) {
+  if (job_client.is_child_process()) return;
+  job_client.set_callbacks({.print = print_line});
   // Programs that this rank starts inherit its RANK. This tells them that the place is taken.
-  if (member.config().world_size > 1) {
-    setenv(kOwnerVariable, member.config().ownership().c_str(), 1);
+  if (job_client.config().world_size > 1) {
+    setenv(kOwnerVariable, job_client.config().ownership().c_str(), 1);
   }
-  member.join();
+  job_client.join();
 }
 
-Parting work(Worker& worker, const std::function<void(Worker&)>& body) {
+ExitNotice work(Worker& worker, const std::function<void(Worker&)>& body) {
   try {
-    join(worker.member());
+    join(worker.job_client());
     body(worker);
     worker.finish();
     return {};
   } catch (const std::exception& error) {
     worker.abandon();
-    return {.kind = Parting::Kind::kRaised, .message = error.what(), .status = EXIT_FAILURE};
+    return {.kind = ExitNotice::Kind::kRaised, .message = error.what(), .status = EXIT_FAILURE};
   }
 }
 
@@ -49,11 +49,11 @@ int run_rank(const std::function<void(Worker&)>& body) {
   try {
     keep_to_share_of_cores();
     Worker worker(JobConfig::from_environment(), ops::basics());
-    const Parting parting = work(worker, body);
+    const ExitNotice exit_notice = work(worker, body);
     std::cout.flush();
-    if (const auto verdict = worker.member().leave(parting)) return verdict->status;
-    print_line(parting.message, true);
-    return parting.status;
+    if (const auto job_result = worker.job_client().leave(exit_notice)) return job_result->status;
+    print_line(exit_notice.message, true);
+    return exit_notice.status;
   } catch (const std::exception& error) {
     print_line(text("plait: {}", error.what()), true);
     return EXIT_FAILURE;

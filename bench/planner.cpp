@@ -4,7 +4,7 @@
 #include <chrono>
 #include <numeric>
 
-#include "boxing/plan.h"
+#include "boxing/route.h"
 #include "core/error.h"
 
 namespace plait {
@@ -25,10 +25,10 @@ double median_ms(const Layout& from, const Layout& to, const boxing::Machines& m
   std::vector<double> times;
   for (int rank = 0; rank < kRanks; rank += 33) {
     const auto start = std::chrono::steady_clock::now();
-    const boxing::Plan plan = boxing::plan(source, to, rank, machines);
+    const boxing::Route route = boxing::route(source, to, rank, machines);
     const std::chrono::duration<double, std::milli> taken =
         std::chrono::steady_clock::now() - start;
-    PLAIT_ASSERT(plan.communicates());
+    PLAIT_ASSERT(route.communicates());
     times.push_back(taken.count());
   }
   std::ranges::sort(times);

@@ -1,5 +1,5 @@
 // Prints how long ranks take to meet at a coordinator, and how that grows with their number. Each
-// is a real member with a connection and a heartbeat of its own, but all are in this process.
+// is a real client with a connection and a heartbeat of its own, but all are in this process.
 // Usage: rendezvous [MOST_RANKS]
 
 #include <sys/resource.h>
@@ -10,8 +10,8 @@
 #include <deque>
 #include <thread>
 
-#include "control/coordinator.h"
-#include "control/member.h"
+#include "control/coordinator/coordinator.h"
+#include "control/rank/job_client.h"
 #include "control/system.h"
 #include "core/error.h"
 
@@ -29,20 +29,22 @@ Cost cost_to_meet(int ranks) {
   JobConfig config{.world_size = ranks, .node_count = 0, .launched = true, .token = "benchmark"};
   Coordinator coordinator(config);
   config.master_port = coordinator.port();
-  std::deque<Member> members;
+  std::deque<JobClient> job_clients;
   for (config.rank = 0; config.rank < ranks; ++config.rank) {
     config.node_name = std::to_string(config.rank / kRanksPerMachine);
-    members.emplace_back(config);
+    job_clients.emplace_back(config);
   }
   const Clock::time_point start = Clock::now();
   const std::clock_t ticks = std::clock();
-  for (Member& member : members) member.join();
-  for (Member& member : members) PLAIT_ASSERT(member.machine_count() * kRanksPerMachine == ranks);
+  for (JobClient& job_client : job_clients) job_client.join();
+  for (JobClient& job_client : job_clients)
+    PLAIT_ASSERT(job_client.machine_count() * kRanksPerMachine == ranks);
   const Cost cost{seconds_between(start, Clock::now()),
                   static_cast<double>(std::clock() - ticks) / CLOCKS_PER_SEC};
 
   std::deque<std::jthread> leaving;
-  for (Member& member : members) leaving.emplace_back([&member] { PLAIT_ASSERT(!member.leave()); });
+  for (JobClient& job_client : job_clients)
+    leaving.emplace_back([&job_client] { PLAIT_ASSERT(!job_client.leave()); });
   return cost;
 }
 

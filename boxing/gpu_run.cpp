@@ -31,13 +31,13 @@ bool holds_even_pieces(const Placement& group, const Meta& cut, const Meta& whol
 }
 
 /// All ranks of the group find the same.
-std::optional<Collective> find_collective(const Plan& plan, Reduction reduction) {
-  if (!plan.has_messages() || plan.kind == Kind::kPointToPoint) return {};
-  if (plan.kind == Kind::kBroadcast) {
-    if (plan.source.nbytes() == 0) return {};
+std::optional<Collective> find_collective(const Route& route, Reduction reduction) {
+  if (!route.has_messages() || route.kind == Kind::kPointToPoint) return {};
+  if (route.kind == Kind::kBroadcast) {
+    if (route.source.nbytes() == 0) return {};
     return Collective{CallKind::kBroadcast};
   }
-  const Layout &from = plan.source.layout(), &to = plan.target.layout();
+  const Layout &from = route.source.layout(), &to = route.target.layout();
   std::optional<std::pair<Sbp, Sbp>> change;
   int64_t size = 1;
   for (int axis = 0; axis < from.mesh_axes(); ++axis) {
@@ -48,18 +48,19 @@ std::optional<Collective> find_collective(const Plan& plan, Reduction reduction)
     change = here;
     size *= ranks;
   }
-  if (!change || size != plan.group.size()) return {};
+  if (!change || size != route.group.size()) return {};
   const auto [before, after] = *change;
   if (before.is_split() && after.is_broadcast() &&
-      holds_even_pieces(plan.group, plan.source, plan.target, before.axis())) {
+      holds_even_pieces(route.group, route.source, route.target, before.axis())) {
     return Collective{CallKind::kAllGather, before.axis()};
   }
   // NCCL has no log-sum-exp, and its maximum and minimum drop a NaN.
-  if (!before.is_partial() || reduction != Reduction::kSum || !Nccl::can_sum(plan.source.dtype())) {
+  if (!before.is_partial() || reduction != Reduction::kSum ||
+      !Nccl::can_sum(route.source.dtype())) {
     return {};
   }
   if (after.is_broadcast()) return Collective{CallKind::kAllReduce};
-  if (!holds_even_pieces(plan.group, plan.target, plan.source, after.axis())) return {};
+  if (!holds_even_pieces(route.group, route.target, route.source, after.axis())) return {};
   return Collective{CallKind::kReduceScatter, after.axis()};
 }
 
@@ -81,37 +82,37 @@ class Batch {
       : stream_(stream), cause_(cause), rank_(rank) {}
 
   void add(Move& move, const Collective& collective) {
-    const Plan& plan = *move.plan;
-    add_tokens(move, collective.kind);
-    const int64_t count = plan.group.size();
+    const Route& route = *move.route;
+    add_tags(move, collective.kind);
+    const int64_t count = route.group.size();
     View from = move.source, to = move.target;
     if (collective.kind == CallKind::kReduceScatter) from = pieces_of(from, collective.axis, count);
     if (collective.kind == CallKind::kAllGather) to = pieces_of(to, collective.axis, count);
-    if (plan.holds_source && !from.is_contiguous()) {
+    if (route.holds_source && !from.is_contiguous()) {
       kernels::copy(stream_, from, stage(from));
       from = staged_.back();
     }
-    if (plan.holds_target && !to.is_contiguous()) {
-      unpacked_.emplace_back(stage(to), to);
+    if (route.holds_target && !to.is_contiguous()) {
+      staged_results_.emplace_back(stage(to), to);
       to = staged_.back();
     }
     // NCCL writes a broadcast on its root too, unless the two buffers are one.
-    if (!plan.holds_target) to = from;
-    if (!plan.holds_source) from = to;
+    if (!route.holds_target) to = from;
+    if (!route.holds_source) from = to;
     const bool sums =
         collective.kind == CallKind::kAllReduce || collective.kind == CallKind::kReduceScatter;
     const bool has_root = collective.kind == CallKind::kBroadcast;
     const int64_t nbytes = std::min(from.nbytes(), to.nbytes());
     if (nbytes == 0) return;
     calls_.push_back({collective.kind, from.data, to.data, nbytes,
-                      has_root ? plan.source.placement().ranks()[0] : 0,
+                      has_root ? route.source.placement().ranks()[0] : 0,
                       sums ? from.dtype : DType::kUInt8});
   }
 
   void run(NcclTransport& nccl) {
-    if (tokens_.labels.empty()) return;
-    nccl.collect(stream_, tokens_, std::move(calls_));
-    for (const auto& [dense, strided] : unpacked_) kernels::copy(stream_, dense, strided);
+    if (tags_.labels.empty()) return;
+    nccl.collect(stream_, tags_, std::move(calls_));
+    for (const auto& [dense, strided] : staged_results_) kernels::copy(stream_, dense, strided);
     for (auto& [move, value] : adopted_) move->id.value = value.value_or(move->id.value);
   }
 
@@ -121,32 +122,32 @@ class Batch {
     return staged_.emplace_back(View::dense(data, like.dtype, like.shape));
   }
 
-  void add_tokens(Move& move, CallKind kind) {
-    const Plan& plan = *move.plan;
-    const Token token{mix(move.id.structure, plan.source.digest(), plan.target.digest()),
-                      move.id.value};
-    const int label = static_cast<int>(tokens_.labels.size());
-    tokens_.labels.push_back(label_of(move, cause_));
+  void add_tags(Move& move, CallKind kind) {
+    const Route& route = *move.route;
+    const MessageTag tag{mix(move.id.structure, route.source.digest(), route.target.digest()),
+                         move.id.value};
+    const int label = static_cast<int>(tags_.labels.size());
+    tags_.labels.push_back(label_of(move, cause_));
     const View none = View::dense(nullptr, DType::kUInt8, {0});
     std::optional<Digest>* adopted =
-        plan.holds_source ? nullptr : &adopted_.emplace_back(&move, std::nullopt).second;
-    for (int peer : plan.group.ranks()) {
+        route.holds_source ? nullptr : &adopted_.emplace_back(&move, std::nullopt).second;
+    for (int peer : route.group.ranks()) {
       if (peer == rank_) continue;
-      if (plan.holds_source) tokens_.sends.push_back({peer, token, none, label});
-      if (kind == CallKind::kBroadcast && !plan.source.placement().contains(peer)) continue;
-      tokens_.receives.push_back(
-          {.peer = peer, .token = token, .data = none, .label = label, .adopted_value = adopted});
+      if (route.holds_source) tags_.sends.push_back({peer, tag, none, label});
+      if (kind == CallKind::kBroadcast && !route.source.placement().contains(peer)) continue;
+      tags_.receives.push_back(
+          {.peer = peer, .tag = tag, .data = none, .label = label, .adopted_value = adopted});
     }
   }
 
   Stream& stream_;
   const Cause& cause_;
   int rank_;
-  Exchange tokens_;
+  Exchange tags_;
   std::vector<Nccl::Call> calls_;
   std::deque<Buffer> staging_;
   std::deque<View> staged_;
-  std::vector<std::pair<View, View>> unpacked_;
+  std::vector<std::pair<View, View>> staged_results_;
   std::deque<std::pair<Move*, std::optional<Digest>>> adopted_;
 };
 
@@ -159,7 +160,7 @@ Event run_on_gpu(Transport& transport, Stream& stream, std::span<Move> moves, co
   std::vector<Move> others;
   std::vector<Move*> originals;
   for (Move& move : moves) {
-    if (const auto collective = find_collective(*move.plan, reduction)) {
+    if (const auto collective = find_collective(*move.route, reduction)) {
       batch.add(move, *collective);
     } else {
       others.push_back(move);
@@ -170,9 +171,9 @@ Event run_on_gpu(Transport& transport, Stream& stream, std::span<Move> moves, co
   if (others.empty()) return stream.record();
 
   // Within one placement every rank of the group takes part, so they can share a communicator.
-  const Plan& first = *others[0].plan;
+  const Route& first = *others[0].route;
   if (first.has_messages() && first.source.placement() == first.target.placement()) {
-    nccl.convene(label_of(others[0], cause));
+    nccl.open_group(label_of(others[0], cause));
   }
   Event done = run(transport, stream, others, cause, reduction);
   for (size_t i = 0; i < others.size(); ++i) originals[i]->id = others[i].id;

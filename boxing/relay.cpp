@@ -10,14 +10,14 @@ namespace {
 
 /// Sums run in the rounds before this one, and their results spread from it on.
 constexpr int kSpreading = 2 + kMostRounds;
-constexpr Spot kInMirror{Spot::Memory::kMirror};
+constexpr Location kInMirror{Location::Memory::kMirror};
 
 /// A block of a tensor, with the ranks whose region it is.
 struct Cell {
   Region block;
-  Team team;
-  /// The team of a partial source, as sets of addends that are replicas of each other.
-  std::vector<Team> sums;
+  Group group;
+  /// The group of a partial source, as sets of addends that are replicas of each other.
+  std::vector<Group> sums;
 };
 
 struct Party {
@@ -85,7 +85,7 @@ int64_t aligned(int64_t bytes) { return (bytes + 63) / 64 * 64; }
 class Relay {
  public:
   Relay(const Scope& scope, int rank, const Machines& machines) : scope_(scope) {
-    seat_parties(rank, machines);
+    number_parties(rank, machines);
     form_cells();
     largest_ = intersect(Region::whole(largest_of(sources_)), Region::whole(largest_of(targets_)));
     is_small_ = is_small(scope.source, scope.target, std::ssize(parties_));
@@ -105,9 +105,9 @@ class Relay {
     prepare_memory(rounds_[first_number]);
     for (int target = 0; target < std::ssize(targets_); ++target) {
       if (target == me.target) {
-        for (int source = 0; source < std::ssize(sources_); ++source) route(source, target);
+        for (int source = 0; source < std::ssize(sources_); ++source) add_pieces(source, target);
       } else if (me.source >= 0) {
-        route(me.source, target);
+        add_pieces(me.source, target);
       }
     }
     for (auto& [number, round] : rounds_) {
@@ -118,7 +118,7 @@ class Relay {
   }
 
  private:
-  void seat_parties(int rank, const Machines& machines) {
+  void number_parties(int rank, const Machines& machines) {
     std::unordered_map<int, size_t> known;
     const auto party = [&](const Meta& meta, const Dims& at) -> Party& {
       const int its_rank = meta.placement().rank_at(at);
@@ -129,26 +129,27 @@ class Relay {
     for (const Dims& at : scope_.senders) party(scope_.source, at).sends_at = &at;
     for (const Dims& at : scope_.receivers) party(scope_.target, at).receives_at = &at;
     std::ranges::stable_sort(parties_, {}, &Party::machine);
-    me_ = static_cast<Seat>(std::ranges::find(parties_, rank, &Party::rank) - parties_.begin());
+    me_ =
+        static_cast<GroupRank>(std::ranges::find(parties_, rank, &Party::rank) - parties_.begin());
   }
 
   void form_cells() {
     const Numbering sources(scope_.source.layout(), &Sbp::is_split, scope_.senders);
     const Numbering sums(scope_.source.layout(), &Sbp::is_broadcast, scope_.senders);
     const Numbering targets(scope_.target.layout(), &Sbp::is_split, scope_.receivers);
-    sources_.resize(sources.size(), {.sums = std::vector<Team>(sums.size())});
+    sources_.resize(sources.size(), {.sums = std::vector<Group>(sums.size())});
     targets_.resize(targets.size());
-    for (Seat seat = 0; seat < std::ssize(parties_); ++seat) {
-      Party& party = parties_[seat];
+    for (GroupRank group_rank = 0; group_rank < std::ssize(parties_); ++group_rank) {
+      Party& party = parties_[group_rank];
       const auto enter = [&](Cell& cell, const Meta& meta, const Dims& at) {
-        if (cell.team.size == 0) cell.block = region_at(meta, at);
-        cell.team.add(party.machine, seat);
+        if (cell.group.size == 0) cell.block = region_at(meta, at);
+        cell.group.add(party.machine, group_rank);
       };
       if (const Dims* at = party.sends_at) {
         party.source = sources.of(*at);
         party.sum = sums.of(*at);
         enter(sources_[party.source], scope_.source, *at);
-        sources_[party.source].sums[party.sum].add(party.machine, seat);
+        sources_[party.source].sums[party.sum].add(party.machine, group_rank);
       }
       if (const Dims* at = party.receives_at) {
         party.target = targets.of(*at);
@@ -159,11 +160,11 @@ class Relay {
 
   /// A target cell gets about one piece for each rank that can carry one.
   void choose_pieces() {
-    const Team& replicas = targets_[0].team;
+    const Group& replicas = targets_[0].group;
     int64_t carriers = replicas.size;
-    if (is_small_ && replicas.crews.size() > 1) carriers = std::ssize(replicas.crews);
+    if (is_small_ && replicas.node_groups.size() > 1) carriers = std::ssize(replicas.node_groups);
     if (is_small_ && !adds_) carriers = 1;
-    if (is_shared_reduce_) carriers = sources_[0].team.size;
+    if (is_shared_reduce_) carriers = sources_[0].group.size;
     const double part =
         static_cast<double>(largest_.numel()) / static_cast<double>(largest_of(targets_).product());
     pieces_ = std::max(static_cast<int>(static_cast<double>(carriers) * part), 1);
@@ -178,13 +179,14 @@ class Relay {
       return true;
     }
     // Those who want the sum can add it up where it will lie.
-    if (targets_.size() == 1 && targets_[0].team.size == std::ssize(parties_)) return true;
+    if (targets_.size() == 1 && targets_[0].group.size == std::ssize(parties_)) return true;
     int64_t slots = 0;
     for (const Cell& cell : sources_) {
-      for (const Team& sum : cell.sums) {
-        for (const Crew& crew : sum.crews) {
-          if (crew.size() == 1) continue;
-          slots = std::max(slots, (std::ssize(targets_) * pieces_ + crew.size() - 1) / crew.size());
+      for (const Group& sum : cell.sums) {
+        for (const NodeGroup& node_group : sum.node_groups) {
+          if (node_group.size() == 1) continue;
+          slots = std::max(
+              slots, (std::ssize(targets_) * pieces_ + node_group.size() - 1) / node_group.size());
         }
       }
     }
@@ -221,69 +223,73 @@ class Relay {
     }
   }
 
-  void route(int source, int target) {
+  void add_pieces(int source, int target) {
     const Cell &from = sources_[source], &to = targets_[target];
     const Region common = intersect(from.block, to.block);
     if (common.numel() == 0) return;
     const bool is_wanted = target == parties_[me_].target;
-    const std::vector<const Crew*> sites = adds_ ? sites_for(from, to) : std::vector<const Crew*>();
+    const std::vector<const NodeGroup*> sites =
+        adds_ ? sites_for(from, to) : std::vector<const NodeGroup*>();
     for (int index = 0; index < pieces_; ++index) {
       const Region piece = common.piece(axis_, pieces_, index);
       if (piece.numel() == 0) break;
       const int turn = (source + target) * pieces_ + index;
       if (!adds_) {
-        spread(piece, from.team, to.team, turn, is_wanted ? kInTarget : kInSource);
+        spread(piece, from.group, to.group, turn, is_wanted ? kInTarget : kInSource);
         continue;
       }
       const int64_t cycle = std::max<int64_t>(pieces_, std::ssize(sites));
-      const Crew& site = *sites[turn % cycle * std::ssize(sites) / cycle];
-      const Seat owner = site.pick(is_small_ && to.team.crews.size() > 1 ? 0 : turn);
-      owner_.crews[0].machine = site.machine;
-      owner_.crews[0].seats[0] = owner;
-      const Spot total = add_up(piece, addends_for(source, owner, turn), turn, is_wanted);
+      const NodeGroup& site = *sites[turn % cycle * std::ssize(sites) / cycle];
+      const GroupRank owner = site.pick(is_small_ && to.group.node_groups.size() > 1 ? 0 : turn);
+      owner_.node_groups[0].machine = site.machine;
+      owner_.node_groups[0].group_ranks[0] = owner;
+      const Location total = add_up(piece, addends_for(source, owner, turn), turn, is_wanted);
       if (is_wanted || owner == me_) {
-        spread(piece, owner_, to.team, turn, is_wanted ? kInTarget : total);
+        spread(piece, owner_, to.group, turn, is_wanted ? kInTarget : total);
       }
     }
   }
 
   /// Where a sum is best made: on the machines that both want it and have an addend.
-  std::vector<const Crew*> sites_for(const Cell& from, const Cell& to) const {
-    std::vector<const Crew*> sites;
+  std::vector<const NodeGroup*> sites_for(const Cell& from, const Cell& to) const {
+    std::vector<const NodeGroup*> sites;
     if (is_shared_reduce_) {
       // One machine would take in a whole tensor from each of the others.
-      const Crew* near = from.team.crew_on(to.team.crews[0].machine);
-      if (near != nullptr && std::ssize(from.team.crews) <= kFewAddends) return {near};
-      for (const Crew& crew : from.team.crews) sites.push_back(&crew);
+      const NodeGroup* near = from.group.node_group_on(to.group.node_groups[0].machine);
+      if (near != nullptr && std::ssize(from.group.node_groups) <= kFewAddends) return {near};
+      for (const NodeGroup& node_group : from.group.node_groups) sites.push_back(&node_group);
       return sites;
     }
-    const Team& fewer = from.team.crews.size() < to.team.crews.size() ? from.team : to.team;
-    for (const Crew& crew : fewer.crews) {
-      const Crew* site = to.team.crew_on(crew.machine);
-      if (site != nullptr && from.team.crew_on(crew.machine) != nullptr) sites.push_back(site);
+    const Group& fewer =
+        from.group.node_groups.size() < to.group.node_groups.size() ? from.group : to.group;
+    for (const NodeGroup& node_group : fewer.node_groups) {
+      const NodeGroup* site = to.group.node_group_on(node_group.machine);
+      if (site != nullptr && from.group.node_group_on(node_group.machine) != nullptr)
+        sites.push_back(site);
     }
     if (!sites.empty()) return sites;
-    for (const Crew& crew : to.team.crews) sites.push_back(&crew);
+    for (const NodeGroup& node_group : to.group.node_groups) sites.push_back(&node_group);
     return sites;
   }
 
   /// The replica of the addends that is nearest to the owner.
-  const Team& addends_for(int source, Seat owner, int turn) const {
+  const Group& addends_for(int source, GroupRank owner, int turn) const {
     const Cell& cell = sources_[source];
     if (parties_[owner].source == source) return cell.sums[parties_[owner].sum];
-    const Crew* near = cell.team.crew_on(parties_[owner].machine);
+    const NodeGroup* near = cell.group.node_group_on(parties_[owner].machine);
     return cell.sums[near != nullptr ? parties_[near->pick(turn)].sum : turn % cell.sums.size()];
   }
 
-  void draw(const Team& holders, const Team& team, int turn) {
+  void find_edges(const Group& holders, const Group& group, int turn) {
     edges_.clear();
-    const Spread spread{holders, team, turn, me_, parties_[me_].machine};
-    if (is_small_) return add_binomial_edges(spread, edges_);
-    add_star_edges(spread, !adds_ && pieces_ > 1, edges_);
+    const BroadcastTree tree{holders, group, turn, me_, parties_[me_].machine};
+    if (is_small_) return add_binomial_edges(tree, edges_);
+    add_star_edges(tree, !adds_ && pieces_ > 1, edges_);
   }
 
-  void spread(const Region& piece, const Team& holders, const Team& team, int turn, Spot at) {
-    draw(holders, team, turn);
+  void spread(const Region& piece, const Group& holders, const Group& group, int turn,
+              Location at) {
+    find_edges(holders, group, turn);
     for (const auto& [round, from, to] : edges_) {
       const int peer = parties_[from == me_ ? to : from].rank;
       list(kSpreading + round, from == me_, {peer, piece, at});
@@ -291,11 +297,11 @@ class Relay {
   }
 
   /// Returns where this rank holds what it has added up.
-  Spot add_up(const Region& piece, const Team& addends, int turn, bool is_wanted) {
-    draw(owner_, addends, turn);
+  Location add_up(const Region& piece, const Group& addends, int turn, bool is_wanted) {
+    find_edges(owner_, addends, turn);
     std::ranges::stable_sort(edges_, std::greater(), &Edge::round);
     const bool has_addend = addends.has(parties_[me_].machine, me_);
-    std::optional<Spot> so_far, total;
+    std::optional<Location> so_far, total;
     if (has_addend) so_far = is_small_ ? kInMirror : kInSource;
     int last_round = -1;
     for (const auto& [round, parent, child] : edges_) {
@@ -307,13 +313,13 @@ class Relay {
       if (!total) {
         total = is_small_ && has_addend ? kInMirror
                 : is_wanted             ? kInTarget
-                                        : Spot{Spot::Memory::kSlot, slots_++};
+                                        : Location{Location::Memory::kSlot, slots_++};
       }
       list(number, false, {parties_[child].rank, piece, *total, so_far, round == last_round});
       so_far = total;
       last_round = round;
     }
-    if (is_small_ && has_addend && owner_.crews[0].seats[0] == me_) {
+    if (is_small_ && has_addend && owner_.node_groups[0].group_ranks[0] == me_) {
       rounds_[kSpreading].copies.push_back({piece, kInMirror, kInTarget});
     }
     return so_far.value_or(kInSource);
@@ -332,7 +338,7 @@ class Relay {
 
   const Scope& scope_;
   std::vector<Party> parties_;
-  Seat me_ = 0;
+  GroupRank me_ = 0;
   std::vector<Cell> sources_, targets_;
   /// No source cell has more in common with a target cell, along any axis.
   Region largest_;
@@ -346,7 +352,7 @@ class Relay {
   std::map<std::tuple<int, bool, int>, size_t> last_hops_;
   int slots_ = 0;
   // These describe the current piece, and are members only to keep their memory.
-  Team owner_{{{0, {0}}}, 1};
+  Group owner_{{{0, {0}}}, 1};
   std::vector<Edge> edges_;
 };
 

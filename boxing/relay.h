@@ -1,6 +1,6 @@
 #pragma once
 
-#include "boxing/plan.h"
+#include "boxing/route.h"
 
 namespace plait::boxing {
 
@@ -23,7 +23,7 @@ inline constexpr int kFewAddends = 3;
 /// Whether a move among that many ranks is bound by latency and not by bandwidth.
 bool is_small(const Meta& source, const Meta& target, int64_t ranks);
 
-/// A schedule in which each byte enters a machine once. `first` is its first round, for tokens.
+/// A schedule in which each byte enters a machine once. `first` is its first round, for tags.
 /// There is none if the scope has no elements to move. `rank` must be in the scope.
 std::optional<Schedule> relay(const Scope& scope, int rank, const Machines& machines, Round first);
 

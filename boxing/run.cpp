@@ -22,8 +22,8 @@ View locate(std::span<const View> rows, const Region& block) {
   return rows[block.offset[0]].block(block.offset.with(0, 0), block.size);
 }
 
-Token token_for(const Move& move, Reduction reduction, int round) {
-  return {mix(move.id.structure, move.plan->source.digest(), move.plan->target.digest(),
+MessageTag tag_for(const Move& move, Reduction reduction, int round) {
+  return {mix(move.id.structure, move.route->source.digest(), move.route->target.digest(),
               static_cast<int>(reduction), round),
           move.id.value};
 }
@@ -36,8 +36,8 @@ struct Running {
   /// The value part of the id, once a rank from outside the source placement has learned it.
   std::optional<Digest> adopted;
 
-  const Schedule& schedule() const { return move->plan->schedule; }
-  bool is_adopting() const { return !move->plan->holds_source && !adopted; }
+  const Schedule& schedule() const { return move->route->schedule; }
+  bool is_adopting() const { return !move->route->holds_source && !adopted; }
 
   /// Null once it has run all its rounds.
   const Round* round() const {
@@ -45,34 +45,34 @@ struct Running {
   }
 
   /// Nothing if the block has no part in this pass.
-  std::optional<View> view(Spot spot, const Region& block, int64_t pass) const {
+  std::optional<View> view(Location location, const Region& block, int64_t pass) const {
     const Dims& cuts = schedule().cuts;
-    if (cuts.empty()) return view(spot, block);
+    if (cuts.empty()) return view(location, block);
     Region slice = block;
     for (int axis = cuts.size() - 1; axis >= 0; --axis) {
       slice = slice.piece(axis, cuts[axis], pass % cuts[axis]);
       pass /= cuts[axis];
     }
-    return slice.numel() > 0 ? std::optional(view(spot, slice)) : std::nullopt;
+    return slice.numel() > 0 ? std::optional(view(location, slice)) : std::nullopt;
   }
 
-  View view(Spot spot, const Region& block) const {
-    const Plan& plan = *move->plan;
-    const DType dtype = plan.source.dtype();
-    switch (spot.memory) {
-      case Spot::Memory::kSource:
+  View view(Location location, const Region& block) const {
+    const Route& route = *move->route;
+    const DType dtype = route.source.dtype();
+    switch (location.memory) {
+      case Location::Memory::kSource:
         if (!move->source_rows.empty()) return locate(move->source_rows, block);
-        return locate(move->source, plan.source_region, block);
-      case Spot::Memory::kTarget:
+        return locate(move->source, route.source_region, block);
+      case Location::Memory::kTarget:
         if (!move->target_rows.empty()) return locate(move->target_rows, block);
-        return locate(move->target, plan.target_region, block);
-      case Spot::Memory::kMirror:
-        return locate(View::dense(scratch, dtype, plan.source_region.size), plan.source_region,
+        return locate(move->target, route.target_region, block);
+      case Location::Memory::kMirror:
+        return locate(View::dense(scratch, dtype, route.source_region.size), route.source_region,
                       block);
-      case Spot::Memory::kSlot:
+      case Location::Memory::kSlot:
         break;
     }
-    return View::dense(scratch + spot.slot * schedule().slot_bytes, dtype, block.size);
+    return View::dense(scratch + location.slot * schedule().slot_bytes, dtype, block.size);
   }
 };
 
@@ -80,32 +80,32 @@ struct Running {
 thread_local Exchange spare_exchange;
 
 /// Moves that share the scratch memory, and whose rounds of one number are one exchange.
-class Wave {
+class Batch {
  public:
-  Wave(Transport& transport, Stream& stream, const Cause& cause, Reduction reduction)
+  Batch(Transport& transport, Stream& stream, const Cause& cause, Reduction reduction)
       : transport_(transport), stream_(stream), cause_(cause), reduction_(reduction) {}
-  ~Wave() { spare_exchange = std::move(exchange_); }
-  Wave(const Wave&) = delete;
-  Wave& operator=(const Wave&) = delete;
+  ~Batch() { spare_exchange = std::move(exchange_); }
+  Batch(const Batch&) = delete;
+  Batch& operator=(const Batch&) = delete;
 
-  /// Ranks agree on the scratch memory of a move only with those that they meet in it, so a wave
+  /// Ranks agree on the scratch memory of a move only with those that they meet in it, so a batch
   /// ends where the layouts change.
-  bool has_room_for(const Plan& plan) const {
+  bool has_room_for(const Route& route) const {
     if (moves_.empty()) return true;
-    const Plan& first = *moves_[0].move->plan;
-    return used_ + plan.schedule.scratch_bytes <= kScratchBytes &&
-           plan.source.layout() == first.source.layout() &&
-           plan.target.layout() == first.target.layout();
+    const Route& first = *moves_[0].move->route;
+    return used_ + route.schedule.scratch_bytes <= kScratchBytes &&
+           route.source.layout() == first.source.layout() &&
+           route.target.layout() == first.target.layout();
   }
 
   void add(Move& move) {
-    const Schedule& schedule = move.plan->schedule;
+    const Schedule& schedule = move.route->schedule;
     const bool has_scratch = schedule.scratch_bytes > 0;
     moves_.push_back({&move, has_scratch ? transport_.scratch(kScratchBytes) + used_ : nullptr});
     used_ += schedule.scratch_bytes;
     passes_ = std::max(passes_, schedule.cuts.product());
     if (schedule.zeros) {
-      kernels::fill(stream_, 0, locate(move.target, move.plan->target_region, *schedule.zeros));
+      kernels::fill(stream_, 0, locate(move.target, move.route->target_region, *schedule.zeros));
     }
   }
 
@@ -143,7 +143,7 @@ class Wave {
     if (exchange.labels.empty()) return true;
     const Event done = transport_.exchange(stream_, exchange);
     if (!adopts) return true;
-    // On a GPU the tokens have been compared already, and a wait would only stall it.
+    // On a GPU the tags have been compared already, and a wait would only stall it.
     if (stream_.device() == nullptr) done.wait();
     for (Running& one : moves_) one.move->id.value = one.adopted.value_or(one.move->id.value);
     return true;
@@ -159,19 +159,19 @@ class Wave {
 
   void add_messages(Exchange& exchange, Running& one, const Round& round) const {
     const Move& move = *one.move;
-    const Token token = token_for(move, reduction_, round.number);
+    const MessageTag tag = tag_for(move, reduction_, round.number);
     const int label = static_cast<int>(exchange.labels.size());
     exchange.labels.push_back(label_of(move, cause_));
     for (const Hop& hop : round.sends) {
       if (const auto data = view_of(one, hop, hop.at)) {
-        exchange.sends.push_back({hop.peer, token, *data, label});
+        exchange.sends.push_back({hop.peer, tag, *data, label});
       }
     }
     for (const Hop& hop : round.receives) {
       const auto data = view_of(one, hop, hop.at);
       if (!data) continue;
       Receive receive{.peer = hop.peer,
-                      .token = token,
+                      .tag = tag,
                       .data = *data,
                       .label = label,
                       .reduction = reduction_,
@@ -185,10 +185,10 @@ class Wave {
     }
   }
 
-  /// A bare token goes in the first pass.
-  std::optional<View> view_of(const Running& one, const Hop& hop, Spot spot) const {
-    if (pass_ == 0 && hop.block.numel() == 0) return one.view(spot, hop.block);
-    return one.view(spot, hop.block, pass_);
+  /// A bare tag goes in the first pass.
+  std::optional<View> view_of(const Running& one, const Hop& hop, Location location) const {
+    if (pass_ == 0 && hop.block.numel() == 0) return one.view(location, hop.block);
+    return one.view(location, hop.block, pass_);
   }
 
   Transport& transport_;
@@ -203,23 +203,23 @@ class Wave {
 }  // namespace
 
 TransferLabel label_of(const Move& move, const Cause& cause) {
-  const Plan& plan = *move.plan;
-  return {plan.kind_name(),     cause.op, cause.site, plan.group, plan.source,
-          plan.target.layout(), move.id};
+  const Route& route = *move.route;
+  return {route.kind_name(),     cause.op, cause.site, route.group, route.source,
+          route.target.layout(), move.id};
 }
 
 Event run(Transport& transport, Stream& stream, std::span<Move> moves, const Cause& cause,
           Reduction reduction) {
   for (size_t next = 0; next < moves.size();) {
-    Wave wave(transport, stream, cause, reduction);
-    while (next < moves.size() && wave.has_room_for(*moves[next].plan)) wave.add(moves[next++]);
-    wave.run();
+    Batch batch(transport, stream, cause, reduction);
+    while (next < moves.size() && batch.has_room_for(*moves[next].route)) batch.add(moves[next++]);
+    batch.run();
   }
   return stream.record();
 }
 
-View slice(const Plan& plan, const View& source) {
-  return source.ndim() > 0 ? locate(source, plan.source_region, plan.target_region) : source;
+View slice(const Route& route, const View& source) {
+  return source.ndim() > 0 ? locate(source, route.source_region, route.target_region) : source;
 }
 
 }  // namespace plait::boxing

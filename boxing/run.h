@@ -2,19 +2,19 @@
 
 #include <span>
 
-#include "boxing/plan.h"
+#include "boxing/route.h"
 #include "transport/transport.h"
 
 namespace plait::boxing {
 
-/// A plan with the memory that it works on.
+/// A route with the memory that it works on.
 struct Move {
-  const Plan* plan;
+  const Route* route;
   View source, target;
   /// A receiver from outside the source placement gets the value part filled in.
   TensorId id;
   /// In place of `source` or `target`, for a whole tensor whose rows lie apart. No block of the
-  /// plan may span rows.
+  /// route may span rows.
   std::span<const View> source_rows, target_rows;
 };
 
@@ -31,7 +31,7 @@ TransferLabel label_of(const Move& move, const Cause& cause);
 Event run(Transport& transport, Stream& stream, std::span<Move> moves, const Cause& cause,
           Reduction reduction = Reduction::kSum);
 
-/// The target region of a plan that `is_slice`, on the source's memory.
-View slice(const Plan& plan, const View& source);
+/// The target region of a route that `is_slice`, on the source's memory.
+View slice(const Route& route, const View& source);
 
 }  // namespace plait::boxing

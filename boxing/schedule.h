@@ -13,7 +13,7 @@ namespace plait::boxing {
 inline constexpr int64_t kScratchBytes = 8 << 20;
 
 /// The memory that holds a block.
-struct Spot {
+struct Location {
   enum class Memory : uint8_t {
     kSource,
     kTarget,
@@ -23,15 +23,16 @@ struct Spot {
   Memory memory;
   int slot = 0;
 };
-inline constexpr Spot kInSource{Spot::Memory::kSource}, kInTarget{Spot::Memory::kTarget};
+inline constexpr Location kInSource{Location::Memory::kSource},
+    kInTarget{Location::Memory::kTarget};
 
 /// One end of a message.
 struct Hop {
   int peer;
   Region block;
-  Spot at;
+  Location at;
   /// What a block that arrives is added to.
-  std::optional<Spot> onto;
+  std::optional<Location> onto;
   /// The round's previous receive makes `onto`.
   bool follows_receive = false;
   /// The round's one send reads the same block of the source, which may be the target's memory.
@@ -40,7 +41,7 @@ struct Hop {
 
 struct Copy {
   Region block;
-  Spot from, to;
+  Location from, to;
 };
 
 /// Local copies, and then messages that make progress together.

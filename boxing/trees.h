@@ -1,50 +1,50 @@
 #pragma once
 
-// How one block spreads from those who hold it to a team of ranks. Each who lacks it receives it
-// once, and it enters each machine once. Run backwards, the same tree adds up the team's addends.
+// How one block spreads from those who hold it to a group of ranks. Each who lacks it receives it
+// once, and it enters each machine once. Run backwards, the same tree adds up the group's addends.
 
 #include <vector>
 
 namespace plait::boxing {
 
 /// A rank's number within one move. Those of one machine are consecutive.
-using Seat = int;
+using GroupRank = int;
 
-/// The members of a team on one machine, in order.
-struct Crew {
+/// The members of a group on one machine, in order.
+struct NodeGroup {
   int machine;
-  std::vector<Seat> seats;
+  std::vector<GroupRank> group_ranks;
 
-  int size() const { return static_cast<int>(seats.size()); }
-  Seat pick(int turn) const { return seats[turn % size()]; }
+  int size() const { return static_cast<int>(group_ranks.size()); }
+  GroupRank pick(int turn) const { return group_ranks[turn % size()]; }
   /// Or -1.
-  int index_of(Seat seat) const;
+  int index_of(GroupRank group_rank) const;
 };
 
-struct Team {
-  std::vector<Crew> crews;
+struct Group {
+  std::vector<NodeGroup> node_groups;
   int size = 0;
 
-  /// In the order of the seats.
-  void add(int machine, Seat seat);
+  /// In the order of the group ranks.
+  void add(int machine, GroupRank group_rank);
   /// Null if it has nobody there.
-  const Crew* crew_on(int machine) const;
-  bool has(int machine, Seat seat) const;
+  const NodeGroup* node_group_on(int machine) const;
+  bool has(int machine, GroupRank group_rank) const;
 };
 
-struct Spread {
-  const Team &holders, &team;
+struct BroadcastTree {
+  const Group &holders, &group;
   /// Blocks with different turns go by different ranks, which shares out the work.
   int turn;
   /// The rank whose edges are wanted.
-  Seat me;
+  GroupRank me;
   int my_machine;
 };
 
 struct Edge {
   /// Less than `kMostRounds`.
   int round;
-  Seat from, to;
+  GroupRank from, to;
 };
 inline constexpr int kMostRounds = 100;
 
@@ -52,10 +52,10 @@ inline constexpr int kMostRounds = 100;
 
 /// For a large block: straight to one rank of each machine, and from there to its neighbours.
 /// `by_hub` hands it to one member first, so that a holder of many blocks sends each only once.
-void add_star_edges(const Spread& spread, bool by_hub, std::vector<Edge>& edges);
+void add_star_edges(const BroadcastTree& tree, bool by_hub, std::vector<Edge>& edges);
 
 /// For a small block: along binomial trees, within machines and between their first members. Past
 /// round 0, a rank sends to one peer in a round and receives from one, whatever the turn.
-void add_binomial_edges(const Spread& spread, std::vector<Edge>& edges);
+void add_binomial_edges(const BroadcastTree& tree, std::vector<Edge>& edges);
 
 }  // namespace plait::boxing

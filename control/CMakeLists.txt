@@ -17,8 +17,9 @@ target_include_directories(plait_control SYSTEM PRIVATE ${generated})
 # pkg-config lists every library that gRPC uses, and each one that is loaded delays the start.
 target_link_options(plait_control INTERFACE LINKER:--as-needed)
 # These run a few times a second, and optimising them would double the time to build the layer.
-set_source_files_properties(${wire}.pb.cc ${wire}.grpc.pb.cc rpc.cpp coordinator.cpp report.cpp
-                            muster.cpp node_link.cpp starters.cpp status.cpp token.cpp
-                            ancestry.cpp slurm.cpp
+set_source_files_properties(${wire}.pb.cc ${wire}.grpc.pb.cc net/rpc.cpp net/token.cpp
+                            coordinator/coordinator.cpp coordinator/node_link.cpp
+                            coordinator/node_rendezvous.cpp coordinator/status.cpp report/report.cpp
+                            env/ancestry.cpp env/external_launchers.cpp env/slurm.cpp
                             PROPERTIES COMPILE_OPTIONS -O1)
-set_property(SOURCE rpc.cpp PROPERTY COMPILE_DEFINITIONS PLAIT_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE net/rpc.cpp PROPERTY COMPILE_DEFINITIONS PLAIT_VERSION="${PROJECT_VERSION}")

@@ -8,15 +8,15 @@
 namespace plait {
 
 /// How often each side speaks. It sets how soon a deadlock is found. Many speakers slow down, so
-/// that the coordinator hears about 500 pulses a second however large the job is.
-inline std::chrono::milliseconds pulse_period(double heartbeat_seconds, int speakers) {
+/// that the coordinator hears about 500 heartbeats a second however large the job is.
+inline std::chrono::milliseconds heartbeat_period(double heartbeat_seconds, int speakers) {
   const double usual = std::max(200.0, 2.0 * speakers);
   return std::chrono::milliseconds(static_cast<int>(std::min(usual, heartbeat_seconds * 250)));
 }
 
 /// How long a rank is given to find its current line, and the coordinator to hear of it.
 inline constexpr std::chrono::milliseconds kLocateLimit{400};
-inline constexpr std::chrono::milliseconds kInquiryLimit{700};
+inline constexpr std::chrono::milliseconds kDumpRequestLimit{700};
 
 /// Ranks that are started by hand may start at different times. One that is done waits this long
 /// for those that have never appeared.

@@ -305,7 +305,7 @@ void Capture::zero(const Tensor& target) {
 }
 
 void Capture::transfer(std::span<const Transit> moves, const char* op, Reduction reduction) {
-  const boxing::Plan& first = *moves[0].plan;
+  const boxing::Route& first = *moves[0].route;
   Entry& entry = append(Kind::kTransfer, op, moves[0].source);
   entry.runs_here = first.holds_source || first.holds_target;
   entry.leaves_placement = first.source.placement() != first.target.placement();
@@ -314,10 +314,10 @@ void Capture::transfer(std::span<const Transit> moves, const char* op, Reduction
     adjuster_.note_move(move.source, move.target);
     note_blocks(entry, entry.step.moves.size(), {&move.source, 1});
     note_blocks(entry, moves.size() + entry.step.moves.size(), {&move.target, 1});
-    entry.step.moves.push_back({move.plan->source, move.plan->target.layout()});
+    entry.step.moves.push_back({move.route->source, move.route->target.layout()});
     entry.step.reads.push_back(operand(move.source));
     entry.step.writes.push_back(operand(move.target));
-    entry.digest = mix(entry.digest, move.plan->source.digest(), move.plan->target.digest());
+    entry.digest = mix(entry.digest, move.route->source.digest(), move.route->target.digest());
   }
   name_results(entry);
 }

@@ -112,7 +112,7 @@ std::vector<plan::Message> messages_of(Worker& worker, const plan::Fragment& fra
     if (step.call.moves.empty()) continue;
     std::map<int, std::vector<plan::Message>> by_round;
     for (const auto& [source, target] : step.call.moves) {
-      const PlanPtr plan = worker.decisions().plan(source, target);
+      const RoutePtr plan = worker.decisions().route(source, target);
       const int64_t size = size_of(source.dtype());
       for (const boxing::Round& one : plan->schedule.rounds) {
         std::vector<plan::Message>& list = by_round[one.number];

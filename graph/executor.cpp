@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "control/timeline.h"
+#include "control/rank/timeline.h"
 #include "core/error.h"
 #include "kernels/elementwise.h"
 #include "kernels/joined_updates.h"
@@ -114,7 +114,7 @@ void Executor::prepare_calls() {
       prepared.attrs = attrs_of(*call.setup);
     }
     for (const auto& [source, target] : call.moves) {
-      prepared.plans.push_back(worker_.decisions().plan(source, target));
+      prepared.routes.push_back(worker_.decisions().route(source, target));
     }
   }
   if (GpuSchedule::is_for(fragment_))
@@ -256,7 +256,8 @@ Event Executor::run_step(const plan::StepView& step, Prepared& prepared, TensorI
   const DeviceType device = step.writes[0].meta().device();
   const auto &reads = prepared.reads, &writes = prepared.writes;
   std::optional<Timeline::Span> timed;
-  if (Timeline* timeline = worker_.member().timeline(); timeline && call.kind != Kind::kTransfer) {
+  if (Timeline* timeline = worker_.job_client().timeline();
+      timeline && call.kind != Kind::kTransfer) {
     const char* name = call.kind == Kind::kKernel ? call.op
                        : call.kind == Kind::kCopy ? "copy"
                                                   : "fill";
@@ -278,7 +279,7 @@ Event Executor::run_step(const plan::StepView& step, Prepared& prepared, TensorI
   } else {
     SmallVector<boxing::Move, 1> moves;
     for (size_t i = 0; i < reads.size(); ++i) {
-      moves.push_back({prepared.plans[i].get(), reads[i], writes[i], run});
+      moves.push_back({prepared.routes[i].get(), reads[i], writes[i], run});
     }
     const Scoped site(this_thread.known_site, call.site);
     if (is_aside) return worker_.start_transfer(moves, call.op);

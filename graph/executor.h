@@ -35,7 +35,7 @@ class Executor {
   struct Prepared {
     const Op* op = nullptr;
     Attrs attrs;
-    std::vector<PlanPtr> plans;
+    std::vector<RoutePtr> routes;
     std::vector<View> reads, writes;
     std::vector<Scalar> scalars;
   };

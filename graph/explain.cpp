@@ -40,19 +40,19 @@ class Transfers {
     return static_cast<int>(rank * plan_.machines / plan_.world_size);
   }
 
-  const boxing::Plan& boxing_of(const plan::Call::Move& move) {
+  const boxing::Route& boxing_of(const plan::Call::Move& move) {
     const Digest key = mix(move.source.digest(), move.target.digest());
     if (const auto found = boxings_.find(key); found != boxings_.end()) return found->second;
     if (!move.source.is_global() || !move.target.is_global()) {
       fail<ValueError>("invalid plan: it has a transfer of a local tensor");
     }
-    return boxings_[key] = boxing::plan(move.source, move.target, rank_,
-                                        [this](int rank) { return machine_of(rank); });
+    return boxings_[key] = boxing::route(move.source, move.target, rank_,
+                                         [this](int rank) { return machine_of(rank); });
   }
 
   const plan::Plan& plan_;
   int rank_;
-  std::map<Digest, boxing::Plan> boxings_;
+  std::map<Digest, boxing::Route> boxings_;
 };
 
 /// Each call that is a transfer, and how many steps make it.

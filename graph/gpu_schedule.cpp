@@ -72,7 +72,7 @@ bool can_be_set_aside(Worker& worker, const plan::Call& call) {
   if (call.kind != Kind::kTransfer || call.reduction != Reduction::kSum) return false;
   const auto& [source, target] = call.moves[0];
   return source.device() == DeviceType::kCuda && target.device() == DeviceType::kCuda &&
-         worker.decisions().plan(source, target)->has_messages();
+         worker.decisions().route(source, target)->has_messages();
 }
 
 }  // namespace

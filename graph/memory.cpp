@@ -1,6 +1,6 @@
 #include "graph/memory.h"
 
-#include "boxing/plan.h"
+#include "boxing/route.h"
 #include "graph/passes.h"
 #include "ops/registry.h"
 

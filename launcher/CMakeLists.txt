@@ -2,8 +2,8 @@ find_package(CLI11 REQUIRED)
 
 # The command carries its own copy of the two layers that it needs, so that it starts without
 # loading the kernels' libraries.
-add_executable(plait_command main.cpp briefing.cpp fleet.cpp guard.cpp hosts.cpp
-                             line_merger.cpp nodes.cpp process.cpp relay.cpp supervisor.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(plait_command ${sources})
 set_target_properties(plait_command PROPERTIES OUTPUT_NAME plait)
 target_link_libraries(plait_command PRIVATE plait_core plait_control CLI11::CLI11 Threads::Threads)
 target_compile_definitions(plait_command PRIVATE PLAIT_VERSION="${PROJECT_VERSION}")

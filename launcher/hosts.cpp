@@ -6,8 +6,8 @@
 #include <iterator>
 #include <sstream>
 
-#include "control/prose.h"
-#include "control/variables.h"
+#include "control/env/variables.h"
+#include "control/text.h"
 #include "launcher/options.h"
 
 namespace plait::launcher {

@@ -7,16 +7,16 @@
 #include <CLI/Formatter.hpp>
 #include <filesystem>
 
-#include "control/starters.h"
-#include "control/status.h"
-#include "control/variables.h"
+#include "control/coordinator/status.h"
+#include "control/env/external_launchers.h"
+#include "control/env/variables.h"
 #include "core/error.h"
-#include "launcher/briefing.h"
-#include "launcher/fleet.h"
-#include "launcher/guard.h"
 #include "launcher/nodes.h"
 #include "launcher/process.h"
+#include "launcher/remote_config.h"
+#include "launcher/ssh_launcher.h"
 #include "launcher/supervisor.h"
+#include "launcher/watchdog.h"
 
 namespace plait::launcher {
 namespace {
@@ -107,7 +107,7 @@ void add_node_flags(CLI::App& app, NodeFlags& flags, LaunchOptions& options) {
 void warn_of_separate_jobs(const LaunchOptions& options) {
   forget_outer_job();
   if (options.node_count() > 1 || variable(kOwnerVariable)) return;
-  const int copies = find_posting().value_or(Posting{}).world_size;
+  const int copies = find_rank_assignment().value_or(RankAssignment{}).world_size;
   if (copies == 1) return;
   fmt::print(stderr,
              "plait: warning: `plait launch` was started {} times, and each runs a job of its own. "
@@ -116,9 +116,10 @@ void warn_of_separate_jobs(const LaunchOptions& options) {
              copies);
 }
 
-/// With a briefing, this is one of the launchers that another has started through ssh.
-int launch(const Arguments& given, const Briefing* briefing = nullptr) {
-  Descriptor orders = briefing != nullptr ? obey(*briefing) : Descriptor();
+/// With a remote config, this is one of the launchers that another has started through ssh.
+int launch(const Arguments& given, const RemoteConfig* remote_config = nullptr) {
+  Descriptor signal_line =
+      remote_config != nullptr ? apply_environment(*remote_config) : Descriptor();
   Arguments arguments = given;
   LaunchOptions options;
   NodeFlags nodes;
@@ -149,8 +150,8 @@ int launch(const Arguments& given, const Briefing* briefing = nullptr) {
   if (as_module && no_python) {
     fail<ValueError>("ValueError: --module runs a Python module, so it excludes --no_python");
   }
-  FleetOptions fleet = briefing != nullptr ? FleetOptions() : arrange_nodes(nodes, options);
-  if (briefing != nullptr) take_place(*briefing, options);
+  SshOptions ssh_options = remote_config != nullptr ? SshOptions() : arrange_nodes(nodes, options);
+  if (remote_config != nullptr) arrange_remote_node(*remote_config, options);
   for (int rank : options.output.shown_ranks) {
     if (rank < 0 || rank >= options.world_size()) {
       fail<ValueError>("--show_ranks names rank {}, but the job has {}", rank,
@@ -161,32 +162,33 @@ int launch(const Arguments& given, const Briefing* briefing = nullptr) {
   if (!as_module && !no_python && access(script.front().c_str(), R_OK) != 0) {
     fail<ValueError>("cannot open {}: {}", script.front(), std::generic_category().message(errno));
   }
-  if (briefing == nullptr) warn_of_separate_jobs(options);
+  if (remote_config == nullptr) warn_of_separate_jobs(options);
   options.output.to_files = redirect || tee;
   options.output.to_terminal = !redirect || tee;
   if (!no_python) options.command = {python, "-u"};
   if (as_module) options.command.emplace_back("-m");
   options.command.insert(options.command.end(), script.begin(), script.end());
-  if (!fleet.hosts.empty()) {
-    fleet.arguments = given;
-    return run_guarded([&](pid_t guard) { return run_fleet(fleet, options, guard); });
+  if (!ssh_options.hosts.empty()) {
+    ssh_options.arguments = given;
+    return run_with_watchdog(
+        [&](pid_t watchdog) { return run_over_ssh(ssh_options, options, watchdog); });
   }
-  if (briefing == nullptr)
-    return run_guarded([&](pid_t guard) { return supervise(options, guard); });
-  const auto supervise_for_other = [&](pid_t guard) {
-    follow_orders(std::move(orders), settings_of_ranks().heartbeat_seconds);
-    return supervise(options, guard);
+  if (remote_config == nullptr)
+    return run_with_watchdog([&](pid_t watchdog) { return supervise(options, watchdog); });
+  const auto supervise_for_other = [&](pid_t watchdog) {
+    follow_signals(std::move(signal_line), settings_of_ranks().heartbeat_seconds);
+    return supervise(options, watchdog);
   };
-  return run_guarded(supervise_for_other, kNodeLostStatus);
+  return run_with_watchdog(supervise_for_other, kNodeLostStatus);
 }
 
 /// The output of all machines ends up in one place, so an error says where it is from.
-int launch_as_briefed() {
+int launch_as_remote() {
   std::string title = host_name();
   try {
-    const Briefing briefing = Briefing::read_from(STDIN_FILENO);
-    title = text("node {} ({})", briefing.node_rank, title);
-    return launch(briefing.arguments, &briefing);
+    const RemoteConfig remote_config = RemoteConfig::read_from(STDIN_FILENO);
+    title = text("node {} ({})", remote_config.node_rank, title);
+    return launch(remote_config.arguments, &remote_config);
   } catch (const Error& error) {
     fail("{}: {}", title, error.what());
   }
@@ -248,7 +250,7 @@ int status(const Arguments& arguments) {
 int run(const std::string& command, const Arguments& arguments) {
   if (command == "doctor") return doctor(arguments);
   if (command == "launch") return launch(arguments);
-  if (command == kBriefedCommand) return launch_as_briefed();
+  if (command == kRemoteCommand) return launch_as_remote();
   if (command == "status") return status(arguments);
   if (command == "export" || command == "inspect" || command == "plan") {
     hand_over(command, arguments);

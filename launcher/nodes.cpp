@@ -2,8 +2,8 @@
 
 #include <wordexp.h>
 
-#include "control/prose.h"
-#include "control/variables.h"
+#include "control/env/variables.h"
+#include "control/text.h"
 
 namespace plait::launcher {
 namespace {
@@ -63,10 +63,10 @@ std::vector<int> sizes_of(const NodeFlags& flags, const std::vector<Host>& hosts
 
 }  // namespace
 
-FleetOptions arrange_nodes(const NodeFlags& flags, LaunchOptions& options) {
-  FleetOptions fleet{.hosts = hosts_of(flags), .passed_variables = set_variables(flags)};
-  if (flags.ssh) fleet.ssh = words_of_command(*flags.ssh);
-  options.node_sizes = sizes_of(flags, fleet.hosts);
+SshOptions arrange_nodes(const NodeFlags& flags, LaunchOptions& options) {
+  SshOptions ssh_options{.hosts = hosts_of(flags), .passed_variables = set_variables(flags)};
+  if (flags.ssh) ssh_options.ssh = words_of_command(*flags.ssh);
+  options.node_sizes = sizes_of(flags, ssh_options.hosts);
   options.node_rank = flags.node_rank.value_or(0);
   if (options.node_rank < 0 || options.node_rank >= options.node_count()) {
     fail<ValueError>("--node_rank is {}, but must be below --nnodes, which is {}",
@@ -76,20 +76,20 @@ FleetOptions arrange_nodes(const NodeFlags& flags, LaunchOptions& options) {
     fail<ValueError>("that makes {} ranks, but a job has at most {}", options.world_size(),
                      kMaxWorldSize);
   }
-  if (fleet.hosts.empty() && options.node_count() > 1 && options.master_port == 0) {
+  if (ssh_options.hosts.empty() && options.node_count() > 1 && options.master_port == 0) {
     options.master_port = kUsualPort;
   }
-  return fleet;
+  return ssh_options;
 }
 
-void take_place(const Briefing& briefing, LaunchOptions& options) {
-  options.is_briefed = true;
-  options.node_sizes = briefing.node_sizes;
-  options.node_rank = briefing.node_rank;
-  options.master_address = briefing.master_address;
-  options.master_port = briefing.master_port;
+void arrange_remote_node(const RemoteConfig& remote_config, LaunchOptions& options) {
+  options.is_remote = true;
+  options.node_sizes = remote_config.node_sizes;
+  options.node_rank = remote_config.node_rank;
+  options.master_address = remote_config.master_address;
+  options.master_port = remote_config.master_port;
   // The machines may share the folder.
-  options.output.log_folder += text("/node_{}", briefing.node_rank);
+  options.output.log_folder += text("/node_{}", remote_config.node_rank);
 }
 
 }  // namespace plait::launcher

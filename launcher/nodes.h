@@ -4,8 +4,8 @@
 
 #include <optional>
 
-#include "launcher/briefing.h"
-#include "launcher/fleet.h"
+#include "launcher/remote_config.h"
+#include "launcher/ssh_launcher.h"
 
 namespace plait::launcher {
 
@@ -17,9 +17,9 @@ struct NodeFlags {
 
 /// Fills in the options' nodes and sets the flags' variables. The result has hosts if this launcher
 /// is to start others through ssh. Throws if the flags contradict each other.
-FleetOptions arrange_nodes(const NodeFlags& flags, LaunchOptions& options);
+SshOptions arrange_nodes(const NodeFlags& flags, LaunchOptions& options);
 
 /// The same for one of those others.
-void take_place(const Briefing& briefing, LaunchOptions& options);
+void arrange_remote_node(const RemoteConfig& remote_config, LaunchOptions& options);
 
 }  // namespace plait::launcher

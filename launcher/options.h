@@ -32,7 +32,7 @@ struct LaunchOptions {
   int master_port = 0;
   int max_restarts = 0;
   /// `plait launch --hosts` started this launcher, and shows the output of all in one place.
-  bool is_briefed = false;
+  bool is_remote = false;
   double grace_seconds = 5;
   OutputOptions output;
   std::vector<std::string> command;

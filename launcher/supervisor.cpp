@@ -5,18 +5,18 @@
 
 #include <cstdlib>
 
-#include "control/background_saves.h"
+#include "control/coordinator/background_saves.h"
+#include "control/coordinator/node_link.h"
+#include "control/env/variables.h"
 #include "control/log.h"
-#include "control/network.h"
-#include "control/node_link.h"
-#include "control/prose.h"
+#include "control/net/network.h"
+#include "control/net/token.h"
+#include "control/text.h"
 #include "control/timing.h"
-#include "control/token.h"
-#include "control/variables.h"
-#include "launcher/briefing.h"
-#include "launcher/guard.h"
+#include "launcher/output_forwarder.h"
 #include "launcher/process.h"
-#include "launcher/relay.h"
+#include "launcher/remote_config.h"
+#include "launcher/watchdog.h"
 
 namespace plait::launcher {
 namespace {
@@ -71,20 +71,21 @@ struct Outcome {
 /// Runs one attempt.
 class Supervisor {
  public:
-  Supervisor(const LaunchOptions& options, JobConfig config, const Attempt& attempt, pid_t guard)
+  Supervisor(const LaunchOptions& options, JobConfig config, const Attempt& attempt, pid_t watchdog)
       : options_(options),
-        guard_(guard),
+        watchdog_(watchdog),
         attempt_(attempt),
-        relay_(output_of(options, attempt), options.ranks()) {
-    const Overseer::Callbacks callbacks{[this](const std::string& warning) { announce(warning); },
-                                        [this](const Verdict& verdict) { report(verdict); }};
+        forwarder_(output_of(options, attempt), options.ranks()) {
+    const JobMonitor::Callbacks callbacks{
+        [this](const std::string& warning) { announce(warning); },
+        [this](const JobResult& job_result) { report(job_result); }};
     config.job_name = attempt.name;
     if (options.node_count() == 1) {
-      overseer_ = &coordinator_.emplace(config, callbacks);
+      job_monitor_ = &coordinator_.emplace(config, callbacks);
     } else {
       if (options.node_rank == 0)
-        coordinator_.emplace(config, Overseer::Callbacks{callbacks.on_warning});
-      overseer_ = &link_.emplace(config, options.node_rank, attempt, callbacks, !shows_news());
+        coordinator_.emplace(config, JobMonitor::Callbacks{callbacks.on_warning});
+      job_monitor_ = &link_.emplace(config, options.node_rank, attempt, callbacks, !shows_news());
     }
     port_ = coordinator_ ? coordinator_->port() : config.master_port;
   }
@@ -94,10 +95,10 @@ class Supervisor {
   Outcome run() {
     const bool has_begun = await_other_nodes();
     if (has_begun) run_ranks();
-    const std::optional<Verdict> verdict = overseer_->verdict();
-    Outcome outcome{verdict ? verdict->status : 0};
+    const std::optional<JobResult> job_result = job_monitor_->job_result();
+    Outcome outcome{job_result ? job_result->status : 0};
     // An abort is the script's own choice, which it would make again.
-    if (has_begun && verdict && verdict->kind != Verdict::Kind::kAbort &&
+    if (has_begun && job_result && job_result->kind != JobResult::Kind::kAbort &&
         attempt_.restarts < attempt_.max_restarts) {
       outcome.next = attempt_;
       ++outcome.next->restarts;
@@ -105,7 +106,7 @@ class Supervisor {
         announce(text("plait: restart {} of {}", outcome.next->restarts, attempt_.max_restarts));
       }
     }
-    while (!relay_.finish()) {
+    while (!forwarder_.finish()) {
       take_signal({});
       // Whoever sent the signal is not to be kept waiting by a reader that has stalled.
       if (is_out_of_time()) _exit(128 + stopped_by_);
@@ -121,7 +122,7 @@ class Supervisor {
     return output;
   }
 
-  bool shows_news() const { return !options_.is_briefed || options_.node_rank == 0; }
+  bool shows_news() const { return !options_.is_remote || options_.node_rank == 0; }
 
   bool is_out_of_time() const {
     return stopped_by_ != 0 && Clock::now() > *kill_at_ + kTerminating;
@@ -130,7 +131,8 @@ class Supervisor {
   /// Says whether the attempt begins.
   bool await_other_nodes() {
     take_signal({});
-    while (link_ && !link_->attempt() && !link_->verdict() && stopped_by_ == 0) take_signal(10ms);
+    while (link_ && !link_->attempt() && !link_->job_result() && stopped_by_ == 0)
+      take_signal(10ms);
     const std::optional<Attempt> agreed = link_ ? link_->attempt() : attempt_;
     if (agreed) attempt_ = *agreed;
     return agreed && stopped_by_ == 0;
@@ -141,10 +143,10 @@ class Supervisor {
     while (!running_.empty()) {
       take_signal(50ms);
       reap();
-      if (relay_.is_unread()) stop(SIGPIPE);
+      if (forwarder_.is_unread()) stop(SIGPIPE);
       enforce_end();
     }
-    while (!overseer_->await_end() && !(link_ && is_out_of_time())) take_signal({});
+    while (!job_monitor_->await_end() && !(link_ && is_out_of_time())) take_signal({});
     kill_descendants();
     if (!link_ || !coordinator_) return;
     // The other nodes have yet to hear how it ended.
@@ -165,34 +167,35 @@ class Supervisor {
                              {"PLAIT_RESTART_COUNT", std::to_string(attempt_.restarts)},
                              {"PYTHONHASHSEED", hash_seed},
                              {kAttemptVariable, attempt_.name}},
-                            relay_.take_input(local_rank, STDOUT_FILENO).get(),
-                            relay_.take_input(local_rank, STDERR_FILENO).get());
+                            forwarder_.take_input(local_rank, STDOUT_FILENO).get(),
+                            forwarder_.take_input(local_rank, STDERR_FILENO).get());
     running_[pid] = rank;
-    overseer_->process_started(rank, pid);
+    job_monitor_->process_started(rank, pid);
     log_event(text("rank {} is process {}", rank, pid));
   }
 
   void announce(const std::string& message) {
-    if (stopped_by_ == 0) relay_.announce(message, STDERR_FILENO);
+    if (stopped_by_ == 0) forwarder_.announce(message, STDERR_FILENO);
   }
 
-  void report(const Verdict& verdict) {
+  void report(const JobResult& job_result) {
     // That ranks end after a signal is no news, unless the code that was to save their work raised.
-    const bool is_news = stopped_by_ == 0 || (stopped_by_ == SIGTERM && !verdict.exception.empty());
-    const size_t start = is_news ? 0 : verdict.report.rfind(kLostSave);
-    if (start >= verdict.report.size()) return;
-    relay_.announce(verdict.report.substr(start),
-                    verdict.status != 0 ? STDERR_FILENO : STDOUT_FILENO);
+    const bool is_news =
+        stopped_by_ == 0 || (stopped_by_ == SIGTERM && !job_result.exception.empty());
+    const size_t start = is_news ? 0 : job_result.report.rfind(kLostSave);
+    if (start >= job_result.report.size()) return;
+    forwarder_.announce(job_result.report.substr(start),
+                        job_result.status != 0 ? STDERR_FILENO : STDOUT_FILENO);
   }
 
   void take_signal(std::chrono::nanoseconds limit) {
-    const int signal = await_signal(guard_, limit);
+    const int signal = await_signal(watchdog_, limit);
     if (is_request_to_stop(signal)) {
       stop(signal);
     } else if (signal == SIGUSR1 || signal == SIGUSR2) {
       for (const auto& [pid, rank] : running_) kill(pid, signal);
     } else if (signal == SIGWINCH) {
-      relay_.follow_window_size();
+      forwarder_.follow_window_size();
     } else if (signal == SIGTSTP) {
       signal_ranks(SIGSTOP);
       raise(SIGSTOP);
@@ -206,8 +209,8 @@ class Supervisor {
       return;
     }
     // Each rank would add a KeyboardInterrupt and its traceback.
-    if (signal == SIGINT) relay_.mute_errors();
-    if (signal != SIGPIPE && !options_.is_briefed) announce(stopping_words(signal));
+    if (signal == SIGINT) forwarder_.mute_errors();
+    if (signal != SIGPIPE && !options_.is_remote) announce(stop_message(signal));
     stopped_by_ = signal;
     signal_ranks(signal == SIGINT ? SIGINT : SIGTERM);
     signal_ranks(SIGCONT);
@@ -218,7 +221,7 @@ class Supervisor {
 
   void enforce_end() {
     const Clock::time_point now = Clock::now();
-    if (!kill_at_ && overseer_->verdict()) {
+    if (!kill_at_ && job_monitor_->job_result()) {
       terminate_at_ = now + kUnwinding;
       kill_at_ = *terminate_at_ + kTerminating;
     }
@@ -241,27 +244,27 @@ class Supervisor {
       const auto found = running_.find(pid);
       if (found == running_.end()) continue;  // An orphan that was left to us.
       if (WIFSTOPPED(status) || WIFCONTINUED(status)) {
-        overseer_->process_stopped(found->second, WIFSTOPPED(status));
+        job_monitor_->process_stopped(found->second, WIFSTOPPED(status));
         continue;
       }
-      overseer_->process_ended(found->second, WIFEXITED(status)
-                                                  ? ProcessEnd{.status = WEXITSTATUS(status)}
-                                                  : ProcessEnd{.signal = WTERMSIG(status)});
+      job_monitor_->process_ended(found->second, WIFEXITED(status)
+                                                     ? ProcessEnd{.status = WEXITSTATUS(status)}
+                                                     : ProcessEnd{.signal = WTERMSIG(status)});
       running_.erase(found);
     }
   }
 
   const LaunchOptions& options_;
-  const pid_t guard_;
+  const pid_t watchdog_;
   Attempt attempt_;
   int port_ = 0;
   std::map<pid_t, int> running_;
   std::atomic<int> stopped_by_ = 0;
   std::optional<Clock::time_point> terminate_at_, kill_at_;
-  Relay relay_;
+  OutputForwarder forwarder_;
   std::optional<Coordinator> coordinator_;  // On node 0.
   std::optional<NodeLink> link_;            // In a job of several nodes.
-  Overseer* overseer_ = nullptr;
+  JobMonitor* job_monitor_ = nullptr;
 };
 
 }  // namespace
@@ -277,7 +280,7 @@ JobConfig settings_of_ranks() {
   return JobConfig::from_environment();
 }
 
-int supervise(const LaunchOptions& options, pid_t guard) {
+int supervise(const LaunchOptions& options, pid_t watchdog) {
   const JobConfig config = prepare_environment(options);
   Outcome outcome{.next = Attempt{.max_restarts = options.max_restarts}};
   if (const auto seed = variable("PYTHONHASHSEED"); seed && seed != "random") {
@@ -285,9 +288,9 @@ int supervise(const LaunchOptions& options, pid_t guard) {
   }
   while (outcome.next) {
     outcome.next->name = fresh_token().substr(0, 16);
-    outcome = Supervisor(options, config, *outcome.next, guard).run();
+    outcome = Supervisor(options, config, *outcome.next, watchdog).run();
   }
-  if (!options.is_briefed) return outcome.status;
+  if (!options.is_remote) return outcome.status;
   return outcome.was_stopped ? kNodeLostStatus : std::min(outcome.status, kNodeLostStatus - 1);
 }
 

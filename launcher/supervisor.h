@@ -2,7 +2,7 @@
 
 #include <sys/types.h>
 
-#include "control/job.h"
+#include "control/env/job.h"
 #include "launcher/options.h"
 
 namespace plait::launcher {
@@ -11,7 +11,7 @@ namespace plait::launcher {
 JobConfig settings_of_ranks();
 
 /// Runs this machine's part of a job from its start until nothing is left of it, and returns its
-/// exit status. It is the `work` of `run_guarded`.
-int supervise(const LaunchOptions& options, pid_t guard);
+/// exit status. It is the `work` of `run_with_watchdog`.
+int supervise(const LaunchOptions& options, pid_t watchdog);
 
 }  // namespace plait::launcher

@@ -118,7 +118,8 @@ void assign(const Tensor& target, const Tensor& source) {
   if (value.placement() != target.placement()) {
     const bool alike = value.shape() == target.shape();
     const Layout layout = alike ? target.layout() : Layout::broadcast(target.placement());
-    check_implicit_allowed(*target.worker().decisions().boxing_plan(value.meta(), layout), "copy_");
+    check_implicit_allowed(*target.worker().decisions().boxing_route(value.meta(), layout),
+                           "copy_");
     value = to_global(value, layout);
   }
   if (value.shape() != target.shape()) value = expand(value, target.shape());

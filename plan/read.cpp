@@ -2,7 +2,7 @@
 #include <mutex>
 
 #include "core/error.h"
-#include "core/lasting.h"
+#include "core/intern.h"
 #include "plan/file.h"
 #include "plan/stored.h"
 #include "plan/validate.h"
@@ -15,7 +15,7 @@ constexpr int64_t kMostBytes = int64_t{1} << 48;
 constexpr int64_t kMostItems = 1 << 26;
 
 /// Reports keep these pointers after the plan has gone. Each different site is kept once.
-const Site* lasting_site(const Site& site) {
+const Site* intern_site(const Site& site) {
   static std::mutex mutex;
   static auto& sites = *new std::map<std::tuple<std::string, int, std::string>, Site>;
   const std::lock_guard lock(mutex);
@@ -109,10 +109,10 @@ class Reader {
 
  private:
   const std::string& word(uint32_t index) const { return at("a word", in_.words(), index); }
-  const char* lasting_word(uint32_t index) {
+  const char* intern_word(uint32_t index) {
     const std::string& text = word(index);
-    const char*& known = lasting_words_[index];
-    return known = known != nullptr ? known : lasting(text);
+    const char*& known = interned_words_[index];
+    return known = known != nullptr ? known : intern(text);
   }
   const Meta& meta(uint32_t index) const { return at("a meta", metas_, index); }
   int buffer_index(uint32_t index) const { return below("a buffer", index, buffer_count_); }
@@ -126,7 +126,7 @@ class Reader {
   }
 
   void read_tables(int world_size) {
-    lasting_words_.resize(in_.words_size());
+    interned_words_.resize(in_.words_size());
     for (const stored::Placement& each : in_.placements()) {
       const Dims mesh = dims_of(each.mesh());
       // A meta refuses negative sizes, and a product that overflows.
@@ -149,7 +149,7 @@ class Reader {
       const std::string &file = word(each.file()), &call = word(each.call());
       copied += std::ssize(file) + std::ssize(call);
       within("the size of its lines' names", copied, 0, kMostItems);
-      sites_.push_back(lasting_site(Site{file, each.line(), call}));
+      sites_.push_back(intern_site(Site{file, each.line(), call}));
     }
   }
 
@@ -174,7 +174,7 @@ class Reader {
     out.steps = steps();
     find_first_owners(out);
     for (const stored::Checkpoint& each : in_.checkpoints()) {
-      out.checkpoints.push_back({lasting_word(each.module()), buffer_indices(each.kept())});
+      out.checkpoints.push_back({intern_word(each.module()), buffer_indices(each.kept())});
     }
     for (const stored::Turn& each : in_.schedule()) out.schedule.push_back(turn(each));
     for (const stored::Footprint& each : in_.footprints())
@@ -192,7 +192,7 @@ class Reader {
       Buffer& out = all.emplace_back();
       out.role = at("a role", stored::kRoles, cell(in.roles()));
       out.name = take_name(names, cell(in.name_sizes()));
-      out.module = lasting_word(cell(in.modules()));
+      out.module = intern_word(cell(in.modules()));
       if (const int site = cell(in.sites()); site != -1) out.site = at("a line", sites_, site);
       out.meta = meta(cell(in.metas()));
       out.nbytes = within("a buffer's size", cell(in.nbytes()), 0, kMostBytes);
@@ -227,7 +227,7 @@ class Reader {
     Action action{.kind = at("a kind of step", stored::kKinds, in.kind()),
                   .reduction = at("a reduction", stored::kReductions, in.reduction()),
                   .phase = at("a phase", stored::kPhases, in.phase()),
-                  .op = lasting_word(in.op()),
+                  .op = intern_word(in.op()),
                   .site = in.has_site() ? at("a line", sites_, in.site()) : nullptr,
                   .setup = std::make_shared<KernelSetup>(KernelSetup{
                       dims_of(in.axes()), dims_of(in.ints()), dtype_named(word(in.dtype()))})};
@@ -296,7 +296,7 @@ class Reader {
   stored::Plan& in_;
   int buffer_count_, step_count_;
   int rank_ = 0;
-  std::vector<const char*> lasting_words_;
+  std::vector<const char*> interned_words_;
   std::vector<Placement> placements_;
   std::vector<Meta> metas_;
   std::vector<FormPtr> forms_;

@@ -22,7 +22,7 @@ target_index() {
 }
 
 target_frames() {
-  sources=(tests/transport/fuzz/frames.cpp transport/handshake.cpp control/{secret,system}.cpp
+  sources=(tests/transport/fuzz/frames.cpp transport/handshake.cpp control/{net/secret,system}.cpp
            core/error.cpp)
   libraries+=(-lcrypto)
   # A whole handshake is 156 bytes, and no more is ever read.

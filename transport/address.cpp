@@ -35,8 +35,8 @@ std::string Address::str() const {
   return words;
 }
 
-std::optional<Address> address_of(Member& member, int peer) {
-  const std::optional<std::string> words = member.address_of(peer);
+std::optional<Address> address_of(JobClient& job_client, int peer) {
+  const std::optional<std::string> words = job_client.address_of(peer);
   return words ? std::optional(Address::parse(*words)) : std::nullopt;
 }
 

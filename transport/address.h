@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "control/member.h"
+#include "control/rank/job_client.h"
 
 namespace plait {
 
@@ -23,7 +23,7 @@ struct Address {
 };
 
 /// Nothing until `peer` has published one.
-std::optional<Address> address_of(Member& member, int peer);
+std::optional<Address> address_of(JobClient& job_client, int peer);
 
 /// Says that the two have no way in common.
 [[noreturn]] void refuse_pair(int rank, const Address& own, int peer, const Address& theirs);

@@ -4,10 +4,10 @@
 
 #include <cstring>
 
+#include "control/rank/timeline.h"
 #include "control/system.h"
-#include "control/timeline.h"
 #include "core/error.h"
-#include "transport/packing.h"
+#include "transport/strided_copy.h"
 
 namespace plait {
 namespace {
@@ -22,7 +22,7 @@ constexpr int kQuickPolls = 64, kMostYields = 128;
 struct Header {
   uint64_t sequence;
   int64_t bytes;
-  Token token;
+  MessageTag tag;
 };
 static_assert(sizeof(Header) <= kCell);
 
@@ -43,24 +43,24 @@ void relax() {
 
 }  // namespace
 
-Engine::Engine(Member& member, std::unique_ptr<Fabric> fabric)
-    : member_(member), fabric_(std::move(fabric)), peers_(member.config().world_size) {}
+Engine::Engine(JobClient& job_client, std::unique_ptr<Fabric> fabric)
+    : job_client_(job_client), fabric_(std::move(fabric)), peers_(job_client.config().world_size) {}
 
 void Engine::open() {
-  const std::vector<int>& machines = member_.machines();
-  may_spin_ = std::ranges::count(machines, machines[member_.config().rank]) <= cores_of_job();
+  const std::vector<int>& machines = job_client_.machines();
+  may_spin_ = std::ranges::count(machines, machines[job_client_.config().rank]) <= cores_of_job();
   fabric_->open();
   is_open_ = true;
 }
 
 void Engine::run(const Exchange& exchange) {
-  member_.require_job();
+  job_client_.require_job();
   if (interrupted_) {
     fail("rank {} cannot communicate any more: an earlier transfer was interrupted half-way",
-         member_.config().rank);
+         job_client_.config().rank);
   }
   std::optional<Timeline::Span> timed;
-  if (Timeline* timeline = member_.timeline()) timed.emplace(*timeline, activity_of(exchange));
+  if (Timeline* timeline = job_client_.timeline()) timed.emplace(*timeline, activity_of(exchange));
   try {
     if (!is_open_) open();
     begin(exchange);
@@ -68,9 +68,9 @@ void Engine::run(const Exchange& exchange) {
   } catch (...) {
     interrupted_ = true;
     for (const Peer& peer : peers_) {
-      if (peer.outlet != nullptr) peer.outlet->recall();
+      if (peer.sender != nullptr) peer.sender->withdraw();
     }
-    member_.record_progress();
+    job_client_.record_progress();
     throw;
   }
 }
@@ -84,7 +84,7 @@ void Engine::begin(const Exchange& exchange) {
   sends_.clear();
   receives_.clear();
   for (const Send& send : exchange.sends) {
-    sends_.push_back({member_.record_send(send.peer, label(send.label)), send.data.nbytes()});
+    sends_.push_back({job_client_.record_send(send.peer, label(send.label)), send.data.nbytes()});
   }
   for (const Receive& receive : exchange.receives) receives_.push_back({0, receive.data.nbytes()});
 
@@ -101,20 +101,20 @@ void Engine::begin(const Exchange& exchange) {
     enlist(exchange.receives[i].peer, i, &Peer::receive, receives_[i]);
   }
   std::reverse(active_.begin(), active_.end());
-  choose_loans();
+  choose_single_copies();
 }
 
-/// A loan makes a send wait for its receiver, so it is only for a peer that is waited for anyway.
+/// An offer makes a send wait for its receiver, so it is only for a peer that is waited for anyway.
 /// Two ranks that reduce in place could not begin without the slack of a copy.
-void Engine::choose_loans() {
-  constexpr int64_t kWorthLending = 16 * 1024;
+void Engine::choose_single_copies() {
+  constexpr int64_t kWorthOffering = 16 * 1024;
   for (size_t i = 0; i < sends_.size(); ++i) {
     const Send& send = exchange_->sends[i];
-    sends_[i].may_lend = sends_[i].bytes >= kWorthLending && peers_[send.peer].receive >= 0 &&
-                         send.data.is_contiguous();
+    sends_[i].may_offer = sends_[i].bytes >= kWorthOffering && peers_[send.peer].receive >= 0 &&
+                          send.data.is_contiguous();
   }
   for (const Receive& receive : exchange_->receives) {
-    if (receive.after_send >= 0) sends_[receive.after_send].may_lend = false;
+    if (receive.after_send >= 0) sends_[receive.after_send].may_offer = false;
   }
 }
 
@@ -128,7 +128,7 @@ void Engine::drive() {
     for (int rank : active_) moved |= push(rank);
     for (int rank : active_) moved |= pull(rank);
     if (moved) {
-      if (std::exchange(slept, false)) member_.record_progress();
+      if (std::exchange(slept, false)) job_client_.record_progress();
       was_moving = true;
       polls = 0;
       waiting.reset();
@@ -147,7 +147,7 @@ void Engine::drive() {
       relax();
       continue;
     }
-    if (Timeline* timeline = member_.timeline(); timeline != nullptr && !waiting) {
+    if (Timeline* timeline = job_client_.timeline(); timeline != nullptr && !waiting) {
       waiting.emplace(*timeline, Timeline::Activity{"wait", "wait", label(0).site});
     }
     if (may_spin_ && idle < kSpin) {
@@ -175,44 +175,44 @@ bool Engine::give_way() {
 bool Engine::push(int rank) {
   Peer& peer = peers_[rank];
   if (peer.send < 0 && !peer.unflushed) return false;
-  if (peer.outlet == nullptr) peer.outlet = fabric_->connect(rank);
-  if (peer.outlet == nullptr) return false;
+  if (peer.sender == nullptr) peer.sender = fabric_->connect(rank);
+  if (peer.sender == nullptr) return false;
   bool moved = false;
   while (peer.send >= 0) {
     const Send& send = exchange_->sends[peer.send];
     Progress& progress = sends_[peer.send];
     peer.last_label = send.label;
     if (!progress.begun) {
-      const std::span<std::byte> room = peer.outlet->writable();
+      const std::span<std::byte> room = peer.sender->writable();
       if (room.empty()) break;
-      const Header header{progress.sequence, progress.bytes, send.token};
+      const Header header{progress.sequence, progress.bytes, send.tag};
       std::memcpy(room.data(), &header, sizeof header);
-      peer.outlet->commit(kCell);
+      peer.sender->commit(kCell);
       moved = progress.begun = true;
     }
-    moved |= push_elements(*peer.outlet, send, progress);
+    moved |= push_elements(*peer.sender, send, progress);
     // A long message goes a piece at a time, in turn with the other links.
     if (progress.done < progress.bytes) break;
     peer.send = progress.next;
   }
-  const bool was_unflushed = std::exchange(peer.unflushed, !peer.outlet->flush());
+  const bool was_unflushed = std::exchange(peer.unflushed, !peer.sender->flush());
   return moved || (was_unflushed && !peer.unflushed);
 }
 
-bool Engine::push_elements(Outlet& outlet, const Send& send, Progress& progress) {
+bool Engine::push_elements(Sender& sender, const Send& send, Progress& progress) {
   const size_t left = progress.bytes - progress.done;
   if (left == 0) return false;
   constexpr size_t kWorthWriting = 16 * 1024;
   size_t taken = 0;
-  if (progress.may_lend && left >= kCell) {
-    taken = outlet.lend({send.data.data + progress.done, whole_cells(left)});
+  if (progress.may_offer && left >= kCell) {
+    taken = sender.offer({send.data.data + progress.done, whole_cells(left)});
   } else if (left >= kWorthWriting && send.data.is_contiguous()) {
-    taken = outlet.write({send.data.data + progress.done, whole_cells(left)});
-  } else if (const std::span<std::byte> room = outlet.writable(); !room.empty()) {
+    taken = sender.write({send.data.data + progress.done, whole_cells(left)});
+  } else if (const std::span<std::byte> room = sender.writable(); !room.empty()) {
     const int64_t size = size_of(send.data.dtype);
     taken = std::min(room.size(), left);
-    pack(send.data, progress.done / size, taken / size, room.data());
-    outlet.commit(padded(taken));
+    copy_to_dense(send.data, progress.done / size, taken / size, room.data());
+    sender.commit(padded(taken));
   }
   progress.done += taken;
   return taken > 0;
@@ -221,22 +221,22 @@ bool Engine::push_elements(Outlet& outlet, const Send& send, Progress& progress)
 bool Engine::pull(int rank) {
   Peer& peer = peers_[rank];
   if (peer.receive < 0) return false;
-  if (peer.inlet == nullptr) peer.inlet = fabric_->accept(rank);
-  if (peer.inlet == nullptr) return false;
+  if (peer.receiver == nullptr) peer.receiver = fabric_->accept(rank);
+  if (peer.receiver == nullptr) return false;
   bool moved = false;
   while (peer.receive >= 0) {
     Progress& progress = receives_[peer.receive];
     if (!progress.begun) {
-      const std::span<const std::byte> arrived = peer.inlet->readable();
+      const std::span<const std::byte> arrived = peer.receiver->readable();
       if (arrived.empty()) break;
       progress.sequence = peer.received;
       check_header(peer.receive, arrived.data());
-      peer.inlet->consume(kCell);
+      peer.receiver->consume(kCell);
       moved = progress.begun = true;
     }
-    moved |= pull_elements(*peer.inlet, exchange_->receives[peer.receive], progress);
+    moved |= pull_elements(*peer.receiver, exchange_->receives[peer.receive], progress);
     if (progress.done < progress.bytes) break;
-    peer.received = member_.record_receipt(rank) + 1;
+    peer.received = job_client_.record_receipt(rank) + 1;
     peer.receive = progress.next;
   }
   return moved;
@@ -248,10 +248,10 @@ void Engine::check_header(int index, const std::byte* cell) {
   Header header;
   std::memcpy(&header, cell, sizeof header);
   const bool same_kind = header.sequence == progress.sequence && header.bytes == progress.bytes &&
-                         header.token.structure == receive.token.structure;
+                         header.tag.structure == receive.tag.structure;
   std::optional<Digest>* adopted = receive.adopted_value;
-  if (same_kind && adopted != nullptr && !*adopted) *adopted = header.token.value;
-  if (same_kind && header.token.value == (adopted ? **adopted : receive.token.value)) return;
+  if (same_kind && adopted != nullptr && !*adopted) *adopted = header.tag.value;
+  if (same_kind && header.tag.value == (adopted ? **adopted : receive.tag.value)) return;
 
   Mismatch mismatch{receive.peer, progress.sequence, label(receive.label), progress.bytes,
                     header.bytes};
@@ -262,8 +262,8 @@ void Engine::check_header(int index, const std::byte* cell) {
     mismatch.first_sender = earlier.peer;
     mismatch.first_sequence = receives_[other].sequence;
   }
-  member_.record_progress();
-  member_.report(mismatch);
+  job_client_.record_progress();
+  job_client_.report(mismatch);
 }
 
 int64_t Engine::allowance(const Receive& receive, const Progress& progress) const {
@@ -282,23 +282,23 @@ int64_t Engine::allowance(const Receive& receive, const Progress& progress) cons
   return limit - progress.done;
 }
 
-bool Engine::pull_elements(Inlet& inlet, const Receive& receive, Progress& progress) {
+bool Engine::pull_elements(Receiver& receiver, const Receive& receive, Progress& progress) {
   const size_t allowed = allowance(receive, progress);
   if (allowed == 0) return false;
   constexpr size_t kWorthReading = 16 * 1024;
   size_t taken = 0;
   if (allowed >= kWorthReading && !receive.base && receive.data.is_contiguous()) {
-    taken = inlet.read({receive.data.data + progress.done, whole_cells(allowed)});
-  } else if (const std::span<const std::byte> arrived = inlet.readable(); !arrived.empty()) {
+    taken = receiver.read({receive.data.data + progress.done, whole_cells(allowed)});
+  } else if (const std::span<const std::byte> arrived = receiver.readable(); !arrived.empty()) {
     const int64_t size = size_of(receive.data.dtype);
     taken = std::min(arrived.size(), allowed);
     if (receive.base) {
-      unpack_reducing(receive.reduction, *receive.base, arrived.data(), receive.data,
-                      progress.done / size, taken / size);
+      reduce_from_dense(receive.reduction, *receive.base, arrived.data(), receive.data,
+                        progress.done / size, taken / size);
     } else {
-      unpack(arrived.data(), receive.data, progress.done / size, taken / size);
+      copy_from_dense(arrived.data(), receive.data, progress.done / size, taken / size);
     }
-    inlet.consume(padded(taken));
+    receiver.consume(padded(taken));
   }
   progress.done += taken;
   return taken > 0;
@@ -314,19 +314,19 @@ void Engine::sleep(std::chrono::microseconds idle) {
       if (awaited_.empty()) {
         waiting_in = peer.send >= 0 ? exchange_->sends[peer.send].label : peer.last_label;
       }
-      awaited_.push_back({rank, true, peer.outlet && peer.outlet->is_broken()});
-      if (peer.outlet) stalled_.push_back(peer.outlet);
+      awaited_.push_back({rank, true, peer.sender && peer.sender->is_broken()});
+      if (peer.sender) stalled_.push_back(peer.sender);
     }
     if (peer.receive < 0) continue;
     // A receive that another message holds back is not waiting for its own peer.
     const Receive& receive = exchange_->receives[peer.receive];
     if (receives_[peer.receive].begun && allowance(receive, receives_[peer.receive]) == 0) continue;
     if (awaited_.empty()) waiting_in = receive.label;
-    awaited_.push_back({rank, false, peer.inlet && peer.inlet->is_broken()});
-    if (peer.inlet) stalled_.push_back(peer.inlet);
+    awaited_.push_back({rank, false, peer.receiver && peer.receiver->is_broken()});
+    if (peer.receiver) stalled_.push_back(peer.receiver);
   }
   PLAIT_ASSERT(!awaited_.empty());
-  member_.wait(label(waiting_in), awaited_, [this, idle] { fabric_->sleep(stalled_, idle); });
+  job_client_.wait(label(waiting_in), awaited_, [this, idle] { fabric_->sleep(stalled_, idle); });
 }
 
 }  // namespace plait

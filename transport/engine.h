@@ -10,17 +10,17 @@
 namespace plait {
 
 /// Runs one exchange at a time over a fabric. A message is a cell of header and then its elements,
-/// padded to a whole cell. They are packed straight into a link and reduced straight out of it.
+/// padded to a whole cell. They are copied straight into a link and reduced straight out of it.
 class Engine {
  public:
-  Engine(Member& member, std::unique_ptr<Fabric> fabric);
+  Engine(JobClient& job_client, std::unique_ptr<Fabric> fabric);
 
   void run(const Exchange& exchange);
 
  private:
   struct Peer {
-    Outlet* outlet = nullptr;
-    Inlet* inlet = nullptr;
+    Sender* sender = nullptr;
+    Receiver* receiver = nullptr;
     uint64_t received = 0;
     /// The messages of this exchange that are next on the two links, or -1.
     int send = -1, receive = -1;
@@ -32,27 +32,27 @@ class Engine {
     int64_t bytes = 0, done = 0;
     int next = -1;  ///< The following message on the same link.
     bool begun = false;
-    bool may_lend = false;
+    bool may_offer = false;
   };
 
   void open();
   void begin(const Exchange& exchange);
-  void choose_loans();
+  void choose_single_copies();
   void drive();
   /// Yields the core, unless that has lately been dear.
   bool give_way();
   /// Each moves what it can without waiting, and says whether that was anything.
   bool push(int rank);
   bool pull(int rank);
-  bool push_elements(Outlet& outlet, const Send& send, Progress& progress);
-  bool pull_elements(Inlet& inlet, const Receive& receive, Progress& progress);
+  bool push_elements(Sender& sender, const Send& send, Progress& progress);
+  bool pull_elements(Receiver& receiver, const Receive& receive, Progress& progress);
   void check_header(int index, const std::byte* cell);
   /// The bytes of a receive that may be written, given those that it must not overtake.
   int64_t allowance(const Receive& receive, const Progress& progress) const;
   void sleep(std::chrono::microseconds idle);
   const TransferLabel& label(int index) const;
 
-  Member& member_;
+  JobClient& job_client_;
   const std::unique_ptr<Fabric> fabric_;
   std::vector<Peer> peers_;
   bool is_open_ = false, interrupted_ = false;

@@ -43,14 +43,14 @@ class Link {
   virtual ~Link() = default;
 
   virtual bool is_broken() const = 0;
-  /// Arranges for the rank's bell, or a descriptor that it adds, to wake the rank when the link can
-  /// move. Returns false if it can already.
+  /// Arranges for the rank's wake-up fd, or a descriptor that it adds, to wake the rank when the
+  /// link can move. Returns false if it can already.
   virtual bool prepare_to_sleep(std::vector<pollfd>& /*watched*/) { return true; }
   virtual void finish_sleep() {}
 };
 
 /// The sending end.
-class Outlet : public Link {
+class Sender : public Link {
  public:
   /// Staging memory to fill; empty if there is no room.
   virtual std::span<std::byte> writable() = 0;
@@ -64,15 +64,15 @@ class Outlet : public Link {
     return size;
   }
   /// `write`, but the link may leave the bytes where they are until the receiver takes them. They
-  /// must be offered again until it has, or be recalled.
-  virtual size_t lend(std::span<const std::byte> bytes) { return write(bytes); }
-  virtual void recall() {}
+  /// must be offered again until it has, or be withdrawn.
+  virtual size_t offer(std::span<const std::byte> bytes) { return write(bytes); }
+  virtual void withdraw() {}
   /// Passes on what has been committed, and says whether all of it needs no more help from us.
   virtual bool flush() = 0;
 };
 
 /// The receiving end.
-class Inlet : public Link {
+class Receiver : public Link {
  public:
   /// Bytes that have arrived; empty if there are none.
   virtual std::span<const std::byte> readable() = 0;
@@ -96,8 +96,8 @@ class Fabric {
   /// Publishes the rank's address. It comes before any other call.
   virtual void open() = 0;
   /// Each is null until the link is made, and is not called for that peer afterwards.
-  virtual Outlet* connect(int peer) = 0;
-  virtual Inlet* accept(int peer) = 0;
+  virtual Sender* connect(int peer) = 0;
+  virtual Receiver* accept(int peer) = 0;
   /// Returns when one of these links can move or another has been made, and within a fraction of a
   /// second. Nothing has moved for `idle`.
   virtual void sleep(std::span<Link* const> stalled, std::chrono::microseconds idle) = 0;

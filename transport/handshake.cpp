@@ -44,18 +44,18 @@ Outcome FrameReader::advance(size_t count) {
   return filled_ < size_ ? Outcome::kPending : Outcome::kDone;
 }
 
-Handshake::Handshake(Terms terms, FrameKind expected)
-    : terms_(std::move(terms)), expected_(expected), reader_(expected) {}
+Handshake::Handshake(HandshakeParams params, FrameKind expected)
+    : params_(std::move(params)), expected_(expected), reader_(expected) {}
 
-Handshake Handshake::as_listener(Terms terms, const Secret& nonce) {
-  Handshake handshake(std::move(terms), FrameKind::kClaim);
+Handshake Handshake::as_listener(HandshakeParams params, const Secret& nonce) {
+  Handshake handshake(std::move(params), FrameKind::kClaim);
   handshake.listener_nonce_ = nonce;
   handshake.output_ = prefix_of(FrameKind::kChallenge).append(bytes_of(nonce));
   return handshake;
 }
 
-Handshake Handshake::as_caller(Terms terms, const Secret& nonce, int rank) {
-  Handshake handshake(std::move(terms), FrameKind::kChallenge);
+Handshake Handshake::as_caller(HandshakeParams params, const Secret& nonce, int rank) {
+  Handshake handshake(std::move(params), FrameKind::kChallenge);
   handshake.caller_nonce_ = nonce;
   handshake.caller_ = rank;
   return handshake;
@@ -69,8 +69,8 @@ void Handshake::advance(size_t count) {
 std::string Handshake::take_output() { return std::exchange(output_, {}); }
 
 Secret Handshake::proof(std::string_view role) const {
-  return sign(bytes_of(terms_.key), {role, terms_.address, little_endian(caller_),
-                                     bytes_of(listener_nonce_), bytes_of(caller_nonce_)});
+  return sign(bytes_of(params_.key), {role, params_.address, little_endian(caller_),
+                                      bytes_of(listener_nonce_), bytes_of(caller_nonce_)});
 }
 
 void Handshake::answer(std::string_view body) {
@@ -96,7 +96,7 @@ void Handshake::answer(std::string_view body) {
   outcome_ = Outcome::kRefused;
 }
 
-Outcome converse(Handshake& handshake, int socket) {
+Outcome drive_handshake(Handshake& handshake, int socket) {
   while (true) {
     // A new connection has room for a whole frame.
     const std::string output = handshake.take_output();

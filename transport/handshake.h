@@ -11,7 +11,7 @@
 #include <span>
 #include <string>
 
-#include "control/secret.h"
+#include "control/net/secret.h"
 
 namespace plait {
 
@@ -44,7 +44,7 @@ class FrameReader {
 };
 
 /// What both ends know beforehand.
-struct Terms {
+struct HandshakeParams {
   Secret key;
   /// The listener's, as it published it. A proof is good for no other.
   std::string address;
@@ -53,8 +53,8 @@ struct Terms {
 /// One end of the exchange. It does no input or output.
 class Handshake {
  public:
-  static Handshake as_listener(Terms terms, const Secret& nonce);
-  static Handshake as_caller(Terms terms, const Secret& nonce, int rank);
+  static Handshake as_listener(HandshakeParams params, const Secret& nonce);
+  static Handshake as_caller(HandshakeParams params, const Secret& nonce, int rank);
 
   std::span<char> room() { return reader_.room(); }
   void advance(size_t count);
@@ -67,11 +67,11 @@ class Handshake {
   uint32_t caller() const { return caller_; }
 
  private:
-  Handshake(Terms terms, FrameKind expected);
+  Handshake(HandshakeParams params, FrameKind expected);
   Secret proof(std::string_view role) const;
   void answer(std::string_view body);
 
-  Terms terms_;
+  HandshakeParams params_;
   FrameKind expected_;
   FrameReader reader_;
   Secret listener_nonce_{}, caller_nonce_{};
@@ -81,6 +81,6 @@ class Handshake {
 };
 
 /// Takes a handshake as far as it goes without waiting. A connection that ends is a refusal.
-Outcome converse(Handshake& handshake, int socket);
+Outcome drive_handshake(Handshake& handshake, int socket);
 
 }  // namespace plait

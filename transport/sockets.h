@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "control/network.h"
+#include "control/net/network.h"
 
 namespace plait {
 

@@ -32,7 +32,7 @@ void validate(const Exchange& exchange, const JobConfig& config) {
 }  // namespace
 
 struct Transport::State {
-  explicit State(Member& member) : member(member) {}
+  explicit State(JobClient& job_client) : job_client(job_client) {}
 
   /// Gives one thread at a time the engine. A mutex would block with Python's GIL held, while the
   /// thread that has the engine needs the GIL to finish.
@@ -44,7 +44,7 @@ struct Transport::State {
         if (holder == self) {
           fail("a signal handler cannot communicate while its rank waits in another transfer");
         }
-        state.member.block([] { std::this_thread::sleep_for(std::chrono::microseconds(100)); });
+        state.job_client.block([] { std::this_thread::sleep_for(std::chrono::microseconds(100)); });
       }
     }
     ~Turn() { state_.user.store({}, std::memory_order_release); }
@@ -60,29 +60,30 @@ struct Transport::State {
     engine->run(exchange);
   }
 
-  Member& member;
+  JobClient& job_client;
   std::optional<Engine> engine;
   std::optional<NcclTransport> nccl;
   std::atomic<std::thread::id> user;
   std::optional<Staging> scratch;
 };
 
-Transport::Transport(Member& member) : state_(std::make_unique<State>(member)) {
-  const JobConfig& config = member.config();
-  if (config.world_size == 1 || member.is_bystander()) return;
+Transport::Transport(JobClient& job_client) : state_(std::make_unique<State>(job_client)) {
+  const JobConfig& config = job_client.config();
+  if (config.world_size == 1 || job_client.is_child_process()) return;
   const bool uses_mpi = config.transport == TransportKind::kMpi;
-  state_->engine.emplace(member, uses_mpi ? make_mpi_fabric(member) : make_socket_fabric(member));
+  state_->engine.emplace(job_client,
+                         uses_mpi ? make_mpi_fabric(job_client) : make_socket_fabric(job_client));
 }
 
 Transport::~Transport() {
   // A forked child shares its links with the rank, and closing them properly would disturb it.
-  if (state_->engine && state_->member.is_bystander()) {
+  if (state_->engine && state_->job_client.is_child_process()) {
     [[maybe_unused]] const State* abandoned = state_.release();
   }
 }
 
 NcclTransport& Transport::nccl(Device& device) {
-  return state_->nccl ? *state_->nccl : state_->nccl.emplace(*this, state_->member, device);
+  return state_->nccl ? *state_->nccl : state_->nccl.emplace(*this, state_->job_client, device);
 }
 
 std::byte* Transport::scratch(size_t bytes) {
@@ -93,8 +94,8 @@ std::byte* Transport::scratch(size_t bytes) {
 
 Event Transport::exchange(Stream& stream, const Exchange& exchange) {
   if (exchange.sends.empty() && exchange.receives.empty()) return stream.record();
-  validate(exchange, state_->member.config());
-  state_->member.require_job();
+  validate(exchange, state_->job_client.config());
+  state_->job_client.require_job();
   if (Device* device = stream.device()) return nccl(*device).exchange(stream, exchange);
   if (stream.is_immediate()) {
     state_->run(exchange);

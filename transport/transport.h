@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "control/member.h"
+#include "control/rank/job_client.h"
 #include "core/stream.h"
 #include "core/view.h"
 
@@ -12,19 +12,19 @@ namespace plait {
 
 /// What both ends believe a message to be. It travels ahead of the data with the message's size and
 /// its sequence number for that ordered pair of ranks, and is compared before a byte is used.
-using Token = TensorId;
+using MessageTag = TensorId;
 
 /// The elements of `data`, which may be strided or empty, in row-major order.
 struct Send {
   int peer;
-  Token token;
+  MessageTag tag;
   View data;
   int label = 0;  ///< An index into the exchange's labels.
 };
 
 struct Receive {
   int peer;
-  Token token;
+  MessageTag tag;
   View data;
   int label = 0;
   /// If set, data = reduction(base, message), element by element. It has the shape of `data`, and
@@ -36,7 +36,7 @@ struct Receive {
   /// second lets a tensor be reduced in place.
   int after_receive = -1;
   int after_send = -1;
-  /// Set by a rank that cannot know the token's value part. The first message fills it in, and
+  /// Set by a rank that cannot know the tag's value part. The first message fills it in, and
   /// others that share the pointer must agree. It outlives the exchange.
   std::optional<Digest>* adopted_value = nullptr;
 };
@@ -54,11 +54,11 @@ class NcclTransport;
 /// Moves bytes between the ranks of a job, through a fixed amount of staging memory.
 class Transport {
  public:
-  /// Listens by the means that the member's config names, and connects to a peer on first need.
-  explicit Transport(Member& member);
+  /// Listens by the means that the client's config names, and connects to a peer on first need.
+  explicit Transport(JobClient& job_client);
   ~Transport();
 
-  /// At the event, every receive is complete and the memory of every send may be reused. A token
+  /// At the event, every receive is complete and the memory of every send may be reused. A tag
   /// that differs is a ConsistencyError and a lost rank is a PeerError; both end the job. The
   /// caller orders exchanges on different streams.
   Event exchange(Stream& stream, const Exchange& exchange);

@@ -136,16 +136,16 @@ void spread_first_replica(const Tensor& global) {
   check_may_box(kName, global.meta(), global.layout());
 
   const Placement group(placement.device(), ranks, {std::ssize(ranks)});
-  const Token token = mix(global.id(), {global.meta().digest(), 0});
-  const Digest call = mix(token.structure, token.value);
+  const MessageTag tag = mix(global.id(), {global.meta().digest(), 0});
+  const Digest call = mix(tag.structure, tag.value);
   if (relay_broadcast(worker, kName, group, leader, global.view(), call)) return;
   const Site* site = worker.site();
   Exchange exchange{
       .labels = {{"broadcast", kName, site, group, global.meta(), global.layout(), global.id()}}};
   const bool leads = leader == worker.rank();
-  if (!leads) exchange.receives.push_back({leader, token, global.view()});
+  if (!leads) exchange.receives.push_back({leader, tag, global.view()});
   for (int rank : ranks) {
-    if (leads && rank != leader) exchange.sends.push_back({rank, token, global.view()});
+    if (leads && rank != leader) exchange.sends.push_back({rank, tag, global.view()});
   }
   worker.note(
       {"broadcast", group, global.meta().nbytes(), leads ? 0 : global.view().nbytes(), site});

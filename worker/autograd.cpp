@@ -42,7 +42,8 @@ Tensor tied_to(const Tensor& tensor, Tensor grad) {
   const TensorId untied = grad.id();
   grad->birth = mix(grad->birth, tensor.id());
   Worker& worker = tensor.worker();
-  worker.member().record({"grad", worker.site(), grad.meta(), grad.id(), {untied, tensor.id()}});
+  worker.job_client().record(
+      {"grad", worker.site(), grad.meta(), grad.id(), {untied, tensor.id()}});
   return grad;
 }
 

@@ -19,32 +19,32 @@ void name_result(const Tensor& result, TensorId source_id, const char* op) {
   result->birth = {mix(source_id.structure, result.layout().digest()), source_id.value};
   Worker& worker = result.worker();
   if (worker.config().world_size == 1) return;
-  worker.member().record({op, worker.site(), result.meta(), result.id(), {source_id}});
+  worker.job_client().record({op, worker.site(), result.meta(), result.id(), {source_id}});
 }
 
 /// The meta that a transfer fills. It is `result`, unless that is yet to be rounded to 16 bits.
-const Meta& meta_to_receive(const Meta& result, const boxing::Plan& plan) {
-  return result.stored_dtype() == plan.target.dtype() ? result : plan.target;
+const Meta& meta_to_receive(const Meta& result, const boxing::Route& route) {
+  return result.stored_dtype() == route.target.dtype() ? result : route.target;
 }
 
 void box_bucket(std::span<Tensor> tensors, const std::vector<size_t>& members, const Layout& target,
                 const char* op) {
   Worker& worker = tensors[members[0]].worker();
-  std::vector<PlanPtr> plans;
+  std::vector<RoutePtr> routes;
   std::vector<Meta> metas;
   std::vector<Transit> moves;
   for (size_t member : members) {
     const Tensor& given = tensors[member];
-    const boxing::Plan& plan =
-        *plans.emplace_back(worker.decisions().boxing_plan(given.meta(), target));
-    const Meta& meta = meta_to_receive(metas.emplace_back(meta_after(given.meta(), plan)), plan);
+    const boxing::Route& route =
+        *routes.emplace_back(worker.decisions().boxing_route(given.meta(), target));
+    const Meta& meta = meta_to_receive(metas.emplace_back(meta_after(given.meta(), route)), route);
     const bool is_free = given.is_exclusive();
-    const Tensor source = stored_as(given, plan.source);
-    const Tensor received = plan.can_run_in_place() && (is_free || !source.is(given))
+    const Tensor source = stored_as(given, route.source);
+    const Tensor received = route.can_run_in_place() && (is_free || !source.is(given))
                                 ? Tensor::on_storage(worker, meta, source->storage, source.view())
                                 : Tensor::allocate(worker, meta);
     if (received->storage == source->storage) received->geometry = source->geometry;
-    moves.push_back({&plan, source, received, source.id()});
+    moves.push_back({&route, source, received, source.id()});
   }
   transfer(moves, op);
   for (size_t i = 0; i < members.size(); ++i) {
@@ -60,35 +60,36 @@ void box_bucket(std::span<Tensor> tensors, const std::vector<size_t>& members, c
 
 }  // namespace
 
-void check_implicit_allowed(const boxing::Plan& plan, const char* op) {
-  if (!this_thread.implicit_forbidden || !plan.communicates()) return;
+void check_implicit_allowed(const boxing::Route& route, const char* op) {
+  if (!this_thread.implicit_forbidden || !route.communicates()) return;
   fail(
       "{} would communicate ({} of a {} to {}), which comm.forbid_implicit() forbids; convert the "
       "tensor with to_global() first",
-      op, plan.kind_name(), plan.source, plan.target.layout().sbp_str());
+      op, route.kind_name(), route.source, route.target.layout().sbp_str());
 }
 
-Tensor box(const Tensor& source, const boxing::Plan& plan, const char* op) {
-  check_may_box(op, plan.source, plan.target.layout());
-  const View region = View::dense(nullptr, plan.target.dtype(),
-                                  source.ndim() > 0 ? plan.target_region.size : Dims());
-  const Meta meta = meta_after(source.meta(), plan);
-  Transit move{&plan, stored_as(source, plan.source),
-               Tensor::allocate(source.worker(), meta_to_receive(meta, plan), region), source.id()};
+Tensor box(const Tensor& source, const boxing::Route& route, const char* op) {
+  check_may_box(op, route.source, route.target.layout());
+  const View region = View::dense(nullptr, route.target.dtype(),
+                                  source.ndim() > 0 ? route.target_region.size : Dims());
+  const Meta meta = meta_after(source.meta(), route);
+  Transit move{&route, stored_as(source, route.source),
+               Tensor::allocate(source.worker(), meta_to_receive(meta, route), region),
+               source.id()};
   transfer({&move, 1}, op);
   Tensor result = stored_as(move.target, meta);
   name_result(result, move.id, op);
   return result;
 }
 
-Tensor box_for_reading(const Tensor& source, const boxing::Plan& plan, const char* op) {
-  check_may_box(op, plan.source, plan.target.layout());
-  check_implicit_allowed(plan, op);
-  if (!plan.is_slice()) return box(source, plan, op);
-  const Meta meta = meta_after(source.meta(), plan);
-  if (meta.stored_dtype() != source.meta().stored_dtype()) return box(source, plan, op);
+Tensor box_for_reading(const Tensor& source, const boxing::Route& route, const char* op) {
+  check_may_box(op, route.source, route.target.layout());
+  check_implicit_allowed(route, op);
+  if (!route.is_slice()) return box(source, route, op);
+  const Meta meta = meta_after(source.meta(), route);
+  if (meta.stored_dtype() != source.meta().stored_dtype()) return box(source, route, op);
   Tensor block = Tensor::on_storage(source.worker(), meta, source->storage,
-                                    boxing::slice(plan, source.view()));
+                                    boxing::slice(route, source.view()));
   if (source.worker().dry_run() != nullptr) block->geometry = block_of(source, meta);
   // Ranks that must make a new tensor here have a new history, and ids must match theirs.
   block->shared_history = std::make_shared<History>();
@@ -98,8 +99,8 @@ Tensor box_for_reading(const Tensor& source, const boxing::Plan& plan, const cha
 
 Tensor in_layout(const Tensor& source, const Layout& layout, const char* op) {
   if (source.layout() == layout) return source;
-  const PlanPtr plan = source.worker().decisions().boxing_plan(source.meta(), layout);
-  Tensor result = with_no_recursive_boxing(op, [&] { return box_for_reading(source, *plan, op); });
+  const RoutePtr route = source.worker().decisions().boxing_route(source.meta(), layout);
+  Tensor result = with_no_recursive_boxing(op, [&] { return box_for_reading(source, *route, op); });
   share_gradient(result, source);
   return result;
 }

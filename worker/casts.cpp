@@ -110,8 +110,8 @@ Tensor to_global(const Tensor& tensor, const Layout& layout, const ToGlobalOptio
   const LogicalOp op{worker, kName, {}, {&tensor, 1}};
   Tensor result = with_meta_check(op, [&]() -> Tensors {
     if (stays) return {tensor.dense_copy()};
-    const PlanPtr plan = worker.decisions().boxing_plan(tensor.meta(), layout);
-    return {with_no_recursive_boxing(kName, [&] { return box(tensor, *plan, kName); })};
+    const RoutePtr route = worker.decisions().boxing_route(tensor.meta(), layout);
+    return {with_no_recursive_boxing(kName, [&] { return box(tensor, *route, kName); })};
   })[0];
   if (tracks_gradient(tensor)) {
     std::make_shared<ToGlobalNode>(tensor, options.grad_layout)->add_output(result);

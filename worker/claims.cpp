@@ -1,6 +1,6 @@
 #include "worker/claims.h"
 
-#include "control/prose.h"
+#include "control/text.h"
 #include "core/error.h"
 
 namespace plait {
@@ -28,26 +28,26 @@ void gather_bytes(Worker& worker, const char* op, const Placement& group,
   const auto part = [&](int rank) {
     return view_of(all.subspan(group.index_of(rank) * size, size));
   };
-  const Token token{mix(digest_of(op), group.digest()), 0};
+  const MessageTag tag{mix(digest_of(op), group.digest()), 0};
   Exchange exchange;
   for (int peer : group.ranks()) {
     if (peer == worker.rank()) continue;
-    exchange.sends.push_back({peer, token, part(worker.rank())});
-    exchange.receives.push_back({peer, token, part(peer)});
+    exchange.sends.push_back({peer, tag, part(worker.rank())});
+    exchange.receives.push_back({peer, tag, part(peer)});
   }
   finish(worker, std::move(exchange), op, group);
 }
 
 void tell_bytes(Worker& worker, const char* op, int teller, std::span<const int> listeners,
                 std::span<std::byte> bytes) {
-  const Token token{digest_of(op), 0};
+  const MessageTag tag{digest_of(op), 0};
   Exchange exchange;
   std::vector<int> group{teller};
   for (int listener : listeners) {
     if (listener == teller) continue;
     group.push_back(listener);
-    if (worker.rank() == teller) exchange.sends.push_back({listener, token, view_of(bytes)});
-    if (worker.rank() == listener) exchange.receives.push_back({teller, token, view_of(bytes)});
+    if (worker.rank() == teller) exchange.sends.push_back({listener, tag, view_of(bytes)});
+    if (worker.rank() == listener) exchange.receives.push_back({teller, tag, view_of(bytes)});
   }
   finish(worker, std::move(exchange), op, Placement(DeviceType::kCpu, group, {std::ssize(group)}));
 }
@@ -55,14 +55,14 @@ void tell_bytes(Worker& worker, const char* op, int teller, std::span<const int>
 bool is_true_on_any_rank(Worker& worker, const char* op, const char* kind, bool mine) {
   const Placement& world = worker.world();
   const int ranks = world.size();
-  const Token token{mix(digest_of(op), world.digest()), 0};
+  const MessageTag tag{mix(digest_of(op), world.digest()), 0};
   std::byte known{mine};
   // After each round, a rank has heard of twice as many that come before it.
   for (int step = 1; step < ranks; step *= 2) {
     std::byte heard{};
     worker.exchange(
-        {.sends = {{(worker.rank() + step) % ranks, token, view_of({&known, 1})}},
-         .receives = {{(worker.rank() - step + ranks) % ranks, token, view_of({&heard, 1})}},
+        {.sends = {{(worker.rank() + step) % ranks, tag, view_of({&known, 1})}},
+         .receives = {{(worker.rank() - step + ranks) % ranks, tag, view_of({&heard, 1})}},
          .labels = {{.kind = kind, .op = op, .site = worker.site(), .group = world}}});
     worker.synchronize(DeviceType::kCpu);
     known |= heard;

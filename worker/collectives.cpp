@@ -37,16 +37,16 @@ void check_peer(const Worker& worker, const char* op, int peer) {
   }
 }
 
-/// Sums are moves from partial to broadcast over the world; `plans` keeps their plans alive.
-std::vector<boxing::Move> sums_of(std::span<const Tensor> tensors, std::vector<PlanPtr>& plans) {
+/// Sums are moves from partial to broadcast over the world; `routes` keeps their routes alive.
+std::vector<boxing::Move> sums_of(std::span<const Tensor> tensors, std::vector<RoutePtr>& routes) {
   std::vector<boxing::Move> moves;
   for (const Tensor& tensor : tensors) check_local("all_reduce", tensor, true);
   for (const Tensor& tensor : tensors) {
     check_same_device("all_reduce", tensors[0].device(), tensor);
     const Placement world = tensor.worker().world().on(tensor.device());
     const Meta parts = tensor.meta().with(Layout(world, {Sbp::partial_sum()}));
-    plans.push_back(tensor.worker().decisions().plan(parts, Layout::broadcast(world)));
-    moves.push_back({plans.back().get(), tensor.view(), tensor.view(), {}});
+    routes.push_back(tensor.worker().decisions().route(parts, Layout::broadcast(world)));
+    moves.push_back({routes.back().get(), tensor.view(), tensor.view(), {}});
     count_write(tensor, {});
   }
   return moves;
@@ -61,13 +61,13 @@ struct Envelope {
 void exchange_with(Worker& worker, const char* op, int peer, const Tensor& tensor, bool is_send) {
   const int from = is_send ? worker.rank() : peer, to = is_send ? peer : worker.rank();
   const Placement pair(DeviceType::kCpu, {from, to}, {2});
-  const Token token{mix(digest_of("send"), tensor.meta().digest()), 0};
+  const MessageTag tag{mix(digest_of("send"), tensor.meta().digest()), 0};
   const Site* site = worker.site();
   Exchange exchange{.labels = {{op, op, site, pair, tensor.meta()}}};
   if (is_send) {
-    exchange.sends.push_back({peer, token, tensor.view()});
+    exchange.sends.push_back({peer, tag, tensor.view()});
   } else {
-    exchange.receives.push_back({peer, token, tensor.view()});
+    exchange.receives.push_back({peer, tag, tensor.view()});
     count_write(tensor, {});
   }
   worker.note({op, pair, tensor.meta().nbytes(), is_send ? 0 : tensor.meta().nbytes(), site});
@@ -77,15 +77,15 @@ void exchange_with(Worker& worker, const char* op, int peer, const Tensor& tenso
 }  // namespace
 
 void all_reduce(std::span<const Tensor> tensors) {
-  std::vector<PlanPtr> plans;
-  std::vector<boxing::Move> moves = sums_of(tensors, plans);
+  std::vector<RoutePtr> routes;
+  std::vector<boxing::Move> moves = sums_of(tensors, routes);
   if (!moves.empty()) tensors[0].worker().transfer(moves, "all_reduce");
 }
 
 Event start_all_reduce(std::span<const Tensor> tensors) {
-  std::vector<PlanPtr> plans;
-  std::vector<boxing::Move> moves = sums_of(tensors, plans);
-  if (moves.empty() || !plans[0]->communicates()) return {};
+  std::vector<RoutePtr> routes;
+  std::vector<boxing::Move> moves = sums_of(tensors, routes);
+  if (moves.empty() || !routes[0]->communicates()) return {};
   Event done = tensors[0].worker().start_transfer(moves, "all_reduce");
   for (const Tensor& tensor : tensors) tensor->storage->buffer.used_until(done);
   return done;

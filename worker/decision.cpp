@@ -61,11 +61,11 @@ std::vector<DType> infer_dtypes(const Op& op, const Attrs& attrs, std::span<cons
 void add_output(Decision& decision, const Meta& computed, int rank,
                 const boxing::Machines& machines) {
   Meta meta = computed;
-  PlanPtr reduction;
+  RoutePtr reduction;
   if (decision.op->rule.reduction != Reduction::kSum && computed.layout().has_partial()) {
     meta = computed.with(computed.layout().summed());
-    reduction =
-        std::make_shared<const boxing::Plan>(boxing::plan(computed, meta.layout(), rank, machines));
+    reduction = std::make_shared<const boxing::Route>(
+        boxing::route(computed, meta.layout(), rank, machines));
   }
   const Region held = region(meta, rank);
   decision.setup->out_windows.push_back({held.offset, meta.shape()});
@@ -119,10 +119,10 @@ void decide_from_inputs(Decision& decision, int rank, const boxing::Machines& ma
   bool takes_float32_parts = false;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Layout& layout = signature.inputs[i];
-    PlanPtr& boxing = decision.boxings.emplace_back();
+    RoutePtr& boxing = decision.boxings.emplace_back();
     if (layout != inputs[i].layout() && !has(op.rule.meta_only, i)) {
-      boxing = std::make_shared<const boxing::Plan>(
-          boxing::plan(meta_to_move(inputs[i], layout, sums), layout, rank, machines));
+      boxing = std::make_shared<const boxing::Route>(
+          boxing::route(meta_to_move(inputs[i], layout, sums), layout, rank, machines));
     }
     takes_float32_parts |=
         (boxing ? meta_after(inputs[i], *boxing) : inputs[i]).has_float32_parts();
@@ -211,19 +211,20 @@ std::shared_ptr<const Decision> DecisionCache::find(const Op& op, const Attrs& a
   return decisions_[key] = std::move(decision);
 }
 
-PlanPtr DecisionCache::plan(const Meta& source, const Layout& target) {
+RoutePtr DecisionCache::route(const Meta& source, const Layout& target) {
   const Digest key = mix(source.digest(), target.digest());
-  if (const auto found = plans_.find(key); found != plans_.end()) {
-    const boxing::Plan& known = *found->second;
+  if (const auto found = routes_.find(key); found != routes_.end()) {
+    const boxing::Route& known = *found->second;
     if (known.source == source && known.target.layout() == target) return found->second;
   }
-  auto plan = std::make_shared<const boxing::Plan>(boxing::plan(source, target, rank_, machines_));
-  make_room(plans_);
-  return plans_[key] = std::move(plan);
+  auto route =
+      std::make_shared<const boxing::Route>(boxing::route(source, target, rank_, machines_));
+  make_room(routes_);
+  return routes_[key] = std::move(route);
 }
 
-PlanPtr DecisionCache::boxing_plan(const Meta& source, const Layout& target) {
-  return plan(meta_to_move(source, target, sums_), target);
+RoutePtr DecisionCache::boxing_route(const Meta& source, const Layout& target) {
+  return route(meta_to_move(source, target, sums_), target);
 }
 
 void DecisionCache::set_partial_sums(PartialSums sums) {

@@ -2,12 +2,12 @@
 
 #include <unordered_map>
 
-#include "boxing/plan.h"
+#include "boxing/route.h"
 #include "worker/op.h"
 
 namespace plait {
 
-using PlanPtr = std::shared_ptr<const boxing::Plan>;
+using RoutePtr = std::shared_ptr<const boxing::Route>;
 
 /// All that follows from an op, its attributes and its inputs' metas, for one rank.
 struct Decision {
@@ -16,7 +16,7 @@ struct Decision {
     /// This rank's dense region, without its address.
     View region;
     /// Joins the ranks' results in place, when they are not addends.
-    PlanPtr reduction;
+    RoutePtr reduction;
   };
 
   const Op* op;
@@ -26,7 +26,7 @@ struct Decision {
   Digest digest;
 
   /// Null for an input that is used as it lies.
-  std::vector<PlanPtr> boxings;
+  std::vector<RoutePtr> boxings;
   std::vector<Output> outputs;
   /// Shared with the steps of plans.
   std::shared_ptr<KernelSetup> setup;
@@ -46,7 +46,7 @@ Decision decide(const Op& op, const Attrs& attrs, std::span<const Meta> inputs, 
 /// An Error unless the tensors are all local, or all on one placement.
 void check_one_placement(const char* op, std::span<const Meta> inputs);
 
-/// Remembers decisions and boxing plans. It starts afresh when it is full, so that shapes which
+/// Remembers decisions and boxing routes. It starts afresh when it is full, so that shapes which
 /// never repeat cost bounded memory.
 class DecisionCache {
  public:
@@ -56,9 +56,9 @@ class DecisionCache {
   std::shared_ptr<const Decision> find(const Op& op, const Attrs& attrs,
                                        std::span<const Tensor> inputs);
   /// The move of exactly that meta.
-  PlanPtr plan(const Meta& source, const Layout& target);
+  RoutePtr route(const Meta& source, const Layout& target);
   /// The move that boxes a tensor. It is one of float32 where it adds up 16-bit parts.
-  PlanPtr boxing_plan(const Meta& source, const Layout& target);
+  RoutePtr boxing_route(const Meta& source, const Layout& target);
 
   PartialSums partial_sums() const { return sums_; }
   void set_partial_sums(PartialSums sums);
@@ -68,7 +68,7 @@ class DecisionCache {
   boxing::Machines machines_;
   PartialSums sums_ = PartialSums::kFloat32;
   std::unordered_map<Digest, std::shared_ptr<const Decision>> decisions_;
-  std::unordered_map<Digest, PlanPtr> plans_;
+  std::unordered_map<Digest, RoutePtr> routes_;
 };
 
 }  // namespace plait

@@ -52,7 +52,7 @@ void MetaCheck::finish(std::span<const Tensor> results) const {
     record.meta = result.meta();
     record.id = result.id();
     record.is_written = result.history().writes > 0;
-    worker.member().record(record);
+    worker.job_client().record(record);
     if (worker.config().debug) check_op_result(op_.name, result);
   }
 }

@@ -23,7 +23,7 @@ class Doubling {
       : worker_(worker),
         collective_(collective),
         label_(label),
-        token_{call, label.meta.digest()},
+        tag_{call, label.meta.digest()},
         ranks_(worker.world().size()),
         table_(new_rows(ranks_)) {}
 
@@ -58,8 +58,8 @@ class Doubling {
       };
       for (int run = 0; run < std::ssize(runs); ++run) copy(runs[run], packed(leaving, run));
       const int64_t count = (std::ssize(runs) - 1) * step + runs.back().shape[0];
-      exchange({.sends = {{rank_at(step), token_, leaving.view().sliced(0, 0, count)}},
-                .receives = {{rank_at(-step), token_, arriving.view().sliced(0, 0, count)}}});
+      exchange({.sends = {{rank_at(step), tag_, leaving.view().sliced(0, 0, count)}},
+                .receives = {{rank_at(-step), tag_, arriving.view().sliced(0, 0, count)}}});
       for (int run = 0; run < std::ssize(runs); ++run) copy(packed(arriving, run), runs[run]);
     }
     for (const auto& [peer, tensor] : collective_.receives) {
@@ -99,16 +99,16 @@ class Doubling {
     worker_.exchange(messages);
   }
   void send(int distance, const View& data) {
-    exchange({.sends = {{rank_at(distance), token_, data}}});
+    exchange({.sends = {{rank_at(distance), tag_, data}}});
   }
   void receive(int distance, const View& data) {
-    exchange({.receives = {{rank_at(distance), token_, data}}});
+    exchange({.receives = {{rank_at(distance), tag_, data}}});
   }
 
   Worker& worker_;
   const Collective& collective_;
   const TransferLabel& label_;
-  const Token token_;
+  const MessageTag tag_;
   const int ranks_;
   const Tensor table_;
 };
@@ -134,13 +134,13 @@ bool meet_by_doubling(Worker& worker) {
   if (!has_many_peers(worker)) return false;
   const Placement& world = worker.world();
   const int ranks = world.size();
-  const Token token{mix(digest_of("barrier"), world.digest()), 0};
+  const MessageTag tag{mix(digest_of("barrier"), world.digest()), 0};
   const View nothing = View::dense(nullptr, DType::kUInt8, {0});
   // After each round, a rank has heard of twice as many that came before it.
   for (int step = 1; step < ranks; step *= 2) {
     worker.exchange(
-        {.sends = {{(worker.rank() + step) % ranks, token, nothing}},
-         .receives = {{(worker.rank() - step + ranks) % ranks, token, nothing}},
+        {.sends = {{(worker.rank() + step) % ranks, tag, nothing}},
+         .receives = {{(worker.rank() - step + ranks) % ranks, tag, nothing}},
          .labels = {
              {.kind = "handshake", .op = "barrier", .site = worker.site(), .group = world}}});
   }

@@ -36,7 +36,7 @@ bool can_be_real(Worker& worker, const Meta& meta) {
 
 void Worker::impersonate(const JobConfig& config) {
   if (!dry_run_) {
-    // The member and the transport stay those of a lone rank, which never opens a connection.
+    // The job client and the transport stay those of a lone rank, which never opens a connection.
     PLAIT_ASSERT(config_.world_size == 1 && !config_.launched);
     dry_run_ = std::make_shared<DryRun>();
   }

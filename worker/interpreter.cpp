@@ -1,6 +1,6 @@
 #include "worker/interpreter.h"
 
-#include "control/timeline.h"
+#include "control/rank/timeline.h"
 #include "core/error.h"
 #include "worker/autocast.h"
 #include "worker/box.h"
@@ -127,21 +127,22 @@ class Invocation {
       check_may_box(op_.name, output.reduction->source, output.meta.layout());
       check_implicit_allowed(*output.reduction, op_.name);
     }
-    if (std::ranges::none_of(decision_->boxings, [](const PlanPtr& plan) { return !!plan; }))
+    if (std::ranges::none_of(decision_->boxings, [](const RoutePtr& route) { return !!route; }))
       return;
     for (size_t i = 0; i < inputs_.size(); ++i) replaced_.push_back(box_input(i));
     boxed_ = replaced_;
   }
 
   Tensor box_input(size_t i) const {
-    const PlanPtr& plan = decision_->boxings[i];
-    if (!plan) return inputs_[i];
+    const RoutePtr& route = decision_->boxings[i];
+    if (!route) return inputs_[i];
     for (size_t earlier = 0; earlier < i; ++earlier) {
-      if (inputs_[earlier].is(inputs_[i]) && replaced_[earlier].layout() == plan->target.layout()) {
+      if (inputs_[earlier].is(inputs_[i]) &&
+          replaced_[earlier].layout() == route->target.layout()) {
         return replaced_[earlier];
       }
     }
-    return box_for_reading(inputs_[i], *plan, op_.name);
+    return box_for_reading(inputs_[i], *route, op_.name);
   }
 
   Tensor make_result(const Decision::Output& output, const Tensor* donor) const {
@@ -191,8 +192,8 @@ class Invocation {
       launch(boxed_, results);
     }
     for (size_t i = 0; i < results.size(); ++i) {
-      if (const PlanPtr& plan = decision_->outputs[i].reduction) {
-        Transit move{plan.get(), results[i], results[i], results[i].id()};
+      if (const RoutePtr& route = decision_->outputs[i].reduction) {
+        Transit move{route.get(), results[i], results[i], results[i].id()};
         record_before_reduction(results[i]);
         transfer({&move, 1}, op_.name, op_.rule.reduction);
       }
@@ -206,7 +207,7 @@ class Invocation {
       zero_region(results[0]);
     } else if (decision_->runs_here && !leaves_blank(inputs, results)) {
       std::optional<Timeline::Span> timed;
-      if (Timeline* timeline = worker_.member().timeline()) {
+      if (Timeline* timeline = worker_.job_client().timeline()) {
         timed.emplace(*timeline, Timeline::Activity{"kernel", op_.name, worker_.site()});
       }
       SmallVector<View> in, out;
@@ -220,7 +221,7 @@ class Invocation {
   /// A report on the reduction can then trace the result back to its inputs.
   void record_before_reduction(const Tensor& result) const {
     if (worker_.config().world_size == 1) return;
-    worker_.member().record(
+    worker_.job_client().record(
         {op_.name, worker_.site(), result.meta(), result.id(), {inputs_[0].id()}});
   }
 

@@ -11,9 +11,9 @@ Meta in_float32(const Tensor& tensor) { return {tensor.shape(), DType::kFloat32,
 
 }  // namespace
 
-Meta meta_after(const Meta& source, const boxing::Plan& plan) {
-  if (plan.target.dtype() == source.dtype()) return plan.target;
-  return source.with(plan.target.layout()).with_float32_parts();
+Meta meta_after(const Meta& source, const boxing::Route& route) {
+  if (route.target.dtype() == source.dtype()) return route.target;
+  return source.with(route.target.layout()).with_float32_parts();
 }
 
 Tensor stored_as(const Tensor& tensor, const Meta& meta) {

@@ -8,8 +8,8 @@
 
 namespace plait {
 
-/// The meta that `plan` gives `source`, in the source's own dtype.
-Meta meta_after(const Meta& source, const boxing::Plan& plan);
+/// The meta that `route` gives `source`, in the source's own dtype.
+Meta meta_after(const Meta& source, const boxing::Route& route);
 
 /// `tensor` itself if its memory has the dtype that `meta` stores, or else a converted copy with
 /// that meta and the same id. The two have one shape and layout.

@@ -75,7 +75,7 @@ void transfer(std::span<Transit> moves, const char* op, Reduction reduction) {
   }
   SmallVector<boxing::Move, 1> regions;
   for (const Transit& move : moves) {
-    regions.push_back({move.plan, move.source.view(), move.target.view(), move.id});
+    regions.push_back({move.route, move.source.view(), move.target.view(), move.id});
   }
   moves[0].source.worker().transfer(regions, op, reduction);
   for (size_t i = 0; i < moves.size(); ++i) moves[i].id = regions[i].id;

@@ -12,7 +12,7 @@ namespace plait {
 
 /// A tensor on its way to another layout.
 struct Transit {
-  const boxing::Plan* plan;
+  const boxing::Route* route;
   Tensor source, target;
   /// The source's. A receiver from outside its placement gets the value part filled in.
   TensorId id;

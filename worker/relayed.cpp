@@ -13,9 +13,9 @@ Layout on_one(const Placement& group, int rank) {
 
 bool relay_in_place(Worker& worker, const char* op, const Layout& from, const Layout& to,
                     const View& data, Digest call) {
-  const PlanPtr plan = worker.decisions().plan(Meta(data.shape, data.dtype, from), to);
-  if (!plan->schedule.is_relayed) return false;
-  boxing::Move move{plan.get(), data, data, {call, 0}};
+  const RoutePtr route = worker.decisions().route(Meta(data.shape, data.dtype, from), to);
+  if (!route->schedule.is_relayed) return false;
+  boxing::Move move{route.get(), data, data, {call, 0}};
   worker.transfer({&move, 1}, op);
   return true;
 }
@@ -29,8 +29,8 @@ bool relay_rows(Worker& worker, const Collective& collective, const View& own, D
   const Layout split(world, {Sbp::split(0)});
   const Meta source(Dims{world.size()}.joined(own.shape), own.dtype,
                     sums ? Layout(world, {Sbp::partial_sum()}) : split);
-  const PlanPtr plan = worker.decisions().plan(source, sums ? split : Layout::broadcast(world));
-  if (!plan->schedule.is_relayed) return false;
+  const RoutePtr route = worker.decisions().route(source, sums ? split : Layout::broadcast(world));
+  if (!route->schedule.is_relayed) return false;
 
   const Dims row_shape = Dims{1}.joined(own.shape);
   const View own_row = own.expanded(row_shape);
@@ -38,7 +38,7 @@ bool relay_rows(Worker& worker, const Collective& collective, const View& own, D
   for (const auto& [peer, tensor] : sums ? collective.sends : collective.receives) {
     rows[peer] = tensor.view().expanded(row_shape);
   }
-  boxing::Move move{plan.get(), own_row, own_row, {call, 0}};
+  boxing::Move move{route.get(), own_row, own_row, {call, 0}};
   if (source.nbytes() > boxing::kMostSmallBytes) {
     (sums ? move.source_rows : move.target_rows) = rows;
     worker.transfer({&move, 1}, collective.name);

@@ -7,7 +7,7 @@
 
 namespace plait {
 
-/// `call` goes into the tokens.
+/// `call` goes into the tags.
 bool relay_collective(Worker& worker, const Collective& collective, Digest call);
 
 /// Overwrites `data` on the ranks of `group` with that of `root`.

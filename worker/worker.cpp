@@ -13,12 +13,12 @@ Worker::Worker(JobConfig config, const BasicOps& ops, Host host)
       ops_(ops),
       host_(std::move(host)),
       world_(Placement::first_ranks(config_.world_size)),
-      member_(config_, host_.blocked),
-      transport_(member_),
+      job_client_(config_, host_.blocked),
+      transport_(job_client_),
       stream_(host_.stream_delay ? std::make_unique<Stream>(*host_.stream_delay)
                                  : std::make_unique<Stream>()),
       allocator_(*stream_),
-      decisions_(config_.rank, [this](int rank) { return member_.machines().at(rank); }) {}
+      decisions_(config_.rank, [this](int rank) { return job_client_.machines().at(rank); }) {}
 
 Worker::~Worker() = default;
 
@@ -49,13 +49,13 @@ TensorId Worker::next_assembled_id(const Placement& placement) {
 void Worker::transfer(std::span<boxing::Move> moves, const char* op, Reduction reduction) {
   if (dry_run_) return;
   const Site* line = nullptr;
-  if (moves[0].plan->has_messages()) {
+  if (moves[0].route->has_messages()) {
     line = site();
     follow_side_stream();
     note(moves, line);
   }
-  const boxing::Plan& plan = *moves[0].plan;
-  if (plan.source.device() != DeviceType::kCpu || plan.target.device() != DeviceType::kCpu) {
+  const boxing::Route& route = *moves[0].route;
+  if (route.source.device() != DeviceType::kCpu || route.target.device() != DeviceType::kCpu) {
     return transfer_with_gpu(moves, {op, line}, reduction);
   }
   boxing::run(transport_, *stream_, moves, {op, line}, reduction);
@@ -65,7 +65,7 @@ Event Worker::start_transfer(std::span<boxing::Move> moves, const char* op) {
   if (dry_run_) return {};
   const Site* line = site();
   note(moves, line);
-  if (moves[0].plan->source.device() != DeviceType::kCpu) {
+  if (moves[0].route->source.device() != DeviceType::kCpu) {
     return start_transfer_on_gpu(moves, {op, line});
   }
   if (!side_stream_) side_stream_ = std::make_unique<Stream>(std::chrono::microseconds(0));
@@ -78,7 +78,7 @@ void Worker::exchange(const Exchange& exchange, DeviceType device) {
   if (dry_run_ || (exchange.sends.empty() && exchange.receives.empty())) return;
   follow_side_stream();
   Stream& stream = device == DeviceType::kCpu ? *stream_ : gpu_stream_for_transfer(false);
-  if (Device* gpu = stream.device()) transport_.nccl(*gpu).convene(exchange.labels.at(0));
+  if (Device* gpu = stream.device()) transport_.nccl(*gpu).open_group(exchange.labels.at(0));
   transport_.exchange(stream, exchange);
 }
 

@@ -61,7 +61,7 @@ class Worker {
   void impersonate(const JobConfig& config);
 
   const BasicOps& ops() const { return ops_; }
-  Member& member() { return member_; }
+  JobClient& job_client() { return job_client_; }
   Stream& stream(DeviceType device = DeviceType::kCpu) {
     return device == DeviceType::kCpu ? *stream_ : gpu_stream();
   }
@@ -125,7 +125,7 @@ class Worker {
   BasicOps ops_;
   Host host_;
   Placement world_;
-  Member member_;
+  JobClient job_client_;
   Transport transport_;
   std::unique_ptr<Stream> stream_, side_stream_;
   Allocator allocator_;

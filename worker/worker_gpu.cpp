@@ -30,7 +30,7 @@ void Worker::copy(const View& from, DeviceType from_device, const View& to, Devi
 }
 
 Stream& Worker::gpu_stream_for_transfer(bool is_aside) {
-  // The tokens go by the host's transport, at once and on this thread.
+  // The tags go by the host's transport, at once and on this thread.
   synchronize(DeviceType::kCpu);
   Gpu& gpu = this->gpu();
   if (is_aside) {
@@ -43,7 +43,7 @@ Stream& Worker::gpu_stream_for_transfer(bool is_aside) {
 
 void Worker::transfer_with_gpu(std::span<boxing::Move> moves, const boxing::Cause& cause,
                                Reduction reduction) {
-  const boxing::Plan& first = *moves[0].plan;
+  const boxing::Route& first = *moves[0].route;
   if (!first.holds_source && !first.holds_target) return;
   if (first.source.device() == first.target.device()) {
     Stream& stream = first.has_messages() ? gpu_stream_for_transfer(false) : gpu_stream();
@@ -90,7 +90,7 @@ void Worker::wait_with_gpu(const Event& event) {
   Communicators& communicators = transport_.nccl(gpu_->device()).communicators();
   const auto began = std::chrono::steady_clock::now();
   while (!event.reached()) {
-    member_.block([&] { event.wait_for(std::chrono::milliseconds(100)); });
+    job_client_.block([&] { event.wait_for(std::chrono::milliseconds(100)); });
     const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began;
     if (!communicators.empty() && waited.count() > config_.timeout_seconds) {
       communicators.abort(text("its work has not ended in {:.0f} s", waited.count()));

@@ -1,5 +1,5 @@
 
-#include "core/lasting.h"
+#include "core/intern.h"
 #include "kernels/cuda/faults.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/positions.h"
@@ -151,7 +151,7 @@ Positions::Positions(Stream& stream, const View& indices, const IndexedAxis& alo
                       ignored.has_value(),
                       ignored.value_or(0),
                       stream.device()->fault(),
-                      lasting(ignored ? bad_target_pattern(along) : bad_index_pattern(along))};
+                      intern(ignored ? bad_target_pattern(along) : bad_index_pattern(along))};
   launch(stream, Grid::of_threads(indices.numel()), find_positions, lookup, dense.as<int64_t>(),
          indices.numel(), values_.data(), any_bad_.data());
 }

@@ -75,10 +75,10 @@ std::vector<Tensor> record_function(const std::string& name, const std::vector<T
                                     const std::vector<bool>& differentiable,
                                     const std::vector<bool>& dirty, const AnyCallable& backward,
                                     const AnyCallable& release) {
-  const auto node = std::make_shared<FunctionNode>(lasting(name), inputs, backward, release);
+  const auto node = std::make_shared<FunctionNode>(intern(name), inputs, backward, release);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (dirty.at(i)) {
-      check_writable(lasting(name), outputs[i], true);
+      check_writable(intern(name), outputs[i], true);
     } else {
       outputs[i] = ops::detach(outputs[i]);
     }
@@ -122,7 +122,7 @@ void bind_checkpointing(nb::module_& module) {
       .def("__init__",
            [](SavedTensor* self, const Tensor& tensor, const std::string& user) {
              refresh(tensor);
-             new (self) SavedTensor(tensor.alias(), lasting(user));
+             new (self) SavedTensor(tensor.alias(), intern(user));
            })
       .def("get", [](const SavedTensor& self) { return self.get().alias(); });
 }

@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "core/lasting.h"
+#include "core/intern.h"
 #include "ops/functions.h"
 #include "worker/worker.h"
 

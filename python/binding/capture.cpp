@@ -119,7 +119,7 @@ void bind_capture(nb::module_& module) {
       .def("set_phase", &Capture::set_phase, "phase"_a, "micro_batch"_a = 0)
       .def("enter_scope",
            [](Capture&, std::string_view path) {
-             outer_scopes.push_back(std::exchange(this_thread.scope, lasting(path)));
+             outer_scopes.push_back(std::exchange(this_thread.scope, intern(path)));
            })
       .def("leave_scope",
            [](Capture&) {

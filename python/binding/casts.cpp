@@ -113,7 +113,7 @@ void bind_casts(nb::module_& module) {
 
   nb::class_<CustomOp>(module, "CustomOp")
       .def("__init__", [](CustomOp* self, const std::string& name,
-                          const std::string& rule) { new (self) CustomOp(lasting(name), rule); })
+                          const std::string& rule) { new (self) CustomOp(intern(name), rule); })
       .def("__call__",
            [](const CustomOp& self, const nb::typed<nb::callable, std::vector<Tensor>(...)>& body,
               const std::vector<Tensor>& inputs) {

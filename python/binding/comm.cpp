@@ -37,7 +37,7 @@ std::vector<Parcel> parcels_of(const Parcels& pairs) {
 /// Text of any length between two ranks. The receiver passes an empty one.
 std::string tell_text(const std::string& op, int teller, int listener, std::string words) {
   Worker& worker = default_worker();
-  const char* name = lasting(op);
+  const char* name = intern(op);
   uint64_t size = words.size();
   tell(worker, name, teller, {&listener, 1}, size);
   words.resize(size);
@@ -52,7 +52,7 @@ void bind_handshakes(nb::module_& module) {
       "is_true_on_any_rank",
       [](const std::string& op, const std::string& kind, bool mine) {
         check_not_tracing(op.c_str());
-        return is_true_on_any_rank(default_worker(), lasting(op), lasting(kind), mine);
+        return is_true_on_any_rank(default_worker(), intern(op), intern(kind), mine);
       },
       "op"_a, "kind"_a, "mine"_a);
 }
@@ -101,7 +101,7 @@ void bind_comm(nb::module_& module) {
   });
   module.def(
       "check_writable",
-      [](const std::string& op, const Tensor& x) { check_writable(lasting(op), x, false); },
+      [](const std::string& op, const Tensor& x) { check_writable(intern(op), x, false); },
       "Raises what a write to the tensor would, outside autograd.");
   module.def("all_reduce", [](const std::vector<Tensor>& tensors) { all_reduce(tensors); });
   module.def("start_all_reduce", [](const std::vector<Tensor>& tensors) {
@@ -110,20 +110,20 @@ void bind_comm(nb::module_& module) {
   module.def(
       "collective", [](const std::string& name, const std::string& kind, int64_t nbytes,
                        const Parcels& sends, const Parcels& receives, bool summed, int root) {
-        run_collective(default_worker(), {lasting(name), lasting(kind), nbytes, parcels_of(sends),
+        run_collective(default_worker(), {intern(name), intern(kind), nbytes, parcels_of(sends),
                                           parcels_of(receives), summed, root});
       });
   const auto op = "op"_a = "send or recv";
   module.def(
       "send",
       [](const Tensor& x, int peer, bool with_meta, const std::string& name) {
-        send(x, peer, with_meta, lasting(name));
+        send(x, peer, with_meta, intern(name));
       },
       "x"_a, "peer"_a, "with_meta"_a, op);
   module.def(
       "receive",
       [](int peer, const std::optional<Tensor>& out, bool with_meta, const std::string& name) {
-        return receive(default_worker(), peer, out.value_or(Tensor()), with_meta, lasting(name));
+        return receive(default_worker(), peer, out.value_or(Tensor()), with_meta, intern(name));
       },
       "peer"_a, "out"_a.none(), "with_meta"_a, op);
   module.def("barrier", [] { barrier(default_worker()); });

@@ -11,19 +11,20 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "control/env/external_launchers.h"
 #include "control/log.h"
-#include "control/starters.h"
 #include "control/system.h"
 #include "python/binding/binding.h"
 
 namespace plait::python {
 namespace {
 
-std::string embed(const nb::typed<nb::callable, std::pair<std::string, std::string>()>& locate) {
-  Member& member = default_worker().member();
-  // The reference is never given back, as the member outlives the interpreter.
+std::string set_callbacks(
+    const nb::typed<nb::callable, std::pair<std::string, std::string>()>& locate) {
+  JobClient& job_client = default_worker().job_client();
+  // The reference is never given back, as the client outlives the interpreter.
   const nb::handle function = locate.inc_ref();
-  const auto ask_python = [function]() -> Whereabouts {
+  const auto ask_python = [function]() -> RankLocation {
     const nb::gil_scoped_acquire gil;
     try {
       auto [line, traceback] = nb::cast<std::pair<std::string, std::string>>(function());
@@ -32,8 +33,8 @@ std::string embed(const nb::typed<nb::callable, std::pair<std::string, std::stri
       return {};
     }
   };
-  member.embed({ask_python, print_line});
-  return member.config().ownership();
+  job_client.set_callbacks({ask_python, print_line});
+  return job_client.config().ownership();
 }
 
 /// Python's exit handlers cannot change the exit status, and `os._exit` would lose unflushed files.
@@ -46,23 +47,23 @@ void fail_at_exit(int status) {
   on_exit(replace_success, new int(status));
 }
 
-std::optional<int> leave(const Parting& parting) {
+std::optional<int> leave(const ExitNotice& exit_notice) {
   Worker& worker = default_worker();
-  if (worker.member().is_bystander()) return std::nullopt;
-  if (parting.kind == Parting::Kind::kFinished) {
+  if (worker.job_client().is_child_process()) return std::nullopt;
+  if (exit_notice.kind == ExitNotice::Kind::kFinished) {
     try {
       worker.finish();
     } catch (const std::runtime_error& error) {
-      // If the job has ended for this already, its verdict stands.
-      return leave({Parting::Kind::kRaised, error.what()});
+      // If the job has ended for this already, its job result stands.
+      return leave({ExitNotice::Kind::kRaised, error.what()});
     }
   } else {
     worker.abandon();
   }
-  const std::optional<Verdict> verdict = worker.member().leave(parting);
-  if (!verdict) return std::nullopt;
-  if (verdict->status != 0) fail_at_exit(verdict->status);
-  return verdict->status;
+  const std::optional<JobResult> job_result = worker.job_client().leave(exit_notice);
+  if (!job_result) return std::nullopt;
+  if (job_result->status != 0) fail_at_exit(job_result->status);
+  return job_result->status;
 }
 
 }  // namespace
@@ -75,16 +76,17 @@ void bind_job(nb::module_& module) {
       "memory_file", [] { return checked(memfd_create("plait", MFD_CLOEXEC), "make a file"); },
       "The descriptor of a new, nameless file in memory.");
   module.def("forget_outer_job", forget_outer_job);
-  module.def("has_posting", [] { return find_posting().value_or(Posting{}).world_size > 1; });
+  module.def("has_external_launcher",
+             [] { return find_rank_assignment().value_or(RankAssignment{}).world_size > 1; });
   module.def("core_share", share_of_cores);
   module.def("node_count", [] {
     Worker& worker = default_worker();
     return worker.dry_run() != nullptr ? worker.config().node_count
-                                       : worker.member().machine_count();
+                                       : worker.job_client().machine_count();
   });
   module.def("machines", [] {
     Worker& worker = default_worker();
-    if (worker.dry_run() == nullptr) return worker.member().machines();
+    if (worker.dry_run() == nullptr) return worker.job_client().machines();
     std::vector<int> machines;
     for (int rank : worker.world().ranks())
       machines.push_back(rank / worker.config().node_sizes[0]);
@@ -93,21 +95,21 @@ void bind_job(nb::module_& module) {
   module.def(
       "record_save",
       [](const nb::bytes& draft, bool is_writing) {
-        default_worker().member().record_save({draft.c_str(), draft.size()}, is_writing);
+        default_worker().job_client().record_save({draft.c_str(), draft.size()}, is_writing);
       },
       "Tells the job of a background save, by the path of its draft index; empty forgets it.");
-  module.def("embed_job", &embed);
-  module.def("join_job", [] { default_worker().member().join(); });
-  module.def("is_bystander", [] { return default_worker().member().is_bystander(); });
+  module.def("set_job_callbacks", &set_callbacks);
+  module.def("join_job", [] { default_worker().job_client().join(); });
+  module.def("is_child_process", [] { return default_worker().job_client().is_child_process(); });
   module.def(
       "finish_job", [] { return leave({}); },
       "Leaves the job, and gives the status that it failed with, if it did.");
   module.def("fail_job",
              [](const std::string& exception, const std::string& traceback, int status) {
-               return leave({Parting::Kind::kRaised, exception, traceback, status});
+               return leave({ExitNotice::Kind::kRaised, exception, traceback, status});
              });
   module.def("abort_job", [](const std::string& message, int status) {
-    return leave({Parting::Kind::kAborted, message, "", status});
+    return leave({ExitNotice::Kind::kAborted, message, "", status});
   });
 }
 

@@ -20,7 +20,7 @@ def get_world_size() -> int:
 
 def get_local_rank() -> int:
     """This process's number among those on its machine."""
-    if os.environ.get("LOCAL_RANK") or _C.is_bystander():
+    if os.environ.get("LOCAL_RANK") or _C.is_child_process():
         return _C.local_rank()
     machines, rank = _C.machines(), _C.rank()
     return machines[:rank].count(machines[rank])

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <set>
 
-#include "boxing/plan.h"
+#include "boxing/route.h"
 #include "support/sbps.h"
 
 namespace plait::boxing {
@@ -38,7 +38,7 @@ Traffic traffic_of(const std::vector<int>& machines, const Layout& from, const L
   const Meta source({rows, width}, DType::kUInt8, from);
   Traffic traffic{.sent = std::vector<int64_t>(machines.size())};
   for (int rank = 0; rank < std::ssize(machines); ++rank) {
-    const Plan mine = plan(source, to, rank, [&](int one) { return machines.at(one); });
+    const Route mine = route(source, to, rank, [&](int one) { return machines.at(one); });
     size_t rounds = 0, messages = 0;
     for (const Round& round : mine.schedule.rounds) {
       rounds += !round.sends.empty() || !round.receives.empty();
@@ -176,7 +176,7 @@ TEST(Levels, ASmallMoveTakesALogarithmOfRoundsAndMessages) {
 TEST(Levels, AMoveOnGpusKeepsTheDirectRoute) {
   const Placement gpus = Placement::first_ranks(16, DeviceType::kCuda);
   const Meta parts({64}, DType::kFloat32, Layout(gpus, {kParts}));
-  const Plan sum = plan(parts, Layout::broadcast(gpus), 3, [](int rank) { return rank / 4; });
+  const Route sum = route(parts, Layout::broadcast(gpus), 3, [](int rank) { return rank / 4; });
   EXPECT_FALSE(sum.schedule.is_relayed);
   EXPECT_EQ(sum.received_bytes(), 2 * 15 * 16);
 }

@@ -29,12 +29,12 @@ struct Cluster {
                         .transport = transport,
                         .timeout_seconds = 120,
                         .node_sizes = sizes};
-    const auto verdict = run_members(job, [&](const JobConfig& config) {
-      Member member(config);
-      Transport links(member);
-      body(config.rank, links, Machines([&](int rank) { return member.machines()[rank]; }));
+    const auto job_result = run_job_clients(job, [&](const JobConfig& config) {
+      JobClient job_client(config);
+      Transport links(job_client);
+      body(config.rank, links, Machines([&](int rank) { return job_client.machines()[rank]; }));
     });
-    return verdict.value_or(Verdict{}).report;
+    return job_result.value_or(JobResult{}).report;
   }
 };
 
@@ -164,7 +164,7 @@ void check_moves(const Sweep& sweep) {
                                 : stream_for(rank);
         for (int i = 0; i < count; ++i) {
           const auto [source, target] = draw_case(sweep, i);
-          const Plan mine = plan(source, target, rank, machines);
+          const Route mine = route(source, target, rank, machines);
           received[i][rank] = mine.received_bytes();
           std::vector<int64_t> input = source_region(source, rank);
           std::vector<int64_t>& output = results[i][rank];
@@ -232,7 +232,7 @@ TEST(Moves, LeaveReplicasEqualToTheBitAndRepeat) {
     std::vector<std::vector<float>> sums(16);
     const auto report =
         Cluster{{5, 1, 2}}.run([&](int rank, Transport& transport, const Machines& machines) {
-          const Plan sum = plan(parts, Layout::broadcast(grid), rank, machines);
+          const Route sum = route(parts, Layout::broadcast(grid), rank, machines);
           Stream stream;
           for (std::vector<float>* values : {&sums[rank], &sums[8 + rank]}) {
             for (int64_t i = 0; i < size; ++i) values->push_back(part(i, rank % 4));
@@ -248,32 +248,32 @@ TEST(Moves, LeaveReplicasEqualToTheBitAndRepeat) {
   }
 }
 
-TEST(Moves, ABucketLargerThanTheScratchMemoryGoesInSlicesAndWaves) {
+TEST(Moves, ABucketLargerThanTheScratchMemoryGoesInSlicesAndBatches) {
   const Placement all = Placement::first_ranks(3);
   const std::vector<int64_t> sizes{7, 900'001, 1'500'000, 2'400'002, 5};
   const auto report =
       Cluster{{2, 1}}.run([&](int rank, Transport& transport, const Machines& machines) {
-        std::vector<Plan> plans;
-        plans.reserve(sizes.size());
+        std::vector<Route> routes;
+        routes.reserve(sizes.size());
         std::vector<int64_t> parts(sizes[3]);
         std::iota(parts.begin(), parts.end(), rank);
         std::vector<std::vector<int64_t>> sums(sizes.size());
         std::vector<Move> moves;
         for (size_t i = 0; i < sizes.size(); ++i) {
           const Meta source({sizes[i]}, DType::kInt64, Layout(all, {Sbp::partial_sum()}));
-          const Plan& mine =
-              plans.emplace_back(plan(source, Layout(all, {Sbp::split(0)}), rank, machines));
+          const Route& mine =
+              routes.emplace_back(route(source, Layout(all, {Sbp::split(0)}), rank, machines));
           sums[i].resize(mine.target_region.numel());
           moves.push_back({&mine,
                            View::dense(parts.data(), DType::kInt64, {sizes[i]}),
                            View::dense(sums[i].data(), DType::kInt64, mine.target_region.size),
                            {}});
         }
-        EXPECT_GT(plans[3].schedule.cuts.product(), 1);
+        EXPECT_GT(routes[3].schedule.cuts.product(), 1);
         Stream stream;
         run(transport, stream, moves, {"test", nullptr});
         for (size_t i = 0; i < sizes.size(); ++i) {
-          int64_t wrong = 0, element = plans[i].target_region.offset[0];
+          int64_t wrong = 0, element = routes[i].target_region.offset[0];
           for (const int64_t sum : sums[i]) wrong += sum != 3 * element++ + 3;
           EXPECT_EQ(wrong, 0) << sizes[i];
         }
@@ -289,7 +289,7 @@ TEST(Moves, ALargeSumForOneRankIsExactInPlaceAndInSlices) {
       Stream stream;
       for (const int root : {0, 3, 5}) {
         const Layout alone = Layout::broadcast(Placement(DeviceType::kCpu, {root}, {1}));
-        const Plan sum = plan(parts, alone, rank, machines);
+        const Route sum = route(parts, alone, rank, machines);
         std::vector<int64_t> values(size);
         std::iota(values.begin(), values.end(), rank);
         const View memory = View::dense(values.data(), DType::kInt64, {size});
@@ -316,7 +316,7 @@ TEST(Moves, ARelayNamesTheRankThatDiffersAndGivesNobodyASum) {
     const auto report =
         Cluster{{3, 3}}.run([&](int rank, Transport& transport, const Machines& machines) {
           const Meta parts({size}, DType::kFloat32, Layout(all, {Sbp::partial_sum()}));
-          const Plan sum = plan(parts, Layout::broadcast(all), rank, machines);
+          const Route sum = route(parts, Layout::broadcast(all), rank, machines);
           std::vector<float> values(size);
           Move move{&sum, view_of(values), view_of(values), {1, rank == 4 ? Digest{2} : Digest{1}}};
           static const Site line{"train.py", 7};

@@ -1,11 +1,11 @@
-#include "control/job.h"
+#include "control/env/job.h"
 
 #include <gmock/gmock.h>
 
 #include <cstdlib>
 #include <map>
 
-#include "control/starters.h"
+#include "control/env/external_launchers.h"
 #include "core/error.h"
 
 namespace plait {
@@ -100,7 +100,7 @@ TEST(JobConfig, TakesItsPlaceFromSrun) {
   EXPECT_EQ(under_srun({{"SLURM_PTY_PORT", "4321"}}).world_size, 8);
 }
 
-TEST(JobConfig, FollowsTheInnermostStarter) {
+TEST(JobConfig, FollowsTheInnermostExternalLauncher) {
   const JobConfig mpirun = under_srun({{"OMPI_COMM_WORLD_RANK", "2"},
                                        {"OMPI_COMM_WORLD_SIZE", "3"},
                                        {"OMPI_COMM_WORLD_LOCAL_RANK", "2"},

@@ -3,7 +3,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 NOT_THE_PRODUCT = ("tests", "bench", "scripts", "examples", "build", "dist", ".")
-USES_THE_ENVIRONMENT = re.compile(r'[gs]etenv\(|os\.environ|"control/variables\.h"')
+USES_THE_ENVIRONMENT = re.compile(r'[gs]etenv\(|os\.environ|"control/env/variables\.h"')
 NAME = r"RANK|HOME|PYTHONHASHSEED|[A-Z]+(?:_[A-Za-z0-9]+)+"
 
 

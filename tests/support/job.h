@@ -7,19 +7,19 @@
 #include <thread>
 #include <vector>
 
-#include "control/coordinator.h"
+#include "control/coordinator/coordinator.h"
 #include "core/error.h"
 
 namespace plait {
 
 /// Runs `body` once for each rank, on threads, and plays the launcher to them. Each body makes its
-/// own Member from the config that it is given, which is `job` with the rank filled in.
+/// own JobClient from the config that it is given, which is `job` with the rank filled in.
 ///
 /// It rethrows the first exception, passing over a PeerError if another explains it. If none
 /// escapes, the result is why the job failed, if it did.
-inline std::optional<Verdict> run_members(JobConfig job,
-                                          const std::function<void(const JobConfig&)>& body,
-                                          Coordinator::Callbacks callbacks = {}) {
+inline std::optional<JobResult> run_job_clients(JobConfig job,
+                                                const std::function<void(const JobConfig&)>& body,
+                                                Coordinator::Callbacks callbacks = {}) {
   job.launched = true;
   job.token = "the token of a test";
   Coordinator coordinator(job, std::move(callbacks));
@@ -52,14 +52,14 @@ inline std::optional<Verdict> run_members(JobConfig job,
   if (cause || consequence) std::rethrow_exception(cause ? cause : consequence);
   while (!coordinator.await_end()) {
   }
-  return coordinator.verdict();
+  return coordinator.job_result();
 }
 
-inline std::optional<Verdict> run_members(int world_size, TransportKind transport,
-                                          const std::function<void(const JobConfig&)>& body) {
+inline std::optional<JobResult> run_job_clients(int world_size, TransportKind transport,
+                                                const std::function<void(const JobConfig&)>& body) {
   // The timeout only guards against a hang.
-  return run_members({.world_size = world_size, .transport = transport, .timeout_seconds = 120},
-                     body);
+  return run_job_clients({.world_size = world_size, .transport = transport, .timeout_seconds = 120},
+                         body);
 }
 
 }  // namespace plait

@@ -12,12 +12,13 @@ namespace plait {
 /// Runs `body` on each rank of a job of threads, which must end well.
 inline void run_workers(int count, const std::function<void(Worker&)>& body,
                         const Host& host = {}) {
-  const auto verdict = run_members(count, TransportKind::kSharedMemory, [&](const JobConfig& job) {
-    Worker worker(job, ops::basics(), host);
-    body(worker);
-    worker.synchronize();
-  });
-  EXPECT_EQ(verdict.value_or(Verdict{}).report, "");
+  const auto job_result =
+      run_job_clients(count, TransportKind::kSharedMemory, [&](const JobConfig& job) {
+        Worker worker(job, ops::basics(), host);
+        body(worker);
+        worker.synchronize();
+      });
+  EXPECT_EQ(job_result.value_or(JobResult{}).report, "");
 }
 
 /// 0, 1, 2, ... in float64, over all ranks.

@@ -3,8 +3,8 @@
 #include <gmock/gmock.h>
 
 #include "support/job.h"
+#include "transport/acceptor.h"
 #include "transport/address.h"
-#include "transport/porter.h"
 #include "transport/sockets.h"
 #include "transport/transport.h"
 
@@ -20,7 +20,7 @@ void await_input(const Descriptor& socket) {
 
 Outcome finish(Handshake handshake, const Descriptor& socket) {
   while (true) {
-    const Outcome outcome = converse(handshake, socket.get());
+    const Outcome outcome = drive_handshake(handshake, socket.get());
     if (outcome != Outcome::kPending) return outcome;
     await_input(socket);
   }
@@ -57,15 +57,15 @@ class Admission : public testing::TestWithParam<bool> {
     std::vector<Descriptor> listeners;
     listeners.push_back(listen_locally(address_.name));
     address_.port = port_of(listeners.emplace_back(listen_on_tcp(address_.host)));
-    porter_.emplace(std::move(listeners), terms_, 4, bell_, patience);
+    acceptor_.emplace(std::move(listeners), params_, 4, wakeup_fd_, patience);
   }
   Descriptor call() const { return plait::call(address_, GetParam()); }
-  Outcome claim(const Terms& terms, int rank) const {
-    return finish(Handshake::as_caller(terms, random_secret(), rank), call());
+  Outcome claim(const HandshakeParams& params, int rank) const {
+    return finish(Handshake::as_caller(params, random_secret(), rank), call());
   }
   bool is_admitted(int rank) {
     for (int look = 0; look < 6000; ++look) {
-      if (porter_->take(rank)) return true;
+      if (acceptor_->take(rank)) return true;
       std::this_thread::sleep_for(10ms);
     }
     return false;
@@ -73,9 +73,9 @@ class Admission : public testing::TestWithParam<bool> {
 
   Address address_{.name = text("plait-test-{:x}", digest_of(bytes_of(random_secret()))),
                    .host = "127.0.0.1"};
-  const Terms terms_{random_secret(), "the address"};
-  Bell bell_;
-  std::optional<Porter> porter_;
+  const HandshakeParams params_{random_secret(), "the address"};
+  WakeupFd wakeup_fd_;
+  std::optional<Acceptor> acceptor_;
 };
 
 INSTANTIATE_TEST_SUITE_P(Ports, Admission, testing::Bool(),
@@ -83,29 +83,29 @@ INSTANTIATE_TEST_SUITE_P(Ports, Admission, testing::Bool(),
 
 TEST_P(Admission, TakesTheRightKeyForTheRightAddressOnly) {
   open();
-  EXPECT_EQ(claim({random_secret(), terms_.address}, 1), Outcome::kRefused);
-  EXPECT_EQ(claim({terms_.key, "another rank's"}, 1), Outcome::kRefused);
-  claim(terms_, 4);
-  claim(terms_, -1);
-  EXPECT_EQ(claim(terms_, 2), Outcome::kDone);
+  EXPECT_EQ(claim({random_secret(), params_.address}, 1), Outcome::kRefused);
+  EXPECT_EQ(claim({params_.key, "another rank's"}, 1), Outcome::kRefused);
+  claim(params_, 4);
+  claim(params_, -1);
+  EXPECT_EQ(claim(params_, 2), Outcome::kDone);
   EXPECT_TRUE(is_admitted(2));
-  EXPECT_FALSE(porter_->take(1));
+  EXPECT_FALSE(acceptor_->take(1));
 }
 
 TEST_P(Admission, AClaimHoldsNoKeyAndIsGoodOnce) {
   open();
   const Descriptor first = call();
-  Handshake caller = Handshake::as_caller(terms_, random_secret(), 1);
+  Handshake caller = Handshake::as_caller(params_, random_secret(), 1);
   await_input(first);
   caller.advance(recv(first.get(), caller.room().data(), caller.room().size(), 0));
   const std::string claim = caller.take_output();
   ASSERT_EQ(claim.size(), kMostFrameBytes);
-  EXPECT_EQ(claim.find(bytes_of(terms_.key)), std::string::npos);
+  EXPECT_EQ(claim.find(bytes_of(params_.key)), std::string::npos);
 
   const Descriptor second = call();
   say(second, claim);
   EXPECT_EQ(drain(second).size(), kChallengeBytes);
-  EXPECT_FALSE(porter_->take(1));
+  EXPECT_FALSE(acceptor_->take(1));
   send(first.get(), claim.data(), claim.size(), MSG_NOSIGNAL);
   EXPECT_TRUE(is_admitted(1));
 }
@@ -118,7 +118,7 @@ TEST_P(Admission, HangsUpOnGarbageAndOnAFrameThatIsTooLarge) {
     say(stranger, bytes);
     EXPECT_LE(drain(stranger).size(), kChallengeBytes);
   }
-  EXPECT_EQ(claim(terms_, 3), Outcome::kDone);
+  EXPECT_EQ(claim(params_, 3), Outcome::kDone);
 }
 
 TEST_P(Admission, HangsUpOnAnIdleCaller) {
@@ -131,9 +131,9 @@ TEST_P(Admission, HangsUpOnAnIdleCaller) {
 
 TEST_P(Admission, TheOldestIdleCallerMakesWay) {
   open();
-  std::vector<Descriptor> idle(Porter::kMostCallers + 1);
+  std::vector<Descriptor> idle(Acceptor::kMostCallers + 1);
   for (Descriptor& one : idle) await_input(one = call());
-  EXPECT_EQ(claim(terms_, 0), Outcome::kDone);
+  EXPECT_EQ(claim(params_, 0), Outcome::kDone);
   EXPECT_EQ(drain(idle[0]).size(), kChallengeBytes);
 }
 
@@ -152,9 +152,9 @@ TEST(Handshakes, ACallerRefusesAListenerWithoutTheKey) {
 TEST(Strangers, DoNotHarmAJob) {
   const JobConfig job{
       .world_size = 4, .node_count = 2, .timeout_seconds = 120, .node_sizes = {2, 2}};
-  const auto verdict = run_members(job, [](const JobConfig& config) {
-    Member member(config);
-    Transport transport(member);
+  const auto job_result = run_job_clients(job, [](const JobConfig& config) {
+    JobClient job_client(config);
+    Transport transport(job_client);
     Stream stream;
     std::array<int32_t, 4> numbers{};
     numbers.at(config.rank) = 10 + config.rank;
@@ -167,8 +167,8 @@ TEST(Strangers, DoNotHarmAJob) {
     // Ranks 1 and 2 have yet to call rank 0, each at another port.
     std::vector<Descriptor> strangers;
     if (config.rank == 3) {
-      const Address first = address_of(member, 0).value_or(Address{});
-      for (size_t i = 0; i < Porter::kMostCallers + 20; ++i) {
+      const Address first = address_of(job_client, 0).value_or(Address{});
+      for (size_t i = 0; i < Acceptor::kMostCallers + 20; ++i) {
         const Descriptor& stranger = strangers.emplace_back(call(first, i % 2 == 0));
         if (i < 10) say(stranger, std::string(i * 1000 + 1, 'p'));
       }
@@ -178,7 +178,7 @@ TEST(Strangers, DoNotHarmAJob) {
     for (const int peer : partners.at(config.rank)) swap_with(peer);
     EXPECT_THAT(numbers, testing::ElementsAre(10, 11, 12, 13));
   });
-  EXPECT_EQ(verdict.value_or(Verdict{}).report, "");
+  EXPECT_EQ(job_result.value_or(JobResult{}).report, "");
 }
 
 }  // namespace

@@ -19,15 +19,15 @@ const Site kLine{"train.py", 41};
 /// A rank, with a buffer that is too large to be staged.
 struct Rank {
   explicit Rank(const JobConfig& config, BlockingHook blocked = {})
-      : number(config.rank), member(config, std::move(blocked)) {}
+      : number(config.rank), job_client(config, std::move(blocked)) {}
 
   View first(int64_t count) { return View::dense(values.data(), DType::kInt32, {count}); }
   View all() { return first(std::ssize(values)); }
   void exchange(const Exchange& exchange) { transport.exchange(*stream, exchange).wait(); }
 
   int number;
-  Member member;
-  Transport transport{member};
+  JobClient job_client;
+  Transport transport{job_client};
   std::unique_ptr<Stream> stream = stream_for(number);
   std::vector<int32_t> values = std::vector<int32_t>(suites_use_gpus ? 100'000 : 4'000'000, number);
 };
@@ -35,11 +35,11 @@ struct Rank {
 class Failing : public testing::TestWithParam<TransportKind> {
  protected:
   std::string report_of(int world_size, const std::function<void(Rank&)>& body) {
-    const auto verdict = run_ranks(world_size, GetParam(), [&](const JobConfig& config) {
+    const auto job_result = run_ranks(world_size, GetParam(), [&](const JobConfig& config) {
       Rank rank(config);
       body(rank);
     });
-    return verdict ? verdict->report : "the job did not fail";
+    return job_result ? job_result->report : "the job did not fail";
   }
 };
 
@@ -51,9 +51,9 @@ TEST_P(Failing, BothRanksRaiseOnDifferentShapesAndNoByteIsUsed) {
     const Placement both = Placement::first_ranks(2);
     const Meta meta(rank.number == 0 ? Dims{4, 6} : Dims{6, 4}, DType::kFloat32,
                     Layout(both, {Sbp::split(0)}));
-    const Token token{meta.digest(), 0};
-    EXPECT_THROW(rank.exchange({{{1 - rank.number, token, rank.first(12)}},
-                                {{1 - rank.number, token, rank.first(12)}},
+    const MessageTag tag{meta.digest(), 0};
+    EXPECT_THROW(rank.exchange({{{1 - rank.number, tag, rank.first(12)}},
+                                {{1 - rank.number, tag, rank.first(12)}},
                                 {{"all_gather", "to_global", &kLine, both, meta}}}),
                  ConsistencyError);
     EXPECT_THAT(std::span(rank.values).first(12), Each(rank.number));
@@ -68,7 +68,7 @@ TEST_P(Failing, EmptyMessagesAreComparedToo) {
   const std::string report = report_of(2, [](Rank& rank) {
     const auto send = [&] { rank.exchange({.sends = {{1, {1, 3}, rank.first(0)}}}); };
     const auto receive = [&] {
-      rank.exchange({.receives = {{1 - rank.number, kToken, rank.first(0)}}});
+      rank.exchange({.receives = {{1 - rank.number, kTag, rank.first(0)}}});
     };
     if (rank.number == 1) {
       EXPECT_THROW(receive(), ConsistencyError);
@@ -84,8 +84,8 @@ TEST_P(Failing, EmptyMessagesAreComparedToo) {
 
 TEST_P(Failing, ASizeThatDiffersIsShownAndAPureSenderRaisesAtItsNextWait) {
   const std::string report = report_of(2, [](Rank& rank) {
-    if (rank.number == 0) rank.exchange({.sends = {{1, kToken, rank.first(3)}}});
-    EXPECT_THROW(rank.exchange({.receives = {{1 - rank.number, kToken, rank.first(5)}}}),
+    if (rank.number == 0) rank.exchange({.sends = {{1, kTag, rank.first(3)}}});
+    EXPECT_THROW(rank.exchange({.receives = {{1 - rank.number, kTag, rank.first(5)}}}),
                  ConsistencyError);
   });
   EXPECT_THAT(report, AllOf(HasSubstr("12 bytes"), HasSubstr("20 bytes")));
@@ -94,22 +94,21 @@ TEST_P(Failing, ASizeThatDiffersIsShownAndAPureSenderRaisesAtItsNextWait) {
 TEST_P(Failing, SendersMustAgreeOnAnAdoptedValue) {
   const std::string report = report_of(3, [](Rank& rank) {
     const TransferLabel label{"send", "to_global", &kLine};
-    const Token token{1, static_cast<Digest>(rank.number)};
-    const auto send = [&] { rank.exchange({{{2, token, rank.first(0)}}, {}, {label}}); };
+    const MessageTag tag{1, static_cast<Digest>(rank.number)};
+    const auto send = [&] { rank.exchange({{{2, tag, rank.first(0)}}, {}, {label}}); };
     if (rank.number < 2 && !suites_use_gpus) return send();
     if (rank.number < 2) {
       // On a GPU a sender waits for its receiver, so the report may reach it here or later.
-      EXPECT_THROW((send(), rank.exchange({.receives = {{2, token, rank.first(0)}}})),
+      EXPECT_THROW((send(), rank.exchange({.receives = {{2, tag, rank.first(0)}}})),
                    ConsistencyError);
       return;
     }
     std::optional<Digest> adopted;
     EXPECT_THROW(
-        rank.exchange(
-            {{},
-             {{.peer = 0, .token = token, .data = rank.first(0), .adopted_value = &adopted},
-              {.peer = 1, .token = token, .data = rank.first(0), .adopted_value = &adopted}},
-             {label}}),
+        rank.exchange({{},
+                       {{.peer = 0, .tag = tag, .data = rank.first(0), .adopted_value = &adopted},
+                        {.peer = 1, .tag = tag, .data = rank.first(0), .adopted_value = &adopted}},
+                       {label}}),
         ConsistencyError);
   });
   EXPECT_THAT(report, testing::ContainsRegex("disagree at a send\n  rank 0 .*\n  rank 1 "));
@@ -117,8 +116,7 @@ TEST_P(Failing, SendersMustAgreeOnAnAdoptedValue) {
 
 TEST_P(Failing, TwoLargeSendsThatNobodyReadsAreADeadlock) {
   const std::string report = report_of(2, [](Rank& rank) {
-    EXPECT_THROW(rank.exchange({.sends = {{1 - rank.number, kToken, rank.all()}}}),
-                 ConsistencyError);
+    EXPECT_THROW(rank.exchange({.sends = {{1 - rank.number, kTag, rank.all()}}}), ConsistencyError);
   });
   EXPECT_THAT(report,
               StartsWith(suites_use_gpus ? "plait: ranks disagree at a transfer"
@@ -127,8 +125,8 @@ TEST_P(Failing, TwoLargeSendsThatNobodyReadsAreADeadlock) {
 
 TEST_P(Failing, ALargeSendToARankThatHasFinishedRaises) {
   const std::string report = report_of(2, [](Rank& rank) {
-    if (rank.number == 1) return rank.member.join();
-    EXPECT_THROW(rank.exchange({.sends = {{1, kToken, rank.all()}}}), PeerError);
+    if (rank.number == 1) return rank.job_client.join();
+    EXPECT_THROW(rank.exchange({.sends = {{1, kTag, rank.all()}}}), PeerError);
   });
   EXPECT_THAT(report, StartsWith("plait: rank 1 has finished"));
 }
@@ -137,17 +135,16 @@ TEST_P(Failing, FullLinksBehindASlowRankAreNoDeadlock) {
   // Ranks 0 and 1 cannot take each other's addend until they have that of rank 2, which is late.
   const std::string report = report_of(3, [](Rank& rank) {
     if (rank.number == 2) {
-      rank.member.join();
+      rank.job_client.join();
       std::this_thread::sleep_for(2s);
-      return rank.exchange({.sends = {{0, kToken, rank.all()}, {1, kToken, rank.all()}}});
+      return rank.exchange({.sends = {{0, kTag, rank.all()}, {1, kTag, rank.all()}}});
     }
     const int peer = 1 - rank.number;
     std::vector<int32_t> sums(rank.values.size());
     const View sum = View::dense(sums.data(), DType::kInt32, {std::ssize(sums)});
-    rank.exchange(
-        {{{peer, kToken, rank.all()}},
-         {{.peer = 2, .token = kToken, .data = sum, .base = rank.all()},
-          {.peer = peer, .token = kToken, .data = sum, .base = sum, .after_receive = 0}}});
+    rank.exchange({{{peer, kTag, rank.all()}},
+                   {{.peer = 2, .tag = kTag, .data = sum, .base = rank.all()},
+                    {.peer = peer, .tag = kTag, .data = sum, .base = sum, .after_receive = 0}}});
     EXPECT_EQ(std::ranges::count(sums, 3), sums.size());
   });
   EXPECT_EQ(report, "the job did not fail");
@@ -161,10 +158,10 @@ TEST_P(Failing, AnInterruptedTransferLeavesTheTransportUnusable) {
       if (std::exchange(pressed, false)) throw std::runtime_error("Ctrl-C");
     });
     if (rank.number == 1) {
-      EXPECT_THROW(rank.exchange({.receives = {{0, kToken, rank.first(1)}}}), PeerError);
+      EXPECT_THROW(rank.exchange({.receives = {{0, kTag, rank.first(1)}}}), PeerError);
       return;
     }
-    const auto receive = [&] { rank.exchange({.receives = {{1, kToken, rank.first(1)}}}); };
+    const auto receive = [&] { rank.exchange({.receives = {{1, kTag, rank.first(1)}}}); };
     EXPECT_THAT(receive, ThrowsMessage<std::runtime_error>(HasSubstr("Ctrl-C")));
     EXPECT_THAT(receive, ThrowsMessage<Error>(HasSubstr("was interrupted half-way")));
   });
@@ -178,9 +175,9 @@ TEST(Transports, CannotShareMemoryBetweenMachines) {
   const auto body = [](const JobConfig& config) {
     Rank rank(config);
     rank.exchange(
-        {{{1 - rank.number, kToken, rank.first(0)}}, {{1 - rank.number, kToken, rank.first(0)}}});
+        {{{1 - rank.number, kTag, rank.first(0)}}, {{1 - rank.number, kTag, rank.first(0)}}});
   };
-  EXPECT_THAT([&] { run_members(job, body); },
+  EXPECT_THAT([&] { run_job_clients(job, body); },
               ThrowsMessage<Error>(HasSubstr("are on different machines")));
 }
 
@@ -189,9 +186,9 @@ TEST(Transports, MustBeOfOneKind) {
     config.transport = config.rank == 0 ? TransportKind::kSharedMemory : TransportKind::kTcp;
     Rank rank(config);
     rank.exchange(
-        {{{1 - rank.number, kToken, rank.first(0)}}, {{1 - rank.number, kToken, rank.first(0)}}});
+        {{{1 - rank.number, kTag, rank.first(0)}}, {{1 - rank.number, kTag, rank.first(0)}}});
   };
-  EXPECT_THAT([&] { run_members(2, TransportKind::kAuto, body); },
+  EXPECT_THAT([&] { run_job_clients(2, TransportKind::kAuto, body); },
               ThrowsMessage<Error>(HasSubstr("give every rank the same PLAIT_TRANSPORT")));
 }
 

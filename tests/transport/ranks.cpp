@@ -31,53 +31,53 @@ int jobs_begun = 0;
 class Line {
  public:
   Line(int process, int number)
-      : outlet_(mpi().outlet(process, tag_of(number))),
-        inlet_(mpi().inlet(process, tag_of(number))) {}
+      : sender_(mpi().sender(process, tag_of(number))),
+        receiver_(mpi().receiver(process, tag_of(number))) {}
 
   void say(std::string words) {
     words.resize(padded(words.size() + 1));
-    PLAIT_ASSERT(outlet_->write(std::as_bytes(std::span(words))) == words.size());
-    outlet_->flush();
+    PLAIT_ASSERT(sender_->write(std::as_bytes(std::span(words))) == words.size());
+    sender_->flush();
   }
 
   std::string hear() {
-    while (inlet_->readable().empty()) std::this_thread::sleep_for(std::chrono::milliseconds(2));
-    std::string words = reinterpret_cast<const char*>(inlet_->readable().data());
-    inlet_->consume(inlet_->readable().size());
+    while (receiver_->readable().empty()) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    std::string words = reinterpret_cast<const char*>(receiver_->readable().data());
+    receiver_->consume(receiver_->readable().size());
     return words;
   }
 
  private:
-  /// An inlet receives ahead, so on a shared tag it would swallow the next job's first text.
+  /// A receiver receives ahead, so on a shared tag it would swallow the next job's first text.
   static int tag_of(int number) { return 40'000 + 100 * jobs_begun + number; }
 
-  std::shared_ptr<Outlet> outlet_;
-  std::shared_ptr<Inlet> inlet_;
+  std::shared_ptr<Sender> sender_;
+  std::shared_ptr<Receiver> receiver_;
 };
 
 using Body = std::function<void(const JobConfig&)>;
 
 /// In process 0, which plays the launcher. A rank that is elsewhere has a thread that stands for
 /// it.
-std::optional<Verdict> lead(const JobConfig& job, const Body& body) {
-  std::optional<Verdict> verdict;
+std::optional<JobResult> lead(const JobConfig& job, const Body& body) {
+  std::optional<JobResult> job_result;
   try {
-    verdict = run_members(job, [&](const JobConfig& config) {
+    job_result = run_job_clients(job, [&](const JobConfig& config) {
       if (config.rank % mpi().size() == 0) return body(config);
       Line line(config.rank % mpi().size(), config.rank);
       line.say(text("{} {}", config.master_port, config.token));
       if (const std::string error = line.hear(); !error.empty()) fail("{}", error);
     });
   } catch (const std::exception& error) {
-    verdict = Verdict{.report = text("a rank threw: {}", error.what())};
+    job_result = JobResult{.report = text("a rank threw: {}", error.what())};
   }
   for (int process = 1; process < mpi().size(); ++process) {
-    Line(process, job.world_size).say(verdict ? verdict->report : "");
+    Line(process, job.world_size).say(job_result ? job_result->report : "");
   }
-  return verdict;
+  return job_result;
 }
 
-std::optional<Verdict> follow(JobConfig job, const Body& body) {
+std::optional<JobResult> follow(JobConfig job, const Body& body) {
   const auto run = [&](JobConfig config) {
     Line line(0, config.rank);
     const std::string words = line.hear();
@@ -98,7 +98,7 @@ std::optional<Verdict> follow(JobConfig job, const Body& body) {
   }
   for (std::thread& thread : threads) thread.join();
   const std::string report = Line(0, job.world_size).hear();
-  return report.empty() ? std::nullopt : std::optional(Verdict{.report = report});
+  return report.empty() ? std::nullopt : std::optional(JobResult{.report = report});
 }
 
 }  // namespace
@@ -112,13 +112,13 @@ std::string name_transport(const testing::TestParamInfo<TransportKind>& info) {
   return std::array{"Mixed", "Shm", "Tcp", "Mpi"}.at(static_cast<int>(info.param));
 }
 
-std::optional<Verdict> run_ranks(int world_size, TransportKind transport, const Body& body) {
+std::optional<JobResult> run_ranks(int world_size, TransportKind transport, const Body& body) {
   JobConfig job{.world_size = world_size, .transport = transport, .timeout_seconds = 120};
   if (transport == TransportKind::kAuto) {
     job.node_count = 2;
     job.node_sizes = {(world_size + 1) / 2, world_size / 2};
   }
-  if (transport != TransportKind::kMpi) return run_members(job, body);
+  if (transport != TransportKind::kMpi) return run_job_clients(job, body);
   ++jobs_begun;
   return mpi().process() == 0 ? lead(job, body) : follow(job, body);
 }

@@ -69,23 +69,24 @@ MpiWorld& start_world(const JobConfig& config) {
 
 class MpiFabric final : public Fabric {
  public:
-  explicit MpiFabric(Member& member) : member_(member), world_(start_world(member.config())) {
+  explicit MpiFabric(JobClient& job_client)
+      : job_client_(job_client), world_(start_world(job_client.config())) {
     static std::atomic<int> made = 0;
     own_ = {.name = "plait", .mpi_process = world_.process(), .mpi_serial = made++};
   }
 
-  void open() override { member_.publish(own_.str()); }
+  void open() override { job_client_.publish(own_.str()); }
 
-  Outlet* connect(int peer) override {
+  Sender* connect(int peer) override {
     const std::optional<Address> address = find(peer);
     if (!address) return nullptr;
-    log_event(text("rank {} connects to rank {} by mpi", member_.config().rank, peer));
-    return keep(world_.outlet(address->mpi_process, tag_between(own_, *address)));
+    log_event(text("rank {} connects to rank {} by mpi", job_client_.config().rank, peer));
+    return keep(world_.sender(address->mpi_process, tag_between(own_, *address)));
   }
 
-  Inlet* accept(int peer) override {
+  Receiver* accept(int peer) override {
     const std::optional<Address> address = find(peer);
-    return address ? keep(world_.inlet(address->mpi_process, tag_between(*address, own_)))
+    return address ? keep(world_.receiver(address->mpi_process, tag_between(*address, own_)))
                    : nullptr;
   }
 
@@ -102,9 +103,9 @@ class MpiFabric final : public Fabric {
   }
 
   std::optional<Address> find(int peer) {
-    std::optional<Address> address = address_of(member_, peer);
+    std::optional<Address> address = address_of(job_client_, peer);
     if (address && address->mpi_process < 0) {
-      refuse_pair(member_.config().rank, own_, peer, *address);
+      refuse_pair(job_client_.config().rank, own_, peer, *address);
     }
     return address;
   }
@@ -115,7 +116,7 @@ class MpiFabric final : public Fabric {
     return link.get();
   }
 
-  Member& member_;
+  JobClient& job_client_;
   MpiWorld& world_;
   Address own_;
   std::vector<std::shared_ptr<Link>> links_;
@@ -123,8 +124,8 @@ class MpiFabric final : public Fabric {
 
 }  // namespace
 
-std::unique_ptr<Fabric> make_mpi_fabric(Member& member) {
-  return std::make_unique<MpiFabric>(member);
+std::unique_ptr<Fabric> make_mpi_fabric(JobClient& job_client) {
+  return std::make_unique<MpiFabric>(job_client);
 }
 
 }  // namespace plait

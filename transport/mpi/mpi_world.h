@@ -20,8 +20,8 @@ class MpiWorld {
   virtual int size() const = 0;
 
   /// The two ends of a link name each other's process, and one tag.
-  virtual std::shared_ptr<Outlet> outlet(int process, int tag) = 0;
-  virtual std::shared_ptr<Inlet> inlet(int process, int tag) = 0;
+  virtual std::shared_ptr<Sender> sender(int process, int tag) = 0;
+  virtual std::shared_ptr<Receiver> receiver(int process, int tag) = 0;
 };
 
 /// It lasts as long as the process.

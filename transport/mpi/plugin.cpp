@@ -24,8 +24,8 @@ using namespace std::chrono_literals;
 /// The largest message, and how many of that size may be on their way over one link.
 constexpr size_t kPiece = 256 * 1024, kPieces = 4;
 
-class MpiOutlet;
-class MpiInlet;
+class MpiSender;
+class MpiReceiver;
 
 class World final : public MpiWorld {
  public:
@@ -33,19 +33,19 @@ class World final : public MpiWorld {
   const char* start() override;
   int process() const override { return process_; }
   int size() const override { return size_; }
-  std::shared_ptr<Outlet> outlet(int process, int tag) override;
-  std::shared_ptr<Inlet> inlet(int process, int tag) override;
+  std::shared_ptr<Sender> sender(int process, int tag) override;
+  std::shared_ptr<Receiver> receiver(int process, int tag) override;
 
-  /// Sees the outlet's messages through, even if the rank goes on to compute.
-  void escort(std::shared_ptr<MpiOutlet> outlet) {
-    if (sending_.insert(std::move(outlet)).second && is_escort_idle_) has_sends_.notify_one();
+  /// Sees the sender's messages through, even if the rank goes on to compute.
+  void escort(std::shared_ptr<MpiSender> sender) {
+    if (sending_.insert(std::move(sender)).second && is_escort_idle_) has_sends_.notify_one();
   }
 
   /// Held around every call of MPI, none of which blocks.
   std::mutex mutex;
   /// Null before the start, and once MPI is being finalised.
   MPI_Comm communicator = MPI_COMM_NULL;
-  std::set<MpiInlet*> inlets;
+  std::set<MpiReceiver*> receivers;
 
  private:
   void keep_sends_moving();
@@ -53,14 +53,14 @@ class World final : public MpiWorld {
 
   int process_ = 0, size_ = 0;
   pid_t owner_ = 0;
-  std::set<std::shared_ptr<MpiOutlet>> sending_;
+  std::set<std::shared_ptr<MpiSender>> sending_;
   std::condition_variable has_sends_;
   bool is_escort_idle_ = false;
 };
 
-class MpiOutlet final : public Outlet, public std::enable_shared_from_this<MpiOutlet> {
+class MpiSender final : public Sender, public std::enable_shared_from_this<MpiSender> {
  public:
-  MpiOutlet(World& world, int process, int tag) : world_(world), process_(process), tag_(tag) {}
+  MpiSender(World& world, int process, int tag) : world_(world), process_(process), tag_(tag) {}
 
   std::span<std::byte> writable() override {
     const std::lock_guard lock(world_.mutex);
@@ -133,18 +133,18 @@ class MpiOutlet final : public Outlet, public std::enable_shared_from_this<MpiOu
 };
 
 /// One buffer fills while the other is read.
-class MpiInlet final : public Inlet {
+class MpiReceiver final : public Receiver {
  public:
-  MpiInlet(World& world, int process, int tag) : world_(world), process_(process), tag_(tag) {
+  MpiReceiver(World& world, int process, int tag) : world_(world), process_(process), tag_(tag) {
     const std::lock_guard lock(world_.mutex);
-    world_.inlets.insert(this);
+    world_.receivers.insert(this);
     for (size_t buffer = 0; buffer < requests_.size(); ++buffer) post(buffer);
   }
 
-  ~MpiInlet() override {
+  ~MpiReceiver() override {
     const std::lock_guard lock(world_.mutex);
     cancel();
-    world_.inlets.erase(this);
+    world_.receivers.erase(this);
   }
 
   std::span<const std::byte> readable() override {
@@ -250,12 +250,12 @@ const char* World::start() {
   return nullptr;
 }
 
-std::shared_ptr<Outlet> World::outlet(int process, int tag) {
-  return std::make_shared<MpiOutlet>(*this, process, tag);
+std::shared_ptr<Sender> World::sender(int process, int tag) {
+  return std::make_shared<MpiSender>(*this, process, tag);
 }
 
-std::shared_ptr<Inlet> World::inlet(int process, int tag) {
-  return std::make_shared<MpiInlet>(*this, process, tag);
+std::shared_ptr<Receiver> World::receiver(int process, int tag) {
+  return std::make_shared<MpiReceiver>(*this, process, tag);
 }
 
 /// Most MPIs move a message only while its sender calls them.
@@ -281,8 +281,8 @@ void World::keep_sends_moving() {
 void World::stop() {
   const std::lock_guard lock(mutex);
   // They stay in the set, since MPI may still read their memory.
-  for (const auto& outlet : sending_) outlet->abandon();
-  for (MpiInlet* inlet : inlets) inlet->cancel();
+  for (const auto& sender : sending_) sender->abandon();
+  for (MpiReceiver* receiver : receivers) receiver->cancel();
   communicator = MPI_COMM_NULL;
 }
 

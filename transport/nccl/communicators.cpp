@@ -33,7 +33,7 @@ void let_ranks_share_gpus(const JobConfig& config) {
 
 const Nccl& Communicators::library() {
   if (library_ == nullptr) {
-    let_ranks_share_gpus(member_.config());
+    let_ranks_share_gpus(job_client_.config());
     library_ = &device_.nccl();
   }
   device_.activate();
@@ -56,9 +56,9 @@ void Communicators::start_and_settle(Start start) {
           std::this_thread::yield();
           continue;
         }
-        member_.block([] { std::this_thread::sleep_for(200us); });
-        member_.require_job();
-        if (waited.count() > member_.config().timeout_seconds) {
+        job_client_.block([] { std::this_thread::sleep_for(200us); });
+        job_client_.require_job();
+        if (waited.count() > job_client_.config().timeout_seconds) {
           fail("NCCL has not connected to its peers in {:.0f} s", waited.count());
         }
       }
@@ -74,7 +74,7 @@ void Communicators::start_and_settle(Start start) {
 }
 
 void Communicators::open(const Ranks& ranks, const Nccl::Id& id) {
-  const auto index = std::ranges::find(ranks, member_.config().rank) - ranks.begin();
+  const auto index = std::ranges::find(ranks, job_client_.config().rank) - ranks.begin();
   start_and_settle([&](const Nccl& nccl) {
     const Nccl::Communicator made =
         nccl.open(id, static_cast<int>(ranks.size()), static_cast<int>(index));
@@ -93,8 +93,9 @@ void Communicators::issue(const Ranks& ranks, std::span<const Nccl::Call> calls,
 void Communicators::check() {
   if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) poll();
   if (!has_failed_) return;
-  for (member_.require_job(); Clock::now() < failed_at_ + kWaitForReport; member_.require_job()) {
-    member_.block([] { std::this_thread::sleep_for(kWatchPeriod); });
+  for (job_client_.require_job(); Clock::now() < failed_at_ + kWaitForReport;
+       job_client_.require_job()) {
+    job_client_.block([] { std::this_thread::sleep_for(kWatchPeriod); });
   }
   throw PeerError("this rank's GPU can no longer communicate: " + failure_);
 }
@@ -102,7 +103,7 @@ void Communicators::check() {
 void Communicators::poll() {
   if (has_failed_ || open_.empty()) return;
   try {
-    member_.require_job();
+    job_client_.require_job();
     for (const auto& [ranks, communicator] : open_) library_->is_ready(communicator);
   } catch (const std::exception& error) {
     abort_all(error.what());

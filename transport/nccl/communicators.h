@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "control/member.h"
+#include "control/rank/job_client.h"
 #include "core/device.h"
 #include "transport/nccl/nccl.h"
 
@@ -21,7 +21,7 @@ class Communicators {
  public:
   using Ranks = std::vector<int>;
 
-  Communicators(Member& member, Device& device) : member_(member), device_(device) {}
+  Communicators(JobClient& job_client, Device& device) : job_client_(job_client), device_(device) {}
   ~Communicators() { abort("the rank is leaving its job"); }
   Communicators(const Communicators&) = delete;
   Communicators& operator=(const Communicators&) = delete;
@@ -49,7 +49,7 @@ class Communicators {
   void poll();
   void abort_all(const std::string& reason);
 
-  Member& member_;
+  JobClient& job_client_;
   Device& device_;
   const Nccl* library_ = nullptr;
   /// Only the rank's own thread changes the keys. A value is null once it is aborted.

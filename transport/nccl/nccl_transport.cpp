@@ -45,17 +45,17 @@ void NcclTransport::open(const Ranks& ranks, const TransferLabel& label) {
   const int leader = ranks[0];
   Nccl::Id id = rank_ == leader ? nccl.new_id() : Nccl::Id();
   const View id_view = View::dense(id.data(), DType::kUInt8, {std::ssize(id)});
-  const Token token{mix(digest_of("communicator"), digest_of_ranks(ranks)), 0};
+  const MessageTag tag{mix(digest_of("communicator"), digest_of_ranks(ranks)), 0};
   // The id goes out once all ranks are here, so that none waits inside NCCL for one that is not.
   Exchange arrival{.labels = {label}}, answer{.labels = {label}};
   for (int rank : ranks) {
     if (rank == leader) continue;
     if (rank_ == leader) {
-      arrival.receives.push_back({rank, token, kNoData});
-      answer.sends.push_back({rank, token, id_view});
+      arrival.receives.push_back({rank, tag, kNoData});
+      answer.sends.push_back({rank, tag, id_view});
     } else if (rank_ == rank) {
-      arrival.sends.push_back({leader, token, kNoData});
-      answer.receives.push_back({leader, token, id_view});
+      arrival.sends.push_back({leader, tag, kNoData});
+      answer.receives.push_back({leader, tag, id_view});
     }
   }
   Stream now;
@@ -64,7 +64,9 @@ void NcclTransport::open(const Ranks& ranks, const TransferLabel& label) {
   communicators_.open(ranks, id);
 }
 
-void NcclTransport::convene(const TransferLabel& label) { open(sorted_ranks(label.group), label); }
+void NcclTransport::open_group(const TransferLabel& label) {
+  open(sorted_ranks(label.group), label);
+}
 
 void NcclTransport::shake_hands(const Exchange& exchange,
                                 const std::function<Digest(int peer)>& route) {
@@ -81,30 +83,30 @@ void NcclTransport::shake_hands(const Exchange& exchange,
         traffic.try_emplace(receive.peer, Traffic{.label = receive.label}).first->second;
     ++with.receives;
   }
-  Exchange tokens{.labels = exchange.labels};
-  for (const auto& [peer, token, data, label] : exchange.sends) {
+  Exchange tags{.labels = exchange.labels};
+  for (const auto& [peer, tag, data, label] : exchange.sends) {
     const Traffic& with = traffic[peer];
     const Digest structure =
-        mix(token.structure, data.nbytes(), route(peer), with.sends, with.receives);
-    tokens.sends.push_back({peer, {structure, token.value}, kNoData, label});
+        mix(tag.structure, data.nbytes(), route(peer), with.sends, with.receives);
+    tags.sends.push_back({peer, {structure, tag.value}, kNoData, label});
   }
   for (const Receive& receive : exchange.receives) {
     const Traffic& with = traffic[receive.peer];
-    const Digest structure = mix(receive.token.structure, receive.data.nbytes(),
-                                 route(receive.peer), with.receives, with.sends);
-    tokens.receives.push_back({.peer = receive.peer,
-                               .token = {structure, receive.token.value},
-                               .data = kNoData,
-                               .label = receive.label,
-                               .adopted_value = receive.adopted_value});
+    const Digest structure = mix(receive.tag.structure, receive.data.nbytes(), route(receive.peer),
+                                 with.receives, with.sends);
+    tags.receives.push_back({.peer = receive.peer,
+                             .tag = {structure, receive.tag.value},
+                             .data = kNoData,
+                             .label = receive.label,
+                             .adopted_value = receive.adopted_value});
   }
-  const Token ready{digest_of("ready"), 0};
+  const MessageTag ready{digest_of("ready"), 0};
   for (const auto& [peer, with] : traffic) {
-    if (with.sends == 0) tokens.sends.push_back({peer, ready, kNoData, with.label});
-    if (with.receives == 0) tokens.receives.push_back({peer, ready, kNoData, with.label});
+    if (with.sends == 0) tags.sends.push_back({peer, ready, kNoData, with.label});
+    if (with.receives == 0) tags.receives.push_back({peer, ready, kNoData, with.label});
   }
   Stream now;
-  host_.exchange(now, tokens);
+  host_.exchange(now, tags);
 }
 
 Event NcclTransport::exchange(Stream& stream, const Exchange& exchange) {
@@ -160,11 +162,11 @@ Event NcclTransport::exchange(Stream& stream, const Exchange& exchange) {
   return stream.record();
 }
 
-void NcclTransport::collect(Stream& stream, const Exchange& tokens, std::vector<Nccl::Call> calls) {
-  const Ranks ranks = sorted_ranks(tokens.labels[0].group);
-  open(ranks, tokens.labels[0]);
+void NcclTransport::collect(Stream& stream, const Exchange& tags, std::vector<Nccl::Call> calls) {
+  const Ranks ranks = sorted_ranks(tags.labels[0].group);
+  open(ranks, tags.labels[0]);
   const Digest route = mix(digest_of("collective"), digest_of_ranks(ranks));
-  shake_hands(tokens, [&](int) { return route; });
+  shake_hands(tags, [&](int) { return route; });
   for (Nccl::Call& call : calls) {
     if (call.kind == Kind::kBroadcast) call.peer = index_in(ranks, call.peer);
   }

@@ -8,23 +8,23 @@ namespace plait {
 /// Moves bytes between the GPUs of a job.
 ///
 /// NCCL compares nothing, and hangs on calls that differ. So before each transfer the hosts swap
-/// its tokens, and a sender also hears from its receiver. Ranks that disagree or wait for each
+/// its tags, and a sender also hears from its receiver. Ranks that disagree or wait for each
 /// other are thus reported as on the CPU, and NCCL sees only calls that match. No host waits for
 /// its GPU.
 class NcclTransport {
  public:
-  NcclTransport(Transport& host, Member& member, Device& device)
-      : host_(host), rank_(member.config().rank), communicators_(member, device) {}
+  NcclTransport(Transport& host, JobClient& job_client, Device& device)
+      : host_(host), rank_(job_client.config().rank), communicators_(job_client, device) {}
 
   /// As `Transport::exchange`. Adopted values are set on return. It uses the communicator of the
   /// first label's group if that is open, and otherwise one for each pair of ranks.
   Event exchange(Stream& stream, const Exchange& exchange);
 
   /// Opens the communicator of the label's group, unless it is open. All its ranks call this.
-  void convene(const TransferLabel& label);
+  void open_group(const TransferLabel& label);
   /// Runs collectives on the group of the first label, whose roots are ranks of the job. Of the
-  /// messages in `tokens` only the tokens travel.
-  void collect(Stream& stream, const Exchange& tokens, std::vector<Nccl::Call> calls);
+  /// messages in `tags` only the tags travel.
+  void collect(Stream& stream, const Exchange& tags, std::vector<Nccl::Call> calls);
 
   int rank() const { return rank_; }
   Communicators& communicators() { return communicators_; }

@@ -50,7 +50,7 @@ Segment::~Segment() {
   if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
 }
 
-bool send_parcel(const Descriptor& socket, std::initializer_list<int> descriptors) {
+bool send_descriptors(const Descriptor& socket, std::initializer_list<int> descriptors) {
   PLAIT_ASSERT(descriptors.size() <= kMostDescriptors);
   Envelope envelope;
   const size_t bytes = descriptors.size() * sizeof(int);
@@ -63,24 +63,24 @@ bool send_parcel(const Descriptor& socket, std::initializer_list<int> descriptor
   return false;
 }
 
-std::optional<Parcel> receive_parcel(const Descriptor& socket) {
+std::optional<Descriptors> receive_descriptors(const Descriptor& socket) {
   Envelope envelope;
   const ssize_t size = recvmsg(socket.get(), &envelope.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   if (size < 0 && (errno == EAGAIN || errno == EINTR)) return std::nullopt;
-  Parcel parcel;
-  if (size <= 0) return parcel;
+  Descriptors descriptors;
+  if (size <= 0) return descriptors;
   const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.message);
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     for (size_t at = 0; CMSG_LEN(at) < rights->cmsg_len; at += sizeof(int)) {
       int number = -1;
       std::memcpy(&number, CMSG_DATA(rights) + at, sizeof number);
-      parcel.emplace_back(number);
+      descriptors.emplace_back(number);
     }
   }
   if ((envelope.message.msg_flags & MSG_CTRUNC) != 0) {
     fail("cannot receive shared memory: too many open files; raise `ulimit -n`");
   }
-  return parcel;
+  return descriptors;
 }
 
 }  // namespace plait

@@ -31,11 +31,11 @@ class Segment {
 };
 
 /// Descriptors that one process hands another over a Unix socket.
-using Parcel = std::vector<Descriptor>;
+using Descriptors = std::vector<Descriptor>;
 
 /// Returns false if the other end has gone.
-bool send_parcel(const Descriptor& socket, std::initializer_list<int> descriptors);
+bool send_descriptors(const Descriptor& socket, std::initializer_list<int> descriptors);
 /// Nothing if none has arrived yet, and an empty one if none ever will.
-std::optional<Parcel> receive_parcel(const Descriptor& socket);
+std::optional<Descriptors> receive_descriptors(const Descriptor& socket);
 
 }  // namespace plait

@@ -5,8 +5,8 @@
 #include <bit>
 #include <utility>
 
-#include "transport/shm/loan.h"
 #include "transport/shm/segment.h"
+#include "transport/shm/single_copy.h"
 
 namespace plait {
 namespace {
@@ -31,7 +31,7 @@ struct RingState {
   alignas(128) std::atomic<uint64_t> read;
   alignas(128) std::atomic<bool> reader_asleep;
   alignas(128) std::atomic<bool> writer_asleep;
-  LoanState loan;
+  SingleCopyState offer;
 };
 
 class Ring {
@@ -72,13 +72,13 @@ void prefetch_to_write(std::span<std::byte> bytes) {
   }
 }
 
-class ShmOutlet final : public Outlet {
+class ShmSender final : public Sender {
  public:
-  ShmOutlet(const Descriptor& memory, Descriptor socket, const Bell& own)
+  ShmSender(const Descriptor& memory, Descriptor socket, const WakeupFd& own)
       : ring_(memory),
-        lender_(ring_.state().loan),
+        single_copy_writer_(ring_.state().offer),
         socket_(std::move(socket)),
-        broken_(!send_parcel(socket_, {memory.get(), own.descriptor()})) {}
+        broken_(!send_descriptors(socket_, {memory.get(), own.descriptor()})) {}
 
   std::span<std::byte> writable() override {
     if (broken_) return {};
@@ -87,17 +87,19 @@ class ShmOutlet final : public Outlet {
   }
   void commit(size_t bytes) override { committed_ += bytes; }
 
-  size_t lend(std::span<const std::byte> bytes) override {
-    if (lender_.is_lending()) {
-      if (const size_t taken = lender_.collect(); taken > 0 || lender_.is_lending()) return taken;
+  size_t offer(std::span<const std::byte> bytes) override {
+    if (single_copy_writer_.is_offering()) {
+      if (const size_t taken = single_copy_writer_.collect();
+          taken > 0 || single_copy_writer_.is_offering())
+        return taken;
     }
-    if (!lender_.suits(bytes)) return write(bytes);
-    flush();  // The reader turns to a loan when it finds the ring empty.
-    lender_.lend(bytes);
+    if (!single_copy_writer_.suits(bytes)) return write(bytes);
+    flush();  // The reader turns to an offer when it finds the ring empty.
+    single_copy_writer_.offer(bytes);
     if (take_flag(ring_.state().reader_asleep)) wake_reader();
     return 0;
   }
-  void recall() override { lender_.recall(); }
+  void withdraw() override { single_copy_writer_.withdraw(); }
 
   bool flush() override {
     if (published_ == committed_) return true;
@@ -113,7 +115,7 @@ class ShmOutlet final : public Outlet {
 
   bool prepare_to_sleep(std::vector<pollfd>&) override {
     ring_.state().writer_asleep.store(true);
-    return lender_.is_lending() ? !lender_.has_news() : writable().empty();
+    return single_copy_writer_.is_offering() ? !single_copy_writer_.has_news() : writable().empty();
   }
   void finish_sleep() override {
     ring_.state().writer_asleep.store(false, std::memory_order_relaxed);
@@ -123,39 +125,39 @@ class ShmOutlet final : public Outlet {
   size_t room() const { return ring_.capacity() - (committed_ - known_read_); }
 
   void wake_reader() {
-    if (!bell_) {
-      // The reader sent its bell before it first slept on this ring.
-      std::optional<Parcel> parcel = receive_parcel(socket_);
-      if (!parcel || parcel->size() != 1) return;
-      bell_.emplace(std::move(parcel->front()));
+    if (!wakeup_fd_) {
+      // The reader sent its wake-up fd before it first slept on this ring.
+      std::optional<Descriptors> descriptors = receive_descriptors(socket_);
+      if (!descriptors || descriptors->size() != 1) return;
+      wakeup_fd_.emplace(std::move(descriptors->front()));
       socket_ = {};
     }
-    bell_->ring();
+    wakeup_fd_->notify();
   }
 
   Ring ring_;
-  Lender lender_;
+  SingleCopyWriter single_copy_writer_;
   Descriptor socket_;
   const bool broken_;
-  std::optional<Bell> bell_;
+  std::optional<WakeupFd> wakeup_fd_;
   uint64_t committed_ = 0, published_ = 0, known_read_ = 0;
 };
 
-class ShmInlet final : public Inlet {
+class ShmReceiver final : public Receiver {
  public:
-  ShmInlet(Descriptor socket, const Bell& own) : socket_(std::move(socket)), own_(own) {}
+  ShmReceiver(Descriptor socket, const WakeupFd& own) : socket_(std::move(socket)), own_(own) {}
 
   std::span<const std::byte> readable() override {
     if (!ring_ && !take_ring()) return {};
-    if (!is_loan_next()) return ring_->piece(consumed_, known_written_ - consumed_);
-    const std::span<const std::byte> staged = borrower_->stage();
+    if (!is_offer_next()) return ring_->piece(consumed_, known_written_ - consumed_);
+    const std::span<const std::byte> staged = single_copy_reader_->stage();
     if (staged.empty()) wake_writer();  // It has to send the rest through the ring.
     return staged;
   }
 
   void consume(size_t bytes) override {
-    if (borrower_->is_staging()) {
-      borrower_->consume(bytes);
+    if (single_copy_reader_->is_staging()) {
+      single_copy_reader_->consume(bytes);
       return wake_writer();
     }
     consumed_ += bytes;
@@ -166,12 +168,12 @@ class ShmInlet final : public Inlet {
   }
 
   size_t read(std::span<std::byte> bytes) override {
-    if (ring_ && is_loan_next() && !borrower_->is_staging()) {
-      const size_t size = borrower_->read(bytes);
+    if (ring_ && is_offer_next() && !single_copy_reader_->is_staging()) {
+      const size_t size = single_copy_reader_->read(bytes);
       wake_writer();
       return size;
     }
-    return Inlet::read(bytes);
+    return Receiver::read(bytes);
   }
 
   bool is_broken() const override { return !ring_ && !socket_; }
@@ -190,48 +192,48 @@ class ShmInlet final : public Inlet {
 
  private:
   /// Also looks for news in the ring.
-  bool is_loan_next() {
+  bool is_offer_next() {
     if (known_written_ != consumed_) return false;
-    // In this order, since all that precedes a loan is published before it.
-    const bool has_loan = borrower_->has_loan();
+    // In this order, since all that precedes an offer is published before it.
+    const bool has_offer = single_copy_reader_->has_offer();
     known_written_ = ring_->state().written.load();
     prefetch(ring_->piece(consumed_, known_written_ - consumed_));
-    return has_loan && known_written_ == consumed_;
+    return has_offer && known_written_ == consumed_;
   }
 
   void wake_writer() {
-    if (take_flag(ring_->state().writer_asleep)) bell_->ring();
+    if (take_flag(ring_->state().writer_asleep)) wakeup_fd_->notify();
   }
 
   bool take_ring() {
-    std::optional<Parcel> parcel = socket_ ? receive_parcel(socket_) : std::nullopt;
-    if (!parcel) return false;
+    std::optional<Descriptors> descriptors = socket_ ? receive_descriptors(socket_) : std::nullopt;
+    if (!descriptors) return false;
     const Descriptor socket = std::move(socket_);
-    if (parcel->size() != 2) return false;
-    ring_.emplace(parcel->front());
-    borrower_.emplace(ring_->state().loan, socket);
-    bell_.emplace(std::move(parcel->back()));
-    send_parcel(socket, {own_.descriptor()});
+    if (descriptors->size() != 2) return false;
+    ring_.emplace(descriptors->front());
+    single_copy_reader_.emplace(ring_->state().offer, socket);
+    wakeup_fd_.emplace(std::move(descriptors->back()));
+    send_descriptors(socket, {own_.descriptor()});
     return true;
   }
 
   Descriptor socket_;
-  const Bell& own_;
+  const WakeupFd& own_;
   std::optional<Ring> ring_;
-  std::optional<Borrower> borrower_;
-  std::optional<Bell> bell_;
+  std::optional<SingleCopyReader> single_copy_reader_;
+  std::optional<WakeupFd> wakeup_fd_;
   uint64_t consumed_ = 0, released_ = 0, known_written_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Outlet> open_shm_outlet(Descriptor socket, const Bell& own, int ranks) {
+std::unique_ptr<Sender> open_shm_sender(Descriptor socket, const WakeupFd& own, int ranks) {
   const Descriptor memory = Segment::create(kPage + ring_capacity(ranks));
-  return std::make_unique<ShmOutlet>(memory, std::move(socket), own);
+  return std::make_unique<ShmSender>(memory, std::move(socket), own);
 }
 
-std::unique_ptr<Inlet> open_shm_inlet(Descriptor socket, const Bell& own) {
-  return std::make_unique<ShmInlet>(std::move(socket), own);
+std::unique_ptr<Receiver> open_shm_receiver(Descriptor socket, const WakeupFd& own) {
+  return std::make_unique<ShmReceiver>(std::move(socket), own);
 }
 
 }  // namespace plait

@@ -1,15 +1,15 @@
 #pragma once
 
 // A link between two processes of one machine: a ring in shared memory. The two ends hand each
-// other the memory and their bells over `socket`.
+// other the memory and their wake-up fds over `socket`.
 
-#include "transport/bell.h"
 #include "transport/fabric.h"
+#include "transport/wakeup_fd.h"
 
 namespace plait {
 
 /// The ring is smaller where the machine has more `ranks`.
-std::unique_ptr<Outlet> open_shm_outlet(Descriptor socket, const Bell& own, int ranks);
-std::unique_ptr<Inlet> open_shm_inlet(Descriptor socket, const Bell& own);
+std::unique_ptr<Sender> open_shm_sender(Descriptor socket, const WakeupFd& own, int ranks);
+std::unique_ptr<Receiver> open_shm_receiver(Descriptor socket, const WakeupFd& own);
 
 }  // namespace plait

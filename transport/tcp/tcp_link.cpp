@@ -40,9 +40,9 @@ struct Connection {
   bool broken = false;
 };
 
-class TcpOutlet final : public Outlet {
+class TcpSender final : public Sender {
  public:
-  explicit TcpOutlet(Connection link) : link_(std::move(link)) {}
+  explicit TcpSender(Connection link) : link_(std::move(link)) {}
 
   std::span<std::byte> writable() override {
     return {link_.at(link_.last), kStagingBytes - link_.last};
@@ -90,9 +90,9 @@ class TcpOutlet final : public Outlet {
   Connection link_;
 };
 
-class TcpInlet final : public Inlet {
+class TcpReceiver final : public Receiver {
  public:
-  explicit TcpInlet(Connection link) : link_(std::move(link)) {}
+  explicit TcpReceiver(Connection link) : link_(std::move(link)) {}
 
   std::span<const std::byte> readable() override {
     if (staged() < kCell) {
@@ -155,12 +155,12 @@ void set_up_tcp(const Descriptor& socket, double patience_seconds) {
   set(IPPROTO_TCP, TCP_KEEPCNT, kProbes);
 }
 
-std::unique_ptr<Outlet> open_tcp_outlet(Descriptor socket) {
-  return std::make_unique<TcpOutlet>(Connection(std::move(socket)));
+std::unique_ptr<Sender> open_tcp_sender(Descriptor socket) {
+  return std::make_unique<TcpSender>(Connection(std::move(socket)));
 }
 
-std::unique_ptr<Inlet> open_tcp_inlet(Descriptor socket) {
-  return std::make_unique<TcpInlet>(Connection(std::move(socket)));
+std::unique_ptr<Receiver> open_tcp_receiver(Descriptor socket) {
+  return std::make_unique<TcpReceiver>(Connection(std::move(socket)));
 }
 
 }  // namespace plait

@@ -11,7 +11,7 @@ namespace plait {
 /// that is only busy or stopped does not break it.
 void set_up_tcp(const Descriptor& socket, double patience_seconds);
 
-std::unique_ptr<Outlet> open_tcp_outlet(Descriptor socket);
-std::unique_ptr<Inlet> open_tcp_inlet(Descriptor socket);
+std::unique_ptr<Sender> open_tcp_sender(Descriptor socket);
+std::unique_ptr<Receiver> open_tcp_receiver(Descriptor socket);
 
 }  // namespace plait

@@ -31,15 +31,17 @@ def prepare() -> None:
     for name in _C.forget_outer_job():
         os.environ.pop(name, None)
     is_new_rank = "PLAIT_RANK_OWNER" not in os.environ and not _is_starting_launcher()
-    if is_new_rank and (_C.has_posting() or os.environ.get("WORLD_SIZE", "") not in ("", "1")):
+    if is_new_rank and (
+        _C.has_external_launcher() or os.environ.get("WORLD_SIZE", "") not in ("", "1")
+    ):
         hash_seed.start_again_if_unset()
 
 
 def install() -> None:
     """Called once, at import. A script that runs alone gets no thread and no hook."""
-    if not _is_starting_launcher() and _C.has_posting():
+    if not _is_starting_launcher() and _C.has_external_launcher():
         _fill_in_for_launcher()
-    is_rank = _is_in_job() and not _is_starting_launcher() and not _C.is_bystander()
+    is_rank = _is_in_job() and not _is_starting_launcher() and not _C.is_child_process()
     if is_rank:
         # Its exit handler waits for the rank's children, perhaps for ever. Handlers run last to
         # first, so the job now hears that the rank has left before that.
@@ -50,7 +52,7 @@ def install() -> None:
     if _C.rank() == 0 and _C.world_size() > 1:
         hash_seed.warn_if_unset()
     # Programs that this rank starts inherit its RANK. This tells them that the place is taken.
-    os.environ["PLAIT_RANK_OWNER"] = _C.embed_job(_locate)
+    os.environ["PLAIT_RANK_OWNER"] = _C.set_job_callbacks(_locate)
     sys.excepthook = partial(_report_exception, sys.excepthook)
     # The heartbeat starts now, so that a rank is watched before its first transfer. Deeper under a
     # launcher, this may be a helper that the real rank ran first, so it joins only on need.
@@ -69,10 +71,10 @@ def abort(message: str, status: int = 1) -> NoReturn:
         raise ValueError(f"abort: status must be an integer from 0 to 255, not {status!r}")
     message = str(message).removesuffix("\n")
     _flush()
-    verdict = _C.abort_job(_encodable(message[:500_000]), status) if _is_reported() else None
-    if verdict is None and message:
+    job_status = _C.abort_job(_encodable(message[:500_000]), status) if _is_reported() else None
+    if job_status is None and message:
         print(message, file=sys.stderr if status else sys.stdout)
-    raise SystemExit(status if verdict is None else verdict)
+    raise SystemExit(status if job_status is None else job_status)
 
 
 def _fill_in_for_launcher() -> None:
@@ -137,10 +139,10 @@ def _report_exception(
     frames: TracebackType | None,
 ) -> None:
     """The job shows only the first cause. At a prompt, the rank lives on."""
-    verdict = None if _is_at_prompt() else _fail(error.with_traceback(frames))
-    if verdict is None or previous is not sys.__excepthook__:
+    job_status = None if _is_at_prompt() else _fail(error.with_traceback(frames))
+    if job_status is None or previous is not sys.__excepthook__:
         previous(kind, error, frames)
-    if verdict is not None and isinstance(error, KeyboardInterrupt):
+    if job_status is not None and isinstance(error, KeyboardInterrupt):
         raise SystemExit(_INTERRUPTED)  # Python forgets the Ctrl-C if a hook imports a module.
 
 

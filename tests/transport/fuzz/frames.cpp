@@ -4,7 +4,7 @@
 namespace plait {
 namespace {
 
-const Terms kTerms{{'k'}, "an address"};
+const HandshakeParams kParams{{'k'}, "an address"};
 
 /// Gives it at most `step` bytes at a time, and returns how many it took.
 size_t feed(Handshake& end, std::string_view bytes, size_t step) {
@@ -22,8 +22,8 @@ size_t feed(Handshake& end, std::string_view bytes, size_t step) {
 /// A stranger's bytes get nobody in, and only the first few are read.
 void check_stranger(std::string_view bytes, size_t step) {
   // Nonces that the other check does not use, or the fuzzer could copy its proofs.
-  Handshake listener = Handshake::as_listener(kTerms, {'m'});
-  Handshake caller = Handshake::as_caller(kTerms, {'d'}, 1);
+  Handshake listener = Handshake::as_listener(kParams, {'m'});
+  Handshake caller = Handshake::as_caller(kParams, {'d'}, 1);
   PLAIT_ASSERT(feed(listener, bytes, step) <= kMostFrameBytes);
   PLAIT_ASSERT(feed(caller, bytes, step) <= 2 * kMostFrameBytes);
   PLAIT_ASSERT(listener.outcome() != Outcome::kDone && caller.outcome() != Outcome::kDone);
@@ -31,8 +31,8 @@ void check_stranger(std::string_view bytes, size_t step) {
 
 /// A true handshake, with `noise` laid over it, succeeds if and only if no bit has changed.
 void check_meddling(std::string_view noise, size_t step) {
-  Handshake listener = Handshake::as_listener(kTerms, {'l'});
-  Handshake caller = Handshake::as_caller(kTerms, {'c'}, 70'000);
+  Handshake listener = Handshake::as_listener(kParams, {'l'});
+  Handshake caller = Handshake::as_caller(kParams, {'c'}, 70'000);
   bool is_changed = false;
   const auto pass = [&](Handshake& from, Handshake& to) {
     std::string bytes = from.take_output();

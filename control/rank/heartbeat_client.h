@@ -1,0 +1,51 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "control/env/job.h"
+#include "control/net/secret.h"
+#include "control/rank/flight_recorder.h"
+
+namespace plait {
+
+/// What a rank of a job on several machines learns when all have joined.
+struct Topology {
+  std::vector<int> machines;  ///< Empty if the config has the `node_sizes`.
+  std::string own_address;    ///< At which the other machines can reach this one.
+};
+
+/// The thread that speaks for a rank to the coordinator. It needs nothing from the rank's own
+/// threads, so a rank that computes for an hour, even under Python's GIL, is still alive.
+class HeartbeatClient {
+ public:
+  HeartbeatClient(const JobConfig& config, const FlightRecorder& flight_recorder,
+                  ProgramCallbacks program_callbacks);
+  ~HeartbeatClient();
+
+  void publish(const std::string& address);
+  std::optional<std::string> address_of(int peer);
+  /// Each waits up to `limit` for the coordinator to tell it.
+  std::optional<Secret> data_key(Clock::duration limit);
+  std::optional<Topology> topology(Clock::duration limit);
+  void report(const Mismatch& mismatch);
+  void notify_exit(const ExitNotice& exit_notice);
+  /// Sends the next heartbeat ahead of its time.
+  void heartbeat_now();
+
+  /// Whether the coordinator has had its final notice, or is lost.
+  bool is_session_over() const { return session_over_.load(std::memory_order_acquire); }
+  /// Waits a moment for that.
+  void await_session_end();
+  std::optional<JobResult> job_result() const;
+  /// Ends the thread and closes the connection. It waits for `ProgramCallbacks::locate` to return.
+  void stop();
+
+ private:
+  class State;
+  std::atomic<bool> session_over_ = false;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace plait
