@@ -39,11 +39,11 @@ inline bool can_run_in_place(const Layout& source, const Layout& target) {
 
 /// One rank's part in moving a tensor from one layout to another.
 ///
-/// In the first step of the direct route it sends blocks of its source region and fills `wanted`, a
+/// In the first step of the direct way it sends blocks of its source region and fills `wanted`, a
 /// part of its target region. That part is the whole, unless several replicas need the same sum:
 /// each then adds up one share, and they swap their shares in a second step.
 ///
-/// The `schedule` is what runs. It follows the direct route, unless a tensor on CPUs is better
+/// The `schedule` is what runs. It follows the direct way, unless a tensor on CPUs is better
 /// relayed.
 struct Route {
   Meta source, target;

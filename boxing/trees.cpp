@@ -111,7 +111,7 @@ class TreeBuilder {
   bool lacks(const NodeGroup& node_group) const {
     return holders_.node_group_on(node_group.machine) == nullptr;
   }
-  /// Of a group rank on this machine.
+  /// For a rank on this machine.
   bool lacks(GroupRank group_rank) const {
     return near_ == nullptr || near_->index_of(group_rank) < 0;
   }

@@ -8,9 +8,8 @@ namespace plait {
 void log_event(const std::string& event, const char* file = __builtin_FILE(),
                int line = __builtin_LINE());
 
-/// Writes a line straight to stderr or stdout, unless it is empty. It suits
-/// `ProgramCallbacks::print`, since it needs no lock that a busy rank may hold, as Python's streams
-/// do.
+/// Writes a line straight to stderr or stdout, unless it is empty. Unlike Python's streams, it
+/// needs no lock that a busy rank may hold, so it suits `ProgramCallbacks::print`.
 void print_line(const std::string& line, bool is_error);
 
 /// The value of GLOG_v.

@@ -10,23 +10,31 @@ namespace plait {
 namespace {
 
 std::string name_numbered(const std::string& noun, std::vector<int> numbers) {
-  constexpr int kMostRuns = 8;
+  constexpr size_t kMostRanges = 8;
   std::ranges::sort(numbers);
   numbers.erase(std::unique(numbers.begin(), numbers.end()), numbers.end());
-  std::string names = noun + (numbers.size() == 1 ? " " : "s ");
-  for (int first = 0, runs = 0; first < std::ssize(numbers); ++runs) {
-    if (runs == kMostRuns) return names + text(" and {} more", numbers.size() - first);
-    int last = first;
-    while (last + 1 < std::ssize(numbers) && numbers[last + 1] == numbers[last] + 1) ++last;
-    if (last == first + 1) last = first;
-    names += text("{}{}", first > 0 ? ", " : "", numbers[first]);
-    if (last > first) names += text("-{}", numbers[last]);
-    first = last + 1;
+  Lines ranges = ranges_of(numbers, 3);
+  std::string rest;
+  if (ranges.size() > kMostRanges) {
+    const auto first_left_out = std::ranges::find(numbers, std::stoi(ranges[kMostRanges]));
+    rest = text(" and {} more", numbers.end() - first_left_out);
+    ranges.resize(kMostRanges);
   }
-  return names;
+  return noun + (numbers.size() == 1 ? " " : "s ") + join(ranges, ", ") + rest;
 }
 
 }  // namespace
+
+Lines ranges_of(const std::vector<int>& numbers, int shortest) {
+  Lines ranges;
+  for (int first = 0, last = 0; first < std::ssize(numbers); first = ++last) {
+    while (last + 1 < std::ssize(numbers) && numbers[last + 1] == numbers[last] + 1) ++last;
+    if (last + 1 - first < shortest) last = first;
+    ranges.push_back(last > first ? text("{}-{}", numbers[first], numbers[last])
+                                  : std::to_string(numbers[first]));
+  }
+  return ranges;
+}
 
 std::string name_ranks(std::vector<int> ranks) { return name_numbered("rank", std::move(ranks)); }
 

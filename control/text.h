@@ -1,6 +1,6 @@
 #pragma once
 
-// Laying out text for people.
+// Text utilities for reports and messages.
 
 #include <string>
 #include <vector>
@@ -13,6 +13,8 @@ using Row = std::vector<std::string>;
 /// "rank 3" or "ranks 0, 2, 4-7".
 std::string name_ranks(std::vector<int> ranks);
 std::string name_nodes(std::vector<int> nodes);
+/// Such as {"0", "2", "4-7"}, of sorted numbers. Only `shortest` or more in a row make a range.
+Lines ranges_of(const std::vector<int>& numbers, int shortest);
 
 /// Why something that has not been heard counts as lost.
 std::string silence_for(double heartbeat_seconds);

@@ -31,7 +31,7 @@ struct RemoteConfig {
   static RemoteConfig read_from(int descriptor);
 };
 
-/// Moves this process to the remote config's folder and environment. Returns what was its stdin.
+/// Moves this process to the config's folder and environment. Returns what was its stdin.
 Descriptor apply_environment(const RemoteConfig& remote_config);
 
 /// Starts a thread that raises the signals that come, and SIGTERM if the line ends or goes silent.

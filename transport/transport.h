@@ -54,7 +54,7 @@ class NcclTransport;
 /// Moves bytes between the ranks of a job, through a fixed amount of staging memory.
 class Transport {
  public:
-  /// Listens by the means that the client's config names, and connects to a peer on first need.
+  /// Listens by the means that the job's config names, and connects to a peer on first need.
   explicit Transport(JobClient& job_client);
   ~Transport();
 

@@ -92,8 +92,7 @@ class Coordinator::State {
         node_rendezvous_.reset_deadlines(now);
       }
       last_turn = now;
-      // A review reads every rank state, so one for each message would cost the square of their
-      // number.
+      // A review reads all ranks, so one for each message would cost the square of their number.
       is_reviewed = now >= next_review;
       if (!is_reviewed) continue;
       review(now);
@@ -344,8 +343,7 @@ class Coordinator::State {
     return true;
   }
 
-  /// The ranks are killed soon after the job's result, so it waits for those that write a
-  /// checkpoint.
+  /// The ranks are killed soon after the result is out, so it waits for those that are saving.
   bool awaits_save(Clock::time_point now) {
     if (!fault_ || ending_) return false;
     const double waited = seconds_between(*dumps_requested_at_, now);

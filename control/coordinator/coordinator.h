@@ -16,7 +16,7 @@ struct ProcessEnd {
   int code() const { return signal != 0 ? 128 + signal : status; }
 };
 
-/// Whom a launcher tells of its processes, and from whom it learns how the job has ended.
+/// A launcher reports its processes to the job's monitor, and learns from it how the job ended.
 class JobMonitor {
  public:
   /// They are called on the job monitor's own thread.

@@ -6,8 +6,8 @@
 
 namespace plait {
 
-/// The coordinator's dealings with the launchers of a job on several machines. It starts the
-/// attempt when there is one for each node, and watches them from then on.
+/// Where the launchers of a job on several machines meet, inside the coordinator. It starts the
+/// attempt when each node has a launcher, and watches them from then on.
 class NodeRendezvous {
  public:
   using Warn = std::function<void(const std::string&)>;
@@ -29,7 +29,7 @@ class NodeRendezvous {
   /// The address at which other machines reach this one, if any do.
   const std::string& outer_address() const { return outer_address_; }
 
-  /// A node that has gone with ranks still running. `lesser` is what the ranks' rank states show,
+  /// A node that has gone with ranks still running. `lesser` is what the rank table shows,
   /// which may be the first sign of that.
   std::optional<Fault> find_lost(const RankTable& rank_table, const std::optional<Fault>& lesser,
                                  Clock::time_point now);

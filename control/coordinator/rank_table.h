@@ -25,7 +25,7 @@ struct RankState {
   bool stopped = false;
 
   Clock::time_point heard_at;
-  /// When it parted or its process ended, whichever was first.
+  /// When it sent its exit notice or its process ended, whichever was first.
   Clock::time_point left_at;
   Clock::time_point disconnected_at;
   /// Its present wait had begun by `stuck_since`, and it found nothing to do after `polled_after`.
@@ -33,7 +33,7 @@ struct RankState {
 
   bool has_left() const { return exit_notice || end; }
   bool is_waiting() const { return !has_left() && heartbeat.has_wait(); }
-  /// Whether its message counts can be trusted as the final notice: not so after `os._exit`.
+  /// Whether its message counts are final. They are not after `os._exit`.
   bool has_final_counts() const { return exit_notice || (end && !joined); }
   const wire::Traffic& traffic_with(int peer) const {
     const auto& all = heartbeat.traffic();

@@ -19,17 +19,17 @@ std::string words_in(const char* name) { return variable(name).value_or(""); }
 std::optional<RankAssignment> read_rank_assignment(const char* rank, const char* world,
                                                    const char* local_rank) {
   if (!variable(rank) || !variable(world) || !variable(local_rank)) return std::nullopt;
-  RankAssignment rank_assignment{.world_size = number_in(world, 1, 1, kMaxWorldSize)};
-  rank_assignment.rank = number_in(rank, 0, 0, rank_assignment.world_size - 1);
-  rank_assignment.local_rank = number_in(local_rank, 0, 0, rank_assignment.world_size - 1);
-  return rank_assignment;
+  RankAssignment assignment{.world_size = number_in(world, 1, 1, kMaxWorldSize)};
+  assignment.rank = number_in(rank, 0, 0, assignment.world_size - 1);
+  assignment.local_rank = number_in(local_rank, 0, 0, assignment.world_size - 1);
+  return assignment;
 }
 
-void take_local_size(const char* name, RankAssignment& rank_assignment) {
+void take_local_size(const char* name, RankAssignment& assignment) {
   const int local_size = number_in(name, 0, 0, kMaxWorldSize);
-  if (local_size == rank_assignment.world_size) rank_assignment.node_count = 1;
+  if (local_size == assignment.world_size) assignment.node_count = 1;
   if (local_size == 0) return;
-  rank_assignment.core_share =
+  assignment.core_share =
       std::max(1, static_cast<int>(std::thread::hardware_concurrency()) / local_size);
 }
 
@@ -51,75 +51,74 @@ std::string first_allocated_node_or(const std::string& other) {
 
 std::optional<RankAssignment> from_torchrun() {
   if (!variable("TORCHELASTIC_RUN_ID")) return std::nullopt;
-  std::optional<RankAssignment> rank_assignment =
+  std::optional<RankAssignment> assignment =
       read_rank_assignment("RANK", "WORLD_SIZE", "LOCAL_RANK");
-  if (!rank_assignment) return std::nullopt;
-  take_local_size("LOCAL_WORLD_SIZE", *rank_assignment);
-  rank_assignment->node_count =
-      number_in("GROUP_WORLD_SIZE", rank_assignment->node_count, 1, rank_assignment->world_size);
-  rank_assignment->node_name = words_in("GROUP_RANK");
-  rank_assignment->job_name =
+  if (!assignment) return std::nullopt;
+  take_local_size("LOCAL_WORLD_SIZE", *assignment);
+  assignment->node_count =
+      number_in("GROUP_WORLD_SIZE", assignment->node_count, 1, assignment->world_size);
+  assignment->node_name = words_in("GROUP_RANK");
+  assignment->job_name =
       text("torchrun {} {}", words_in("TORCHELASTIC_RUN_ID"), words_in("MASTER_PORT"));
   // Each machine's agent counts restarts for itself, and they need not agree.
-  if (rank_assignment->node_count == 1)
-    rank_assignment->job_name += " " + words_in("TORCHELASTIC_RESTART_COUNT");
-  rank_assignment->holds_master_port = true;
-  return rank_assignment;
+  if (assignment->node_count == 1)
+    assignment->job_name += " " + words_in("TORCHELASTIC_RESTART_COUNT");
+  assignment->holds_master_port = true;
+  return assignment;
 }
 
 std::optional<RankAssignment> from_open_mpi() {
-  std::optional<RankAssignment> rank_assignment = read_rank_assignment(
+  std::optional<RankAssignment> assignment = read_rank_assignment(
       "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK");
-  if (!rank_assignment) return std::nullopt;
-  take_local_size("OMPI_COMM_WORLD_LOCAL_SIZE", *rank_assignment);
+  if (!assignment) return std::nullopt;
+  take_local_size("OMPI_COMM_WORLD_LOCAL_SIZE", *assignment);
   // Before version 5, it is "1234.0;tcp://10.0.0.1,10.0.1.1:5678", the addresses of mpirun.
   const std::string uri = words_in("OMPI_MCA_orte_hnp_uri");
-  rank_assignment->job_name = trimmed(text("mpirun {} {}", words_in("PMIX_NAMESPACE"), uri));
+  assignment->job_name = trimmed(text("mpirun {} {}", words_in("PMIX_NAMESPACE"), uri));
   constexpr std::string_view kScheme = "tcp://";
   std::string addresses;
   for (const std::string& part : split(uri, ';')) {
     if (!part.starts_with(kScheme)) continue;
     addresses = part.substr(kScheme.size(), part.rfind(':') - kScheme.size());
   }
-  rank_assignment->master_address = first_allocated_node_or(addresses);
-  return rank_assignment;
+  assignment->master_address = first_allocated_node_or(addresses);
+  return assignment;
 }
 
 std::optional<RankAssignment> from_mpich() {
-  std::optional<RankAssignment> rank_assignment =
+  std::optional<RankAssignment> assignment =
       read_rank_assignment("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID");
-  if (!rank_assignment) return std::nullopt;
-  take_local_size("MPI_LOCALNRANKS", *rank_assignment);
+  if (!assignment) return std::nullopt;
+  take_local_size("MPI_LOCALNRANKS", *assignment);
   // No variable names the job or mpirun's machine, but the command of its proxy does.
   const std::string mpirun = argument_of_ancestor("--control-port");
-  if (!mpirun.empty()) rank_assignment->job_name = "mpirun " + mpirun;
-  rank_assignment->node_name = argument_of_ancestor("--proxy-id");
-  rank_assignment->master_address = first_allocated_node_or(mpirun.substr(0, mpirun.rfind(':')));
-  return rank_assignment;
+  if (!mpirun.empty()) assignment->job_name = "mpirun " + mpirun;
+  assignment->node_name = argument_of_ancestor("--proxy-id");
+  assignment->master_address = first_allocated_node_or(mpirun.substr(0, mpirun.rfind(':')));
+  return assignment;
 }
 
 std::optional<RankAssignment> from_srun() {
   if (!variable("SLURM_STEP_NUM_TASKS") || !runs_on_every_task()) return std::nullopt;
-  std::optional<RankAssignment> rank_assignment =
+  std::optional<RankAssignment> assignment =
       read_rank_assignment("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID");
-  if (!rank_assignment) return std::nullopt;
-  rank_assignment->node_count = number_in("SLURM_STEP_NUM_NODES", 0, 1, kMaxWorldSize);
+  if (!assignment) return std::nullopt;
+  assignment->node_count = number_in("SLURM_STEP_NUM_NODES", 0, 1, kMaxWorldSize);
   if (const int64_t cores = number_in("SLURM_CPUS_ON_NODE", 0, 0, kMaxWorldSize)) {
-    rank_assignment->core_share = std::clamp<int64_t>(
-        cores * rank_assignment->node_count / rank_assignment->world_size, 1, cores);
+    assignment->core_share =
+        std::clamp<int64_t>(cores * assignment->node_count / assignment->world_size, 1, cores);
   }
-  rank_assignment->node_name = words_in("SLURM_NODEID");
-  rank_assignment->job_name =
-      trimmed(text("srun {}.{} {}", words_in("SLURM_JOB_ID"), words_in("SLURM_STEP_ID"),
-                   words_in("SLURM_RESTART_COUNT")));
-  rank_assignment->master_address = first_node_in(words_in("SLURM_STEP_NODELIST"));
-  return rank_assignment;
+  assignment->node_name = words_in("SLURM_NODEID");
+  assignment->job_name = trimmed(text("srun {}.{} {}", words_in("SLURM_JOB_ID"),
+                                      words_in("SLURM_STEP_ID"), words_in("SLURM_RESTART_COUNT")));
+  assignment->master_address = first_node_in(words_in("SLURM_STEP_NODELIST"));
+  return assignment;
 }
 
 struct ExternalLauncher {
   /// It always sets the first. Together they tell one of its runs from another.
   Lines variables;
-  std::optional<RankAssignment> (*rank_assignment)() = nullptr;
+  std::optional<RankAssignment> (*assignment)() = nullptr;
 
   bool is_present() const { return variable(variables[0].c_str()).has_value(); }
 };
@@ -153,13 +152,13 @@ class Inheritance {
     return std::ranges::find_if(environments_, lacks) - environments_.begin();
   }
 
-  /// Whether the variables are left over from before `external_launcher`. Slurm's daemon does not
+  /// Whether the variables are left over from before `launcher`. Slurm's daemon does not
   /// descend from the caller of srun or sbatch, so all that a task began with counts as such.
-  bool precede(const Lines& names, const ExternalLauncher& external_launcher) const {
-    const size_t own_age = age_of(external_launcher.variables), age = age_of(names);
+  bool precede(const Lines& names, const ExternalLauncher& launcher) const {
+    const size_t own_age = age_of(launcher.variables), age = age_of(names);
     if (own_age == 0) return false;
     return age > own_age ||
-           (age == own_age && age == task_age_ && external_launcher.rank_assignment == from_srun);
+           (age == own_age && age == task_age_ && launcher.assignment == from_srun);
   }
 
  private:
@@ -170,11 +169,11 @@ class Inheritance {
 const ExternalLauncher* innermost_external_launcher() {
   const ExternalLauncher* innermost = nullptr;
   std::optional<Inheritance> inheritance;
-  for (const ExternalLauncher& external_launcher : external_launchers()) {
-    if (!external_launcher.is_present()) continue;
+  for (const ExternalLauncher& launcher : external_launchers()) {
+    if (!launcher.is_present()) continue;
     if (innermost != nullptr && !inheritance) inheritance.emplace();
-    if (innermost == nullptr || inheritance->precede(innermost->variables, external_launcher)) {
-      innermost = &external_launcher;
+    if (innermost == nullptr || inheritance->precede(innermost->variables, launcher)) {
+      innermost = &launcher;
     }
   }
   return innermost;
@@ -183,14 +182,14 @@ const ExternalLauncher* innermost_external_launcher() {
 }  // namespace
 
 Lines forget_outer_job() {
-  const ExternalLauncher* external_launcher = innermost_external_launcher();
-  if (external_launcher == nullptr || external_launcher->rank_assignment == nullptr) return {};
+  const ExternalLauncher* launcher = innermost_external_launcher();
+  if (launcher == nullptr || launcher->assignment == nullptr) return {};
   std::optional<Inheritance> inheritance;
   Lines forgotten;
   const auto forget_if_older = [&](const Lines& names) {
     if (!variable(names[0].c_str())) return;
     if (!inheritance) inheritance.emplace();
-    if (!inheritance->precede(names, *external_launcher)) return;
+    if (!inheritance->precede(names, *launcher)) return;
     for (const std::string& name : names) unsetenv(forgotten.emplace_back(name).c_str());
   };
   forget_if_older({kLauncherVariable, kNodeSizesVariable, kAttemptVariable, "PLAIT_RESTART_COUNT"});
@@ -207,15 +206,14 @@ std::optional<RankAssignment> find_rank_assignment() {
   const auto allows = [](const char* name, int value) {
     return variable(name).value_or(std::to_string(value)) == std::to_string(value);
   };
-  const ExternalLauncher* external_launcher = innermost_external_launcher();
-  if (external_launcher == nullptr || external_launcher->rank_assignment == nullptr)
-    return std::nullopt;
-  std::optional<RankAssignment> rank_assignment = external_launcher->rank_assignment();
-  if (!rank_assignment || !allows("RANK", rank_assignment->rank) ||
-      !allows("WORLD_SIZE", rank_assignment->world_size)) {
+  const ExternalLauncher* launcher = innermost_external_launcher();
+  if (launcher == nullptr || launcher->assignment == nullptr) return std::nullopt;
+  std::optional<RankAssignment> assignment = launcher->assignment();
+  if (!assignment || !allows("RANK", assignment->rank) ||
+      !allows("WORLD_SIZE", assignment->world_size)) {
     return std::nullopt;
   }
-  return rank_assignment;
+  return assignment;
 }
 
 int share_of_cores() {

@@ -8,7 +8,7 @@
 
 namespace plait {
 
-/// What such a program has told this process.
+/// The rank and the job that such a program has given this process.
 struct RankAssignment {
   int rank = 0, world_size = 1, local_rank = 0;
   int node_count = 0;  ///< Zero if it does not say.

@@ -76,17 +76,17 @@ void read_started_by_hand(JobConfig& config) {
   if (!are_all_here && !names_loopback(config.master_address)) config.node_count = 0;
 }
 
-void take_rank_assignment(const RankAssignment& rank_assignment, JobConfig& config) {
-  if (rank_assignment.world_size == 1) return;
-  config.rank = rank_assignment.rank;
-  config.world_size = rank_assignment.world_size;
-  config.local_rank = rank_assignment.local_rank;
-  config.node_count = rank_assignment.node_count;
-  config.node_name = rank_assignment.node_name;
-  config.job_name = rank_assignment.job_name;
-  config.master_address = variable("MASTER_ADDR").value_or(rank_assignment.master_address);
+void take_rank_assignment(const RankAssignment& assignment, JobConfig& config) {
+  if (assignment.world_size == 1) return;
+  config.rank = assignment.rank;
+  config.world_size = assignment.world_size;
+  config.local_rank = assignment.local_rank;
+  config.node_count = assignment.node_count;
+  config.node_name = assignment.node_name;
+  config.job_name = assignment.job_name;
+  config.master_address = variable("MASTER_ADDR").value_or(assignment.master_address);
   config.master_port = port_in("PLAIT_MASTER_PORT");
-  if (config.master_port == 0 && !rank_assignment.holds_master_port) {
+  if (config.master_port == 0 && !assignment.holds_master_port) {
     config.master_port = port_in("MASTER_PORT");
   }
   if (config.master_port == 0 && config.node_count != 1 && !config.job_name.empty()) {
@@ -102,8 +102,8 @@ JobConfig JobConfig::from_environment() {
   config.launched = variable(kLauncherVariable) && variable("WORLD_SIZE");
   if (config.launched) {
     read_launched(config);
-  } else if (const std::optional<RankAssignment> rank_assignment = find_rank_assignment()) {
-    take_rank_assignment(*rank_assignment, config);
+  } else if (const std::optional<RankAssignment> assignment = find_rank_assignment()) {
+    take_rank_assignment(*assignment, config);
   } else {
     read_started_by_hand(config);
   }

@@ -83,13 +83,15 @@ struct RankLocation {
   std::string traceback;
 };
 
-/// What the program that embeds a rank can do for its reports. Both are optional, and are called on
-/// threads of plait's own.
+/// What the program that embeds a rank can do for its reports. Each is optional. The functions
+/// are called on threads of plait's own.
 struct ProgramCallbacks {
   /// It may block, as for Python's GIL; a report then does without it.
   std::function<RankLocation()> locate;
   /// Shows a report or a warning in a job that has no launcher to do so.
   std::function<void(const std::string& message, bool is_error)> print;
+  /// Python's hash of one fixed string. It shows whether the ranks have one hash seed.
+  int64_t string_hash = 0;
 };
 
 /// How a rank blocks without holding up the program that embeds it. `blocked(wait)` calls `wait`,

@@ -43,7 +43,7 @@ struct Unreachable : Error {
   using Error::Error;
 };
 
-/// The other side of a `AuthListener`. It tries each address of the host in turn.
+/// The other side of an `AuthListener`. It tries each address of the host in turn.
 class Dialer {
  public:
   /// Throws if the host is unknown and there is no patience for that.

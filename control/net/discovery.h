@@ -1,7 +1,7 @@
 #pragma once
 
 // How the processes of one user find a coordinator on their own machine. A file would outlive a
-// coordinator that was killed, so the mark is an abstract socket, where the kernel says who calls.
+// coordinator that was killed, so they use an abstract socket, where the kernel says who calls.
 
 #include <optional>
 

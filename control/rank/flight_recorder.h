@@ -17,7 +17,7 @@ class Heartbeat;
 }  // namespace wire
 
 /// What a rank has done lately and what it waits for. The rank writes plain values, which is cheap;
-/// they become words only when the heartbeat's thread reads them.
+/// they are formatted only when the heartbeat's thread reads them.
 class FlightRecorder {
  public:
   explicit FlightRecorder(int world_size) : traffic_(world_size) {}
@@ -65,7 +65,7 @@ class FlightRecorder {
   };
 
   mutable std::mutex mutex_;
-  // Enough ops for a training step: ranks that part are found out at that step's transfers.
+  // Enough ops for a training step: ranks that diverge are found out at that step's transfers.
   Recent<OpRecord, 8192> ops_;
   Recent<Sent, 1024> sends_;
   std::vector<Traffic> traffic_;

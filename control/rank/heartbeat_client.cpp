@@ -148,6 +148,7 @@ class HeartbeatClient::State {
     hello.set_timeout_seconds(config_.timeout_seconds);
     hello.set_warning_seconds(config_.warning_seconds);
     hello.set_version(version());
+    hello.set_string_hash(program_callbacks_.string_hash);
     hello.set_job_name(config_.job_name);
     if (config_.node_count != 1) hello.set_machine(machine_identity() + " " + config_.node_name);
     hello.set_own_address(connection.near_address);

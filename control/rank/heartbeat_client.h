@@ -16,7 +16,7 @@ struct Topology {
   std::string own_address;    ///< At which the other machines can reach this one.
 };
 
-/// The thread that speaks for a rank to the coordinator. It needs nothing from the rank's own
+/// A rank's connection to the coordinator, with a thread. It needs nothing from the rank's own
 /// threads, so a rank that computes for an hour, even under Python's GIL, is still alive.
 class HeartbeatClient {
  public:
@@ -34,7 +34,7 @@ class HeartbeatClient {
   /// Sends the next heartbeat ahead of its time.
   void heartbeat_now();
 
-  /// Whether the coordinator has had its final notice, or is lost.
+  /// Whether the coordinator has sent its final notice, or is lost.
   bool is_session_over() const { return session_over_.load(std::memory_order_acquire); }
   /// Waits a moment for that.
   void await_session_end();

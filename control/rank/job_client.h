@@ -12,7 +12,7 @@ namespace plait {
 
 class Timeline;
 
-/// One rank's membership of a job. Making one opens nothing; it joins on first need.
+/// One rank's handle on its job. Making one opens nothing; it joins on first need.
 class JobClient {
  public:
   JobClient(JobConfig config, BlockingHook blocked = {});

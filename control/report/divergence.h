@@ -4,7 +4,7 @@
 
 namespace plait {
 
-/// One rank's account of a tensor.
+/// A tensor, and the ops that one rank has on record.
 struct Provenance {
   const wire::Id& id;
   const wire::Dump& dump;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "control/report/diagnosis.h"
 #include "control/report/divergence.h"
@@ -371,6 +372,16 @@ void add_exceptions_in_hand(Draft& draft, const RankTable& rank_table) {
   draft.notes.insert(draft.notes.begin(), lines.begin(), lines.end());
 }
 
+/// `plait launch` gives all ranks one hash seed, but other launchers leave that to the user.
+void add_hash_seed_note(Draft& draft, const RankTable& rank_table) {
+  std::set<int64_t> hashes;
+  for (const RankState& rank_state : rank_table) hashes.insert(rank_state.hello.string_hash());
+  hashes.erase(0);
+  if (hashes.size() < 2) return;
+  draft.notes.emplace_back(
+      "  if the ranks loop over a set of strings, each has another order: set PYTHONHASHSEED=0");
+}
+
 Lines summary_of(Draft draft, const RankTable& rank_table) {
   add_other_ranks(draft, rank_table);
   add_exceptions_in_hand(draft, rank_table);
@@ -388,7 +399,10 @@ JobResult result_of(const Fault& fault, const RankTable& rank_table) {
     return {JobResult::Kind::kAbort, rank_state.exit_notice->message(),
             rank_state.exit_notice->status()};
   }
-  const Draft draft = draft_for(fault, rank_table);
+  const bool disagree =
+      fault.kind == Fault::Kind::kMismatch || fault.kind == Fault::Kind::kDeadlock;
+  Draft draft = draft_for(fault, rank_table);
+  if (disagree) add_hash_seed_note(draft, rank_table);
   Lines lines = summary_of(draft, rank_table);
   if (draft.traced_rank >= 0) {
     const RankState& traced = rank_table[draft.traced_rank];
@@ -401,8 +415,6 @@ JobResult result_of(const Fault& fault, const RankTable& rank_table) {
       lines.insert(lines.end(), traceback.begin(), traceback.end());
     }
   }
-  const bool disagree =
-      fault.kind == Fault::Kind::kMismatch || fault.kind == Fault::Kind::kDeadlock;
   JobResult job_result{disagree ? JobResult::Kind::kDisagreement : JobResult::Kind::kPeerFailure,
                        join_lines(lines)};
   if (fault.kind == Fault::Kind::kEnded) job_result.status = rank_state.end->code();

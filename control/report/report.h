@@ -1,6 +1,6 @@
 #pragma once
 
-// The words in which a job explains itself.
+// The text of a job's reports, warnings and status.
 
 #include "control/coordinator/rank_table.h"
 

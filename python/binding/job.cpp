@@ -1,4 +1,4 @@
-// The start and the end of a rank's membership of its job; plait/_job/lifecycle.py decides when.
+// The start and the end of a rank's part in its job; plait/_job/lifecycle.py decides when.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
@@ -20,7 +20,8 @@ namespace plait::python {
 namespace {
 
 std::string set_callbacks(
-    const nb::typed<nb::callable, std::pair<std::string, std::string>()>& locate) {
+    const nb::typed<nb::callable, std::pair<std::string, std::string>()>& locate,
+    int64_t string_hash) {
   JobClient& job_client = default_worker().job_client();
   // The reference is never given back, as the client outlives the interpreter.
   const nb::handle function = locate.inc_ref();
@@ -33,7 +34,7 @@ std::string set_callbacks(
       return {};
     }
   };
-  job_client.set_callbacks({ask_python, print_line});
+  job_client.set_callbacks({ask_python, print_line, string_hash});
   return job_client.config().ownership();
 }
 

@@ -12,14 +12,6 @@ CENSUS = """
     os.write(1, line.encode())
 """
 
-# Fails unless all ranks loop over a set of strings in one order.
-ONE_ORDER = """
-    order = flow.tensor([ord(each) for each in set("abcdefghijklmnop")])
-    first = order.clone()
-    flow.comm.broadcast(first, 0)
-    assert flow.equal(order, first)
-"""
-
 # Exchanges numbers until there is a file named "stop".
 LOOP = """
     flow.comm.barrier()

@@ -1,4 +1,4 @@
-"""Starters inside each other, and one hash seed. real/ has the same with real Slurm."""
+"""External launchers inside each other, and one hash seed. real/ has the same with real Slurm."""
 
 import os
 import pty
@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from cluster.scripts import CENSUS, ONE_ORDER, census_of, lines_of, node
-from support.jobs import PLAIT, PRELUDE, free_port
+from cluster.scripts import CENSUS, census_of, lines_of, node
+from support.jobs import PLAIT, free_port
 
 PLACE = "import plait.env as env; print(env.get_rank(), 'of', env.get_world_size())"
 # What Slurm 22.05 gives task 0 of `srun -N 2`.
@@ -42,7 +42,7 @@ def two_tasks(jobs, env):
 
 @pytest.mark.parametrize("outer", OUTER_JOBS)
 def test_a_step_is_one_job_whatever_it_was_started_from(jobs, outer):
-    jobs.write(CENSUS + ONE_ORDER)
+    jobs.write(CENSUS)
     tasks = two_tasks(jobs, OUTER_JOBS[outer])
     assert lines_of(*tasks) == census_of(2)
     assert [each.err for each in tasks] == ["", ""]
@@ -112,8 +112,18 @@ def test_the_launchers_give_all_ranks_one_hash_seed_in_every_attempt(jobs, given
     assert len(lines) >= 3 and len(set(lines)) == 1 and lines[0].split()[0] == used
 
 
-def test_a_script_that_has_begun_its_work_is_warned_and_does_not_run_twice(jobs):
-    jobs.write("flow.comm.barrier()", prelude="print('begun')\n" + PRELUDE)
+def test_under_another_launcher_a_sound_script_runs_once_and_hears_nothing_of_seeds(jobs):
+    jobs.write("flow.comm.barrier(); print(repr(os.environ['PYTHONHASHSEED']))")
     tasks = two_tasks(jobs, {"PYTHONHASHSEED": ""})
-    assert lines_of(*tasks) == ["begun"] * 2
-    assert ["PYTHONHASHSEED" in each.err for each in tasks] == [True, False]
+    assert lines_of(*tasks) == ["''"] * 2
+    assert [each.err for each in tasks] == ["", ""]
+
+
+@pytest.mark.parametrize(("seed", "is_mentioned"), [("", True), ("3", False)])
+def test_a_disagreement_mentions_hash_seeds_only_if_they_differ(jobs, seed, is_mentioned):
+    jobs.write("flow.comm.all_reduce(flow.ones(2 + rank))")
+    tasks = two_tasks(jobs, {"PYTHONHASHSEED": seed})
+    assert all(each.status != 0 for each in tasks)
+    report = "".join(each.err for each in tasks)
+    assert "ranks disagree" in report
+    assert report.count("set PYTHONHASHSEED=0") == is_mentioned

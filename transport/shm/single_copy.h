@@ -1,8 +1,9 @@
 #pragma once
 
-// A long message need not pass through a ring: its writer offers the memory, and the reader copies
-// from there with process_vm_readv. Where the system forbids that call, nothing is offered. If it
-// fails later, the rest of that offer and all further messages take the ring.
+// Single-copy (CMA) transfers. A long message need not pass through a ring: its writer offers the
+// memory, and the reader copies from there with process_vm_readv. Where the system forbids that
+// call, nothing is offered. If it fails later, the rest of that offer and all further messages take
+// the ring.
 
 #include <atomic>
 #include <span>

@@ -13,7 +13,6 @@ from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
 from plait import _C
-from plait._job import hash_seed
 
 if TYPE_CHECKING:
     from traceback import FrameSummary
@@ -30,11 +29,6 @@ def prepare() -> None:
     """Called once, at import, before anything reads the rank's place."""
     for name in _C.forget_outer_job():
         os.environ.pop(name, None)
-    is_new_rank = "PLAIT_RANK_OWNER" not in os.environ and not _is_starting_launcher()
-    if is_new_rank and (
-        _C.has_external_launcher() or os.environ.get("WORLD_SIZE", "") not in ("", "1")
-    ):
-        hash_seed.start_again_if_unset()
 
 
 def install() -> None:
@@ -49,10 +43,8 @@ def install() -> None:
     atexit.register(_finish)
     if not is_rank:
         return
-    if _C.rank() == 0 and _C.world_size() > 1:
-        hash_seed.warn_if_unset()
     # Programs that this rank starts inherit its RANK. This tells them that the place is taken.
-    os.environ["PLAIT_RANK_OWNER"] = _C.set_job_callbacks(_locate)
+    os.environ["PLAIT_RANK_OWNER"] = _C.set_job_callbacks(_locate, hash("plait"))
     sys.excepthook = partial(_report_exception, sys.excepthook)
     # The heartbeat starts now, so that a rank is watched before its first transfer. Deeper under a
     # launcher, this may be a helper that the real rank ran first, so it joins only on need.

@@ -8,7 +8,7 @@ from textwrap import dedent
 
 import pytest
 
-from cluster.scripts import CENSUS, LOOP, ONE_ORDER, census_of, lines_of
+from cluster.scripts import CENSUS, LOOP, census_of, lines_of
 from support.jobs import PLAIT, eventually
 
 PYTHON = [sys.executable, "train.py"]
@@ -100,7 +100,7 @@ def census_in(jobs, name, count):
     return sorted(path.read_text().splitlines())
 
 
-ANY_CENSUS = CENSUS.replace("assert ", "assert world_size == 1 or ") + ONE_ORDER
+ANY_CENSUS = CENSUS.replace("assert ", "assert world_size == 1 or ")
 TRAIN = " ".join(PYTHON)
 
 
