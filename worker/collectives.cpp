@@ -1,8 +1,8 @@
 #include "worker/collectives.h"
 
+#include "boxing/relay.h"
 #include "core/error.h"
 #include "worker/claims.h"
-#include "worker/doubling.h"
 #include "worker/dry_run.h"
 #include "worker/recorder.h"
 #include "worker/relayed.h"
@@ -52,6 +52,20 @@ std::vector<boxing::Move> sums_of(std::span<const Tensor> tensors, std::vector<R
   return moves;
 }
 
+/// How `comm.trace` lists a collective that has messages.
+TransferEvent event_of(const Worker& worker, const Collective& collective) {
+  using enum Collective::Kind;
+  const auto& [kind, sends, receives, root] = collective;
+  const int64_t ranks = worker.world().size();
+  const int64_t each = (sends.empty() ? receives : sends)[0].second.meta().nbytes();
+  TransferEvent event{collective.name(), worker.world(), each, each * std::ssize(receives),
+                      worker.site()};
+  if (root >= 0 && kind != kBroadcast) event.kind = sends.empty() ? "recv" : "send";
+  const bool has_all_parts = root == worker.rank() && (kind == kGather || kind == kScatter);
+  if (root < 0 || has_all_parts) event.nbytes *= kind == kAllToAll ? ranks * ranks : ranks;
+  return event;
+}
+
 struct Envelope {
   DType dtype;
   Dims shape;
@@ -92,25 +106,24 @@ Event start_all_reduce(std::span<const Tensor> tensors) {
 }
 
 void run_collective(Worker& worker, const Collective& collective) {
-  const char* name = collective.name;
-  const Site* site = worker.site();
+  if (collective.sends.empty() && collective.receives.empty()) return;
+  const char* name = collective.name();
+  const TransferEvent event = event_of(worker, collective);
   Exchange exchange;
   const Digest call = mix(digest_of(name), collective.root);
   const auto label_for = [&](const Meta& meta) {
-    exchange.labels.push_back({collective.kind, name, site, worker.world(), meta});
+    exchange.labels.push_back({event.kind, name, event.site, worker.world(), meta});
     return static_cast<int>(exchange.labels.size()) - 1;
   };
-  int64_t received = 0;
   for (const auto& [peer, tensor] : collective.receives) {
     check_peer(worker, name, peer);
     check_local(name, tensor, true);
     Receive receive{peer, {call, tensor.meta().digest()}, tensor.view(), label_for(tensor.meta())};
-    if (collective.is_summed) {
+    if (collective.is_summed()) {
       receive.base = tensor.view();
       receive.after_receive = static_cast<int>(exchange.receives.size()) - 1;
     }
     exchange.receives.push_back(receive);
-    received += tensor.meta().nbytes();
   }
   std::vector<Tensor> copies;
   for (const auto& [peer, tensor] : collective.sends) {
@@ -124,14 +137,12 @@ void run_collective(Worker& worker, const Collective& collective) {
     exchange.sends.push_back(
         {peer, {call, tensor.meta().digest()}, data, label_for(tensor.meta())});
   }
-  if (exchange.labels.empty()) return;
   const DeviceType device = exchange.labels[0].meta.device();
-  for (const Parcel& parcel : collective.sends) check_same_device(name, device, parcel.tensor);
-  for (const Parcel& parcel : collective.receives) check_same_device(name, device, parcel.tensor);
-  for (const Parcel& parcel : collective.receives) count_write(parcel.tensor, {});
-  if (relay_collective(worker, collective, call)) return;
-  worker.note({collective.kind, worker.world(), collective.nbytes, received, site});
-  if (run_by_doubling(worker, collective, exchange.labels[0], call)) return;
+  for (const auto& [peer, tensor] : collective.sends) check_same_device(name, device, tensor);
+  for (const auto& [peer, tensor] : collective.receives) check_same_device(name, device, tensor);
+  for (const auto& [peer, tensor] : collective.receives) count_write(tensor, {});
+  if (relay_collective(worker, collective, exchange.labels[0], event, call)) return;
+  worker.note(event);
   worker.exchange(exchange, device);
 }
 
@@ -170,8 +181,11 @@ Tensor receive(Worker& worker, int peer, const Tensor& out, bool with_meta, cons
 void barrier(Worker& worker) {
   check_not_tracing("barrier");
   worker.synchronize();
-  if (meet_by_doubling(worker)) return;
-  gather_claims(worker, "barrier", worker.world(), std::byte{});
+  if (worker.world().size() > boxing::kFewPeers) {
+    is_true_on_any_rank(worker, "barrier", "handshake", false);
+  } else {
+    gather_claims(worker, "barrier", worker.world(), std::byte{});
+  }
 }
 
 }  // namespace plait

@@ -11,23 +11,33 @@ void all_reduce(std::span<const Tensor> tensors);
 /// The same while this rank carries on. The tensors are not to be touched before the event.
 Event start_all_reduce(std::span<const Tensor> tensors);
 
-struct Parcel {
-  int peer;
-  Tensor tensor;
-};
-
+/// A rank's part in a collective, as direct messages. All of its tensors have one meta.
 struct Collective {
-  const char* name;
-  /// The kind and the logical size that a trace shows.
-  const char* kind;
-  int64_t nbytes;
-  std::vector<Parcel> sends, receives;
+  enum Kind : uint8_t {
+    kBroadcast,
+    kReduce,
+    kGather,
+    kScatter,
+    kAllGather,
+    kReduceScatter,
+    kAllToAll
+  };
+  static constexpr std::array kNames{"broadcast",  "reduce",         "gather",    "scatter",
+                                     "all_gather", "reduce_scatter", "all_to_all"};
+  /// Each tensor with the peer that it is for or from.
+  using Messages = std::vector<std::pair<int, Tensor>>;
+
+  const char* name() const { return kNames[kind]; }
   /// Whether the receives, all into one tensor, are added to it in order.
-  bool is_summed = false;
+  bool is_summed() const { return kind == kReduce || kind == kReduceScatter; }
+
+  Kind kind;
+  Messages sends, receives;
   /// The rank that all must name alike, if there is one.
   int root = -1;
 };
-/// A pattern of messages that all ranks take part in.
+
+/// Sends the messages, or relays them where that is quicker.
 void run_collective(Worker& worker, const Collective& collective);
 
 /// `with_meta` sends the shape and dtype ahead. `op` is the call that both ranks are in.

@@ -1,14 +1,16 @@
 #pragma once
 
-// Collectives on local tensors as the planner's moves, where it would relay those. Each returns
-// false, on all ranks and having done nothing, if direct messages are as good.
+// Collectives on local tensors in which ranks pass on what they receive. Each returns false, on all
+// ranks and having done nothing, if direct messages are as good.
 
 #include "worker/collectives.h"
+#include "worker/worker.h"
 
 namespace plait {
 
-/// `call` goes into the tags.
-bool relay_collective(Worker& worker, const Collective& collective, Digest call);
+/// `label` describes one of its tensors, and `call` goes into the tags.
+bool relay_collective(Worker& worker, const Collective& collective, const TransferLabel& label,
+                      const TransferEvent& event, Digest call);
 
 /// Overwrites `data` on the ranks of `group` with that of `root`.
 bool relay_broadcast(Worker& worker, const char* op, const Placement& group, int root,

@@ -58,11 +58,8 @@ void write_sequence(T start, T step, int64_t first, const View& out) {
 }  // namespace
 
 void copy_now(const View& from, const View& to) {
-  const int64_t numel = to.numel();
-  if (numel == 0) return;
-  // Planning a loop would take longer than copying a small tensor.
-  if (numel < kThreadWork && from.dtype == to.dtype && from.shape == to.shape &&
-      from.is_contiguous() && to.is_contiguous()) {
+  if (to.numel() == 0) return;
+  if (const int64_t numel = small_dense_size({&from, 1}, to); numel > 0 && from.dtype == to.dtype) {
     return void(std::memmove(to.data, from.data, numel * size_of(to.dtype)));
   }
   const Loop loop{&to, &from};

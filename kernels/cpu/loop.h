@@ -47,6 +47,25 @@ struct Loop : Walk {
   }
 };
 
+/// The number of elements if the views are small, dense and of one shape, or else -1. Making a
+/// `Loop` over such views would take longer than the work on them.
+inline int64_t small_dense_size(std::span<const View> inputs, const View& out) {
+  for (const View& input : inputs) {
+    if (input.ndim() != out.ndim()) return -1;
+  }
+  int64_t size = 1;
+  for (int axis = out.ndim() - 1; axis >= 0; size *= out.shape[axis--]) {
+    const auto is_dense = [&](const View& view) {
+      return view.strides[axis] == size || view.shape[axis] == 1;
+    };
+    if (!is_dense(out)) return -1;
+    for (const View& input : inputs) {
+      if (input.shape[axis] != out.shape[axis] || !is_dense(input)) return -1;
+    }
+  }
+  return size < kThreadWork ? size : -1;
+}
+
 /// The coordinates of a row-major `index`.
 Dims unravel(int64_t index, const Dims& shape);
 

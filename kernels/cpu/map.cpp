@@ -71,21 +71,6 @@ struct BoundMap {
   std::array<DType, Loop::kMaxViews> stored, computed;
 };
 
-/// The number of elements if all views are dense and of one shape, or else -1.
-int64_t common_dense_size(std::span<const View> inputs, const View& out) {
-  for (const View& input : inputs) {
-    if (input.ndim() != out.ndim()) return -1;
-  }
-  int64_t size = 1;
-  for (int axis = out.ndim() - 1; axis >= 0; size *= out.shape[axis--]) {
-    if (out.strides[axis] != size) return -1;
-    for (const View& input : inputs) {
-      if (input.shape[axis] != out.shape[axis] || input.strides[axis] != size) return -1;
-    }
-  }
-  return size;
-}
-
 }  // namespace
 
 void cpu::map(Stream& stream, const MapKernel& function, std::span<const View> inputs,
@@ -101,9 +86,8 @@ void cpu::map(Stream& stream, const MapKernel& function, std::span<const View> i
     bound.stored[operand] = views[operand]->dtype;
     converts |= bound.stored[operand] != bound.computed[operand];
   }
-  // Planning a loop would take longer than the arithmetic on a small tensor.
-  const int64_t size = converts ? -1 : common_dense_size(inputs, out);
-  if (size >= 0 && size < kThreadWork) return stream.run([=] { bound.run_in_place(start, size); });
+  const int64_t size = converts ? -1 : small_dense_size(inputs, out);
+  if (size >= 0) return stream.run([=] { bound.run_in_place(start, size); });
   stream.run([bound, loop = Loop(std::span(views, inputs.size() + 1))] { bound.run(loop); });
 }
 

@@ -27,25 +27,9 @@ Tensor global_to_global(const Tensor& x, const std::optional<Placement>& placeme
   return to_global(x, layout, options);
 }
 
-/// A small move takes no longer than a call of a Python function, so the plain cases end here.
-Object<"Tensor"> to_global_method(Handle<"Self"> self, Handle<"placement"> placement, Sbps sbp,
-                                  const nb::kwargs& options) {
-  const Tensor* x = unwrap(self);
-  std::optional<Placement> where;
-  if (x != nullptr && x->is_global() && options.empty() && nb::try_cast(placement, where)) {
-    return nb::steal(wrap(global_to_global(*x, where, sbp, nb::none(), false)));
-  }
-  const nb::object in_python =
-      nb::module_::import_("plait._ops.redistribute").attr("tensor_to_global");
-  return in_python(self, placement, sbp, **options);
-}
-
 }  // namespace
 
 void bind_casts(nb::module_& module) {
-  auto tensor = nb::borrow<nb::class_<TensorBase>>(nb::type<TensorBase>());
-  tensor.def("to_global", to_global_method, "placement"_a = nb::none(), "sbp"_a = nb::none(),
-             "kwargs"_a, "The tensor as a global one in this layout; see `plait.to_global`.");
   module.def(
       "local_to_global",
       [](const std::optional<Tensor>& x, const Placement& placement, Sbps sbp, bool check_meta,

@@ -14,7 +14,6 @@ namespace plait::python {
 namespace {
 
 using namespace nb::literals;
-using Parcels = std::vector<std::pair<int, Tensor>>;
 
 /// What `comm.trace()` has listed so far.
 struct OpenTrace {
@@ -26,13 +25,6 @@ struct Pending {
   Event done;
   std::vector<Tensor> tensors;
 };
-
-std::vector<Parcel> parcels_of(const Parcels& pairs) {
-  std::vector<Parcel> parcels;
-  parcels.reserve(pairs.size());
-  for (const auto& [peer, tensor] : pairs) parcels.push_back({peer, tensor});
-  return parcels;
-}
 
 /// Text of any length between two ranks. The receiver passes an empty one.
 std::string tell_text(const std::string& op, int teller, int listener, std::string words) {
@@ -107,12 +99,17 @@ void bind_comm(nb::module_& module) {
   module.def("start_all_reduce", [](const std::vector<Tensor>& tensors) {
     return Pending{start_all_reduce(tensors), tensors};
   });
+  nb::enum_<Collective::Kind> kinds(module, "Collective");
+  for (size_t kind = 0; kind < Collective::kNames.size(); ++kind) {
+    kinds.value(Collective::kNames[kind], static_cast<Collective::Kind>(kind));
+  }
   module.def(
-      "collective", [](const std::string& name, const std::string& kind, int64_t nbytes,
-                       const Parcels& sends, const Parcels& receives, bool summed, int root) {
-        run_collective(default_worker(), {intern(name), intern(kind), nbytes, parcels_of(sends),
-                                          parcels_of(receives), summed, root});
-      });
+      "collective",
+      [](Collective::Kind kind, Collective::Messages sends, Collective::Messages receives,
+         int root) {
+        run_collective(default_worker(), {kind, std::move(sends), std::move(receives), root});
+      },
+      "kind"_a, "sends"_a, "receives"_a, "root"_a = -1);
   const auto op = "op"_a = "send or recv";
   module.def(
       "send",

@@ -14,6 +14,7 @@
 #include "control/env/external_launchers.h"
 #include "control/log.h"
 #include "control/system.h"
+#include "control/text.h"
 #include "python/binding/binding.h"
 
 namespace plait::python {
@@ -80,6 +81,7 @@ void bind_job(nb::module_& module) {
   module.def("has_external_launcher",
              [] { return find_rank_assignment().value_or(RankAssignment{}).world_size > 1; });
   module.def("core_share", share_of_cores);
+  module.def("ranges_of", ranges_of, "Such as 0, 2 and 4-7. The int is the shortest range.");
   module.def("node_count", [] {
     Worker& worker = default_worker();
     return worker.dry_run() != nullptr ? worker.config().node_count

@@ -303,6 +303,7 @@ class Tensor(Methods):
 
     local_to_global = redistribute.tensor_local_to_global
     global_to_global = redistribute.global_to_global
+    to_global = redistribute.tensor_to_global
     to_local = redistribute.tensor_to_local
     layout = layout_picture.layout
 

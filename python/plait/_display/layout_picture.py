@@ -48,11 +48,7 @@ def _listed(ranks: Iterable[int]) -> str:
     ordered = sorted(ranks)
     if _is_regular(ordered) and ordered[1] - ordered[0] > 1:
         return f"{ordered[0]}, {ordered[1]}, {_GAP}, {ordered[-1]}"
-    parts = []
-    for _, group in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        run = [str(rank) for _, rank in group]
-        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
-    return ", ".join(parts)
+    return ", ".join(_C.ranges_of(ordered, 3))
 
 
 def _cell(addends: _Addends, names_ranks: bool) -> _Cell:

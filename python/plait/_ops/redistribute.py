@@ -118,9 +118,12 @@ def tensor_local_to_global(
 def tensor_to_global(
     self: Tensor, placement: _C.placement | None = None, sbp: Sbps | None = None, **kwargs: Any
 ) -> Tensor:
-    """The cases of `Tensor.to_global` that the binding leaves to Python."""
+    """The tensor as a global one in this layout; see `plait.to_global`."""
     if self.is_global:
-        return global_to_global(self, placement, sbp, **kwargs)
+        if kwargs or not (placement is None or type(placement) is _C.placement):
+            return global_to_global(self, placement, sbp, **kwargs)
+        # The call above would add a quarter to the time of a small move.
+        return _C.global_to_global(self, placement, sbp, None, False)
     if "grad_sbp" in kwargs:
         raise TypeError("to_global: grad_sbp is only for a tensor that is global already")
     return tensor_local_to_global(self, placement, sbp, **kwargs)

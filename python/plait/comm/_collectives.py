@@ -18,7 +18,7 @@ from plait.autograd import no_grad
 if TYPE_CHECKING:
     from plait._tensor import Tensor
 
-_NO_ROOT = -1
+_Kind = _C.Collective
 
 
 def _check_local(op: str, *tensors: object) -> None:
@@ -113,11 +113,7 @@ def broadcast(tensor: Tensor, src: int) -> None:
     with checked_on_all("broadcast"):
         _check_rooted("broadcast", tensor, src, is_written=_C.rank() != src)
     sends, receives = (_with_all(tensor), []) if _C.rank() == src else ([], [(src, tensor)])
-    _C.collective("broadcast", "broadcast", tensor.nbytes, sends, receives, False, src)
-
-
-def _to_root(op: str, tensor: Tensor, dst: int) -> None:
-    _C.collective(op, "send", tensor.nbytes, [(dst, tensor)], [], False, dst)
+    _C.collective(_Kind.broadcast, sends, receives, src)
 
 
 def reduce(tensor: Tensor, dst: int) -> None:
@@ -125,14 +121,12 @@ def reduce(tensor: Tensor, dst: int) -> None:
     with checked_on_all("reduce"):
         _check_rooted("reduce", tensor, dst, is_written=_C.rank() == dst)
     if _C.rank() != dst:
-        return _to_root("reduce", tensor, dst)
-    _C.collective("reduce", "recv", tensor.nbytes, [], _with_all(tensor), True, dst)
+        return _C.collective(_Kind.reduce, [(dst, tensor)], [], dst)
+    _C.collective(_Kind.reduce, [], _with_all(tensor), dst)
 
 
 def _all_gather(tensors: Sequence[Tensor]) -> None:
-    own = tensors[_C.rank()]
-    nbytes, sends = own.nbytes * len(tensors), _with_all(own)
-    _C.collective("all_gather", "all_gather", nbytes, sends, _but_own(tensors), False, _NO_ROOT)
+    _C.collective(_Kind.all_gather, _with_all(tensors[_C.rank()]), _but_own(tensors))
 
 
 @no_grad()
@@ -165,12 +159,10 @@ def gather(tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int = 0
         if _C.rank() == dst:
             _check_length("gather", gather_list, list)
     if _C.rank() != dst:
-        return _to_root("gather", tensor, dst)
+        return _C.collective(_Kind.gather, [(dst, tensor)], [], dst)
     assert gather_list is not None
     gathered = _fresh(tensor)
-    _C.collective(
-        "gather", "recv", tensor.nbytes * len(gathered), [], _but_own(gathered), False, dst
-    )
+    _C.collective(_Kind.gather, [], _but_own(gathered), dst)
     gather_list[:] = gathered
 
 
@@ -183,19 +175,15 @@ def scatter(tensor: Tensor, scatter_list: Sequence[Tensor] | None = None, src: i
         if _C.rank() == src:
             _check_alike("scatter", tensor, entries)
     if _C.rank() != src:
-        return _C.collective("scatter", "recv", tensor.nbytes, [], [(src, tensor)], False, src)
-    _C.collective(
-        "scatter", "send", tensor.nbytes * len(entries), _but_own(entries), [], False, src
-    )
+        return _C.collective(_Kind.scatter, [], [(src, tensor)], src)
+    _C.collective(_Kind.scatter, _but_own(entries), [], src)
     _C.copy_(tensor, entries[src])
 
 
 def _reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
-    op = "reduce_scatter"
     # The output may be one of the entries that are still to be sent.
     total = _C.op("clone")(input_list[_C.rank()])
-    nbytes = output.nbytes * len(input_list)
-    _C.collective(op, op, nbytes, _but_own(input_list), _with_all(total), True, _NO_ROOT)
+    _C.collective(_Kind.reduce_scatter, _but_own(input_list), _with_all(total))
     _C.copy_(output, total)
 
 
@@ -227,8 +215,7 @@ def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence
         _check_alike(op, inputs[0], outputs)
         _check_written(op, *outputs)
     own = _C.op("clone")(inputs[_C.rank()])
-    nbytes = own.nbytes * len(inputs) ** 2
-    _C.collective(op, op, nbytes, _but_own(inputs), _but_own(outputs), False, _NO_ROOT)
+    _C.collective(_Kind.all_to_all, _but_own(inputs), _but_own(outputs))
     _C.copy_(outputs[_C.rank()], own)
 
 

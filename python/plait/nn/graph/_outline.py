@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -168,10 +167,7 @@ def _sum(name: str, shares: list[ModuleShare]) -> ModuleShare:
 
 def spell_ranks(ranks: Iterable[int]) -> str:
     """Such as "0-3, 8", or "0, 8, 16, ..., 56" where there are many runs."""
-    runs = []
-    for _, members in itertools.groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0]):
-        first, *rest = (rank for _, rank in members)
-        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
+    runs = _C.ranges_of(sorted(ranks), 2)
     if len(runs) > _MOST_RUNS:
         runs[_MOST_RUNS - 1 : -1] = ["..."]
     return ", ".join(runs)
