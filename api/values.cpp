@@ -2,7 +2,7 @@
 
 #include "core/error.h"
 #include "ops/functions.h"
-#include "worker/casts.h"
+#include "worker/layout/redistribute.h"
 #include "worker/worker.h"
 
 namespace plait {

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "worker/tensor.h"
+#include "worker/tensor/tensor.h"
 
 namespace plait {
 

@@ -4,7 +4,7 @@
 #include <unordered_set>
 
 #include "graph/batch_sums.h"
-#include "worker/recorder.h"
+#include "worker/dispatch/recorder.h"
 
 namespace plait::graph {
 

@@ -15,7 +15,7 @@
 #include <map>
 #include <vector>
 
-#include "worker/op.h"
+#include "worker/dispatch/op.h"
 
 namespace plait::graph {
 

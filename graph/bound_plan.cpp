@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "core/region.h"
 #include "graph/compile.h"
-#include "worker/claims.h"
+#include "worker/comm/pod.h"
 
 namespace plait::graph {
 namespace {
@@ -94,7 +94,7 @@ uint64_t agree_on_id(Worker& worker, const plan::Fragment& fragment) {
   if (getentropy(&id, sizeof id) != 0) fail("the system gives no random number for a plan's id");
   id >>= 1;  // A saved dict holds it as a signed integer.
   if (const Placement group = ranks_of(fragment.buffers, worker.rank())) {
-    tell(worker, "the compiling of a graph", group.ranks()[0], group.ranks(), id);
+    broadcast_pod(worker, "the compiling of a graph", group.ranks()[0], group.ranks(), id);
   }
   return id;
 }

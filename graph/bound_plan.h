@@ -2,7 +2,7 @@
 
 #include "graph/capture.h"
 #include "plan/plan.h"
-#include "worker/op.h"
+#include "worker/dispatch/op.h"
 
 namespace plait::graph {
 

@@ -4,9 +4,9 @@
 #include <bit>
 
 #include "core/error.h"
-#include "worker/autograd.h"
-#include "worker/dry_run.h"
-#include "worker/views.h"
+#include "worker/autograd/autograd.h"
+#include "worker/dry_run/dry_run.h"
+#include "worker/tensor/views.h"
 #include "worker/worker.h"
 
 namespace plait::graph {
@@ -24,17 +24,18 @@ uint32_t next_trace() {
 
 void note_blocks(Entry& entry, size_t first_operand, std::span<const Tensor> tensors) {
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const GeometryPtr& geometry = tensors[i]->geometry;
-    if (geometry && geometry->takes_block) entry.blocks.emplace_back(first_operand + i, geometry);
+    const ViewChainPtr& view_chain = tensors[i]->view_chain;
+    if (view_chain && view_chain->takes_block)
+      entry.blocks.emplace_back(first_operand + i, view_chain);
   }
 }
 
 int64_t bytes_under(const Tensor& variable) {
   Worker& worker = variable.worker();
-  if (worker.dry_run() == nullptr || !(variable.is_global() || variable->geometry)) {
+  if (worker.dry_run() == nullptr || !(variable.is_global() || variable->view_chain)) {
     return variable->storage->buffer.nbytes();
   }
-  if (variable->geometry && variable->geometry->takes_block && variable->trace == 0) {
+  if (variable->view_chain && variable->view_chain->takes_block && variable->trace == 0) {
     worker.dry_run()->depends_on_rank();
   }
   return storage_bytes(variable, worker.rank());
@@ -85,7 +86,7 @@ void Capture::stop() {
   // In reverse, since the first to be met saw a shared history before any traced write.
   for (auto before = before_.rbegin(); before != before_.rend(); ++before) {
     TensorState& state = *before->tensor.operator->();
-    before->state.host_object = state.host_object;
+    before->state.python_object = state.python_object;
     state = before->state;
     before->tensor.history() = before->history;
     state.storage->version = before->version;
@@ -96,7 +97,7 @@ void Capture::stop() {
   collected_by_leaf_.clear();
 }
 
-void Capture::meet(const Tensor& tensor) {
+void Capture::lift(const Tensor& tensor) {
   if (!met_.insert(tensor.operator->()).second) return;
   ViewLink* link = tensor->link.get();
   before_.push_back({tensor, *tensor.operator->(), tensor.history(), tensor->storage->version,
@@ -179,7 +180,7 @@ bool Capture::depends_on_call(const Tensor& tensor) {
 }
 
 bool Capture::name_variable(const Tensor& tensor, std::string_view name) {
-  refresh(tensor);
+  sync_view(tensor);
   if (tensor->storage->trace != 0) return false;
   const plan::Name given{name};
   plan::Buffer& buffer = tape_.buffers[buffer_of(tensor, given)];
@@ -208,7 +209,7 @@ Tensor Capture::add_input(const Meta& meta) {
 }
 
 void Capture::add_output(const Tensor& tensor) {
-  refresh(tensor);
+  sync_view(tensor);
   const plan::Buffer& found = tape_.buffers[buffer_of(tensor)];
   const bool fills_own_buffer = found.role == plan::Role::kChunk && found.meta == tensor.meta() &&
                                 tensor.logical_view().is_contiguous();
@@ -304,13 +305,13 @@ void Capture::zero(const Tensor& target) {
   name_results(entry);
 }
 
-void Capture::transfer(std::span<const Transit> moves, const char* op, Reduction reduction) {
+void Capture::transfer(std::span<const TensorMove> moves, const char* op, Reduction reduction) {
   const boxing::Route& first = *moves[0].route;
   Entry& entry = append(Kind::kTransfer, op, moves[0].source);
   entry.runs_here = first.holds_source || first.holds_target;
   entry.leaves_placement = first.source.placement() != first.target.placement();
   entry.step.reduction = reduction;
-  for (const Transit& move : moves) {
+  for (const TensorMove& move : moves) {
     adjuster_.note_move(move.source, move.target);
     note_blocks(entry, entry.step.moves.size(), {&move.source, 1});
     note_blocks(entry, moves.size() + entry.step.moves.size(), {&move.target, 1});

@@ -6,7 +6,7 @@
 
 #include "graph/batch_adjuster.h"
 #include "graph/tape.h"
-#include "worker/recorder.h"
+#include "worker/dispatch/recorder.h"
 
 namespace plait::graph {
 
@@ -95,7 +95,7 @@ class Capture : public Recorder {
   Worker& worker() const override { return worker_; }
   uint32_t trace() const override { return trace_; }
   std::shared_ptr<Storage> allocate(const Meta& meta, const View& region) override;
-  void meet(const Tensor& tensor) override;
+  void lift(const Tensor& tensor) override;
   bool uses(const Tensor& tensor) const override {
     return has_met(tensor) || known_buffer(tensor->storage.get()) != plan::kNoBuffer;
   }
@@ -110,7 +110,7 @@ class Capture : public Recorder {
               std::span<const Tensor> outputs, std::span<const Scalar> scalars) override;
   void copy(const Tensor& source, const View& part, const Tensor& target) override;
   void zero(const Tensor& target) override;
-  void transfer(std::span<const Transit> moves, const char* op, Reduction reduction) override;
+  void transfer(std::span<const TensorMove> moves, const char* op, Reduction reduction) override;
 
  private:
   struct Before {

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "graph/packing.h"
-#include "worker/tensor.h"
+#include "worker/tensor/tensor.h"
 
 namespace plait::graph {
 

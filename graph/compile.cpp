@@ -9,8 +9,8 @@
 #include "core/error.h"
 #include "graph/report.h"
 #include "plan/validate.h"
-#include "worker/claims.h"
-#include "worker/dry_run.h"
+#include "worker/comm/pod.h"
+#include "worker/dry_run/dry_run.h"
 #include "worker/gpu.h"
 
 namespace plait::graph {
@@ -30,12 +30,13 @@ Digest agree_on_steps(Worker& worker, const Tape& tape, const Placement& group) 
   if (!group) return prefixes.back();
   const auto agree_up_to = [&](size_t count) {
     const Digest mine = count < prefixes.size() ? prefixes[count] : ~prefixes.back();
-    return std::ranges::count(gather_claims(worker, kCompiling, group, mine), mine) == group.size();
+    return std::ranges::count(all_gather_pod(worker, kCompiling, group, mine), mine) ==
+           group.size();
   };
   if (agree_up_to(prefixes.size())) return prefixes.back();
 
   size_t same = 0,
-         different = std::ranges::max(gather_claims(worker, kCompiling, group, prefixes.size()));
+         different = std::ranges::max(all_gather_pod(worker, kCompiling, group, prefixes.size()));
   while (different - same > 1) {
     const size_t middle = (same + different) / 2;
     (agree_up_to(middle) ? same : different) = middle;
@@ -49,7 +50,7 @@ Digest agree_on_steps(Worker& worker, const Tape& tape, const Placement& group) 
     }
   }
   std::vector<std::string> entries;
-  for (const Words& words : gather_claims(worker, kCompiling, group, Words(mine))) {
+  for (const FixedString& words : all_gather_pod(worker, kCompiling, group, FixedString(mine))) {
     entries.push_back(words.str());
   }
   fail<ConsistencyError>("ranks compiled different graphs, which first differ here:{}",
@@ -95,10 +96,10 @@ std::vector<DryRun::BlockOperand> block_operands(const Tape& tape) {
   int index = 0;
   for (const Entry& entry : tape.entries) {
     if (!entry.runs_here) continue;
-    for (const auto& [place, geometry] : entry.blocks) {
+    for (const auto& [place, view_chain] : entry.blocks) {
       const plan::Operand& operand = operand_at(entry.step, place);
       if (operand.buffer == plan::kNoBuffer || operand.view().numel() == 0) continue;
-      found.push_back({index, place, operand.offset, geometry});
+      found.push_back({index, place, operand.offset, view_chain});
     }
     ++index;
   }
@@ -133,11 +134,11 @@ std::vector<plan::Message> messages_of(Worker& worker, const plan::Fragment& fra
 
 void validate_together(Worker& worker, const plan::Fragment& fragment, const Placement& group) {
   const std::vector<plan::Message> mine = messages_of(worker, fragment);
-  const std::vector<size_t> counts = gather_claims(worker, kCompiling, group, mine.size());
+  const std::vector<size_t> counts = all_gather_pod(worker, kCompiling, group, mine.size());
   const size_t most = std::ranges::max(counts);
   std::vector<plan::Message> all(most * group.size());
   std::ranges::copy(mine, all.data() + most * group.index_of(worker.rank()));
-  gather_bytes(worker, kCompiling, group, std::as_writable_bytes(std::span(all)));
+  all_gather_bytes(worker, kCompiling, group, std::as_writable_bytes(std::span(all)));
   std::vector<std::vector<plan::Message>> by_rank;
   for (size_t i = 0; i < counts.size(); ++i) {
     by_rank.emplace_back(all.data() + most * i, all.data() + most * i + counts[i]);
@@ -169,15 +170,15 @@ int64_t memory_limit(Worker& worker, const plan::Fragment& fragment) {
 void check_that_it_fits(Worker& worker, const plan::Fragment& fragment, const Placement& group) {
   struct Need {
     int64_t total, limit;
-    Words largest;
+    FixedString largest;
   };
   Need mine{fragment.chunk_bytes, memory_limit(worker, fragment)};
   for (const plan::Buffer& buffer : fragment.buffers) {
     if (buffer.role != plan::Role::kChunk) mine.total += buffer.nbytes;
   }
-  if (mine.total > mine.limit) mine.largest = Words(largest_buffers(fragment));
+  if (mine.total > mine.limit) mine.largest = FixedString(largest_buffers(fragment));
   const std::vector<Need> all =
-      group ? gather_claims(worker, kCompiling, group, mine) : std::vector{mine};
+      group ? all_gather_pod(worker, kCompiling, group, mine) : std::vector{mine};
   for (size_t i = 0; i < all.size(); ++i) {
     if (all[i].total <= all[i].limit) continue;
     fail(
@@ -229,7 +230,7 @@ plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes, Packing
   place_in_chunk(fragment, passes.reuse_memory, order && !worker.dry_run() ? *order : none);
   plan::validate_memory(fragment);
   const plan::Footprint mine = footprint_of(fragment);
-  fragment.footprints = group ? gather_claims(worker, kCompiling, group, mine) : std::vector{mine};
+  fragment.footprints = group ? all_gather_pod(worker, kCompiling, group, mine) : std::vector{mine};
   if (DryRun* dry_run = worker.dry_run()) {
     for (int i = 0; group && i < group.size(); ++i) fragment.footprints[i].rank = group.ranks()[i];
     // The job that loads the plan checks its messages, and that it fits on its machines.

@@ -8,9 +8,9 @@
 #include "kernels/joined_updates.h"
 #include "ops/functions.h"
 #include "ops/registry.h"
-#include "worker/consistency.h"
-#include "worker/parts.h"
-#include "worker/views.h"
+#include "worker/comm/consistency.h"
+#include "worker/layout/float32_parts.h"
+#include "worker/tensor/views.h"
 
 namespace plait::graph {
 namespace {
@@ -191,7 +191,7 @@ std::vector<Tensor> Executor::run(const std::vector<Tensor>& inputs,
   std::vector<Tensor> packed;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const int buffer = fragment_.inputs[i];
-    refresh(inputs[i]);
+    sync_view(inputs[i]);
     if (fragment_.buffers[buffer].is_written) {
       check_writable("the graph", inputs[i], false);
       check_not_shared(i, inputs, variables_);
@@ -206,7 +206,7 @@ std::vector<Tensor> Executor::run(const std::vector<Tensor>& inputs,
   for (int buffer : fragment_.outputs) {
     const Tensor& output =
         outputs.emplace_back(Tensor::allocate(worker_, fragment_.buffers[buffer].meta));
-    output->birth = {mix(run.structure, outputs.size()), 0};
+    output->creation_id = {mix(run.structure, outputs.size()), 0};
     addresses_[buffer] = output.view().data;
   }
 
@@ -225,7 +225,7 @@ std::vector<Tensor> Executor::run(const std::vector<Tensor>& inputs,
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!fragment_.buffers[fragment_.inputs[i]].is_written) continue;
-    packed[i]->birth = run;
+    packed[i]->creation_id = run;
     ops::assign(inputs[i], packed[i]);
   }
   return outputs;

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "core/error.h"
-#include "worker/events.h"
+#include "worker/comm/transfer_events.h"
 
 namespace plait::graph {
 namespace {
@@ -15,7 +15,7 @@ class Transfers {
  public:
   Transfers(const plan::Plan& plan, int rank) : plan_(plan), rank_(rank) {}
 
-  Trace events(const plan::Call& call) {
+  TransferLog events(const plan::Call& call) {
     std::vector<boxing::Move> moves;
     moves.reserve(call.moves.size());
     for (const plan::Call::Move& move : call.moves) moves.push_back({&boxing_of(move)});
@@ -73,7 +73,7 @@ std::string spell(const Meta& meta) {
 
 std::string describe_transfer(const plan::Call& call, Transfers& transfers) {
   const auto& [source, target] = call.moves[0];
-  const Trace events = transfers.events(call);
+  const TransferLog events = transfers.events(call);
   std::string line = text("{:<14}  {} -> {}", events.empty() ? "box" : events.back().kind,
                           spell(source), target.sbp_str());
   if (source.placement() != target.placement()) {

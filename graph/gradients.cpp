@@ -1,10 +1,10 @@
 // The part of Capture that collects the gradients of a trace.
 
 #include "graph/capture.h"
-#include "worker/autograd.h"
-#include "worker/casts.h"
-#include "worker/interpreter.h"
-#include "worker/views.h"
+#include "worker/autograd/autograd.h"
+#include "worker/dispatch/interpreter.h"
+#include "worker/layout/redistribute.h"
+#include "worker/tensor/views.h"
 #include "worker/worker.h"
 
 namespace plait::graph {
@@ -30,7 +30,7 @@ void Capture::collect_gradient(const Tensor& leaf, const GradSlot* own_slot) {
 
 void Capture::describe_gradient(const Tensor& parameter, const std::string& name,
                                 std::optional<Layout> layout) {
-  refresh(parameter);
+  sync_view(parameter);
   const auto found = collected_by_leaf_.find(parameter.operator->());
   if (found == collected_by_leaf_.end()) return;
   found->second->name = name;

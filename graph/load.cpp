@@ -4,9 +4,9 @@
 #include "graph/check.h"
 #include "graph/compile.h"
 #include "kernels/elementwise.h"
-#include "worker/claims.h"
+#include "worker/comm/pod.h"
+#include "worker/tensor/views.h"
 #include "worker/thread_state.h"
-#include "worker/views.h"
 
 namespace plait::graph {
 namespace {
@@ -16,11 +16,11 @@ constexpr const char* kLoading = "the loading of a plan";
 struct Claim {
   uint64_t id = 0;
   Digest digest = 0, stamp = 0;
-  Words refusal;
+  FixedString refusal;
 };
 
 void agree(Worker& worker, const Placement& group, const Claim& mine) {
-  const std::vector<Claim> all = gather_claims(worker, kLoading, group, mine);
+  const std::vector<Claim> all = all_gather_pod(worker, kLoading, group, mine);
   for (size_t i = 0; i < all.size(); ++i) {
     if (const std::string refusal = all[i].refusal.str(); !refusal.empty()) {
       fail<ValueError>("rank {} cannot load its part: {}", group.ranks()[i], refusal);
@@ -136,7 +136,7 @@ class Binder {
   }
 
   void check_held(const plan::Variable& variable, const Tensor& held) {
-    refresh(held);
+    sync_view(held);
     if (held.meta() != variable.meta()) {
       fail("its variable {:?} is {}, but the graph's is {}", variable.name, variable.meta(),
            held.meta());
@@ -164,7 +164,7 @@ class Binder {
   }
 
   void check_value(const plan::Variable& variable, const Tensor& value) const {
-    refresh(value);
+    sync_view(value);
     const View& wanted = variable.place.view();
     if (value.is_global() || value.dtype() != wanted.dtype ||
         (is_held(variable.meta(), fragment_.rank) && value.shape() != wanted.shape)) {
@@ -239,7 +239,7 @@ class Binder {
     Tensor tensor =
         Tensor::on_storage(worker_, variable.meta(), home.storage, variable.place.form->at(data));
     // A rank outside the graph has the digest, but an id of its own.
-    tensor->birth = {mix(fragment_.digest, digest_of(variable.name.str())), plan_.id};
+    tensor->creation_id = {mix(fragment_.digest, digest_of(variable.name.str())), plan_.id};
     if (value != nullptr) {
       copy(*value, tensor);
     } else if (has_data(tensor)) {
@@ -340,8 +340,8 @@ BoundPlan load_ordered(Worker& worker, plan::Plan stored, const OrderedSources& 
 
 void refuse_load(Worker& worker, const Placement& group, std::string_view reason) {
   if (!group || !group.contains(worker.rank())) return;
-  const Words refusal(reason.empty() ? "no reason was given" : reason);
-  gather_claims(worker, kLoading, group, Claim{.refusal = refusal});
+  const FixedString refusal(reason.empty() ? "no reason was given" : reason);
+  all_gather_pod(worker, kLoading, group, Claim{.refusal = refusal});
 }
 
 }  // namespace plait::graph

@@ -9,7 +9,7 @@
 
 #include "core/error.h"
 #include "graph/capture.h"
-#include "worker/views.h"
+#include "worker/tensor/views.h"
 #include "worker/worker.h"
 
 namespace plait::graph {

@@ -4,12 +4,12 @@
 #include <set>
 
 #include "graph/compile.h"
-#include "worker/box.h"
-#include "worker/casts.h"
-#include "worker/claims.h"
-#include "worker/geometry.h"
-#include "worker/recorder.h"
-#include "worker/views.h"
+#include "worker/comm/pod.h"
+#include "worker/dispatch/recorder.h"
+#include "worker/dry_run/view_chain.h"
+#include "worker/layout/box.h"
+#include "worker/layout/redistribute.h"
+#include "worker/tensor/views.h"
 
 namespace plait::graph {
 namespace {
@@ -19,7 +19,7 @@ std::vector<Tensor> broadcast_from(std::span<const Tensor> locals, bool takes_fi
   std::vector<Tensor> globals;
   std::vector<Layout> targets;
   for (const Tensor& local : locals) {
-    refresh(local);
+    sync_view(local);
     Worker& worker = local.worker();
     const Placement all = worker.world().on(local.device());
     const Layout source = takes_first ? Layout::broadcast({local.device(), {0}, {1}})
@@ -67,7 +67,7 @@ std::vector<bool> share_memory(std::span<const Tensor> parameters, std::span<con
     flags[count * (group ? group.index_of(worker.rank()) : 0) + i] =
         static_cast<uint8_t>(is_part || x->link || users[&x.history()].size() > 1);
   }
-  if (group) gather_bytes(worker, "ZeRO", group, std::as_writable_bytes(std::span(flags)));
+  if (group) all_gather_bytes(worker, "ZeRO", group, std::as_writable_bytes(std::span(flags)));
   std::vector<bool> shared(count);
   for (size_t i = 0; i < flags.size(); ++i) shared[i % count] = shared[i % count] || flags[i] != 0;
   return shared;

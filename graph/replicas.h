@@ -2,7 +2,7 @@
 
 // What a graph has to know or do about tensors of which each rank has a copy.
 
-#include "worker/tensor.h"
+#include "worker/tensor/tensor.h"
 
 namespace plait::graph {
 

@@ -4,8 +4,8 @@
 // tensors, also those that it takes no part in, so a pass makes the same choices on all of them.
 
 #include "plan/fragment.h"
-#include "worker/generator.h"
-#include "worker/tensor.h"
+#include "worker/tensor/generator.h"
+#include "worker/tensor/tensor.h"
 
 namespace plait::graph {
 
@@ -29,7 +29,7 @@ struct Entry {
   /// Zero unless all ranks must have this very step.
   Digest digest = 0;
   /// In a dry run, the operands that are blocks of a larger region; see DryRun::BlockOperand.
-  std::vector<std::pair<int, std::shared_ptr<const Geometry>>> blocks;
+  std::vector<std::pair<int, std::shared_ptr<const ViewChain>>> blocks;
 
   template <class Visit>
   void for_each_operand(Visit visit) {

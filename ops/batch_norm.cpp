@@ -4,7 +4,7 @@
 
 #include "kernels/batch_norm.h"
 #include "ops/defining.h"
-#include "worker/box.h"
+#include "worker/layout/box.h"
 #include "worker/thread_state.h"
 
 namespace plait::ops {

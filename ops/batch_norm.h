@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "worker/tensor.h"
+#include "worker/tensor/tensor.h"
 
 namespace plait::ops {
 

@@ -99,11 +99,11 @@ constexpr std::string_view kGroupsNote =
     "with one group i is c; with more, c and o split by groups";
 
 Tensor input_grad(G g, const Tensor& dy, const Tensor& weight, const Meta& x) {
-  return call(find("conv2d_input_grad"), {dy, weight, ghost(dy.worker(), x)}, g.attrs);
+  return call(find("conv2d_input_grad"), {dy, weight, meta_tensor(dy.worker(), x)}, g.attrs);
 }
 
 Tensor weight_grad(G g, const Tensor& dy, const Tensor& x, const Meta& weight) {
-  return call(find("conv2d_weight_grad"), {dy, x, ghost(dy.worker(), weight)}, g.attrs);
+  return call(find("conv2d_weight_grad"), {dy, x, meta_tensor(dy.worker(), weight)}, g.attrs);
 }
 
 const Op& kConvolution = define({
@@ -300,7 +300,7 @@ const Op& average_pool(const char* name, int ints) {
           },
       .gradient = [](G g) -> Tensors {
         const Op& op = find(is_adaptive(g) ? "adaptive_avg_pool2d_grad" : "avg_pool2d_grad");
-        return {call(op, {g.dy, ghost(g.dy.worker(), g.input_metas[0])}, g.attrs)};
+        return {call(op, {g.dy, meta_tensor(g.dy.worker(), g.input_metas[0])}, g.attrs)};
       },
   });
 }

@@ -1,9 +1,9 @@
 #include "kernels/elementwise.h"
 #include "ops/defining.h"
 #include "ops/overwrite.h"
-#include "worker/box.h"
-#include "worker/casts.h"
-#include "worker/views.h"
+#include "worker/layout/box.h"
+#include "worker/layout/redistribute.h"
+#include "worker/tensor/views.h"
 #include "worker/worker.h"
 
 namespace plait::ops {
@@ -90,7 +90,7 @@ Tensor zeros_like(Worker& worker, const Meta& meta) {
   return full(worker, meta.with(meta.layout().summed()), 0);
 }
 
-Tensor ghost(Worker& worker, const Meta& meta) {
+Tensor meta_tensor(Worker& worker, const Meta& meta) {
   return Tensor::on_storage(
       worker, meta, std::make_shared<Storage>(worker.allocator(), 0),
       View::dense(nullptr, meta.stored_dtype(), Dims::filled(meta.ndim(), 0)));
@@ -107,7 +107,7 @@ void assign(const Tensor& target, const Tensor& source) {
     fail("copy_: the target is {} but the source is {}; convert one with to_global() or to_local()",
          target.layout(), source.layout());
   }
-  refresh(source);
+  sync_view(source);
   Tensor value = cast(source, target.dtype());
   if (!value.is_global()) value = to_device(value, target.device());
   if (value.meta().has_float32_parts() && target.layout().has_partial() &&

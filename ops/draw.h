@@ -4,7 +4,7 @@
 // cached decision but are part of the result's id.
 
 #include "ops/functions.h"
-#include "worker/recorder.h"
+#include "worker/dispatch/recorder.h"
 #include "worker/thread_state.h"
 #include "worker/worker.h"
 

@@ -3,8 +3,8 @@
 // The ops as C++ functions. Each takes local and global tensors, and is differentiable where that
 // has a meaning. An axis may count from the end.
 
-#include "worker/generator.h"
-#include "worker/interpreter.h"
+#include "worker/dispatch/interpreter.h"
+#include "worker/tensor/generator.h"
 
 namespace plait::ops {
 
@@ -15,7 +15,7 @@ Tensor full(Worker& worker, const Meta& meta, Scalar value);
 /// Zeros that lie as `meta` does, but for partial axes, which are broadcast.
 Tensor zeros_like(Worker& worker, const Meta& meta);
 /// A meta with no memory, for an input whose data an op does not read.
-Tensor ghost(Worker& worker, const Meta& meta);
+Tensor meta_tensor(Worker& worker, const Meta& meta);
 void fill(const Tensor& target, Scalar value);
 void arange(const Tensor& target, Scalar start, Scalar step);
 /// Casts, broadcasts and boxes `source` into `target`.

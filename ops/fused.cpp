@@ -5,9 +5,9 @@
 #include "kernels/reduce.h"
 #include "ops/defining.h"
 #include "ops/draw.h"
-#include "worker/box.h"
+#include "worker/layout/box.h"
+#include "worker/tensor/views.h"
 #include "worker/thread_state.h"
-#include "worker/views.h"
 
 namespace plait::ops {
 namespace {
@@ -189,7 +189,7 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, double scale
 
 Tensor cross_entropy_rows(const Tensor& logits, const Tensor& target, int64_t ignored) {
   // Both ops read the logits, so a partial sum is reduced once, here.
-  refresh(logits);
+  sync_view(logits);
   const Layout summed = logits.layout().summed();
   const Tensor scores = in_layout(logits, summed, "cross_entropy");
   return call(kCrossEntropy, {scores, call(kRowLogSum, {scores}), target}, {.ints = {ignored}});

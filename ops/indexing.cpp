@@ -19,7 +19,7 @@ kernels::IndexedAxis indexed_axis(const KernelCall& c, bool from_end) {
 }
 
 Tensors take_gradient(G g) {
-  const Tensor table = ghost(g.dy.worker(), g.input_metas[1]);
+  const Tensor table = meta_tensor(g.dy.worker(), g.input_metas[1]);
   return {Tensor(), call(find("index_grad"), {g.dy, g.in[0], table}, g.attrs)};
 }
 

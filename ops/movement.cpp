@@ -2,7 +2,7 @@
 
 #include "kernels/elementwise.h"
 #include "ops/defining.h"
-#include "worker/box.h"
+#include "worker/layout/box.h"
 
 namespace plait::ops {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "kernels/product.h"
 #include "ops/defining.h"
-#include "worker/autocast.h"
+#include "worker/dispatch/autocast.h"
 
 namespace plait::ops {
 namespace {

@@ -3,8 +3,8 @@
 #include "core/error.h"
 #include "ops/functions.h"
 #include "ops/registry.h"
-#include "worker/autocast.h"
-#include "worker/casts.h"
+#include "worker/dispatch/autocast.h"
+#include "worker/layout/redistribute.h"
 #include "worker/thread_state.h"
 
 namespace plait::ops {

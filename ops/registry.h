@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "worker/op.h"
+#include "worker/dispatch/op.h"
 #include "worker/worker.h"
 
 namespace plait::ops {

@@ -11,7 +11,7 @@ namespace plait {
 /// A rank's GPU: its streams, its memory, and the way between that and the host's.
 class Gpu {
  public:
-  /// `wait` blocks for an event in a way that the host can interrupt.
+  /// `wait` blocks for an event in a way that the program can interrupt.
   Gpu(Device& device, std::function<void(const Event&)> wait);
   ~Gpu();
   Gpu(const Gpu&) = delete;

@@ -38,8 +38,8 @@ struct ThreadState {
   const char* outermost_op = nullptr;
   /// The op whose number is being made into a tensor, which is the name that a report should use.
   const char* acting_for = nullptr;
-  /// The user's line, if the host need not be asked. In a backward pass it is that of the op whose
-  /// gradient is being computed.
+  /// The user's line, if the program need not be asked. In a backward pass it is that of the op
+  /// whose gradient is being computed.
   const Site* known_site = nullptr;
   /// Set while a graph is traced, with the path of the module that is running.
   Recorder* recorder = nullptr;

@@ -2,21 +2,21 @@
 
 #include "core/error.h"
 #include "transport/nccl/nccl_transport.h"
-#include "worker/events.h"
+#include "worker/comm/transfer_events.h"
 #include "worker/gpu.h"
 #include "worker/thread_state.h"
 
 namespace plait {
 
-Worker::Worker(JobConfig config, const BasicOps& ops, Host host)
+Worker::Worker(JobConfig config, const BasicOps& ops, WorkerOptions options)
     : config_(std::move(config)),
       ops_(ops),
-      host_(std::move(host)),
+      options_(std::move(options)),
       world_(Placement::first_ranks(config_.world_size)),
-      job_client_(config_, host_.blocked),
+      job_client_(config_, options_.blocked),
       transport_(job_client_),
-      stream_(host_.stream_delay ? std::make_unique<Stream>(*host_.stream_delay)
-                                 : std::make_unique<Stream>()),
+      stream_(options_.stream_delay ? std::make_unique<Stream>(*options_.stream_delay)
+                                    : std::make_unique<Stream>()),
       allocator_(*stream_),
       decisions_(config_.rank, [this](int rank) { return job_client_.machines().at(rank); }) {}
 
@@ -39,7 +39,7 @@ void Worker::check_usable(const char* op, const Placement& placement) const {
 
 const Site* Worker::site() const {
   if (this_thread.known_site != nullptr) return this_thread.known_site;
-  return host_.locate ? host_.locate() : nullptr;
+  return options_.locate ? options_.locate() : nullptr;
 }
 
 TensorId Worker::next_assembled_id(const Placement& placement) {
@@ -93,8 +93,8 @@ void Worker::follow_side_stream() {
 }
 
 void Worker::wait(const Event& event) {
-  while (host_.blocked && !event.reached()) {
-    host_.blocked([&] { event.wait_for(std::chrono::milliseconds(100)); });
+  while (options_.blocked && !event.reached()) {
+    options_.blocked([&] { event.wait_for(std::chrono::milliseconds(100)); });
   }
   event.wait();
 }
@@ -115,11 +115,11 @@ void Worker::synchronize(DeviceType device) {
 }
 
 void Worker::note(const TransferEvent& event) {
-  for (const auto& trace : traces_) trace->push_back(event);
+  for (const auto& log : transfer_logs_) log->push_back(event);
 }
 
 void Worker::note(std::span<const boxing::Move> moves, const Site* site) {
-  if (traces_.empty()) return;
+  if (transfer_logs_.empty()) return;
   for (const TransferEvent& event : events_of(moves, site)) note(event);
 }
 

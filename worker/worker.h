@@ -4,8 +4,8 @@
 #include <unordered_map>
 
 #include "boxing/run.h"
-#include "worker/decision.h"
-#include "worker/generator.h"
+#include "worker/dispatch/decision.h"
+#include "worker/tensor/generator.h"
 
 namespace plait {
 
@@ -23,7 +23,7 @@ struct BasicOps {
 };
 
 /// How a worker fits into the program around it.
-struct Host {
+struct WorkerOptions {
   BlockingHook blocked;
   /// The line of the user's program that is running.
   std::function<const Site*()> locate;
@@ -38,12 +38,12 @@ struct TransferEvent {
   int64_t received;  ///< Payload that came to this rank.
   const Site* site;
 };
-using Trace = std::vector<TransferEvent>;
+using TransferLog = std::vector<TransferEvent>;
 
 /// The state of one rank. One thread uses it at a time.
 class Worker {
  public:
-  Worker(JobConfig config, const BasicOps& ops, Host host = {});
+  Worker(JobConfig config, const BasicOps& ops, WorkerOptions options = {});
   ~Worker();
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
@@ -58,7 +58,7 @@ class Worker {
   /// Null unless this worker only plans a job.
   DryRun* dry_run() const { return dry_run_.get(); }
   /// Starts a dry run, or moves it on, as that rank of a job that does not exist.
-  void impersonate(const JobConfig& config);
+  void set_fake_rank(const JobConfig& config);
 
   const BasicOps& ops() const { return ops_; }
   JobClient& job_client() { return job_client_; }
@@ -94,7 +94,7 @@ class Worker {
   /// `device` holds the memory of all its messages.
   void exchange(const Exchange& exchange, DeviceType device = DeviceType::kCpu);
 
-  /// Blocks in a way that the host can interrupt.
+  /// Blocks in a way that the program can interrupt.
   void wait(const Event& event);
   /// Waits for all kernels and transfers.
   void synchronize();
@@ -105,8 +105,8 @@ class Worker {
   /// The same for a rank that has failed: its GPU stops waiting for other ranks.
   void abandon();
 
-  void start_trace(const std::shared_ptr<Trace>& trace) { traces_.push_back(trace); }
-  void stop_trace(const std::shared_ptr<Trace>& trace) { std::erase(traces_, trace); }
+  void start_log(const std::shared_ptr<TransferLog>& log) { transfer_logs_.push_back(log); }
+  void stop_log(const std::shared_ptr<TransferLog>& log) { std::erase(transfer_logs_, log); }
   void note(const TransferEvent& event);
 
  private:
@@ -123,7 +123,7 @@ class Worker {
 
   JobConfig config_;
   BasicOps ops_;
-  Host host_;
+  WorkerOptions options_;
   Placement world_;
   JobClient job_client_;
   Transport transport_;
@@ -136,7 +136,7 @@ class Worker {
   Event side_work_;
   uint64_t sequence_ = 0;
   std::unordered_map<Digest, uint64_t> assembled_;
-  std::vector<std::shared_ptr<Trace>> traces_;
+  std::vector<std::shared_ptr<TransferLog>> transfer_logs_;
 };
 
 }  // namespace plait

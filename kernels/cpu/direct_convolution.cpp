@@ -63,13 +63,13 @@ struct BlockedOperand {
   std::optional<Step> reorder;
 };
 
-struct Plan {
+struct Compiled {
   Step convolution;
   std::array<BlockedOperand, 3> operands;  // x, weight and y
   memory::desc bias;
 };
 
-std::optional<Plan> make_plan(const dnnl::engine& engine, const ConvolutionCall<float>& call) {
+std::optional<Compiled> compile(const dnnl::engine& engine, const ConvolutionCall<float>& call) {
   const auto& [rows, columns] = call.convolution.slides;
   const memory::dims strides{rows.stride, columns.stride}, padding{rows.padding, columns.padding};
   const memory::dims gaps{rows.dilation - 1, columns.dilation - 1};
@@ -106,24 +106,24 @@ std::optional<Plan> make_plan(const dnnl::engine& engine, const ConvolutionCall<
 
   const bool makes_x = call.pass == Pass::kInputGrad, makes_y = call.pass == Pass::kOutput;
   const bool makes_weight = call.pass == Pass::kWeightGrad;
-  return Plan{Step(chosen),
-              {BlockedOperand(engine, makes_x ? DNNL_ARG_DIFF_SRC : DNNL_ARG_SRC,
-                              floats(x_shape, Tag::nchw), chosen, makes_x),
-               BlockedOperand(engine, makes_weight ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS,
-                              floats(weight_shape, groups > 1 ? Tag::goihw : Tag::oihw), chosen,
-                              makes_weight),
-               BlockedOperand(engine, makes_y ? DNNL_ARG_DST : DNNL_ARG_DIFF_DST,
-                              floats(y_shape, Tag::nchw), chosen, makes_y)},
-              bias};
+  return Compiled{Step(chosen),
+                  {BlockedOperand(engine, makes_x ? DNNL_ARG_DIFF_SRC : DNNL_ARG_SRC,
+                                  floats(x_shape, Tag::nchw), chosen, makes_x),
+                   BlockedOperand(engine, makes_weight ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS,
+                                  floats(weight_shape, groups > 1 ? Tag::goihw : Tag::oihw), chosen,
+                                  makes_weight),
+                   BlockedOperand(engine, makes_y ? DNNL_ARG_DST : DNNL_ARG_DIFF_DST,
+                                  floats(y_shape, Tag::nchw), chosen, makes_y)},
+                  bias};
 }
 
-/// One thread's use of oneDNN. Making a plan compiles code, so plans are kept.
+/// One thread's use of oneDNN. Compiling a convolution is slow, so each is kept.
 class Library {
  public:
   bool convolve(const ConvolutionCall<float>& call) {
-    const std::optional<Plan>& plan = plan_for(call);
-    if (!plan) return false;
-    const auto& operands = plan->operands;
+    const std::optional<Compiled>& compiled = compiled_for(call);
+    if (!compiled) return false;
+    const auto& operands = compiled->operands;
     const auto staged = [&](int i) -> int64_t {
       return operands[i].reorder ? operands[i].theirs.get_size() : 0;
     };
@@ -140,9 +140,9 @@ class Library {
       if (!operand.is_result) reorder(operand, ours[i], theirs[i]);
     }
     if (call.bias != nullptr) {
-      arguments[DNNL_ARG_BIAS] = memory(plan->bias, engine_, const_cast<float*>(call.bias));
+      arguments[DNNL_ARG_BIAS] = memory(compiled->bias, engine_, const_cast<float*>(call.bias));
     }
-    plan->convolution.run(stream_, std::move(arguments));
+    compiled->convolution.run(stream_, std::move(arguments));
     for (int i = 0; i < 3; ++i) {
       if (operands[i].is_result) reorder(operands[i], theirs[i], ours[i]);
     }
@@ -157,7 +157,7 @@ class Library {
     if (operand.reorder) operand.reorder->run(stream_, {{DNNL_ARG_FROM, from}, {DNNL_ARG_TO, to}});
   }
 
-  const std::optional<Plan>& plan_for(const ConvolutionCall<float>& call) {
+  const std::optional<Compiled>& compiled_for(const ConvolutionCall<float>& call) {
     Key key{static_cast<int64_t>(call.pass), thread_count(), call.bias != nullptr,
             call.convolution.groups, call.y_shape[1]};
     int64_t* next = std::copy_n(call.x_shape.begin(), 4, &key[5]);
@@ -165,14 +165,14 @@ class Library {
       for (int64_t value : {slide.size, slide.stride, slide.padding, slide.dilation})
         *next++ = value;
     }
-    if (const auto known = plans_.find(key); known != plans_.end()) return known->second;
-    if (plans_.size() == kMostPlans) plans_.clear();
-    return plans_.emplace(key, make_plan(engine_, call)).first->second;
+    if (const auto known = cache_.find(key); known != cache_.end()) return known->second;
+    if (cache_.size() == kMostPlans) cache_.clear();
+    return cache_.emplace(key, compile(engine_, call)).first->second;
   }
 
   dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
   dnnl::stream stream_{engine_};
-  std::map<Key, std::optional<Plan>> plans_;
+  std::map<Key, std::optional<Compiled>> cache_;
 };
 
 }  // namespace

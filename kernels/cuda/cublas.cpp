@@ -15,7 +15,7 @@ namespace {
 
 /// NVIDIA's advice for Hopper.
 constexpr uint64_t kMostWorkspace = 32 << 20;
-constexpr size_t kMostPlans = 8192;
+constexpr size_t kMostCached = 8192;
 /// From this size of each axis on, tensor cores gain more from aligned operands than a copy costs.
 constexpr int64_t kWorthPadding = 256;
 
@@ -84,9 +84,9 @@ int64_t result_alignment(const Product& p) {
   return std::min(alignment_of_each(p.out), alignment_of(p.bias ? p.bias->data : nullptr));
 }
 
-class Plan {
+class LtMatmul {
  public:
-  Plan(cublasLtHandle_t handle, const Product& p)
+  LtMatmul(cublasLtHandle_t handle, const Product& p)
       : a_(layout_of(p.a)), b_(layout_of(p.b)), out_(layout_of(p.out)) {
     const bool is_double = p.a.dtype == DType::kFloat64;
     cublasLtMatmulDesc_t made = nullptr;
@@ -161,28 +161,28 @@ struct Cublas {
   Cublas() { check(cublasLtCreate(&handle)); }
 
   cublasLtHandle_t handle = nullptr;
-  std::map<PlanKey, Plan> plans;
+  std::map<CacheKey, LtMatmul> matmuls;
 };
 
-bool run_plan(Stream& stream, const Product& p) {
-  PlanKey key{p.bias.has_value(), result_alignment(p), p.out.shape[0]};
+bool run_cached(Stream& stream, const Product& p) {
+  CacheKey key{p.bias.has_value(), result_alignment(p), p.out.shape[0]};
   for (const View* x : {&p.a, &p.b, &p.out}) {
     const Lines lines = Lines::in(*x);
     key.insert(key.end(), {static_cast<int>(x->dtype), alignment_of(x->data), lines.are_columns,
                            lines.length, lines.count, lines.step, lines.batch_step});
   }
   const Held<Cublas> library(stream);
-  if (library->plans.size() >= kMostPlans) library->plans.clear();
-  Plan& plan = library->plans.try_emplace(key, library->handle, p).first->second;
-  return plan.run(library->handle, stream, p);
+  if (library->matmuls.size() >= kMostCached) library->matmuls.clear();
+  LtMatmul& matmul = library->matmuls.try_emplace(key, library->handle, p).first->second;
+  return matmul.run(library->handle, stream, p);
 }
 
 bool run(Stream& stream, const Product& p) {
-  if (run_plan(stream, p)) return true;
+  if (run_cached(stream, p)) return true;
   if (!p.bias || p.accumulates) return false;
   // Some shapes have a kernel, but none with the epilogue.
   kernels::copy(stream, *p.bias, p.out);
-  return run_plan(stream, {p.a, p.b, p.out, std::nullopt, true});
+  return run_cached(stream, {p.a, p.b, p.out, std::nullopt, true});
 }
 
 /// 16-bit matrices at a size of [rows, columns], with aligned lines: `x` itself, or else scratch.

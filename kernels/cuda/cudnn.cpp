@@ -25,8 +25,8 @@ struct Cudnn {
   Cudnn() { check(cudnnCreate(&handle)); }
 
   cudnnHandle_t handle = nullptr;
-  /// None is dropped, since a captured CUDA graph may hold the kernel that a plan has compiled.
-  std::map<PlanKey, std::optional<Plan>> plans;
+  /// None is dropped, since a captured CUDA graph may hold the kernel that cuDNN has compiled.
+  std::map<CacheKey, std::optional<CompiledGraph>> graphs;
   std::set<std::string_view> warned_of;
 };
 
@@ -93,7 +93,7 @@ class Operands {
 enum Pattern : uint8_t { kConvolution, kAttention, kAttentionGrad };
 
 /// Runs the graph that `key` and the views decide, with `numbers` as its last operands.
-bool run_graph(Stream& stream, std::string_view what, PlanKey key, const Operands& operands,
+bool run_graph(Stream& stream, std::string_view what, CacheKey key, const Operands& operands,
                std::span<float> numbers, const std::function<Graph()>& build) {
   std::vector<void*> addresses;
   for (const View& view : operands.views) {
@@ -104,16 +104,17 @@ bool run_graph(Stream& stream, std::string_view what, PlanKey key, const Operand
   }
   for (float& number : numbers) addresses.push_back(&number);
   return operands.finish(on_stream(stream, what, [&](const Held<Cudnn>& library) {
-    const auto [entry, is_new] = library->plans.try_emplace(std::move(key));
-    std::optional<Plan>& plan = entry->second;
+    const auto [entry, is_new] = library->graphs.try_emplace(std::move(key));
+    std::optional<CompiledGraph>& compiled = entry->second;
     try {
-      if (is_new) plan.emplace(library->handle, build(), operands.views[0].dtype, kMostWorkspace);
+      if (is_new)
+        compiled.emplace(library->handle, build(), operands.views[0].dtype, kMostWorkspace);
     } catch (const Error& error) {
       throw Declined(error.what());  // cuDNN calls some unusual windows bad, not unsupported
     }
-    if (!plan) return false;
-    const ScratchBytes workspace(stream, plan->workspace());
-    plan->run(library->handle, addresses, workspace.data());
+    if (!compiled) return false;
+    const ScratchBytes workspace(stream, compiled->workspace());
+    compiled->run(library->handle, addresses, workspace.data());
     return true;
   }));
 }
@@ -188,7 +189,7 @@ bool convolve(Stream& stream, Pass pass, const Slides& slides, const View& x, co
   add(x, Pass::kInputGrad);
   add(weight, Pass::kWeightGrad);
   add(y, Pass::kForward);
-  PlanKey key{kConvolution, static_cast<int>(pass), bias.has_value()};
+  CacheKey key{kConvolution, static_cast<int>(pass), bias.has_value()};
   for (const Slide& slide : slides)
     key.insert(key.end(), {slide.stride, slide.padding, slide.dilation});
   return run_graph(stream, "a convolution", std::move(key), operands, {}, [&] {

@@ -257,17 +257,20 @@ void find_engine(const Target& target, const Graph& graph, DType dtype,
   throw Declined(reason);
 }
 
-Plan::Plan(cudnnHandle_t handle, const Graph& graph, DType dtype, int64_t most_workspace)
-    : plan_(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
+CompiledGraph::CompiledGraph(cudnnHandle_t handle, const Graph& graph, DType dtype,
+                             int64_t most_workspace)
+    : execution_plan_(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
   find_engine({handle}, graph, dtype, [&](const Descriptor& engine) {
-    plan_ = Descriptor(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
-    plan_.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, engine).finalize();
-    plan_.read(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &workspace_);
+    execution_plan_ = Descriptor(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+    execution_plan_.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, engine).finalize();
+    execution_plan_.read(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1,
+                         &workspace_);
     return workspace_ <= most_workspace;
   });
 }
 
-void Plan::run(cudnnHandle_t handle, std::span<void* const> operands, void* workspace) const {
+void CompiledGraph::run(cudnnHandle_t handle, std::span<void* const> operands,
+                        void* workspace) const {
   std::vector<int64_t> ids(operands.size());
   std::iota(ids.begin(), ids.end(), 1);
   Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
@@ -276,7 +279,7 @@ void Plan::run(cudnnHandle_t handle, std::span<void* const> operands, void* work
       .set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, std::ssize(ids), ids.data())
       .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, workspace)
       .finalize();
-  check(cudnnBackendExecute(handle, plan_.get(), pack.get()));
+  check(cudnnBackendExecute(handle, execution_plan_.get(), pack.get()));
 }
 
 }  // namespace plait::kernels::cuda::cudnn

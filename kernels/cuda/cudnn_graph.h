@@ -1,7 +1,7 @@
 #pragma once
 
 // cuDNN's graph interface: operations on tensors, for which it finds an engine. It needs no GPU
-// until a plan is run.
+// until a compiled graph is run.
 
 #include <cudnn.h>
 
@@ -96,7 +96,7 @@ class Graph {
   int64_t operands_ = 0, inner_values_ = 0;
 };
 
-/// What a plan is for: the GPU of a handle, or one that is only described.
+/// What a graph is compiled for: the GPU of a handle, or one that is only described.
 struct Target {
   cudnnHandle_t handle = nullptr;
   std::optional<Descriptor> properties;
@@ -107,17 +107,17 @@ struct Target {
 void find_engine(const Target& target, const Graph& graph, DType dtype,
                  const std::function<bool(const Descriptor&)>& adopt);
 
-class Plan {
+class CompiledGraph {
  public:
   /// Throws Declined if no engine will do.
-  Plan(cudnnHandle_t handle, const Graph& graph, DType dtype, int64_t most_workspace);
+  CompiledGraph(cudnnHandle_t handle, const Graph& graph, DType dtype, int64_t most_workspace);
 
   int64_t workspace() const { return workspace_; }
   /// `operands` are in the order in which the graph was given them.
   void run(cudnnHandle_t handle, std::span<void* const> operands, void* workspace) const;
 
  private:
-  Descriptor plan_;
+  Descriptor execution_plan_;
   int64_t workspace_ = 0;
 };
 

@@ -12,11 +12,11 @@
 
 namespace plait::kernels::cuda {
 
-/// Everything that a plan depends on.
-using PlanKey = std::vector<int64_t>;
+/// Everything that a cached call depends on.
+using CacheKey = std::vector<int64_t>;
 
-/// Holds the handle and plans that a library has on a stream's GPU. They are made on first use, and
-/// never destroyed, since the driver may have gone by the time that static objects are.
+/// Holds the handle and cached calls that a library has on a stream's GPU. They are made on first
+/// use, and never destroyed, since the driver may have gone by the time that static objects are.
 template <class State>
 class Held {
  public:

@@ -7,10 +7,10 @@
 #include "core/error.h"
 #include "core/release.h"
 #include "python/binding/binding.h"
-#include "worker/dry_run.h"
+#include "worker/dispatch/recorder.h"
+#include "worker/dry_run/dry_run.h"
 #include "worker/gpu.h"
-#include "worker/recorder.h"
-#include "worker/views.h"
+#include "worker/tensor/views.h"
 
 namespace plait::python {
 namespace {
@@ -108,7 +108,7 @@ Tensor from_capsule(nb::handle capsule) {
 
 const View& local_view(const char* op, const Tensor& tensor) {
   if (tensor.is_global()) fail("{}: expected a local tensor; call to_local() first", op);
-  refresh(tensor);
+  sync_view(tensor);
   return tensor.view();
 }
 
@@ -183,12 +183,12 @@ Tensor reinterpret(const Tensor& tensor, DType dtype) {
   view.dtype = dtype;
   Tensor same = Tensor::on_storage(tensor.worker(), Meta(view.shape, dtype, tensor.layout()),
                                    tensor->storage, view);
-  same->geometry = tensor->geometry;
+  same->view_chain = tensor->view_chain;
   return same;
 }
 
 Tensor untracked(const Tensor& tensor) {
-  if (tensor->storage->is_blank) return tensor.alias();
+  if (tensor->storage->is_fake) return tensor.alias();
   return Tensor::borrow(tensor.worker(), local_view("untracked", tensor), tensor->storage,
                         tensor.device());
 }

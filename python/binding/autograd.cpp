@@ -1,4 +1,4 @@
-#include "worker/autograd.h"
+#include "worker/autograd/autograd.h"
 
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/string.h>
@@ -8,10 +8,10 @@
 #include "core/error.h"
 #include "python/binding/binding.h"
 #include "python/binding/collector.h"
-#include "worker/backward.h"
-#include "worker/recomputation.h"
+#include "worker/autograd/backward.h"
+#include "worker/autograd/recomputation.h"
+#include "worker/tensor/views.h"
 #include "worker/thread_state.h"
-#include "worker/views.h"
 
 namespace plait::python {
 namespace {
@@ -26,7 +26,7 @@ class FunctionNode : public Node {
                nb::handle release)
       : Node(default_worker(), name, inputs, Wants::kAsItArrives),
         callbacks_(nb::make_tuple(backward, release)) {
-    host_object = callbacks_.id();
+    python_object = callbacks_.id();
     for (const Tensor& input : inputs) inputs_.push_back(input.meta());
   }
 
@@ -67,7 +67,7 @@ class FunctionNode : public Node {
 
   std::vector<Meta> inputs_;
   /// `backward` and `release`.
-  HostReference callbacks_;
+  PythonReference callbacks_;
 };
 
 std::vector<Tensor> record_function(const std::string& name, const std::vector<Tensor>& inputs,
@@ -103,12 +103,12 @@ std::vector<Tensor> run_backward(const std::vector<Tensor>& roots, const MaybeTe
 
 Object<"Any"> checkpoint(const std::vector<Tensor>& inputs, const AnyCallable& first_run,
                          const AnyCallable& second_run) {
-  HostReference again(second_run);
-  void* const host_object = again.id();
+  PythonReference again(second_run);
+  void* const python_object = again.id();
   const auto recomputation = std::make_shared<Recomputation>(
       default_worker(),
       [again = std::move(again)](const std::vector<Tensor>& stand_ins) { again.get()(stand_ins); });
-  recomputation->host_object = host_object;
+  recomputation->python_object = python_object;
   nb::object result;
   recomputation->run_first(inputs, [&] { result = first_run(); });
   return result;
@@ -121,7 +121,7 @@ void bind_checkpointing(nb::module_& module) {
   nb::class_<SavedTensor>(module, "SavedTensor", "A value that a checkpoint drops and gives back.")
       .def("__init__",
            [](SavedTensor* self, const Tensor& tensor, const std::string& user) {
-             refresh(tensor);
+             sync_view(tensor);
              new (self) SavedTensor(tensor.alias(), intern(user));
            })
       .def("get", [](const SavedTensor& self) { return self.get().alias(); });

@@ -67,7 +67,7 @@ void bind_values(nb::module_& module);
 void bind_tensor(nb::module_& module);
 void bind_arrays(nb::module_& module);
 void bind_ops(nb::module_& module);
-void bind_casts(nb::module_& module);
+void bind_redistribute(nb::module_& module);
 void bind_autograd(nb::module_& module);
 void bind_comm(nb::module_& module);
 void bind_job(nb::module_& module);

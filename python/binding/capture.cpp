@@ -10,8 +10,8 @@
 #include "graph/passes.h"
 #include "graph/replicas.h"
 #include "python/binding/binding.h"
+#include "worker/tensor/views.h"
 #include "worker/thread_state.h"
-#include "worker/views.h"
 #include "worker/worker.h"
 
 namespace plait::python {
@@ -107,7 +107,7 @@ void bind_capture(nb::module_& module) {
       .def(
           "as_it_is_now",
           [](const Capture&, const Tensor& x) {
-            refresh(x);
+            sync_view(x);
             return x->storage->trace == 0 ? x.dense_copy() : x.alias();
           },
           "Its value, which no later write to a variable changes.")

@@ -3,9 +3,9 @@
 #include <unordered_map>
 
 #include "core/error.h"
-#include "worker/autograd.h"
-#include "worker/recomputation.h"
-#include "worker/views.h"
+#include "worker/autograd/autograd.h"
+#include "worker/autograd/recomputation.h"
+#include "worker/tensor/views.h"
 
 namespace plait::python {
 namespace {
@@ -15,7 +15,7 @@ constexpr int kOldestGeneration = 2;
 /// would otherwise take quadratic time under a graph that keeps growing.
 constexpr std::array<size_t, 3> kMostVertices{2'000, 20'000, SIZE_MAX};
 
-/// The Python object behind a HostReference. Clearing it breaks any cycle through it.
+/// The Python object behind a PythonReference. Clearing it breaks any cycle through it.
 struct Holder {
   PyObject base;
   PyObject* object;
@@ -117,15 +117,15 @@ void for_each_owned(const Reference& owner, const OnObject& on_object, const OnH
       tensor(owner.as<GradSlot>().grad);
       tensor(owner.as<GradSlot>().pending);
       on_object(reference_to(owner.as<GradSlot>()));
-      return owner.as<GradSlot>().after_accumulation.for_each_host_object(holder);
+      return owner.as<GradSlot>().after_accumulation.for_each_python_object(holder);
     case Kind::kNode:
       for (const Edge& edge : owner.as<Node>().next) shared(Kind::kNode, edge.node);
       shared(Kind::kRecomputation, owner.as<Node>().recomputation);
-      holder(owner.as<Node>().host_object);
-      return owner.as<Node>().hooks.for_each_host_object(holder);
+      holder(owner.as<Node>().python_object);
+      return owner.as<Node>().hooks.for_each_python_object(holder);
     case Kind::kRecomputation:
       shared(Kind::kRecomputation, owner.as<Recomputation>().outer());
-      return holder(owner.as<Recomputation>().host_object);
+      return holder(owner.as<Recomputation>().python_object);
   }
 }
 
@@ -252,7 +252,7 @@ PyTypeObject* start_following_collections() {
 const PyType_Slot kCollectedSlots[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse_instance)},
                                        {0, nullptr}};
 
-HostReference::HostReference(nb::handle object) {
+PythonReference::PythonReference(nb::handle object) {
   // Not a static initialiser, whose lock another thread could wait for with the GIL held.
   static PyTypeObject* type = nullptr;
   if (type == nullptr) type = start_following_collections();
@@ -263,12 +263,12 @@ HostReference::HostReference(nb::handle object) {
   has_new_holder.fill(true);
 }
 
-HostReference::~HostReference() {
+PythonReference::~PythonReference() {
   // What is left of a mirrored holder's references is that of the mirror's own list.
   if (holder_) holder_of(id()).mirrored = std::min(holder_of(id()).mirrored, 1);
 }
 
-nb::object HostReference::get() const {
+nb::object PythonReference::get() const {
   PLAIT_ASSERT(holder_of(id()).object != nullptr);
   return nb::borrow(holder_of(id()).object);
 }

@@ -12,14 +12,14 @@
 namespace plait::python {
 
 /// A reference from C++ to a Python object. The collector sees it if its owner, a node, a hook or a
-/// recomputation, has `id()` as its `host_object`.
-class HostReference {
+/// recomputation, has `id()` as its `python_object`.
+class PythonReference {
  public:
-  explicit HostReference(nb::handle object);
-  HostReference(const HostReference&) = default;
-  HostReference(HostReference&&) = default;
-  HostReference& operator=(const HostReference&) = delete;
-  ~HostReference();
+  explicit PythonReference(nb::handle object);
+  PythonReference(const PythonReference&) = default;
+  PythonReference(PythonReference&&) = default;
+  PythonReference& operator=(const PythonReference&) = delete;
+  ~PythonReference();
 
   nb::object get() const;
   void* id() const { return holder_.ptr(); }

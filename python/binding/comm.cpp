@@ -4,11 +4,11 @@
 
 #include "core/error.h"
 #include "python/binding/binding.h"
-#include "worker/claims.h"
-#include "worker/collectives.h"
-#include "worker/recorder.h"
+#include "worker/comm/collectives.h"
+#include "worker/comm/pod.h"
+#include "worker/dispatch/recorder.h"
+#include "worker/tensor/views.h"
 #include "worker/thread_state.h"
-#include "worker/views.h"
 
 namespace plait::python {
 namespace {
@@ -16,8 +16,8 @@ namespace {
 using namespace nb::literals;
 
 /// What `comm.trace()` has listed so far.
-struct OpenTrace {
-  std::shared_ptr<Trace> trace = std::make_shared<Trace>();
+struct OpenTransferLog {
+  std::shared_ptr<TransferLog> log = std::make_shared<TransferLog>();
 };
 
 /// Keeps the tensors of a transfer alive until it has been waited for.
@@ -27,19 +27,19 @@ struct Pending {
 };
 
 /// Text of any length between two ranks. The receiver passes an empty one.
-std::string tell_text(const std::string& op, int teller, int listener, std::string words) {
+std::string send_text(const std::string& op, int sender, int receiver, std::string words) {
   Worker& worker = default_worker();
   const char* name = intern(op);
   uint64_t size = words.size();
-  tell(worker, name, teller, {&listener, 1}, size);
+  broadcast_pod(worker, name, sender, {&receiver, 1}, size);
   words.resize(size);
-  tell_bytes(worker, name, teller, {&listener, 1}, std::as_writable_bytes(std::span(words)));
+  broadcast_bytes(worker, name, sender, {&receiver, 1}, std::as_writable_bytes(std::span(words)));
   return words;
 }
 
 void bind_handshakes(nb::module_& module) {
-  module.def("tell", tell_text, "op"_a, "teller"_a, "listener"_a, "text"_a,
-             "Gives the teller's text to the listener. It is not part of a trace.");
+  module.def("send_text", send_text, "op"_a, "sender"_a, "receiver"_a, "text"_a,
+             "Gives the sender's text to the receiver. `comm.trace` does not list it.");
   module.def(
       "is_true_on_any_rank",
       [](const std::string& op, const std::string& kind, bool mine) {
@@ -49,7 +49,7 @@ void bind_handshakes(nb::module_& module) {
       "op"_a, "kind"_a, "mine"_a);
 }
 
-void bind_trace(nb::module_& module) {
+void bind_transfer_log(nb::module_& module) {
   using Self = const TransferEvent&;
   nb::class_<TransferEvent>(module, "Transfer",
                             "One collective or message that this rank took part in.")
@@ -67,18 +67,18 @@ void bind_trace(nb::module_& module) {
         return text("Transfer({}, ranks={}, nbytes={}, received={}, line={})", self.kind,
                     self.group, self.nbytes, self.received, self.site);
       });
-  nb::class_<OpenTrace>(module, "Trace")
+  nb::class_<OpenTransferLog>(module, "TransferLog")
       .def(nb::init<>())
-      .def("start", [](const OpenTrace& self) { default_worker().start_trace(self.trace); })
-      .def("stop", [](const OpenTrace& self) { default_worker().stop_trace(self.trace); })
+      .def("start", [](const OpenTransferLog& self) { default_worker().start_log(self.log); })
+      .def("stop", [](const OpenTransferLog& self) { default_worker().stop_log(self.log); })
       .def_prop_ro(
-          "events", [](const OpenTrace& self) { return *self.trace; }, nb::rv_policy::move);
+          "events", [](const OpenTransferLog& self) { return *self.log; }, nb::rv_policy::move);
 }
 
 }  // namespace
 
 void bind_comm(nb::module_& module) {
-  bind_trace(module);
+  bind_transfer_log(module);
   bind_handshakes(module);
   module.def(
       "forbid_implicit",

@@ -6,8 +6,8 @@
 #include <nanobind/stl/string.h>
 
 #include "python/binding/binding.h"
-#include "worker/casts.h"
-#include "worker/recorder.h"
+#include "worker/dispatch/recorder.h"
+#include "worker/layout/redistribute.h"
 #include "worker/thread_state.h"
 
 namespace plait::python {

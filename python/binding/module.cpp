@@ -5,7 +5,7 @@
 #include "kernels/threads.h"
 #include "ops/registry.h"
 #include "python/binding/binding.h"
-#include "worker/dry_run.h"
+#include "worker/dry_run/dry_run.h"
 
 namespace plait::python {
 namespace {
@@ -104,7 +104,7 @@ NB_MODULE(_C, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_tensor(module);
   bind_arrays(module);
   bind_ops(module);
-  bind_casts(module);
+  bind_redistribute(module);
   bind_comm(module);
   bind_job(module);
   bind_checkpoint(module);

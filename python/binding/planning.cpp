@@ -12,7 +12,7 @@
 #include "graph/report.h"
 #include "plan/file.h"
 #include "python/binding/binding.h"
-#include "worker/dry_run.h"
+#include "worker/dry_run/dry_run.h"
 
 namespace plait::python {
 namespace {
@@ -150,17 +150,17 @@ void bind_view(nb::module_& module) {
 }
 
 void bind_dry_run(nb::module_& module) {
-  module.def("impersonate", [](int rank, int world_size, int machines) {
+  module.def("set_fake_rank", [](int rank, int world_size, int machines) {
     const int each = world_size / machines;
-    default_worker().impersonate({.rank = rank,
-                                  .world_size = world_size,
-                                  .local_rank = rank % each,
-                                  .node_count = machines,
-                                  .node_sizes = std::vector<int>(machines, each)});
+    default_worker().set_fake_rank({.rank = rank,
+                                    .world_size = world_size,
+                                    .local_rank = rank % each,
+                                    .node_count = machines,
+                                    .node_sizes = std::vector<int>(machines, each)});
   });
   module.def("is_dry_run", [] { return default_worker().dry_run() != nullptr; });
-  module.def("is_blank", [](const Tensor& x) { return x->storage->is_blank; });
-  module.def("make_blank", [](const Tensor& x) { x->storage->is_blank = true; });
+  module.def("is_fake", [](const Tensor& x) { return x->storage->is_fake; });
+  module.def("make_fake", [](const Tensor& x) { x->storage->is_fake = true; });
   module.def("find_alike_ranks", [](const std::vector<int>& candidates) {
     PLAIT_ASSERT(default_worker().dry_run() != nullptr);
     const AlikeRanks alike = default_worker().dry_run()->find_alike(candidates);

@@ -9,9 +9,9 @@
 #include "graph/load.h"
 #include "plan/file.h"
 #include "python/binding/binding.h"
-#include "worker/claims.h"
-#include "worker/dry_run.h"
-#include "worker/views.h"
+#include "worker/comm/pod.h"
+#include "worker/dry_run/dry_run.h"
+#include "worker/tensor/views.h"
 
 namespace plait::python {
 namespace {
@@ -69,7 +69,7 @@ auto column_of(Cell cell) {
 /// `data` is bytes, or a dense local tensor of them on the CPU.
 plan::Plan read_plan(nb::handle data) {
   if (const Tensor* tensor = unwrap(data)) {
-    refresh(*tensor);
+    sync_view(*tensor);
     const View& view = tensor->view();
     PLAIT_ASSERT(tensor->device() == DeviceType::kCpu && view.is_contiguous());
     check_has_values(*tensor);
@@ -130,7 +130,7 @@ void bind_plan(nb::module_& module) {
     graph::refuse_load(default_worker(), line_of(ranks), reason);
   });
   module.def("tell_turn", [](const std::vector<int>& ranks, uint64_t key) {
-    tell(default_worker(), "a call of a shared graph", ranks.at(0), ranks, key);
+    broadcast_pod(default_worker(), "a call of a shared graph", ranks.at(0), ranks, key);
     return key;
   });
 }

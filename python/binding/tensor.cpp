@@ -5,10 +5,10 @@
 #include "ops/registry.h"
 #include "python/binding/binding.h"
 #include "python/binding/collector.h"
-#include "worker/autograd.h"
-#include "worker/consistency.h"
+#include "worker/autograd/autograd.h"
+#include "worker/comm/consistency.h"
+#include "worker/tensor/views.h"
 #include "worker/thread_state.h"
-#include "worker/views.h"
 
 namespace plait::python {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 nb::handle base_type, tensor_type, size_type;
 
 const Tensor& fresh(const Tensor& tensor) {
-  refresh(tensor);
+  sync_view(tensor);
   return tensor;
 }
 
@@ -39,7 +39,7 @@ Object<"Size"> size_of_tensor(const Tensor& tensor) {
 
 /// The same data, apart from autograd. Only a view that had to be boxed still needs its base.
 Tensor leaf_on(const Tensor& source) {
-  refresh(source);
+  sync_view(source);
   return source->link && !source->link->shares_memory ? ops::detach(source) : source.alias();
 }
 
@@ -131,8 +131,8 @@ void bind_properties(nb::class_<TensorBase>& tensor) {
 
 std::function<void()> add_hook(const Tensor& self,
                                const nb::typed<nb::callable, std::optional<Tensor>(Tensor)>& hook) {
-  HostReference held(hook);
-  const HookOptions options{.host_object = held.id()};
+  PythonReference held(hook);
+  const HookOptions options{.python_object = held.id()};
   auto call_hook = [held = std::move(held)](const Tensor& grad) {
     const nb::object result = held.get()(grad);
     if (const Tensor* replacement = unwrap(result)) return *replacement;
@@ -149,7 +149,7 @@ std::function<void()> add_post_accumulate_hook(const Tensor& self,
   if (!self.requires_grad() || self->edge.node) {
     fail("register_post_accumulate_grad_hook: the tensor must be a leaf that requires grad");
   }
-  HostReference held(hook);
+  PythonReference held(hook);
   const HookOptions options{held.id(), runs_last};
   return grad_slot(self).after_accumulation.add(
       [held = std::move(held)](const Tensor& owner) { held.get()(owner); }, options);
@@ -197,8 +197,9 @@ void bind_gradients(nb::class_<TensorBase>& tensor) {
 
 TensorBase::~TensorBase() {
   forget_mirror_of(this);
-  const auto* object = static_cast<PyObject*>(tensor->host_object);
-  if (object != nullptr && nb::inst_ptr<TensorBase>(object) == this) tensor->host_object = nullptr;
+  const auto* object = static_cast<PyObject*>(tensor->python_object);
+  if (object != nullptr && nb::inst_ptr<TensorBase>(object) == this)
+    tensor->python_object = nullptr;
 }
 
 const Tensor* unwrap(nb::handle object) noexcept {
@@ -212,11 +213,11 @@ const Tensor* unwrap(nb::handle object) noexcept {
 nb::handle wrap(Tensor tensor) noexcept {
   if (!tensor) return nb::none().release();
   // An object whose last reference is gone may still be running its finalisers.
-  if (auto* known = static_cast<PyObject*>(tensor->host_object); known && Py_REFCNT(known) > 0) {
+  if (auto* known = static_cast<PyObject*>(tensor->python_object); known && Py_REFCNT(known) > 0) {
     return Py_NewRef(known);
   }
   nb::object object = nb::inst_alloc(tensor_type);
-  tensor->host_object = object.ptr();
+  tensor->python_object = object.ptr();
   new (nb::inst_ptr<TensorBase>(object)) TensorBase(std::move(tensor));
   nb::inst_mark_ready(object);
   return object.release();
@@ -237,7 +238,7 @@ void bind_tensor(nb::module_& module) {
       [](nb::pointer_and_handle<TensorBase> self, const Tensor& source) {
         const Tensor leaf = leaf_on(source);
         new (self.p) TensorBase(leaf);
-        leaf->host_object = self.h.ptr();
+        leaf->python_object = self.h.ptr();
       },
       "A leaf that shares the memory of a tensor, and does not require grad.");
   bind_properties(tensor);

@@ -347,9 +347,6 @@ class TensorBase:
 
     def __matmul__(self, arg: NDArray[Any] | Tensor, /) -> Tensor: ...
 
-    def to_global(self, placement: plait._C.placement | None = None, sbp: plait._C.sbp | Sequence[plait._C.sbp] | None = None, **kwargs) -> Tensor:
-        """The tensor as a global one in this layout; see `plait.to_global`."""
-
 def register_types(arg0: object, arg1: object, /) -> None:
     """Names the classes that results are made of."""
 
@@ -577,7 +574,7 @@ class Transfer:
 
     def __repr__(self) -> str: ...
 
-class Trace:
+class TransferLog:
     def __init__(self) -> None: ...
 
     def start(self) -> None: ...
@@ -587,8 +584,10 @@ class Trace:
     @property
     def events(self) -> list[Transfer]: ...
 
-def tell(op: str, teller: int, listener: int, text: str) -> str:
-    """Gives the teller's text to the listener. It is not part of a trace."""
+def send_text(op: str, sender: int, receiver: int, text: str) -> str:
+    """
+    Gives the sender's text to the receiver. `comm.trace` does not list it.
+    """
 
 def is_true_on_any_rank(op: str, kind: str, mine: bool) -> bool: ...
 
@@ -605,7 +604,22 @@ def all_reduce(arg: Sequence[Tensor], /) -> None: ...
 
 def start_all_reduce(arg: Sequence[Tensor], /) -> Pending: ...
 
-def collective(arg0: str, arg1: str, arg2: int, arg3: Sequence[tuple[int, Tensor]], arg4: Sequence[tuple[int, Tensor]], arg5: bool, arg6: int, /) -> None: ...
+class Collective(enum.Enum):
+    broadcast = 0
+
+    reduce = 1
+
+    gather = 2
+
+    scatter = 3
+
+    all_gather = 4
+
+    reduce_scatter = 5
+
+    all_to_all = 6
+
+def collective(kind: Collective, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], root: int = -1) -> None: ...
 
 def send(x: Tensor, peer: int, with_meta: bool, op: str = 'send or recv') -> None: ...
 
@@ -625,6 +639,9 @@ def has_external_launcher() -> bool: ...
 
 def core_share() -> int: ...
 
+def ranges_of(arg0: Sequence[int], arg1: int, /) -> list[str]:
+    """Such as 0, 2 and 4-7. The int is the shortest range."""
+
 def node_count() -> int: ...
 
 def machines() -> list[int]: ...
@@ -634,7 +651,7 @@ def record_save(arg0: bytes, arg1: bool, /) -> None:
     Tells the job of a background save, by the path of its draft index; empty forgets it.
     """
 
-def set_job_callbacks(arg: Callable[[], tuple[str, str]], /) -> str: ...
+def set_job_callbacks(arg0: Callable[[], tuple[str, str]], arg1: int, /) -> str: ...
 
 def join_job() -> None: ...
 
@@ -979,13 +996,13 @@ class PlanView:
 
     def for_rank(self, arg0: int, arg1: int, arg2: Sequence[int], arg3: Sequence[int], arg4: Mapping[int, tuple[int, int, int, int]], /) -> bytes: ...
 
-def impersonate(arg0: int, arg1: int, arg2: int, /) -> None: ...
+def set_fake_rank(arg0: int, arg1: int, arg2: int, /) -> None: ...
 
 def is_dry_run() -> bool: ...
 
-def is_blank(arg: Tensor, /) -> bool: ...
+def is_fake(arg: Tensor, /) -> bool: ...
 
-def make_blank(arg: Tensor, /) -> None: ...
+def make_fake(arg: Tensor, /) -> None: ...
 
 def find_alike_ranks(arg: Sequence[int], /) -> tuple[list[int], list[int], list[int]]: ...
 

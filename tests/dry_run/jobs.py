@@ -148,7 +148,7 @@ def call(graph, inputs):
 
 
 def plan(ranks, machines, folder):
-    _C.impersonate(0, ranks, machines)
+    _C.set_fake_rank(0, ranks, machines)
     for name, make in cases(ranks, machines).items():
         is_saved = name in saved_cases(ranks)
         dry_run.script = dry_run.Script(

@@ -11,7 +11,7 @@
 #include "support/sbps.h"
 #include "support/steps.h"
 #include "support/workers.h"
-#include "worker/interpreter.h"
+#include "worker/dispatch/interpreter.h"
 
 namespace plait::graph {
 namespace {

@@ -5,16 +5,16 @@
 #include "ops/functions.h"
 #include "ops/registry.h"
 #include "support/job.h"
-#include "worker/casts.h"
+#include "worker/layout/redistribute.h"
 
 namespace plait {
 
 /// Runs `body` on each rank of a job of threads, which must end well.
 inline void run_workers(int count, const std::function<void(Worker&)>& body,
-                        const Host& host = {}) {
+                        const WorkerOptions& options = {}) {
   const auto job_result =
       run_job_clients(count, TransportKind::kSharedMemory, [&](const JobConfig& job) {
-        Worker worker(job, ops::basics(), host);
+        Worker worker(job, ops::basics(), options);
         body(worker);
         worker.synchronize();
       });

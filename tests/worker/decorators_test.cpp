@@ -1,10 +1,10 @@
-#include "worker/decorators.h"
+#include "worker/dispatch/decorators.h"
 
 #include <gmock/gmock.h>
 
 #include "support/sbps.h"
 #include "support/workers.h"
-#include "worker/consistency.h"
+#include "worker/comm/consistency.h"
 
 namespace plait {
 namespace {
@@ -20,7 +20,7 @@ Tensor outer_op(const Tensor& input, Body body) {
   const LogicalOp op{input.worker(), "outer", {digest_of("outer"), 0}, {&input, 1}};
   return with_decorators(op, [&](TensorId id) -> Tensors {
     const Tensor result = body();
-    result->birth = id;
+    result->creation_id = id;
     return {result};
   })[0];
 }

@@ -4,10 +4,10 @@
 #include <gmock/gmock.h>
 
 #include "support/workers.h"
-#include "worker/assemble.h"
-#include "worker/autograd.h"
-#include "worker/backward.h"
-#include "worker/collectives.h"
+#include "worker/autograd/autograd.h"
+#include "worker/autograd/backward.h"
+#include "worker/comm/collectives.h"
+#include "worker/layout/assemble.h"
 #include "worker/thread_state.h"
 
 namespace plait {
@@ -15,7 +15,7 @@ namespace {
 
 using testing::Each;
 
-const Host kLate{.stream_delay = std::chrono::microseconds(200)};
+const WorkerOptions kLate{.stream_delay = std::chrono::microseconds(200)};
 
 /// The weights after some steps of training a small network.
 std::vector<double> train(Worker& worker) {
@@ -50,7 +50,7 @@ TEST(LateStream, TrainingGivesTheOneRankResult) {
 }
 
 TEST(LateStream, ATensorThatIsDroppedDuringATransferIsNotReused) {
-  for (const Host& host : {Host{}, kLate}) {
+  for (const WorkerOptions& options : {WorkerOptions{}, kLate}) {
     run_workers(
         2,
         [](Worker& worker) {
@@ -62,7 +62,7 @@ TEST(LateStream, ATensorThatIsDroppedDuringATransferIsNotReused) {
           EXPECT_THAT(values_of(kept), Each(3));
           EXPECT_THAT(values_of(later), Each(-1));
         },
-        host);
+        options);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "worker/rule.h"
+#include "worker/dispatch/rule.h"
 
 #include <gtest/gtest.h>
 

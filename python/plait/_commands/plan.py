@@ -114,7 +114,7 @@ class _Command:
 
     def run_script(self) -> None:
         args = self._args
-        _C.impersonate(0, args.ranks, args.nnodes)
+        _C.set_fake_rank(0, args.ranks, args.nnodes)
         sizes = {"WORLD_SIZE": args.ranks, "LOCAL_WORLD_SIZE": args.ranks // args.nnodes}
         os.environ.update(
             {name: str(size) for name, size in sizes.items()}, RANK="0", LOCAL_RANK="0"

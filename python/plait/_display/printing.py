@@ -120,6 +120,6 @@ def _with_notes(text: str, notes: Sequence[str]) -> str:
 
 def describe(x: Tensor) -> str:
     """The logical value of a tensor, with whatever else it takes to make the same one."""
-    if (tracing.state.tracer is not None or _C.is_blank(x)) and x.numel():
+    if (tracing.state.tracer is not None or _C.is_fake(x)) and x.numel():
         return _with_notes(_PREFIX + "...", [f"size={tuple(x.shape)}", *_notes(x)])
     return _with_notes(_PREFIX + (_body(numpy(x)) if x.numel() else "[]"), _notes(x))

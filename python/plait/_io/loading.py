@@ -75,7 +75,7 @@ def load_into(target: Tensor, source: Saved) -> None:
     is mapped into memory is read once, however many ranks there are.
     """
     target = target.detach()
-    if _C.is_blank(target):
+    if _C.is_fake(target):
         return
     if isinstance(source, Tensor) and source.is_global:
         value = source.detach()
@@ -90,7 +90,7 @@ def load_into(target: Tensor, source: Saved) -> None:
 def load_block(target: Tensor, write: Callable[[Tensor], None]) -> None:
     """`write` fills a local tensor that stands for this rank's region. Nothing is sent."""
     target = target.detach()
-    if _C.is_blank(target):
+    if _C.is_fake(target):
         return
     block = _C.block_to_load(target)
     if block.numel():

@@ -14,11 +14,11 @@ _SAVING = "save or load"
 
 
 def _send(op: str, value: Any, peer: int) -> None:
-    _C.tell(op, _C.rank(), peer, json.dumps(value))
+    _C.send_text(op, _C.rank(), peer, json.dumps(value))
 
 
 def _receive(op: str, peer: int) -> Any:
-    return json.loads(_C.tell(op, peer, _C.rank(), ""))
+    return json.loads(_C.send_text(op, peer, _C.rank(), ""))
 
 
 def gather(value: Any, op: str = _SAVING, ranks: Sequence[int] = ()) -> list[Any]:

@@ -45,7 +45,7 @@ def copy_of_array(op: str, array: NDArray[Any], dtype: _C.dtype | None) -> Tenso
         dtype = _TENSOR_TYPES[array.dtype.newbyteorder("=")]
     with tracing.paused(), np.errstate(over="ignore", invalid="ignore"):
         result = _C.empty(array.shape, dtype if dtype in NUMPY_TYPES else _C.dtype.float32)
-        if not _C.is_blank(result):
+        if not _C.is_fake(result):
             np.copyto(_C.to_array(result), array, casting="unsafe")
         elif tracing.state.tracer is not None:  # Even a dry run's plan needs its constants.
             result = _C.from_array(array.astype(NUMPY_TYPES[result.dtype], order="C"))

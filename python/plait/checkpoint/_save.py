@@ -19,8 +19,8 @@ from plait._io import durable
 from plait._job import collectives
 from plait._tensor import Tensor
 from plait.checkpoint import _contents, _folder
+from plait.checkpoint._assignment import Report, assign_writers
 from plait.checkpoint._index import format_index
-from plait.checkpoint._plan import Report, make_plan
 from plait.safetensors._format import CODES, format_header, lay_out
 
 _unfinished: list[PendingSave] = []
@@ -149,7 +149,7 @@ def _agree_on_duties(folder: Path, report: Report) -> tuple[_folder.Attempt, dic
 
     def begin() -> list[Any]:
         tag = os.urandom(8).hex()
-        index, duties = make_plan([Report.from_json(each) for each in reports], tag)
+        index, duties = assign_writers([Report.from_json(each) for each in reports], tag)
         text = format_index(index)
         _folder.prepare(folder)
         _folder.Attempt(folder, tag, index.files).begin(text)

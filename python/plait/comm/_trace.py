@@ -12,7 +12,7 @@ class Trace:
     """The transfers of this rank within a `with` block. It prints as a table by line."""
 
     def __init__(self) -> None:
-        self._recorder = _C.Trace()
+        self._recorder = _C.TransferLog()
 
     def __enter__(self) -> Self:
         self._recorder.start()

@@ -34,7 +34,7 @@ def _first_call_on(rank: int, graph: Graph) -> Iterator[None]:
     # What `build` prints is shown once.
     muted = contextlib.redirect_stdout(io.StringIO()) if rank else contextlib.nullcontext()
     try:
-        _C.impersonate(rank, *job)
+        _C.set_fake_rank(rank, *job)
         with muted:
             yield
     except Exception as error:
@@ -45,7 +45,7 @@ def _first_call_on(rank: int, graph: Graph) -> Iterator[None]:
             optimizer.state.clear()
             optimizer.state.update(states.get(id(optimizer), {}))
         graph._family.progress, graph._plan_count = Progress(), 0
-        _C.impersonate(0, *job)
+        _C.set_fake_rank(0, *job)
 
 
 def _state_of(graph: Graph, plan: Plan) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _state_of(graph: Graph, plan: Plan) -> dict[str, Any]:
     for name in graph._parts.members().attributes():
         state[_saving.STATES].pop(name, None)  # The real job's modules have their own.
     for name, tensor in state[_saving.STATES].items():
-        if _C.is_blank(tensor) and tensor.numel():
+        if _C.is_fake(tensor) and tensor.numel():
             lines = (
                 each.line for each in MemoryReport("", plan.executor).tensors if each.name == name
             )

@@ -109,7 +109,7 @@ class _Reduction:
             self._start_next()
         self.wait()
         is_used = list(map(self._is_used_here, self._sums))
-        if self._users is not None and not all(is_used) and not _C.is_blank(self._users):
+        if self._users is not None and not all(is_used) and not _C.is_fake(self._users):
             is_used = list(map(bool, self._users.tolist()))
         for (parameter, total), used in zip(self._sums.items(), is_used, strict=True):
             if not used or (grad := parameter.grad) is total:

@@ -18,7 +18,7 @@ from plait._tensor import Tensor
 def _without_values(shape: tuple[int, ...], dtype: str) -> Tensor:
     """A dry run's batch."""
     batch = _C.empty(shape, _C.dtype[dtype])
-    _C.make_blank(batch)
+    _C.make_fake(batch)
     return batch
 
 
@@ -26,7 +26,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """A plain tensor stays on the memory that it is read into."""
         is_plain = type(value) is Tensor and value.is_local and value.is_cpu
-        if isinstance(value, Tensor) and value.is_local and _C.is_blank(value):
+        if isinstance(value, Tensor) and value.is_local and _C.is_fake(value):
             return _without_values, (tuple(value.shape), value.dtype.name)
         if not is_plain or value.requires_grad or value.dtype is _C.dtype.bfloat16:
             return NotImplemented

@@ -28,7 +28,7 @@ def draw_seed(generator: _C.Generator | None, *, is_shared: bool) -> int:
 
 def as_indices(drawn: Tensor, size: int) -> NDArray[np.int64]:
     """Into `size` samples. A dry run does not make a large draw, and takes the samples in order."""
-    return np.arange(len(drawn)) % size if _C.is_blank(drawn) else drawn.numpy()
+    return np.arange(len(drawn)) % size if _C.is_fake(drawn) else drawn.numpy()
 
 
 @global_mode(False)

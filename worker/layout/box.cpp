@@ -1,0 +1,126 @@
+#include "worker/layout/box.h"
+
+#include "core/error.h"
+#include "worker/autograd/autograd.h"
+#include "worker/dispatch/decorators.h"
+#include "worker/dispatch/recorder.h"
+#include "worker/dry_run/view_chain.h"
+#include "worker/layout/float32_parts.h"
+#include "worker/worker.h"
+
+namespace plait {
+namespace {
+
+/// Bounds the memory that a bucket holds twice. Past this size a transfer's fixed cost is nothing.
+constexpr int64_t kBucketBytes = 32 << 20;
+
+/// Gives a boxed tensor its id, and records where it came from.
+void name_result(const Tensor& result, TensorId source_id, const char* op) {
+  result->creation_id = {mix(source_id.structure, result.layout().digest()), source_id.value};
+  Worker& worker = result.worker();
+  if (worker.config().world_size == 1) return;
+  worker.job_client().record({op, worker.site(), result.meta(), result.id(), {source_id}});
+}
+
+/// The meta that a transfer fills. It is `result`, unless that is yet to be rounded to 16 bits.
+const Meta& meta_to_receive(const Meta& result, const boxing::Route& route) {
+  return result.stored_dtype() == route.target.dtype() ? result : route.target;
+}
+
+void box_bucket(std::span<Tensor> tensors, const std::vector<size_t>& members, const Layout& target,
+                const char* op) {
+  Worker& worker = tensors[members[0]].worker();
+  std::vector<RoutePtr> routes;
+  std::vector<Meta> metas;
+  std::vector<TensorMove> moves;
+  for (size_t member : members) {
+    const Tensor& given = tensors[member];
+    const boxing::Route& route =
+        *routes.emplace_back(worker.decisions().boxing_route(given.meta(), target));
+    const Meta& meta = meta_to_receive(metas.emplace_back(meta_after(given.meta(), route)), route);
+    const bool is_free = given.is_exclusive();
+    const Tensor source = stored_as(given, route.source);
+    const Tensor received = route.can_run_in_place() && (is_free || !source.is(given))
+                                ? Tensor::on_storage(worker, meta, source->storage, source.view())
+                                : Tensor::allocate(worker, meta);
+    if (received->storage == source->storage) received->view_chain = source->view_chain;
+    moves.push_back({&route, source, received, source.id()});
+  }
+  transfer(moves, op);
+  for (size_t i = 0; i < members.size(); ++i) {
+    // Each float32 sum is freed as soon as it has been rounded.
+    const TensorMove move = std::move(moves[i]);
+    const Tensor result = stored_as(move.target, metas[i]);
+    result.history() = {};
+    name_result(result, move.id, op);
+    share_gradient(result, tensors[members[i]]);
+    tensors[members[i]] = result;
+  }
+}
+
+}  // namespace
+
+void check_implicit_allowed(const boxing::Route& route, const char* op) {
+  if (!this_thread.implicit_forbidden || !route.communicates()) return;
+  fail(
+      "{} would communicate ({} of a {} to {}), which comm.forbid_implicit() forbids; convert the "
+      "tensor with to_global() first",
+      op, route.kind_name(), route.source, route.target.layout().sbp_str());
+}
+
+Tensor box(const Tensor& source, const boxing::Route& route, const char* op) {
+  check_may_box(op, route.source, route.target.layout());
+  const View region = View::dense(nullptr, route.target.dtype(),
+                                  source.ndim() > 0 ? route.target_region.size : Dims());
+  const Meta meta = meta_after(source.meta(), route);
+  TensorMove move{&route, stored_as(source, route.source),
+                  Tensor::allocate(source.worker(), meta_to_receive(meta, route), region),
+                  source.id()};
+  transfer({&move, 1}, op);
+  Tensor result = stored_as(move.target, meta);
+  name_result(result, move.id, op);
+  return result;
+}
+
+Tensor box_for_reading(const Tensor& source, const boxing::Route& route, const char* op) {
+  check_may_box(op, route.source, route.target.layout());
+  check_implicit_allowed(route, op);
+  if (!route.is_slice()) return box(source, route, op);
+  const Meta meta = meta_after(source.meta(), route);
+  if (meta.stored_dtype() != source.meta().stored_dtype()) return box(source, route, op);
+  Tensor block = Tensor::on_storage(source.worker(), meta, source->storage,
+                                    boxing::slice(route, source.view()));
+  if (source.worker().dry_run() != nullptr) block->view_chain = block_of(source, meta);
+  // Ranks that must make a new tensor here have a new history, and ids must match theirs.
+  block->shared_history = std::make_shared<History>();
+  name_result(block, source.id(), op);
+  return block;
+}
+
+Tensor in_layout(const Tensor& source, const Layout& layout, const char* op) {
+  if (source.layout() == layout) return source;
+  const RoutePtr route = source.worker().decisions().boxing_route(source.meta(), layout);
+  Tensor result = with_no_recursive_boxing(op, [&] { return box_for_reading(source, *route, op); });
+  share_gradient(result, source);
+  return result;
+}
+
+void box_in_buckets(std::span<Tensor> tensors, std::span<const Layout> targets, const char* op) {
+  for (size_t first = 0; first < tensors.size(); ++first) {
+    if (tensors[first].layout() == targets[first]) continue;
+    const Layout source = tensors[first].layout();
+    // Between placements, whether a rank has messages differs from tensor to tensor.
+    const bool travels_alone = source.placement() != targets[first].placement();
+    std::vector<size_t> members;
+    int64_t nbytes = 0;
+    for (size_t i = first; i < tensors.size() && (i == first || !travels_alone); ++i) {
+      if (tensors[i].layout() != source || targets[i] != targets[first]) continue;
+      nbytes += tensors[i].meta().nbytes();
+      if (i > first && nbytes > kBucketBytes) break;
+      members.push_back(i);
+    }
+    box_bucket(tensors, members, targets[first], op);
+  }
+}
+
+}  // namespace plait

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "worker/dispatch/decision.h"
+
+namespace plait {
+
+/// `source` in the route's target layout, on new memory and with no autograd state.
+Tensor box(const Tensor& source, const boxing::Route& route, const char* op);
+
+/// The same for an op's own use: the result may be a block of the source's memory, and is only
+/// read. It throws under `forbid_implicit` if any rank would have to send.
+Tensor box_for_reading(const Tensor& source, const boxing::Route& route, const char* op);
+
+/// `source` itself if it lies that way, or else boxed for reading. Gradients pass through.
+Tensor in_layout(const Tensor& source, const Layout& layout, const char* op);
+
+/// Replaces each tensor by itself in its target layout. Those that move alike travel together, and
+/// one that nothing else can see is reduced where it lies.
+void box_in_buckets(std::span<Tensor> tensors, std::span<const Layout> targets, const char* op);
+
+/// Throws under `forbid_implicit` if the route communicates.
+void check_implicit_allowed(const boxing::Route& route, const char* op);
+
+}  // namespace plait
