@@ -2,7 +2,7 @@
 
 // Reads the runtime state dict in a file of `flow.save`.
 
-#include "graph/load.h"
+#include "graph/runtime/load.h"
 
 namespace plait {
 

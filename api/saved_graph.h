@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "graph/executor.h"
+#include "graph/runtime/executor.h"
 
 namespace plait {
 

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "core/error.h"
-#include "graph/report.h"
+#include "graph/report/report.h"
 #include "plan/validate.h"
 #include "worker/comm/pod.h"
 #include "worker/dry_run/dry_run.h"

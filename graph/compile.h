@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/passes.h"
+#include "graph/passes/passes.h"
 #include "worker/worker.h"
 
 namespace plait::graph {

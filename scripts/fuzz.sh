@@ -36,7 +36,7 @@ target_plan() {
   # These hide their symbols, and so stand beside the library's. It gives the rest, such as gRPC.
   make build
   sources=(tests/graph/fuzz/plan.cpp {core,plan,ops,kernels,kernels/cpu/simd}/*.cpp
-           graph/{bound_plan,check,chunk,executor,load}.cpp worker/dispatch/{decision,rule}.cpp)
+           graph/runtime/{bound_plan,check,chunk,executor,load}.cpp worker/dispatch/{decision,rule}.cpp)
   for source in kernels/cpu/*.cpp; do
     [[ $source == */parallel.cpp ]] || sources+=("$source")  # It needs GCC's OpenMP.
   done

@@ -6,9 +6,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/error.h"
-#include "graph/capture.h"
-#include "graph/passes.h"
-#include "graph/replicas.h"
+#include "graph/passes/passes.h"
+#include "graph/trace/capture.h"
+#include "graph/trace/replicas.h"
 #include "python/binding/binding.h"
 #include "worker/tensor/views.h"
 #include "worker/thread_state.h"
@@ -40,7 +40,7 @@ void bind_micro_batches(nb::module_& module, nb::class_<Capture>& capture) {
   using graph::BatchSums;
   using Use = graph::ProbedCall::Kind;
   const nb::class_<Probe> probe(module, "Probe");
-  nb::class_<BatchSums>(module, "BatchSums", "See graph/batch_sums.h.")
+  nb::class_<BatchSums>(module, "BatchSums", "See graph/trace/batch_sums.h.")
       .def("__init__",
            [](BatchSums* self, const Probe& whole, const Probe& part, double scale) {
              new (self) BatchSums(graph::find_batch_sums(whole.calls, part.calls, scale));
@@ -89,7 +89,8 @@ void bind_capture(nb::module_& module) {
       .def_rw("work_in_place", &graph::Passes::work_in_place)
       .def_rw("reuse_memory", &graph::Passes::reuse_memory);
   nb::class_<Capture> capture(
-      module, "Capture", "Records this thread's work from now until `stop`; see graph/capture.h.");
+      module, "Capture",
+      "Records this thread's work from now until `stop`; see graph/trace/capture.h.");
   bind_micro_batches(module, capture);
   capture
       .def("__init__",

@@ -9,10 +9,10 @@
 
 #include "control/log.h"
 #include "graph/compile.h"
-#include "graph/executor.h"
-#include "graph/load.h"
-#include "graph/packing.h"
-#include "graph/report.h"
+#include "graph/packing/packing.h"
+#include "graph/report/report.h"
+#include "graph/runtime/executor.h"
+#include "graph/runtime/load.h"
 #include "python/binding/binding.h"
 
 namespace plait::python {

@@ -8,8 +8,8 @@
 #include <set>
 
 #include "core/error.h"
-#include "graph/explain.h"
-#include "graph/report.h"
+#include "graph/report/explain.h"
+#include "graph/report/report.h"
 #include "plan/file.h"
 #include "python/binding/binding.h"
 #include "worker/dry_run/dry_run.h"

@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "graph/compile.h"
-#include "graph/load.h"
+#include "graph/runtime/load.h"
 #include "plan/file.h"
 #include "python/binding/binding.h"
 #include "worker/comm/pod.h"

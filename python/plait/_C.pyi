@@ -738,7 +738,7 @@ class Passes:
     def reuse_memory(self, arg: bool, /) -> None: ...
 
 class Capture:
-    """Records this thread's work from now until `stop`; see graph/capture.h."""
+    """Records this thread's work from now until `stop`; see graph/trace/capture.h."""
 
     def __init__(self, arg0: bool, arg1: Callable[[], None], /) -> None: ...
 
@@ -803,7 +803,7 @@ class Probe:
     pass
 
 class BatchSums:
-    """See graph/batch_sums.h."""
+    """See graph/trace/batch_sums.h."""
 
     def __init__(self, arg0: Probe, arg1: Probe, arg2: float, /) -> None: ...
 

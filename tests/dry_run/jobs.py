@@ -14,9 +14,9 @@ import numpy as np
 import plait as flow
 from plait import _C, nn
 from plait._core import dry_run
-from plait.nn.graph import _saving
 from plait.nn.graph._all_ranks import compile_for_all_ranks
-from plait.nn.graph._job_plan import JobPlan
+from plait.nn.graph._io import saving
+from plait.nn.graph._io.job_plan import JobPlan
 from plait.sbp import broadcast, partial_sum, split
 from support import graph_training
 from support.programs import Program
@@ -193,7 +193,7 @@ def check_against_real_call(job, graph, inputs):
 def check_same_plan(job, graph):
     rank = flow.env.get_rank()
     if job.parts[0].state:
-        _saving.without_values(graph._latest)  # Saving adds the host's part to a plan.
+        saving.without_values(graph._latest)  # Saving adds the host's part to a plan.
     real = _C.PlanView(graph._latest.executor.plan.to_bytes())
     memory = {member: tuple(parts) for member, *parts in real.footprints()}
     assert job.plan_of(rank) == real.for_rank(rank, job.id, [], [], memory)

@@ -1,4 +1,4 @@
-#include "graph/load.h"
+#include "graph/runtime/load.h"
 
 #include <gmock/gmock.h>
 
@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "graph/compile.h"
-#include "graph/executor.h"
+#include "graph/runtime/executor.h"
 #include "plan/file.h"
 #include "support/sbps.h"
 #include "support/steps.h"

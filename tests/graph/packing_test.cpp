@@ -1,4 +1,4 @@
-#include "graph/packing.h"
+#include "graph/packing/packing.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

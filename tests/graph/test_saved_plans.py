@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import plait as flow
 from plait import nn
-from plait.nn.graph import PlanError, _saving
+from plait.nn.graph import PlanError
+from plait.nn.graph._io import saving
 from plait.optim import lr_scheduler
 from plait.sbp import split
 from support import graph_training
@@ -181,7 +182,7 @@ def test_every_shape_is_saved_and_new_ones_still_compile(kind):
     assert holder.builds == 0
     assert_same(holder(rows(9)), graph(rows(9)))
     assert_same(loaded(holder.runtime_state_dict())(rows(9)), graph(rows(9)))
-    assert len(_saving.plans_in(holder.runtime_state_dict())) == 4
+    assert len(saving.plans_in(holder.runtime_state_dict())) == 4
 
 
 def test_a_dynamic_graph_with_no_build_drops_no_plan():
@@ -313,7 +314,7 @@ def test_training_goes_on_as_it_would_have(kind, settings):
 
     # A dry run's plan has no values, and starts as a first call does.
     planned = regression(kind, **settings)
-    state = _saving.without_values(planned._compile((rows(3),), {}))
+    state = saving.without_values(planned._compile((rows(3),), {}))
     assert state["states"] == {}
     fresh = loaded(state, regression(kind, **settings))
     assert_array_equal(losses(fresh, batches), losses(regression(kind, **settings), batches))
@@ -327,7 +328,7 @@ def test_training_that_a_graph_cannot_take_over_is_refused():
 
     graph = called(regression("Adam", halving), 3)
     state = graph.runtime_state_dict()
-    no_values = _saving.without_values(graph._latest)
+    no_values = saving.without_values(graph._latest)
     frozen = regression("Adam", halving)
     frozen.model.bias.requires_grad_(False)
     for other, given, reason in [
@@ -445,7 +446,7 @@ def test_a_trained_part_of_a_weight_loads_only_with_its_optimizer_or_with_no_mod
 )
 def test_a_faulty_host_part_with_a_sound_checksum_is_refused(path, value):
     state = copied(called(regression("Adam"), 3).runtime_state_dict())
-    plan = _saving.plan_in(state)
+    plan = saving.plan_in(state)
     place = host = json.loads(plan.host)
     for key in path[:-1]:
         place = place[key]
@@ -454,7 +455,7 @@ def test_a_faulty_host_part_with_a_sound_checksum_is_refused(path, value):
     holder = regression("Adam", seed=1)
     for graph in (holder, nn.Graph()):
         with pytest.raises(PlanError, match="damaged"):
-            loaded(_saving.for_rank(state, plan), graph)
+            loaded(saving.for_rank(state, plan), graph)
     assert_same(holder.model.weight, linear(1).weight)
 
 
@@ -489,7 +490,7 @@ def training_on_every_layout():
         graph.enable_save_runtime_state_dict()
         batches = [flow.tensor(batch, **layout) for batch in graph_training.batches(3)]
         start = losses(graph, batches[:2])
-        state, no_values = graph.runtime_state_dict(), _saving.without_values(graph._latest)
+        state, no_values = graph.runtime_state_dict(), saving.without_values(graph._latest)
         others = [loaded(state), loaded(state, graph_training.configured(options)[0])]
         expected = losses(graph, batches)
         for other in others:

@@ -153,6 +153,17 @@ def test_an_entry_that_a_tensor_picks_can_be_added_to():
     assert x.tolist() == [0, 1, 0]
 
 
+def test_a_seed_in_build_acts_in_every_call():
+    def noise():
+        fresh = flow.rand(2)
+        return fresh, flow.rand(2, generator=flow.Generator().manual_seed(3))
+
+    graph = nn.Graph.trace(noise)
+    (first, seeded), (second, again) = graph(), graph()
+    assert seeded.tolist() == again.tolist() == noise()[1].tolist()
+    assert first.tolist() != second.tolist()
+
+
 def test_a_traced_tensor_prints_without_its_values():
     assert nn.Graph.trace(repr)(flow.ones(2, 3)) == "tensor(..., size=(2, 3))"
 

@@ -5,16 +5,24 @@
 
 #include "worker/autograd/recomputation.h"
 #include "worker/comm/pod.h"
+#include "worker/dispatch/recorder.h"
+#include "worker/thread_state.h"
 
 namespace plait {
 
 Generator::Generator() {
   std::random_device entropy;
-  seed((uint64_t{entropy()} << 31) ^ entropy());
+  const uint64_t seed = (uint64_t{entropy()} << 31) ^ entropy();
+  set_state({seed, 0, seed, 0});
+}
+
+void Generator::seed(uint64_t seed) {
+  set_state({seed, 0, seed, 0});
+  if (this_thread.recorder != nullptr) streams_->seeded_in = this_thread.recorder->trace();
 }
 
 Generator::State Generator::state() const {
-  const auto& [local, global, is_agreed] = *streams_;
+  const auto& [local, global, is_agreed, seeded_in] = *streams_;
   return {local.seed, local.offset, global.seed, global.offset};
 }
 
@@ -24,7 +32,7 @@ void Generator::set_state(const State& state) {
 
 kernels::Draw Generator::next(Worker& worker, bool is_global) {
   const auto fresh = [&] {
-    auto& [local, global, is_agreed] = *streams_;
+    auto& [local, global, is_agreed, seeded_in] = *streams_;
     if (is_global && !is_agreed) {
       if (global.offset == 0) global.offset = local.offset;
       broadcast_pod(worker, "a random op's seed", 0, worker.world().ranks(), global);

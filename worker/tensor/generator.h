@@ -22,7 +22,9 @@ class Generator {
   /// Seeded from the system's entropy.
   Generator();
 
-  void seed(uint64_t seed) { set_state({seed, 0, seed, 0}); }
+  void seed(uint64_t seed);
+  /// The trace of a graph in which it was seeded, or zero.
+  uint32_t seeded_in() const { return streams_->seeded_in; }
   uint64_t initial_seed() const { return streams_->local.seed; }
   bool is(const Generator& other) const { return streams_ == other.streams_; }
   State state() const;
@@ -39,6 +41,7 @@ class Generator {
   struct Streams {
     kernels::Draw local, global;
     bool is_agreed = false;
+    uint32_t seeded_in = 0;
   };
   std::shared_ptr<Streams> streams_ = std::make_shared<Streams>();
 };

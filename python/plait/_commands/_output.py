@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from plait._io.durable import write_atomically
-from plait.nn.graph._outline import Outline, printable
-from plait.nn.graph._page import page
+from plait.nn.graph._report.outline import Outline, printable
+from plait.nn.graph._report.page import page
 
 
 @contextmanager

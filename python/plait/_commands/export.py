@@ -4,7 +4,7 @@ import argparse
 
 from plait._commands import _output
 from plait.checkpoint import export
-from plait.nn.graph._outline import counted
+from plait.nn.graph._report.outline import counted
 
 
 def main(arguments: list[str]) -> None:

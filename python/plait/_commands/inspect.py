@@ -9,30 +9,31 @@ from typing import Any
 from plait import _C
 from plait._commands import _output
 from plait._core.pytree import children
-from plait.nn.graph import _job_plan, _outline, _saving
-from plait.nn.graph._explain import explain
-from plait.nn.graph._outline import Outline
+from plait.nn.graph._io import job_plan, saving
+from plait.nn.graph._report import outline
+from plait.nn.graph._report.explain import explain
+from plait.nn.graph._report.outline import Outline
 from plait.safetensors._serialization import load
 
 
 def _plans_anywhere_in(saved: Any) -> Iterator[_C.Plan]:
     """A program often saves several runtime state dicts in one file, among other things."""
-    if isinstance(saved, Mapping) and _saving.PLAN in saved:
-        yield from _saving.plans_in(saved)
+    if isinstance(saved, Mapping) and saving.PLAN in saved:
+        yield from saving.plans_in(saved)
     else:
         for item in children(saved).values():
             yield from _plans_anywhere_in(item)
 
 
 def _outlines(saved: Any, rank: int | None) -> list[Outline]:
-    if _job_plan.is_job_plan(saved):
-        job = _job_plan.JobPlan.from_dict(saved)
-        return [job.outline() if rank is None else _outline.of_rank(job.plan_of(rank))]
+    if job_plan.is_job_plan(saved):
+        job = job_plan.JobPlan.from_dict(saved)
+        return [job.outline() if rank is None else outline.of_rank(job.plan_of(rank))]
     if not (plans := list(_plans_anywhere_in(saved))):
         raise ValueError("it holds no plan; save what a graph's runtime_state_dict() returned")
     if rank is not None and plans[0].rank != rank:
         raise ValueError(f"it has the plan of rank {plans[0].rank} alone, not that of rank {rank}")
-    return [_outline.of_rank(plan.to_bytes()) for plan in plans]
+    return [outline.of_rank(plan.to_bytes()) for plan in plans]
 
 
 def main(arguments: list[str]) -> None:

@@ -16,9 +16,9 @@ from plait._commands import _output
 from plait._core import dry_run
 from plait.nn.graph import Graph
 from plait.nn.graph._all_ranks import compile_for_all_ranks
-from plait.nn.graph._explain import summary
-from plait.nn.graph._job_plan import JobPlan
-from plait.nn.graph._outline import Outline, named_ranks
+from plait.nn.graph._io.job_plan import JobPlan
+from plait.nn.graph._report.explain import summary
+from plait.nn.graph._report.outline import Outline, named_ranks
 from plait.safetensors._serialization import save
 
 MOST_RANKS = 16384

@@ -11,7 +11,7 @@ from plait import _C
 
 if TYPE_CHECKING:
     from plait._tensor import Tensor
-    from plait.nn.graph._tracer import Tracer
+    from plait.nn.graph._trace.tracer import Tracer
 
 
 class _State(threading.local):

@@ -39,7 +39,10 @@ def manual_seed(seed: int) -> _C.Generator:
 
 def seed() -> int:
     """Seeds the default generator from the operating system, and returns the seed."""
-    return manual_seed(int.from_bytes(os.urandom(8)) >> 1).initial_seed()
+    fresh = int.from_bytes(os.urandom(8)) >> 1
+    # Not `manual_seed`, after which a graph draws the same numbers in every call.
+    _C.default_generator()._set_state((fresh, 0, fresh, 0))
+    return fresh
 
 
 def initial_seed() -> int:

@@ -3,10 +3,10 @@
 #include <cstring>
 
 #include "core/error.h"
-#include "graph/check.h"
-#include "graph/executor.h"
-#include "graph/load.h"
-#include "graph/report.h"
+#include "graph/report/report.h"
+#include "graph/runtime/check.h"
+#include "graph/runtime/executor.h"
+#include "graph/runtime/load.h"
 #include "ops/registry.h"
 #include "plan/file.h"
 

@@ -2,7 +2,7 @@
 
 from plait.nn.graph._config import GraphConfig, GraphModule
 from plait.nn.graph._graph import Graph
-from plait.nn.graph._report import MemoryReport, PlannedTensor
-from plait.nn.graph._saving import PlanError
+from plait.nn.graph._io.saving import PlanError
+from plait.nn.graph._report.memory import MemoryReport, PlannedTensor
 
 __all__ = ["Graph", "GraphConfig", "GraphModule", "MemoryReport", "PlanError", "PlannedTensor"]

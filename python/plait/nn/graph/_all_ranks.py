@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from plait import _C
-from plait.nn.graph import _saving
-from plait.nn.graph._formulas import Progress
 from plait.nn.graph._graph import Graph
-from plait.nn.graph._job_plan import JobPlan, Part
-from plait.nn.graph._outline import Memory
-from plait.nn.graph._plan import Plan
-from plait.nn.graph._report import MemoryReport
+from plait.nn.graph._io import saving
+from plait.nn.graph._io.job_plan import JobPlan, Part
+from plait.nn.graph._report.memory import MemoryReport
+from plait.nn.graph._report.outline import Memory
+from plait.nn.graph._runtime.formulas import Progress
+from plait.nn.graph._runtime.plan import Plan
 
 
 @contextlib.contextmanager
@@ -44,15 +44,15 @@ def _first_call_on(rank: int, graph: Graph) -> Iterator[None]:
         for optimizer in optimizers:  # `build` may have brought one of its own.
             optimizer.state.clear()
             optimizer.state.update(states.get(id(optimizer), {}))
-        graph._family.progress, graph._plan_count = Progress(), 0
+        graph._shared.progress, graph._plan_count = Progress(), 0
         _C.set_fake_rank(0, *job)
 
 
 def _state_of(graph: Graph, plan: Plan) -> dict[str, Any]:
-    state = _saving.without_values(plan)
-    for name in graph._parts.members().attributes():
-        state[_saving.STATES].pop(name, None)  # The real job's modules have their own.
-    for name, tensor in state[_saving.STATES].items():
+    state = saving.without_values(plan)
+    for name in graph._parts.tree().attributes():
+        state[saving.STATES].pop(name, None)  # The real job's modules have their own.
+    for name, tensor in state[saving.STATES].items():
         if _C.is_fake(tensor) and tensor.numel():
             lines = (
                 each.line for each in MemoryReport("", plan.executor).tensors if each.name == name

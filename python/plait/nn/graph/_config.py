@@ -26,7 +26,7 @@ class GraphConfig:
 
     def __init__(self) -> None:
         self.training = False
-        self.narrow_dtype: _C.dtype | None = None
+        self.autocast_dtype: _C.dtype | None = None
         self.micro_batches = 1
         self.zero_stage = 0
         self.zero_min_size = 0
@@ -45,7 +45,7 @@ class GraphConfig:
     def _inherit(self, base: GraphConfig) -> None:
         """Takes the settings of `base`, unless it was given any of its own."""
         if not self._has_settings:
-            self.narrow_dtype, self.micro_batches = base.narrow_dtype, base.micro_batches
+            self.autocast_dtype, self.micro_batches = base.autocast_dtype, base.micro_batches
             self.zero_stage, self.zero_min_size = base.zero_stage, base.zero_min_size
             self.disabled_passes = base.disabled_passes
 
@@ -54,7 +54,7 @@ class GraphConfig:
         self._begin_setting("enable_amp")
         if dtype not in (_C.dtype.float16, _C.dtype.bfloat16):
             raise AssertionError(f"enable_amp: dtype must be float16 or bfloat16, not {dtype}")
-        self.narrow_dtype = dtype if mode else None
+        self.autocast_dtype = dtype if mode else None
 
     def set_gradient_accumulation_steps(self, value: int) -> None:
         """Cuts each input along its first axis into `value` micro-batches, for one update.

@@ -16,24 +16,20 @@ from plait._device import DeviceLike
 from plait._device import device as Device
 from plait._tensor import Tensor
 from plait.amp import GradScaler, StaticGradScaler
-from plait.nn.graph import (
-    _explain,
-    _job_plan,
-    _loader,
-    _outline,
-    _saving,
-    _state,
-    _turns,
-)
-from plait.nn.graph._arguments import Call
-from plait.nn.graph._cache import MOST_PLANS, PlanCache, VaryingFloats
-from plait.nn.graph._compiler import Compiler
+from plait.nn.graph._components import Components
 from plait.nn.graph._config import GraphConfig, GraphModule
-from plait.nn.graph._family import Family
-from plait.nn.graph._parts import Parts
-from plait.nn.graph._plan import Plan
-from plait.nn.graph._report import MemoryReport
-from plait.nn.graph._step import Discovery
+from plait.nn.graph._io import job_plan, loader, saving
+from plait.nn.graph._io import state_dict as _state_dict
+from plait.nn.graph._report import explain as _explain
+from plait.nn.graph._report import outline
+from plait.nn.graph._report.memory import MemoryReport
+from plait.nn.graph._runtime import call_order
+from plait.nn.graph._runtime.arguments import Call
+from plait.nn.graph._runtime.cache import MOST_PLANS, PlanCache, VaryingFloats
+from plait.nn.graph._runtime.plan import Plan
+from plait.nn.graph._shared import SharedState
+from plait.nn.graph._trace.compiler import Compiler
+from plait.nn.graph._trace.step import Discovery
 from plait.nn.modules.module import Module
 from plait.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from plait.optim.optimizer import Optimizer
@@ -67,8 +63,8 @@ class Graph:
         kind = type(self).__name__
         self._name = f"{kind}_{_instances[kind]}"
         _instances[kind] += 1
-        self._parts = Parts()
-        self._family = Family(self._parts)
+        self._parts = Components()
+        self._shared = SharedState(self._parts)
         self._plans = PlanCache()
         self._latest: Plan | None = None
         self._plan_count = 0
@@ -228,17 +224,19 @@ class Graph:
             self._plan_for(call)
 
     def _turn(self, call: Call) -> AbstractContextManager[Any]:
-        family = self._family
-        if not self._is_shareable and family.base is self._parts:
-            return _turns.alone(_C.world_size() == 1 or all(x.is_local for x in call.tensors))
-        if family.ranks is None:
-            with _turns.alone(may_go_ahead=True):
-                weights = family.base.named_tensors().values()
-                if family.ranks is None:
-                    family.ranks = _turns.ranks_holding([*call.tensors, *weights])
-        if len(family.ranks) < 2 or _C.rank() not in family.ranks:
-            return _turns.alone(may_go_ahead=True)
-        return _turns.in_turn(family.ranks, _turns.key_of(self.name, call.outline(), call.tensors))
+        shared = self._shared
+        if not self._is_shareable and shared.base is self._parts:
+            return call_order.alone(_C.world_size() == 1 or all(x.is_local for x in call.tensors))
+        if shared.ranks is None:
+            with call_order.alone(may_go_ahead=True):
+                weights = shared.base.named_tensors().values()
+                if shared.ranks is None:
+                    shared.ranks = call_order.ranks_holding([*call.tensors, *weights])
+        if len(shared.ranks) < 2 or _C.rank() not in shared.ranks:
+            return call_order.alone(may_go_ahead=True)
+        return call_order.in_turn(
+            shared.ranks, call_order.key_of(self.name, call.outline(), call.tensors)
+        )
 
     def _plan_for(self, call: Call) -> Plan:
         can_compile = self._has_build() or not self._plan_count
@@ -310,9 +308,9 @@ class Graph:
 
     def _compile_with_floats(self, call: Call) -> Plan:
         """Those that change become run-time numbers, unless `build` needs real floats."""
-        family, varying = self._family, self._plans.varying
-        chunk = family.chunk if self._shares_chunk else _C.Chunk()
-        is_first = self._plans.first is None and self._parts is family.base
+        shared, varying = self._shared, self._plans.varying
+        chunk = shared.chunk if self._shares_chunk else _C.Chunk()
+        is_first = self._plans.first is None and self._parts is shared.base
         # A saved plan could not find the attribute again.
         wanted = VaryingFloats(
             varying.arguments, set() if self._is_saveable else varying.attributes
@@ -356,8 +354,8 @@ class Graph:
             raise AssertionError(f"share_from: {shared_graph.name} needs enable_shared() first")
         if not shared_graph.is_compiled:
             raise AssertionError(f"share_from: call or load {shared_graph.name} first")
-        self._family = shared_graph._family
-        self._parts.unsplit = self._family.base.unsplit
+        self._shared = shared_graph._shared
+        self._parts.unsplit = self._shared.base.unsplit
         if type(self) is type(shared_graph) and self.training == shared_graph.training:
             self._parts.inherit_settings(shared_graph._parts)
 
@@ -389,17 +387,17 @@ class Graph:
             raise AssertionError(
                 "runtime_state_dict needs enable_save_runtime_state_dict() before the first call"
             )
-        with _turns.alone():
+        with call_order.alone():
             plans = [plan for plan in self._plans.values() if not plan.changes(vars(self))]
             if not plans:
                 raise AssertionError("runtime_state_dict: the graph has no plan; call it first")
             plans.sort(key=lambda plan: plan is not self._plans.first)
-            first, *others = _saving.entries_of(self, plans, with_eager)
+            first, *others = saving.entries_of(self, plans, with_eager)
         state = collections.OrderedDict() if destination is None else destination
         if self._plans.size is not None:
             state.update((entry["graph_name"], entry) for entry in (first, *others))
         else:
-            state.update(first | {_saving.OTHER_SHAPES: others} if others else first)
+            state.update(first | {saving.OTHER_SHAPES: others} if others else first)
         return state
 
     def load_runtime_state_dict(
@@ -418,9 +416,9 @@ class Graph:
         self.config._check_open("load_runtime_state_dict")
         if dry_run.skips_loading(self._has_build()):
             return
-        state_dict = _job_plan.own_part(state_dict)
-        with _turns.alone():
-            for plan in _loader.load(self._parts, self._family, state_dict, self._shares_chunk):
+        state_dict = job_plan.own_part(state_dict)
+        with call_order.alone():
+            for plan in loader.load(self._parts, self._shared, state_dict, self._shares_chunk):
                 name = plan.executor.plan.name
                 if self._plans.first is None:
                     self._name = name
@@ -431,12 +429,12 @@ class Graph:
                 self._plans.keep(plan, self._has_build())
                 self._latest = plan
             for plan in self._plans.values() if warmup_with_run else []:
-                _loader.warm_up(plan)
+                loader.warm_up(plan)
 
     @staticmethod
     def runtime_state_dict_to(state_dict: Mapping[str, Any], device: DeviceLike) -> dict[str, Any]:
         """A runtime state dict whose plans run on `device`. Its tensors move when it is loaded."""
-        return _job_plan.retargeted(state_dict, Device(device).type)
+        return job_plan.retargeted(state_dict, Device(device).type)
 
     def memory_report(self) -> MemoryReport:
         """This rank's memory in the plan of the latest call."""
@@ -451,7 +449,7 @@ class Graph:
         """
         if self._latest is None:
             raise AssertionError("explain: the graph has no plan yet; call it first")
-        return _explain.explain(_outline.of_rank(self._latest.executor.plan.to_bytes()))
+        return _explain.explain(outline.of_rank(self._latest.executor.plan.to_bytes()))
 
     def state_dict(self, destination: dict[str, Any] | None = None) -> dict[str, Any]:
         """Each module's state dict by its name; once it trains, the optimizers' state too.
@@ -464,13 +462,13 @@ class Graph:
             top, _, name = path.partition(".")
             state.setdefault(top, collections.OrderedDict())[name] = tensor.detach()
         if self.training and self._parts.calls.count:
-            state.update(_state.training_state(self._parts, self._parts.calls.count))
+            state.update(_state_dict.training_state(self._parts, self._parts.calls.count))
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Carries on from a `state_dict`, in the layouts that the parameters have now."""
         self.config._check_open("load_state_dict")
-        calls = self._parts.calls.count = _state.load(self._parts, state_dict, strict)
+        calls = self._parts.calls.count = _state_dict.load(self._parts, state_dict, strict)
         for scheduler in self._parts.schedulers:
             for _ in range(scheduler.last_epoch, calls):
                 scheduler.step()

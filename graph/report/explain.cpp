@@ -1,0 +1,156 @@
+#include "graph/report/explain.h"
+
+#include <map>
+
+#include "core/error.h"
+#include "worker/comm/transfer_events.h"
+
+namespace plait::graph {
+namespace {
+
+using Kind = plan::Step::Kind;
+
+/// One rank's part in the transfers of a plan.
+class Transfers {
+ public:
+  Transfers(const plan::Plan& plan, int rank) : plan_(plan), rank_(rank) {}
+
+  TransferLog events(const plan::Call& call) {
+    std::vector<boxing::Move> moves;
+    moves.reserve(call.moves.size());
+    for (const plan::Call::Move& move : call.moves) moves.push_back({&boxing_of(move)});
+    return events_of(moves, call.site);
+  }
+
+  int64_t from_other_machines(const plan::Call& call) {
+    int64_t nbytes = 0;
+    for (const plan::Call::Move& move : call.moves) {
+      for (const boxing::Round& round : boxing_of(move).schedule.rounds) {
+        for (const boxing::Hop& hop : round.receives) {
+          if (machine_of(hop.peer) == machine_of(rank_)) continue;
+          nbytes += hop.block.numel() * size_of(move.source.dtype());
+        }
+      }
+    }
+    return nbytes;
+  }
+
+ private:
+  int machine_of(int64_t rank) const {
+    return static_cast<int>(rank * plan_.machines / plan_.world_size);
+  }
+
+  const boxing::Route& boxing_of(const plan::Call::Move& move) {
+    const Digest key = mix(move.source.digest(), move.target.digest());
+    if (const auto found = boxings_.find(key); found != boxings_.end()) return found->second;
+    if (!move.source.is_global() || !move.target.is_global()) {
+      fail<ValueError>("invalid plan: it has a transfer of a local tensor");
+    }
+    return boxings_[key] = boxing::route(move.source, move.target, rank_,
+                                         [this](int rank) { return machine_of(rank); });
+  }
+
+  const plan::Plan& plan_;
+  int rank_;
+  std::map<Digest, boxing::Route> boxings_;
+};
+
+/// Each call that is a transfer, and how many steps make it.
+std::vector<std::pair<const plan::Call*, int64_t>> counted_transfers(const plan::Steps& steps) {
+  std::vector<std::pair<const plan::Call*, int64_t>> counted(steps.calls().size());
+  for (const plan::StepView step : steps) {
+    counted[step.call_index].first = &step.call;
+    ++counted[step.call_index].second;
+  }
+  std::erase_if(counted, [](const auto& each) { return each.first->moves.empty(); });
+  return counted;
+}
+
+std::string spell(const Meta& meta) {
+  const std::string value = text("{} {}", meta.dtype(), meta.shape());
+  return meta.is_global() ? text("{} {}", value, meta.layout().sbp_str()) : value;
+}
+
+std::string describe_transfer(const plan::Call& call, Transfers& transfers) {
+  const auto& [source, target] = call.moves[0];
+  const TransferLog events = transfers.events(call);
+  std::string line = text("{:<14}  {} -> {}", events.empty() ? "box" : events.back().kind,
+                          spell(source), target.sbp_str());
+  if (source.placement() != target.placement()) {
+    line += text(", from rank {}'s placement to rank {}'s", source.placement().ranks()[0],
+                 target.placement().ranks()[0]);
+  }
+  if (call.moves.size() > 1) line += text(", with {} more tensors", call.moves.size() - 1);
+  if (events.empty()) return text("{}, for {}; nothing is sent", line, call.op);
+  return text("{}, for {}; {} bytes, {} received", line, call.op, events.back().nbytes,
+              events.back().received);
+}
+
+std::string describe_work(const plan::Fragment& fragment, const plan::StepView& step) {
+  std::string inputs, results;
+  for (const plan::Access read : step.reads) {
+    inputs += (inputs.empty() ? "" : ", ") + spell(read.meta());
+  }
+  for (const plan::Access written : step.writes) {
+    if (written.buffer == plan::kNoBuffer) continue;
+    results += text("{}{}: {}", results.empty() ? "" : ", ", fragment.buffers[written.buffer].name,
+                    spell(written.meta()));
+  }
+  return text("{:<14}  {}{}{}", step.call.op, results, inputs.empty() ? "" : "  <-  ", inputs);
+}
+
+}  // namespace
+
+std::vector<std::vector<Traffic>> traffic_of(const plan::Plan& plan, std::span<const int> ranks) {
+  const auto calls = counted_transfers(plan.fragment.steps);
+  std::vector<std::vector<Traffic>> by_rank;
+  for (int rank : ranks) {
+    Transfers transfers(plan, rank);
+    std::map<std::pair<std::string, std::string_view>, Traffic> rows;
+    for (const auto& [call, count] : calls) {
+      const std::string line = name_of(call->site);
+      for (const TransferEvent& event : transfers.events(*call)) {
+        Traffic& row =
+            rows.try_emplace({line, event.kind}, Traffic{line, event.kind}).first->second;
+        row.calls += count;
+        row.nbytes += count * event.nbytes;
+        row.received += count * event.received;
+        if (event.received == 0) continue;
+        row.from_other_machines += count * transfers.from_other_machines(*call);
+      }
+    }
+    std::vector<Traffic>& own = by_rank.emplace_back();
+    for (auto& [key, row] : rows) own.push_back(std::move(row));
+  }
+  return by_rank;
+}
+
+std::vector<std::string> list_steps(const plan::Plan& plan) {
+  constexpr const char* kPhases[] = {"before the passes", "forward",          "backward",
+                                     "results",           "after the passes", "update"};
+  const plan::Fragment& fragment = plan.fragment;
+  Transfers transfers(plan, fragment.rank);
+  std::vector<std::string> lines;
+  const plan::Call* previous = nullptr;
+  int left_out = 0;
+  for (size_t index = 0; index < fragment.steps.size(); ++index) {
+    const plan::StepView step = fragment.steps[index];
+    const plan::Call& call = step.call;
+    if (step.micro_batch > 0 && call.phase != plan::Phase::kUpdate) {
+      ++left_out;
+      continue;
+    }
+    if (previous == nullptr || previous->phase != call.phase) {
+      lines.push_back(text("{}:", kPhases[static_cast<int>(call.phase)]));
+    }
+    previous = &call;
+    const bool is_transfer = call.kind == Kind::kTransfer && !call.moves.empty();
+    lines.push_back(
+        text("{:>6}  {:<16}  {}", index, call.site,
+             is_transfer ? describe_transfer(call, transfers) : describe_work(fragment, step)));
+  }
+  if (left_out > 0) lines.push_back(text("and {} steps of the other micro-batches", left_out));
+  return lines;
+}
+
+}  // namespace plait::graph

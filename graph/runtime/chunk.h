@@ -1,0 +1,45 @@
+#pragma once
+
+#include <set>
+
+#include "graph/packing/packing.h"
+#include "worker/tensor/tensor.h"
+
+namespace plait::graph {
+
+/// Indexed by DeviceType.
+template <class T>
+using ByDevice = std::array<T, 2>;
+
+/// Memory whose contents matter only during one run, so any number of plans can take turns in it.
+class Chunk {
+ public:
+  /// A plan's claim. The chunk is as large as the largest one, from the next run on.
+  class Share {
+   public:
+    /// With no `chunk`, it has one to itself.
+    Share(Worker& worker, std::shared_ptr<Chunk> chunk, ByDevice<int64_t> nbytes);
+    ~Share();
+    Share(const Share&) = delete;
+    Share& operator=(const Share&) = delete;
+
+    /// It may differ from run to run.
+    ByDevice<std::byte*> data() const;
+    bool& is_in_use() const { return chunk_->is_in_use_; }
+
+   private:
+    Worker& worker_;
+    std::shared_ptr<Chunk> chunk_;
+    ByDevice<int64_t> nbytes_;
+  };
+
+  /// That of the latest plan that was compiled for it.
+  PackingOrder packing_order;
+
+ private:
+  ByDevice<std::multiset<int64_t>> claims_;
+  ByDevice<Tensor> memory_;
+  bool is_in_use_ = false;
+};
+
+}  // namespace plait::graph

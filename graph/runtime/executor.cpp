@@ -1,0 +1,291 @@
+#include "graph/runtime/executor.h"
+
+#include <bit>
+
+#include "control/rank/timeline.h"
+#include "core/error.h"
+#include "kernels/elementwise.h"
+#include "kernels/joined_updates.h"
+#include "ops/functions.h"
+#include "ops/registry.h"
+#include "worker/comm/consistency.h"
+#include "worker/layout/float32_parts.h"
+#include "worker/tensor/views.h"
+
+namespace plait::graph {
+namespace {
+
+using Kind = plan::Step::Kind;
+
+std::vector<View> views_of(const std::vector<plan::FormPtr>& forms) {
+  std::vector<View> views;
+  views.reserve(forms.size());
+  for (const plan::FormPtr& form : forms) views.push_back(form->view);
+  return views;
+}
+
+/// Whether the two certainly have elements in common. For global ones, all ranks answer alike.
+bool share_elements(const Tensor& a, const Tensor& b) {
+  if (a.is_global() != b.is_global() || a.logical_view().numel() == 0 ||
+      b.logical_view().numel() == 0)
+    return false;
+  if (a.is_global()) return &a.history() == &b.history() && a.id() == b.id();
+  const View &x = a.view(), &y = b.view();
+  const auto holds_start = [](const View& whole, const View& part) {
+    return whole.is_contiguous() && std::less_equal()(whole.data, part.data) &&
+           std::less()(part.data, whole.data + whole.nbytes());
+  };
+  return x.data == y.data || holds_start(x, y) || holds_start(y, x);
+}
+
+/// The graph writes to a copy of an input, where no other name for that memory would see it.
+void check_not_shared(size_t index, const std::vector<Tensor>& inputs,
+                      const std::vector<Variable>& variables) {
+  const Tensor& input = inputs[index];
+  const auto is_shared = [&](const Tensor& other) {
+    return &other != &input && share_elements(input, other);
+  };
+  if (std::ranges::none_of(inputs, is_shared) &&
+      std::ranges::none_of(variables, is_shared, &Variable::tensor))
+    return;
+  fail(
+      "the graph called at {} writes to its input {}, which shares memory with another input or "
+      "with its state; pass a clone()",
+      input.worker().site(), index);
+}
+
+constexpr int64_t kElsewhere = -1;
+
+size_t device_of(const plan::Buffer& buffer) { return static_cast<size_t>(buffer.meta.device()); }
+
+/// Returns the chunk's size. The accumulators, which also start afresh in each run, come last.
+ByDevice<int64_t> lay_out_chunk(const plan::Fragment& fragment, std::vector<int64_t>& offsets) {
+  offsets.assign(fragment.buffers.size(), kElsewhere);
+  ByDevice<int64_t> sizes{};
+  for (const plan::Role role : {plan::Role::kChunk, plan::Role::kAccumulator}) {
+    for (size_t index = 0; index < offsets.size(); ++index) {
+      const plan::Buffer& buffer = fragment.buffers[index];
+      if (buffer.role != role || buffer.in_place_of != plan::kNoBuffer || buffer.nbytes == 0 ||
+          !buffer.is_used()) {
+        continue;
+      }
+      int64_t& size = sizes[device_of(buffer)];
+      offsets[index] = role == plan::Role::kChunk ? buffer.offset : size;
+      size = std::max(size, offsets[index] + buffer.aligned_bytes());
+    }
+  }
+  return sizes;
+}
+
+}  // namespace
+
+Executor::Executor(Worker& worker, BoundPlan bound, std::shared_ptr<Chunk> chunk)
+    : worker_(worker),
+      bound_(std::move(bound)),
+      fragment_(bound_.plan->fragment),
+      chunk_(worker, std::move(chunk), lay_out_chunk(fragment_, offsets_)),
+      addresses_(fragment_.buffers.size()),
+      sections_(sections_of(fragment_)) {
+  std::vector<bool> is_listed(fragment_.buffers.size());
+  for (size_t i = 0; i < bound_.variables.size(); ++i) {
+    const Tensor& tensor = bound_.variables[i];
+    if (!tensor) continue;
+    const plan::Variable& variable = plan().variables[i];
+    if (!is_listed[variable.place.buffer]) variables_.push_back({variable.place.buffer, tensor});
+    if (tensor.is_held_here() && tensor.view().numel() > 0) {
+      addresses_[variable.place.buffer] = tensor.view().data - variable.place.offset;
+    } else if (!is_listed[variable.place.buffer]) {
+      addresses_[variable.place.buffer] = tensor->storage->buffer.data();
+    }
+    is_listed[variable.place.buffer] = true;
+  }
+}
+
+void Executor::prepare_calls() {
+  std::vector<Prepared> all;
+  all.reserve(fragment_.steps.calls().size());
+  for (const plan::Call& call : fragment_.steps.calls()) {
+    Prepared& prepared =
+        all.emplace_back(Prepared{.reads = views_of(call.reads),
+                                  .writes = views_of(call.writes),
+                                  .scalars = std::vector<Scalar>(call.scalar_count)});
+    if (call.kind == Kind::kKernel) {
+      prepared.op = &ops::find(call.op);
+      prepared.attrs = attrs_of(*call.setup);
+    }
+    for (const auto& [source, target] : call.moves) {
+      prepared.routes.push_back(worker_.decisions().route(source, target));
+    }
+  }
+  if (GpuSchedule::is_for(fragment_))
+    gpu_schedule_ = std::make_unique<GpuSchedule>(worker_, fragment_);
+  prepared_ = std::move(all);
+}
+
+void Executor::locate_chunk() {
+  const ByDevice<std::byte*> chunk = chunk_.data();
+  if (std::exchange(chunk_data_, chunk) == chunk) return;
+  for (size_t index = 0; index < addresses_.size(); ++index) {
+    if (offsets_[index] == kElsewhere) continue;
+    addresses_[index] = chunk[device_of(fragment_.buffers[index])] + offsets_[index];
+  }
+  for (int index = 0; index < std::ssize(addresses_); ++index) {
+    addresses_[index] = addresses_[fragment_.block_of(index)];
+  }
+}
+
+bool Executor::is_current(bool trains) const {
+  return std::ranges::all_of(bound_.assumptions,
+                             [&](const Assumption& each) { return each.holds(trains); });
+}
+
+bool Executor::accepts(std::span<const Tensor> inputs) const {
+  return std::ranges::equal(inputs, fragment_.inputs, [&](const Tensor& input, int buffer) {
+    const Meta& wanted = fragment_.buffers[buffer].meta;
+    return input.meta() == wanted ||
+           input.meta().with_float32_parts() == wanted.with_float32_parts();
+  });
+}
+
+void Executor::fill_slots(std::span<const Scalar> numbers) {
+  const std::vector<plan::Draw>& draws = plan().draws;
+  slots_.resize(plan::number_slot(static_cast<int32_t>(std::max(numbers.size(), draws.size()))));
+  for (int32_t i = 0; i < std::ssize(numbers); ++i) slots_[plan::number_slot(i)] = numbers[i];
+  for (int32_t i = 0; i < std::ssize(draws); ++i) {
+    const kernels::Draw draw =
+        bound_.generators[draws[i].generator].next(worker_, draws[i].is_global);
+    slots_[plan::seed_slot(i)] = static_cast<int64_t>(draw.seed);
+    slots_[plan::offset_slot(i)] = static_cast<int64_t>(draw.offset);
+  }
+}
+
+/// Every transfer of a run carries this, so ranks that give it different operands are caught.
+TensorId Executor::identify_run(const std::vector<Tensor>& inputs,
+                                std::span<const Scalar> numbers) {
+  Digest digest = fragment_.digest;
+  for (const Tensor& input : inputs) {
+    if (input.is_global()) digest = mix(digest, global_id(input));
+  }
+  for (const Variable& variable : variables_) {
+    if (variable.tensor.is_global()) digest = mix(digest, global_id(variable.tensor));
+  }
+  for (Scalar number : numbers) digest = mix(digest, std::bit_cast<uint64_t>(number.as_double()));
+  for (int32_t i = 0; i < std::ssize(plan().draws); ++i) {
+    if (plan().draws[i].is_global) digest = mix(digest, slots_[plan::offset_slot(i)].as_int());
+  }
+  return {digest, 0};
+}
+
+std::vector<Tensor> Executor::run(const std::vector<Tensor>& inputs,
+                                  std::span<const Scalar> numbers, const MayUpdate& may_update) {
+  if (!accepts(inputs) || std::ssize(numbers) != plan().numbers) {
+    std::string wanted;
+    for (int buffer : fragment_.inputs) wanted += text("{}; ", fragment_.buffers[buffer].meta);
+    fail("the plan {} takes: {}{} numbers", plan().name, wanted, plan().numbers);
+  }
+  if (chunk_.is_in_use()) fail("a graph was called during a call of one that shares its chunk");
+  if (prepared_.empty()) prepare_calls();
+  locate_chunk();
+  const Scoped running(chunk_.is_in_use(), true);
+  const Scoped no_grad(this_thread.grad_enabled, false);
+  std::vector<Tensor> packed;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const int buffer = fragment_.inputs[i];
+    sync_view(inputs[i]);
+    if (fragment_.buffers[buffer].is_written) {
+      check_writable("the graph", inputs[i], false);
+      check_not_shared(i, inputs, variables_);
+    }
+    const Tensor input = stored_as(inputs[i], fragment_.buffers[buffer].meta);
+    const bool is_usable = input.view().is_contiguous() && !fragment_.buffers[buffer].is_written;
+    addresses_[buffer] = packed.emplace_back(is_usable ? input : input.dense_copy()).view().data;
+  }
+  fill_slots(numbers);
+  const TensorId run = identify_run(inputs, numbers);
+  std::vector<Tensor> outputs;
+  for (int buffer : fragment_.outputs) {
+    const Tensor& output =
+        outputs.emplace_back(Tensor::allocate(worker_, fragment_.buffers[buffer].meta));
+    output->creation_id = {mix(run.structure, outputs.size()), 0};
+    addresses_[buffer] = output.view().data;
+  }
+
+  for (const Section& section : sections_) {
+    const auto run_section = [&] { run_steps(section.first, section.end, run); };
+    if (section.update == Section::kNoUpdate) {
+      run_section();
+    } else if (!may_update || may_update(section.update, outputs)) {
+      const DeviceType device = worker_.has_opened_gpu() ? DeviceType::kCuda : DeviceType::kCpu;
+      kernels::join_updates(worker_.stream(device), run_section);
+    }
+  }
+
+  for (const auto& [buffer, tensor] : variables_) {
+    if (fragment_.buffers[buffer].is_written) count_write(tensor, run);
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!fragment_.buffers[fragment_.inputs[i]].is_written) continue;
+    packed[i]->creation_id = run;
+    ops::assign(inputs[i], packed[i]);
+  }
+  return outputs;
+}
+
+void Executor::run_steps(size_t first, size_t end, TensorId run) {
+  const auto launch = [&](size_t index, bool is_aside) {
+    const plan::StepView step = fragment_.steps[index];
+    Prepared& prepared = prepared_[step.call_index];
+    const auto locate = [&](const plan::Accesses& operands, std::vector<View>& views) {
+      for (size_t i = 0; i < operands.size(); ++i) {
+        const plan::Place place = operands[i];
+        std::byte* start = place.buffer == plan::kNoBuffer ? nullptr : addresses_[place.buffer];
+        views[i].data = start == nullptr ? nullptr : start + place.offset;
+      }
+    };
+    locate(step.reads, prepared.reads);
+    locate(step.writes, prepared.writes);
+    return run_step(step, prepared, run, is_aside);
+  };
+  if (gpu_schedule_) return gpu_schedule_->run(first, end, addresses_, launch);
+  for (size_t index = first; index < end; ++index) launch(index, false);
+}
+
+Event Executor::run_step(const plan::StepView& step, Prepared& prepared, TensorId run,
+                         bool is_aside) {
+  const plan::Call& call = step.call;
+  const DeviceType device = step.writes[0].meta().device();
+  const auto &reads = prepared.reads, &writes = prepared.writes;
+  std::optional<Timeline::Span> timed;
+  if (Timeline* timeline = worker_.job_client().timeline();
+      timeline && call.kind != Kind::kTransfer) {
+    const char* name = call.kind == Kind::kKernel ? call.op
+                       : call.kind == Kind::kCopy ? "copy"
+                                                  : "fill";
+    timed.emplace(*timeline, Timeline::Activity{"kernel", name, call.site});
+  }
+  if (call.kind == Kind::kKernel) {
+    for (size_t i = 0; i < step.scalars.size(); ++i) {
+      const int32_t slot = step.scalars[i].slot();
+      prepared.scalars[i] = slot >= 0 ? slots_.at(slot) : step.scalars[i];
+    }
+    prepared.op->kernel({*prepared.op, worker_.stream(device), reads, writes,
+                         call.setup->in_windows, call.setup->out_windows, prepared.attrs,
+                         prepared.scalars});
+  } else if (call.kind == Kind::kZero) {
+    kernels::fill(worker_.stream(device), 0, writes[0]);
+  } else if (call.kind == Kind::kCopy) {
+    if (same_elements(reads[0], writes[0])) return {};
+    worker_.copy(reads[0], step.reads[0].meta().device(), writes[0], device);
+  } else {
+    SmallVector<boxing::Move, 1> moves;
+    for (size_t i = 0; i < reads.size(); ++i) {
+      moves.push_back({prepared.routes[i].get(), reads[i], writes[i], run});
+    }
+    const Scoped site(this_thread.known_site, call.site);
+    if (is_aside) return worker_.start_transfer(moves, call.op);
+    worker_.transfer(moves, call.op, call.reduction);
+  }
+  return {};
+}
+
+}  // namespace plait::graph

@@ -1,0 +1,347 @@
+#include "graph/runtime/load.h"
+
+#include "core/error.h"
+#include "graph/compile.h"
+#include "graph/runtime/check.h"
+#include "kernels/elementwise.h"
+#include "worker/comm/pod.h"
+#include "worker/tensor/views.h"
+#include "worker/thread_state.h"
+
+namespace plait::graph {
+namespace {
+
+constexpr const char* kLoading = "the loading of a plan";
+
+struct Claim {
+  uint64_t id = 0;
+  Digest digest = 0, stamp = 0;
+  FixedString refusal;
+};
+
+void agree(Worker& worker, const Placement& group, const Claim& mine) {
+  const std::vector<Claim> all = all_gather_pod(worker, kLoading, group, mine);
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (const std::string refusal = all[i].refusal.str(); !refusal.empty()) {
+      fail<ValueError>("rank {} cannot load its part: {}", group.ranks()[i], refusal);
+    }
+  }
+  for (size_t i = 0; i < all.size(); ++i) {
+    const bool is_same_compile = all[i].id == all[0].id && all[i].digest == all[0].digest;
+    if (is_same_compile && all[i].stamp == all[0].stamp) continue;
+    fail<ValueError>("ranks {} and {} have parts of different {}; save all ranks' files again",
+                     group.ranks()[0], group.ranks()[i],
+                     is_same_compile ? "saves of one graph" : "compiles");
+  }
+}
+
+/// Checks everything before it changes anything.
+class Binder {
+ public:
+  Binder(Worker& worker, const plan::Plan& plan, const OrderedSources& sources)
+      : worker_(worker),
+        plan_(plan),
+        fragment_(plan.fragment),
+        sources_(sources),
+        home_numbers_(fragment_.buffers.size(), kNoHome) {
+    homes_.reserve(plan.variables.size());
+    for (const plan::Variable& variable : plan.variables) {
+      int& number = home_numbers_[variable.place.buffer];
+      if (number == kNoHome) {
+        number = static_cast<int>(homes_.size());
+        homes_.emplace_back();
+      }
+      ++homes_[number].members;
+    }
+  }
+
+  void check() {
+    for (const plan::StepView step : fragment_.steps) {
+      for (const plan::Access operand : step.reads) note_use(operand);
+      for (const plan::Access operand : step.writes) note_use(operand);
+    }
+    for (const plan::Variable& variable : plan_.variables) {
+      if (const Tensor* held = held_for(variable)) check_held(variable, *held);
+    }
+    for (const plan::Variable& variable : plan_.variables) {
+      if (const Tensor* value = value_for(variable)) {
+        check_value(variable, *value);
+      } else if (!home_of(variable).storage && !variable.start) {
+        fail("it needs the variable {:?}, which is neither held nor saved with it", variable.name);
+      }
+    }
+    check_held_are_apart();
+  }
+
+  /// Makes the variables that nobody holds.
+  void make(BoundPlan& bound) {
+    bound.assumptions.reserve(plan_.variables.size());
+    bound.variables.reserve(plan_.variables.size());
+    for (const plan::Variable& variable : plan_.variables) {
+      const Tensor* held = held_for(variable);
+      if (held != nullptr) bound.assumptions.emplace_back(*held, variable.place.form);
+      const bool is_in_held = home_of(variable).holder != nullptr;
+      bound.variables.push_back(held != nullptr ? held->alias()
+                                : is_in_held    ? Tensor()
+                                                : make(variable));
+    }
+  }
+
+  void fill_held() const {
+    for (const plan::Variable& variable : plan_.variables) {
+      const Tensor* held = held_for(variable);
+      const Tensor* value = value_for(variable);
+      if (held == nullptr || value == nullptr) continue;
+      copy(*value, *held);
+      count_write(*held, {fragment_.digest, plan_.id});
+    }
+  }
+
+ private:
+  /// What is known of a variable's buffer.
+  struct Home {
+    int members = 0;
+    /// The bytes that the steps reach.
+    int64_t first = INT64_MAX, end = 0;
+    const plan::Variable* holder = nullptr;
+    std::shared_ptr<Storage> storage;
+    /// Of the buffer in the storage. It is negative if that lacks a part that no step uses.
+    int64_t start = 0;
+  };
+
+  static constexpr int kNoHome = -1;
+
+  Home& home_of(const plan::Variable& variable) {
+    return homes_[home_numbers_[variable.place.buffer]];
+  }
+
+  const Tensor* find_in(const std::vector<Tensor>& list, const plan::Variable& variable) const {
+    const size_t index = &variable - plan_.variables.data();
+    return index < list.size() && list[index] ? &list[index] : nullptr;
+  }
+  const Tensor* held_for(const plan::Variable& one) const { return find_in(sources_.held, one); }
+  const Tensor* value_for(const plan::Variable& one) const { return find_in(sources_.values, one); }
+
+  void note_use(const plan::Access& operand) {
+    if (operand.buffer == plan::kNoBuffer || home_numbers_[operand.buffer] == kNoHome) return;
+    const auto [first, end] = operand.form->extent;
+    if (first == end) return;
+    Home& home = homes_[home_numbers_[operand.buffer]];
+    home.first = std::min(home.first, operand.offset + first);
+    home.end = std::max(home.end, operand.offset + end);
+  }
+
+  static bool has_data(const Tensor& tensor) {
+    return tensor.is_held_here() && tensor.view().numel() > 0;
+  }
+
+  void check_held(const plan::Variable& variable, const Tensor& held) {
+    sync_view(held);
+    if (held.meta() != variable.meta()) {
+      fail("its variable {:?} is {}, but the graph's is {}", variable.name, variable.meta(),
+           held.meta());
+    }
+    const View& view = held.view();
+    if (has_data(held) && !have_same_strides(view, variable.place.view())) {
+      fail("its variable {:?} has the strides {}, but the graph's has {}", variable.name,
+           variable.place.view().strides, view.strides);
+    }
+    if (fragment_.buffers[variable.place.buffer].is_written) check_writable(kLoading, held, false);
+    Home& home = home_of(variable);
+    const bool is_placed = home.holder != nullptr;
+    if (is_placed && !has_data(held)) return;
+    const Buffer& memory = held->storage->buffer;
+    const int64_t start = has_data(held) ? view.data - memory.data() - variable.place.offset : 0;
+    const bool was_empty = is_placed && !has_data(*held_for(*home.holder));
+    if (is_placed && (home.storage != held->storage || (!was_empty && home.start != start))) {
+      fail("its variables {:?} and {:?} lie in one block of memory, but the graph's do not",
+           home.holder->name, variable.name);
+    }
+    if (is_placed && !was_empty) return;
+    home.holder = &variable;
+    home.storage = held->storage;
+    home.start = start;
+  }
+
+  void check_value(const plan::Variable& variable, const Tensor& value) const {
+    sync_view(value);
+    const View& wanted = variable.place.view();
+    if (value.is_global() || value.dtype() != wanted.dtype ||
+        (is_held(variable.meta(), fragment_.rank) && value.shape() != wanted.shape)) {
+      fail("the value of {:?} must be {} {} local, but it is {}", variable.name, wanted.dtype,
+           wanted.shape, value.meta());
+    }
+    const Tensor* held = held_for(variable);
+    if (held != nullptr && !held->is_global() && (*held)->storage->write_ban != nullptr &&
+        !same_elements(held->view(), value.view())) {
+      fail("it cannot write to {:?}: {}", variable.name, (*held)->storage->write_ban);
+    }
+  }
+
+  void check_held_are_apart() const {
+    struct Span {
+      const std::byte *first, *end;
+      const plan::Variable* variable;
+    };
+    std::vector<Span> spans;
+    spans.reserve(homes_.size());
+    for (const Home& home : homes_) {
+      if (home.holder == nullptr || home.first >= home.end) continue;
+      const Buffer& memory = home.storage->buffer;
+      if (home.start + home.first < 0 || home.start + home.end > memory.nbytes()) {
+        fail("it uses memory around its variable {:?} that the graph's lacks", home.holder->name);
+      }
+      spans.push_back({memory.data() + (home.start + home.first),
+                       memory.data() + (home.start + home.end), home.holder});
+    }
+    std::ranges::sort(spans, std::less(), &Span::first);
+    const Span *furthest = nullptr, *furthest_written = nullptr;
+    for (const Span& span : spans) {
+      const bool is_written = fragment_.buffers[span.variable->place.buffer].is_written;
+      const Span* other = is_written ? furthest : furthest_written;
+      if (other != nullptr && std::less()(span.first, other->end)) {
+        fail("the graph's {:?} and {:?} share memory, but its own do not", other->variable->name,
+             span.variable->name);
+      }
+      const auto passes = [&](const Span* known) {
+        return known == nullptr || std::less()(known->end, span.end);
+      };
+      if (passes(furthest)) furthest = &span;
+      if (is_written && passes(furthest_written)) furthest_written = &span;
+    }
+  }
+
+  void copy(const Tensor& value, const Tensor& target) const {
+    if (!has_data(target) || same_elements(value.view(), target.view())) return;
+    worker_.copy(value.view(), value.device(), target.view(), target.device());
+  }
+
+  Tensor make(const plan::Variable& variable) {
+    Home& home = home_of(variable);
+    const plan::Buffer& buffer = fragment_.buffers[variable.place.buffer];
+    const Tensor* value = value_for(variable);
+    const View& view = variable.place.view();
+    const bool adopts = value != nullptr && home.members == 1 && !buffer.is_written &&
+                        variable.place.offset == 0 && view.is_contiguous() &&
+                        value->view().is_contiguous() && value->view().nbytes() == buffer.nbytes;
+    const DeviceType device = buffer.nbytes > 0 ? buffer.meta.device() : DeviceType::kCpu;
+    if (adopts && value->device() == device) {
+      // A storage of its own, so that it has a history of its own.
+      home.storage = std::make_shared<Storage>(
+          worker_.allocator(device),
+          std::span(value->view().data, static_cast<size_t>(buffer.nbytes)), (*value)->storage);
+      home.storage->write_ban = (*value)->storage->write_ban;
+    } else if (!home.storage) {
+      home.storage = std::make_shared<Storage>(worker_.allocator(device), buffer.nbytes);
+    }
+    const bool is_empty = !is_held(variable.meta(), fragment_.rank) || view.numel() == 0;
+    std::byte* data = home.storage->buffer.data() + (is_empty ? 0 : variable.place.offset);
+    Tensor tensor =
+        Tensor::on_storage(worker_, variable.meta(), home.storage, variable.place.form->at(data));
+    // A rank outside the graph has the digest, but an id of its own.
+    tensor->creation_id = {mix(fragment_.digest, digest_of(variable.name.str())), plan_.id};
+    if (value != nullptr) {
+      copy(*value, tensor);
+    } else if (has_data(tensor)) {
+      kernels::fill(worker_.stream(tensor.device()), *variable.start, tensor.view());
+    }
+    return tensor;
+  }
+
+  Worker& worker_;
+  const plan::Plan& plan_;
+  const plan::Fragment& fragment_;
+  const OrderedSources& sources_;
+  /// By buffer.
+  std::vector<int> home_numbers_;
+  std::vector<Home> homes_;
+};
+
+void check_rank(Worker& worker, plan::Plan& plan) {
+  plan::Fragment& fragment = plan.fragment;
+  for (const plan::Buffer& buffer : fragment.buffers) {
+    const Placement& placement = buffer.meta.placement();
+    if (buffer.meta.device() != DeviceType::kCpu && buffer.nbytes > 0) {
+      try {
+        worker.gpu();
+      } catch (const Error& error) {
+        fail("it is for the device cuda, but {}. Graph.runtime_state_dict_to() gives it another",
+             error.what());
+      }
+    }
+    if (!placement) continue;
+    if (fragment.rank != worker.rank()) {
+      fail("it is the part of rank {}, but this is rank {}; each rank saves and loads its own file",
+           fragment.rank, worker.rank());
+    }
+    worker.check_usable(kLoading, placement);
+  }
+  fragment.rank = worker.rank();
+}
+
+std::vector<Tensor> in_order_of(const plan::Plan& plan, const TensorsByName& tensors) {
+  std::vector<Tensor> list;
+  list.reserve(plan.variables.size());
+  for (const plan::Variable& variable : plan.variables) {
+    const auto found = tensors.find(variable.name.str());
+    list.push_back(found == tensors.end() ? Tensor() : found->second);
+  }
+  return list;
+}
+
+}  // namespace
+
+void check_world_size(const Worker& worker, const plan::Plan& plan) {
+  const int world_size = worker.config().world_size;
+  if (plan.world_size == world_size) return;
+  fail<ValueError>(
+      "it was compiled for a world size of {}, but this job's is {}; start {} with "
+      "`plait launch -n {}`, or compile it again",
+      plan.world_size, world_size, plan.world_size == 1 ? "one rank" : "that many ranks",
+      plan.world_size);
+}
+
+BoundPlan load(Worker& worker, plan::Plan plan, const Sources& sources) {
+  const OrderedSources ordered{in_order_of(plan, sources.held), in_order_of(plan, sources.values),
+                               sources.generators, sources.stamp};
+  return load_ordered(worker, std::move(plan), ordered);
+}
+
+BoundPlan load_ordered(Worker& worker, plan::Plan stored, const OrderedSources& sources) {
+  check_not_tracing(kLoading);
+  check_world_size(worker, stored);
+  BoundPlan bound{.plan = std::make_shared<plan::Plan>(std::move(stored)),
+                  .generators = {worker.generator()}};
+  plan::Plan& plan = *bound.plan;
+  // Routes are chosen as it runs, so its reports are to follow this job's machines.
+  plan.machines = std::clamp(worker.config().node_count, 1, plan.world_size);
+  const Placement group = ranks_of(plan.fragment.buffers, worker.rank());
+  Binder binder(worker, plan, sources);
+  try {
+    check_rank(worker, plan);
+    check_and_complete(plan);
+    binder.check();
+  } catch (const Error& error) {
+    refuse_load(worker, group, error.what());
+    throw ValueError(error.what());
+  }
+  if (group) agree(worker, group, {plan.id, plan.fragment.digest, digest_of(sources.stamp)});
+  check_together(worker, plan.fragment, group);
+
+  binder.make(bound);
+  binder.fill_held();
+  bound.generators.insert(bound.generators.end(), sources.generators.begin(),
+                          sources.generators.end());
+  for (const plan::Draw& draw : plan.draws) {
+    if (draw.generator >= std::ssize(bound.generators)) bound.generators.resize(draw.generator + 1);
+  }
+  return bound;
+}
+
+void refuse_load(Worker& worker, const Placement& group, std::string_view reason) {
+  if (!group || !group.contains(worker.rank())) return;
+  const FixedString refusal(reason.empty() ? "no reason was given" : reason);
+  all_gather_pod(worker, kLoading, group, Claim{.refusal = refusal});
+}
+
+}  // namespace plait::graph

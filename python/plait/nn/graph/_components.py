@@ -1,0 +1,112 @@
+"""What a graph is made of, apart from its `build` and its plans."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+from typing import Any
+
+from plait import _C
+from plait._tensor import Tensor
+from plait.amp import GradScaler, _Scaler
+from plait.nn.graph._config import GraphConfig
+from plait.nn.graph._module_tree import ModuleTree
+from plait.nn.modules.module import Module
+from plait.optim.lr_scheduler import LRScheduler
+from plait.optim.optimizer import Optimizer
+from plait.sbp import split
+
+
+@dataclasses.dataclass
+class Calls:
+    """Graphs that share their optimizers count their calls together."""
+
+    count: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class Components:
+    config: GraphConfig = dataclasses.field(default_factory=GraphConfig)
+    modules: dict[str, Module] = dataclasses.field(default_factory=dict)
+    optimizers: list[Optimizer] = dataclasses.field(default_factory=list)
+    schedulers: list[LRScheduler] = dataclasses.field(default_factory=list)
+    scaler: _Scaler | None = None
+    found_in_build: list[Any] = dataclasses.field(default_factory=list)
+    """Those of the three above that the graph was not given. Only `build` makes use of them."""
+    lent: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    """A sharer's own optimizers, schedulers and scaler by id, each with that which replaced it."""
+    calls: Calls = dataclasses.field(default_factory=Calls)
+    unsplit: dict[int, tuple[_C.sbp, ...]] = dataclasses.field(default_factory=dict)
+    """The SBPs that ZeRO has replaced, by the parameter's id."""
+    loose: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    """The weights of a plan that was loaded without its modules."""
+    last_tree: ModuleTree | None = None
+
+    def take_in(self, found: Optimizer | _Scaler | None) -> None:
+        """Makes the graph train with what its `build` uses; with None, only its backward pass."""
+        self.config.training = True
+        if isinstance(found, Optimizer):
+            self.optimizers.append(found)
+        elif found is not None:
+            self.scaler = found
+        self.found_in_build += [] if found is None else [found]
+
+    def forget_found(self, kept: int) -> None:
+        """After a compile that failed."""
+        forgotten, self.found_in_build[kept:] = self.found_in_build[kept:], []
+        self.optimizers[:] = [each for each in self.optimizers if each not in forgotten]
+        self.scaler = None if self.scaler in forgotten else self.scaler
+
+    def given_schedulers(self) -> list[LRScheduler]:
+        return [each for each in self.schedulers if each not in self.found_in_build]
+
+    def tree(self) -> ModuleTree:
+        if self.last_tree is None or not self.last_tree.are_all_of(self.modules):
+            self.last_tree = ModuleTree(self.modules)
+        return self.last_tree
+
+    def trained(self) -> list[Tensor]:
+        groups = [group["params"] for each in self.optimizers for group in each.param_groups]
+        # A tensor's hash is its address, so no two are ever compared.
+        return list(dict.fromkeys(itertools.chain.from_iterable(groups)))
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """A tied tensor comes once. A trained one that is in no module is numbered."""
+        found = self.loose | self.tree().tensors
+        if self.optimizers:
+            known, trained = set(found.values()), self.trained()
+            if not known.issuperset(trained):
+                found |= {f"parameter.{n}": x for n, x in enumerate(trained) if x not in known}
+        return found
+
+    def training_outline(self, names: dict[int, str]) -> dict[str, Any]:
+        """All of its training that shapes a plan but for the settings, as JSON."""
+        return {
+            "optimizers": [type(each).__name__ for each in self.optimizers],
+            "parameters": [
+                [[names.get(id(p)) for p in group["params"]] for group in each.param_groups]
+                for each in self.optimizers
+            ],
+            "scaler": self.scaler
+            and ("GradScaler" if isinstance(self.scaler, GradScaler) else "StaticGradScaler"),
+        }
+
+    def inherit_settings(self, base: Components) -> None:
+        """Those of the graph and, by their paths, of its modules, where it has none of its own."""
+        self.config._inherit(base.config)
+        if not base.config._modules:
+            return
+        own, base_paths = self.tree(), base.tree().paths
+        by_path = {own.paths[id(module)]: module for module in own.modules}
+        for module, settings in base.config._modules.items():
+            if (twin := by_path.get(base_paths.get(id(module), ""))) is not None:
+                self.config._modules.setdefault(twin, copy.copy(settings))
+
+    def split_for_zero(self, parameter: Tensor, mesh_axis: int) -> None:
+        sbps = list(parameter.sbp)
+        sbps[mesh_axis] = split(0)
+        self.unsplit[id(parameter)] = parameter.sbp
+        grad, parameter.grad = parameter.grad, None
+        parameter._set_data(parameter.to_global(sbp=sbps))
+        parameter.grad = grad

@@ -1,0 +1,1 @@
+"""A graph's state dict, and its saved plans."""

@@ -1,0 +1,296 @@
+"""Makes the plans of a runtime state dict ready to run in a graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from plait import _C
+from plait._ops.creation import zeros
+from plait._tensor import Tensor
+from plait.amp import GradScaler
+from plait.autograd import no_grad
+from plait.nn.graph._components import Components
+from plait.nn.graph._io import saving, training
+from plait.nn.graph._io.host import Host
+from plait.nn.graph._io.saving import CONSTANTS, STATES, PlanError
+from plait.nn.graph._runtime.formulas import Numbers, reads_argument
+from plait.nn.graph._runtime.guards import Guards, is_constant
+from plait.nn.graph._runtime.plan import Plan
+from plait.nn.graph._runtime.update import Update, held_state
+from plait.nn.graph._shared import SharedState
+from plait.sbp import broadcast
+
+_MALFORMED = (AttributeError, IndexError, KeyError, OverflowError, RecursionError, TypeError)
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more
+
+
+@contextmanager
+def _refusing_together(entry: Mapping[str, Any]) -> Iterator[None]:
+    """The other ranks are about to wait for this one, so they hear why it gives up."""
+    try:
+        try:
+            yield
+        except _MALFORMED as error:
+            raise PlanError(f"it is damaged: {error!r:.200}") from error
+    except (ValueError, RuntimeError) as error:
+        ranks, world = entry.get("ranks"), range(_C.world_size())
+        is_for_this_job = entry.get("world_size") == len(world) and isinstance(ranks, list)
+        if is_for_this_job and (group := [rank for rank in world if rank in entry["ranks"]]):
+            _C.refuse_plan(group, ascii(str(error))[1:-1])
+        raise
+
+
+class _Loader:
+    """Loads one plan. Until the executor exists, a refusal leaves the graph as it was."""
+
+    def __init__(
+        self,
+        parts: Components,
+        shared: SharedState,
+        entry: Mapping[str, Any],
+        stored: _C.Plan,
+        stamp: str,
+    ) -> None:
+        self._parts, self._shared, self._entry, self._stored = parts, shared, entry, stored
+        self._host = Host(stored)
+        self._values = {**entry.get(STATES, {}), **entry.get(CONSTANTS, {})}
+        if not all(type(k) is str and isinstance(v, Tensor) for k, v in self._values.items()):
+            raise PlanError("its variables must be tensors, by name")
+        self._saved = entry.get("training")
+        self._stamp = f"{stamp} {self._saved and self._saved['calls']}"
+        self._unsplit: list[tuple[Tensor, Tensor]] = []
+
+    def prepare(self) -> None:
+        parts, shared = self._parts, self._shared
+        self._stored.check_world_size()
+        inherited = shared.inherited_by(parts)
+        own, _ = shared.weights_of(parts, inherited)
+        self._weights = own | inherited
+        self._check_weights(own, inherited)
+        if self._host.training["optimizers"] and not parts.optimizers and shared.base.optimizers:
+            shared.lend_training(parts)
+        if shared.shares_training_with(parts):
+            self._saved = None
+        names = dict(zip(map(id, self._weights.values()), self._weights, strict=True))
+        training.check_fits(parts, names, self._host.training, self._saved)
+        frozen = [names[id(p)] for p in parts.trained() if not p.requires_grad]
+        if parts.optimizers and (differing := sorted(set(frozen) ^ self._host.frozen)):
+            raise PlanError(f"it differs from the graph in whether it trains {_some(differing)}")
+        if self._saved is None:
+            self._check_conditions(Numbers(parts, shared.progress))
+        self._generators = [_C.Generator() for _ in self._entry.get("generators", [])]
+        for generator, state in zip(
+            self._generators, self._entry.get("generators", []), strict=True
+        ):
+            generator._set_state(state)
+        self._find_held()
+        self._check_unheld_are_apart()
+        # What another graph lends is never overwritten.
+        lent_state = self._held_state if shared.shares_training_with(parts) else []
+        for name in [*inherited, *map(self._host.variables.__getitem__, lent_state)]:
+            self._values.pop(name, None)
+        self._split_for_zero()
+
+    def _check_weights(self, own: dict[str, Tensor], inherited: dict[str, Tensor]) -> None:
+        self._unheld_weights = [name for name in self._host.weights if name not in self._weights]
+        if missing := self._unheld_weights:
+            # A trained tensor outside the modules comes with the optimizer, or from the file.
+            lacking = [name for name in missing if not name.startswith("parameter.")]
+            if lacking and (self._parts.modules or inherited):
+                raise PlanError(
+                    f"it has other variables than the graph, which lacks {_some(lacking)}"
+                )
+            if unsaved := [name for name in missing if name not in self._values]:
+                raise PlanError(
+                    f"it was saved without its weights, {_some(unsaved)}; load it into a graph "
+                    "that holds the modules, or after share_from() if it is of a graph that shares"
+                )
+        unlisted = own.keys() - self._host.weights - inherited.keys()
+        if unlisted and (unknown := unlisted.difference(self._host.variables)):
+            extra = [name for name in own if name in unknown]
+            raise PlanError(f"it has other variables than the graph: it lacks {_some(extra)}")
+
+    def _check_conditions(self, numbers: Numbers) -> None:
+        for formula, value in self._host.conditions:
+            if not reads_argument(formula) and (now := numbers.assume(formula)) != value:
+                raise PlanError(
+                    f"it was compiled for other settings of the optimizer: {formula} was "
+                    f"{value!r}, and is {now!r}"
+                )
+
+    def _find_held(self) -> None:
+        """What the graph has for each of the plan's variables, in their order."""
+        parts, shared, host = self._parts, self._shared, self._host
+        names = host.variables
+        held: list[Tensor | None] = [None] * len(names)
+        self._held = held
+        for place, name in zip(host.weight_places, host.weights, strict=True):
+            held[place] = self._weights.get(name)
+
+        self._held_state: list[int] = []
+        rows = zip(parts.optimizers, host.tensors, host.state_places, strict=False)
+        for optimizer, entries, places in rows:
+            found = held_state(optimizer, entries.parameters_in(optimizer), entries.names)
+            for place, tensor in zip(places, found, strict=True):
+                if tensor is not None:
+                    held[place] = tensor
+                    self._held_state.append(place)
+        self._holds_all_state = len(self._held_state) == sum(map(len, host.state_places))
+
+        others = set(range(len(names))).difference(host.weight_places, *host.state_places)
+        self._constants = [names[place] for place in others]
+        attributes = parts.tree().attributes() if others else {}
+        for place, name in zip(others, self._constants, strict=True):
+            if name in shared.constants and name not in self._values:
+                held[place] = shared.constants[name]
+            else:
+                held[place] = attributes.get(name, self._weights.get(name))
+
+    def _check_unheld_are_apart(self) -> None:
+        """The graph is to get a tensor for each, and none is made in memory that it holds."""
+        host = self._host
+        if not self._unheld_weights and self._holds_all_state:
+            return
+        buffers, held = self._stored.variable_buffers, self._held
+        taken = {buffer for buffer, x in zip(buffers, held, strict=True) if x is not None}
+        places = itertools.chain(host.weight_places, *host.state_places)
+        if inside := [host.variables[i] for i in places if held[i] is None and buffers[i] in taken]:
+            raise PlanError(
+                f"the graph lacks {_some(inside)}, but holds other tensors in the same memory; "
+                "load it into a graph that has all of them, or none"
+            )
+
+    def _split_for_zero(self) -> None:
+        for name, axis in self._host.zero.items():
+            weight = self._weights.get(name)
+            if (
+                weight is not None
+                and weight.is_global
+                and weight.sbp[axis : axis + 1] == (broadcast,)
+            ):
+                self._unsplit.append((weight, weight.detach()))
+                self._parts.split_for_zero(weight, axis)
+
+    def undo(self) -> None:
+        for weight, whole in self._unsplit:
+            grad, weight.grad = weight.grad, None
+            weight._set_data(whole)
+            weight.grad = grad
+            del self._parts.unsplit[id(weight)]
+
+    def load(self, chunk: _C.Chunk, is_first: bool) -> Plan:
+        parts, shared, host = self._parts, self._shared, self._host
+        values = list(map(self._values.get, host.variables)) if self._values else []
+        executor = _C.Executor(
+            self._stored, self._held, values, self._generators, self._stamp, chunk
+        )
+        variables = executor.completed(self._held)
+        if self._unheld_weights:
+            by_name = dict(zip(host.variables, variables, strict=True))
+            parts.loose |= {name: by_name[name] for name in self._unheld_weights}
+        if is_first:
+            shared.constants = executor.variables(self._constants)
+        if self._saved is not None:
+            training.restore(parts, self._weights | parts.loose, host.training, self._saved)
+            ids = set(map(id, parts.trained() if parts.loose else []))
+            for name, tensor in parts.loose.items():
+                tensor.requires_grad = id(tensor) in ids and name not in host.frozen
+            shared.progress.has_updated = self._saved["has_updated"]
+        elif is_first:
+            shared.progress.has_updated = bool(self._held_state)
+
+        numbers = Numbers(parts, shared.progress)
+        numbers.formulas = host.numbers
+        for formula, value in host.conditions:
+            if reads_argument(formula):
+                numbers.require(formula, value)
+            else:
+                numbers.assume(formula)
+        rows = zip(parts.optimizers, host.tensors, host.counts, strict=True)
+        updates = [Update(each, numbers, tensors, counts) for each, tensors, counts in rows]
+        for update, places in zip(updates, host.state_places, strict=True):
+            update.adopt_state(list(map(variables.__getitem__, places)), self._holds_all_state)
+        scaler = parts.scaler if updates and isinstance(parts.scaler, GradScaler) else None
+        stepped = range(len(parts.schedulers)) if host.schedulers is None else host.schedulers
+        schedulers = [parts.schedulers[n] for n in stepped if n < len(parts.schedulers)]
+        # A graph may be given a scheduler that the saved one did not have.
+        schedulers += parts.given_schedulers() if host.sections and not schedulers else []
+        return Plan(
+            executor,
+            numbers,
+            self._guards(),
+            updates,
+            host.sections,
+            scaler,
+            schedulers,
+            host.arguments,
+            host.varying,
+            host.returned,
+            host.weights,
+            shared.constants,
+        )
+
+    def _guards(self) -> Guards:
+        """A plan that does not say what it read of the modules depends on all that they hold."""
+        guards, parts, base, saved = Guards(), self._parts, self._shared.base, self._host.settings
+        for members in [parts.tree(), *([] if parts is base else [base.tree()])]:
+            for module in members.modules:
+                guards.add_module(members.paths[id(module)], module)
+        for module in parts.tree().modules:
+            path, held = parts.tree().paths[id(module)], vars(module)
+            settings = held if saved is None else saved.get(path, {})
+            for name, value in settings.items():
+                if name in held and is_constant(value):
+                    guards.entries.add(f"{path}.{name}", held, name, value)
+        return guards
+
+
+def load(
+    parts: Components, shared: SharedState, state_dict: Any, shares_chunk: bool
+) -> Iterator[Plan]:
+    """Each plan of the dict. Nothing is changed unless all of them can be read."""
+    try:
+        entries = saving.entries_in(state_dict)
+        with _refusing_together(entries[0]):
+            plans = [saving.plan_in(entry) for entry in entries]
+        for number, (entry, stored) in enumerate(zip(entries, plans, strict=True)):
+            loader = None
+            try:
+                with no_grad():
+                    with _refusing_together(entry):
+                        loader = _Loader(parts, shared, entry, stored, str(len(entries)))
+                        loader.prepare()
+                    chunk = shared.chunk if shares_chunk else _C.Chunk()
+                    plan = loader.load(chunk, number == 0 and parts is shared.base)
+            except BaseException:
+                if loader is not None:
+                    loader.undo()
+                raise
+            yield plan
+    except (_C.ConsistencyError, _C.PeerError):
+        raise
+    except (ValueError, RuntimeError) as error:
+        reason = str(error).removeprefix("cannot read the plan: ")
+        raise PlanError(f"load_runtime_state_dict: {reason}") from None
+
+
+def warm_up(plan: Plan) -> None:
+    """Runs on zeros, if that leaves no trace, so that the first real call is as fast as any."""
+    compiled = plan.executor.plan
+    if not compiled.is_pure or plan.updates or plan.varying:
+        return
+    inputs = [
+        zeros(shape, dtype=dtype, placement=placement, sbp=sbps)
+        if placement
+        else zeros(shape, dtype=dtype, device=device)
+        for shape, dtype, device, placement, sbps in compiled.inputs
+    ]
+    with suppress(IndexError, RuntimeError):  # Zeros may be no valid index or divisor.
+        plan.executor.run(inputs, plan.numbers.values(), None)

@@ -1,0 +1,103 @@
+"""A graph's state dict: its modules' state dicts, and flat entries for what training adds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from plait import _C
+from plait._core.undo_log import undone_on_failure
+from plait._io.loading import snapshot
+from plait._ops.creation import full
+from plait._tensor import Tensor
+from plait.amp import GradScaler
+from plait.nn.graph._components import Components
+from plait.nn.graph._runtime.update import STATE_NAMES
+from plait.nn.modules import _state_dict
+from plait.nn.modules.module import Module
+from plait.sbp import broadcast
+
+STEP_KEY = "System-Train-TrainStep"
+_SCALER_PREFIX = "System-Train-DynamicLossScale-"
+_UPDATES_KEY = "System-Train-UpdateStep"
+
+
+def training_state(parts: Components, calls: int) -> dict[str, Tensor]:
+    is_global = any(parameter.is_global for parameter in parts.trained())
+    layout: Any = {"placement": _C.placement.all("cpu"), "sbp": broadcast} if is_global else {}
+    entries = {STEP_KEY: full((1,), calls, **layout)}
+    names = {id(tensor): name for name, tensor in parts.named_tensors().items()}
+    updates = 0
+    for optimizer in parts.optimizers:
+        for parameter, state in optimizer.state.items():
+            updates = max(updates, state.get("step", 0))
+            for name, value in state.items():
+                if isinstance(value, Tensor):
+                    key = f"{names[id(parameter)]}-{STATE_NAMES.get(name, name)}"
+                    entries[key] = value.detach()
+    # Skipped and eager steps part the optimizers' count from that of the calls.
+    if updates not in (0, calls):
+        entries[_UPDATES_KEY] = full((1,), updates, **layout)
+    if isinstance(parts.scaler, GradScaler):
+        for name, value in parts.scaler.state_dict().items():
+            entries[_SCALER_PREFIX + name] = full((1,), value, dtype=_C.dtype.float64, **layout)
+    return entries
+
+
+def _load_modules(
+    modules: Mapping[str, Module],
+    saved: Mapping[str, Any],
+    strict: bool,
+    undos: list[Callable[[], object]],
+) -> None:
+    """As one load, so that none changes unless all fit. One that loads in its own way is copied."""
+    targets = _state_dict.Targets()
+    sources: dict[str, Any] = {}
+    for name, module in modules.items():
+        is_plain = type(module).load_state_dict is Module.load_state_dict
+        if is_plain and isinstance(saved[name], Mapping):
+            Module.state_dict(module, targets, f"{name}.", keep_vars=True)
+            sources |= {f"{name}.{key}": value for key, value in saved[name].items()}
+        else:
+            undos.append(partial(module.load_state_dict, snapshot(module.state_dict())))
+            module.load_state_dict(saved[name], strict)
+    _state_dict.load("the graph", targets, sources, strict)
+
+
+def load(parts: Components, saved: Mapping[str, Any], strict: bool) -> int:
+    """Returns the count of calls."""
+    flat = {key: value for key, value in saved.items() if key not in parts.modules}
+    calls = int(flat.pop(STEP_KEY).item()) if STEP_KEY in flat else 0
+    updates = int(flat.pop(_UPDATES_KEY).item()) if _UPDATES_KEY in flat else calls
+    scaler = {
+        key.removeprefix(_SCALER_PREFIX): flat.pop(key).item()
+        for key in list(flat)
+        if key.startswith(_SCALER_PREFIX)
+    }
+
+    tensors = parts.named_tensors()
+    owners = {id(p): optimizer for optimizer in parts.optimizers for p in optimizer._parameters()}
+    own_names = {short: name for name, short in STATE_NAMES.items()}
+    states, unknown = [], []
+    for key, value in flat.items():
+        owner, _, short = key.rpartition("-")
+        if owner in tensors and id(tensors[owner]) in owners:
+            parameter = tensors[owner]
+            restored = owners[id(parameter)]._restored(key, value, parameter)
+            states.append((parameter, own_names.get(short, short), restored))
+        elif owner not in tensors:
+            unknown.append(key)
+    missing = [name for name in parts.modules if name not in saved]
+    if strict and (missing or unknown):
+        raise RuntimeError(f"load_state_dict: missing modules {missing}, unexpected keys {unknown}")
+
+    undos: list[Callable[[], object]] = []
+    with undone_on_failure(undos):
+        if scaler and isinstance(parts.scaler, GradScaler):
+            undos.append(partial(parts.scaler.load_state_dict, parts.scaler.state_dict()))
+            parts.scaler.load_state_dict(scaler)
+        _load_modules({k: v for k, v in parts.modules.items() if k in saved}, saved, strict, undos)
+    for parameter, name, value in states:
+        owners[id(parameter)].state[parameter].update({name: value, "step": updates})
+    return calls

@@ -1,0 +1,159 @@
+"""The host's side of training in a runtime state dict: settings, counts, schedulers and scaler."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from plait import amp, optim
+from plait._io import json_tree
+from plait._tensor import Tensor
+from plait.nn.graph._components import Components
+from plait.optim import lr_scheduler
+from plait.optim.lr_scheduler import LRScheduler
+from plait.optim.optimizer import Optimizer
+
+
+def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the entries that hold no tensor and no code."""
+    kept = {}
+    for name, value in values.items():
+        try:
+            if not isinstance(value, int | float):
+                json_tree.encode(value, lambda *_: None)
+        except TypeError:
+            continue
+        kept[name] = copy.deepcopy(value)
+    return kept
+
+
+def _kinds(scheduler: LRScheduler) -> list[Any]:
+    """The name of its class, then the same for those that it combines."""
+    kind = type(scheduler)
+    is_own = getattr(lr_scheduler, kind.__name__, None) is kind
+    name = kind.__name__ if is_own else f"{kind.__module__}.{kind.__name__}"
+    return [name, *map(_kinds, getattr(scheduler, "_schedulers", []) if is_own else [])]
+
+
+def saved(parts: Components, has_updated: bool) -> dict[str, Any]:
+    return {
+        "calls": parts.calls.count,
+        "has_updated": has_updated,
+        "settings": [list(map(_plain, each.param_groups)) for each in parts.optimizers],
+        "counts": [
+            [_plain(each.state.get(parameter, {})) for parameter in each._parameters()]
+            for each in parts.optimizers
+        ],
+        "schedulers": [
+            {
+                "optimizer": parts.optimizers.index(each.optimizer),
+                "kinds": _kinds(each),
+                "state": _plain(each.state_dict()),
+            }
+            for each in parts.schedulers
+        ],
+        "scaler": parts.scaler and _plain(vars(parts.scaler)),
+    }
+
+
+def _new_scheduler(kinds: list[Any], optimizer: Any) -> LRScheduler:
+    kind = getattr(lr_scheduler, kinds[0], None)
+    if not (isinstance(kind, type) and issubclass(kind, LRScheduler)) or "Lambda" in kinds[0]:
+        raise ValueError(
+            f"its scheduler, {kinds[0]}, runs code that a file cannot hold; load it into a graph "
+            "that has the optimizer and the scheduler"
+        )
+    scheduler = object.__new__(kind)
+    scheduler.optimizer = optimizer
+    if kinds[1:]:
+        vars(scheduler)["_schedulers"] = [_new_scheduler(each, optimizer) for each in kinds[1:]]
+    return scheduler
+
+
+def _held_schedulers(parts: Components, number: int) -> list[LRScheduler]:
+    owner = parts.optimizers[number] if parts.optimizers else None
+    return [each for each in parts.schedulers if each.optimizer is owner]
+
+
+def check_fits(
+    parts: Components, names: dict[int, str], outline: dict[str, Any], saved: Any
+) -> None:
+    """A ValueError unless the graph, with anything that is `saved`, trains as in `outline`."""
+    own = parts.training_outline(names)
+    if not parts.optimizers and outline["optimizers"] and saved is None:
+        raise ValueError(
+            "it trains, but has no optimizer with it; load it into a graph that has the optimizer "
+            "or that shares from one"
+        )
+    if parts.optimizers and own["optimizers"] != outline["optimizers"]:
+        raise ValueError(
+            f"its optimizers are {outline['optimizers']}, but the graph's are {own['optimizers']}"
+        )
+    if parts.optimizers and own["parameters"] != outline["parameters"]:
+        raise ValueError("its optimizers have other groups of parameters than the graph's")
+    if parts.optimizers and own["scaler"] != outline["scaler"] and (parts.scaler or saved is None):
+        raise ValueError(f"its scaler is {outline['scaler']}, but the graph's is {own['scaler']}")
+    if saved is None:
+        return
+    if not (
+        isinstance(saved["has_updated"], bool)
+        and isinstance(saved["scaler"], dict) == (outline["scaler"] is not None)
+    ):
+        raise ValueError("its training state is damaged")
+    sizes = [(len(groups), sum(map(len, groups))) for groups in outline["parameters"]]
+    if sizes != list(zip(map(len, saved["settings"]), map(len, saved["counts"]), strict=False)):
+        raise ValueError("its training state is of other optimizers than its plan")
+    for each in saved["schedulers"]:
+        held = _held_schedulers(parts, each["optimizer"])
+        if not held:
+            _new_scheduler(each["kinds"], None)
+        # A script's classes are in another module in the process that imports it.
+        elif _kinds(held[0])[0].rpartition(".")[2] != each["kinds"][0].rpartition(".")[2]:
+            raise ValueError(
+                f"its scheduler is {each['kinds'][0]}, but the graph's is {_kinds(held[0])[0]}"
+            )
+
+
+def _new_optimizer(name: str, groups: list[list[Tensor]]) -> Optimizer:
+    """The plan holds its step, so one of a class that is not here needs only the name."""
+    kind = getattr(optim, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
+        kind = type(name, (Optimizer,), {})
+    optimizer: Optimizer = object.__new__(kind)
+    optimizer.defaults, optimizer.state = {}, defaultdict(dict)
+    optimizer.param_groups = [{"params": group} for group in groups]
+    return optimizer
+
+
+def restore(
+    parts: Components, weights: dict[str, Tensor], outline: dict[str, Any], saved: dict[str, Any]
+) -> None:
+    """Carries on from `saved`, and makes whatever the graph lacks for that."""
+    saved = {**saved, "settings": copy.deepcopy(saved["settings"])}
+    if not parts.optimizers:
+        for name, groups in zip(outline["optimizers"], outline["parameters"], strict=True):
+            tensors = [[weights[each] for each in group] for group in groups]
+            parts.optimizers.append(_new_optimizer(name, tensors))
+    for number, optimizer in enumerate(parts.optimizers):
+        for group, settings in zip(optimizer.param_groups, saved["settings"][number], strict=True):
+            group.update(settings, params=group["params"])
+        for parameter, counts in zip(optimizer._parameters(), saved["counts"][number], strict=True):
+            if counts:
+                optimizer.state[parameter].update(counts)
+    for each in saved["schedulers"]:
+        optimizer = parts.optimizers[each["optimizer"]]
+        if not _held_schedulers(parts, each["optimizer"]):
+            parts.schedulers.append(_new_scheduler(each["kinds"], optimizer))
+        # The rates are those of the settings, which may have been changed by hand since its step.
+        rates = [group["lr"] for group in optimizer.param_groups]
+        _held_schedulers(parts, each["optimizer"])[0].load_state_dict(each["state"])
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+    if outline["scaler"] is not None:
+        is_dynamic = outline["scaler"] == "GradScaler"
+        parts.scaler = parts.scaler or (amp.GradScaler() if is_dynamic else amp.StaticGradScaler(1))
+        vars(parts.scaler).update(saved["scaler"])
+    parts.calls.count = saved["calls"]
+    parts.config.training = True

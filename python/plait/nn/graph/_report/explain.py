@@ -1,0 +1,137 @@
+"""A plan as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from plait import _C
+from plait.nn.graph._report.outline import (
+    ROUNDING,
+    Outline,
+    counted,
+    named_ranks,
+    peak_by_module,
+    printable,
+    spell_ranks,
+)
+
+_MOST_ROWS = 24
+_MOST_TURNS = 24
+_ROUNDED_FROM = 10**8
+
+
+def summary(outline: Outline) -> str:
+    """The memory of each rank and the traffic by line. Its length does not grow with the job."""
+    return _joined([[title(outline)], _memory(outline), _traffic(outline)])
+
+
+def explain(outline: Outline) -> str:
+    """The summary, the schedule, and the peak and the steps of the rank that holds most."""
+    group = outline.fullest
+    view = _C.PlanView(group.plan)
+    step, shares = peak_by_module(view)
+    peak = [(each.module, f"{each.nbytes:,}", str(each.tensors)) for each in shares]
+    return _joined(
+        [
+            [title(outline)],
+            _memory(outline),
+            _traffic(outline),
+            _schedule(outline),
+            _table(
+                f"The chunk at its peak on rank {view.rank}, at step {step}",
+                "<>>",
+                ("module", "bytes", "tensors"),
+                peak,
+            ),
+            [f"Steps of rank {view.rank}", *(f"  {line}" for line in view.steps())],
+        ]
+    )
+
+
+def title(outline: Outline) -> str:
+    machines = f" on {outline.machines} machines" if outline.machines > 1 else ""
+    devices = " and ".join(sorted(outline.devices))
+    return f"{outline.name}: a plan for {counted(outline.world_size, 'rank')}{machines}, {devices}"
+
+
+def _joined(sections: Iterable[list[str]]) -> str:
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+
+
+def _table(
+    heading: str, sides: str, columns: Sequence[str], rows: Sequence[Sequence[str]]
+) -> list[str]:
+    if not rows:
+        return []
+    cells = [[printable(cell) for cell in row] for row in (columns, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "  ".join(f"{c:{side}{width}}" for c, side, width in zip(row, sides, widths, strict=False))
+        for row in cells
+    )
+    return [heading, *(f"  {line}".rstrip() for line in lines)]
+
+
+def _memory(outline: Outline) -> list[str]:
+    alike = outline.ranks_by_memory()
+    largest = sorted(alike, key=lambda memory: -memory.total)
+    shown, rest = set(largest[:_MOST_ROWS]), largest[_MOST_ROWS:]
+    rows = [
+        (
+            spell_ranks(ranks),
+            _C.spell_bytes(memory.total),
+            *(f"{nbytes:,}" for nbytes in (memory.total, *memory)),
+        )
+        for memory, ranks in alike.items()
+        if memory in shown
+    ]
+    columns = ("ranks", "total", "in bytes", "chunk", "unreused", "variables", "chunk's bound")
+    note = f"; a row is the fullest of ranks within {ROUNDING:.0%}" * outline.rounds_memory
+    lines = _table(f"Memory of each rank{note}", "<>>>>>>", columns, rows)
+    if rest:
+        others = counted(sum(len(alike[memory]) for memory in rest), "more rank")
+        least, most = _C.spell_bytes(rest[-1].total), _C.spell_bytes(rest[0].total)
+        lines.append(f"  and {others}, with {least} to {most}")
+    return lines
+
+
+def _span(values: Iterable[int]) -> str:
+    least, *others = sorted(set(values))
+    if not others:
+        return f"{least:,}"
+    spell = _C.spell_bytes if others[-1] >= _ROUNDED_FROM else "{:,}".format
+    return " to ".join(dict.fromkeys((spell(least), spell(others[-1]))))
+
+
+def _traffic(outline: Outline) -> list[str]:
+    whose = "each rank" if outline.is_of_all_ranks else named_ranks(outline.groups[0].ranks)
+    heading = f"Traffic of {whose} in one call"
+    if not outline.traffic:
+        return [heading, "  none"]
+    columns = ["line", "kind", "ranks", "count", "bytes", "received", "from other machines"]
+    width = len(columns) if outline.machines > 1 else len(columns) - 1
+    rows = [
+        (*key, spell_ranks(by_rank), *map(_span, zip(*by_rank.values(), strict=True)))[:width]
+        for key, by_rank in outline.traffic_by_size()
+    ]
+    every = [each for by_rank in outline.traffic.values() for each in by_rank.values()]
+    total = f"  {_C.spell_bytes(sum(each.received for each in every))} received in all"
+    if outline.machines > 1:
+        far = _C.spell_bytes(sum(each.from_other_machines for each in every))
+        total += f", {far} of it from other machines"
+    return [*_table(heading, "<<<>>>>", columns[:width], rows), total]
+
+
+def _schedule(outline: Outline) -> list[str]:
+    if len(outline.schedule) < 2:
+        return []
+    rows = [
+        (spell_ranks(stage), " ".join(map(str, turns[:_MOST_TURNS])))
+        if len(turns) <= _MOST_TURNS
+        else (spell_ranks(stage), " ".join([*map(str, turns[:_MOST_TURNS]), "...", str(turns[-1])]))
+        for stage, turns in outline.schedule.items()
+    ]
+    if len(rows) > _MOST_ROWS:
+        rows[_MOST_ROWS - 2 : -1] = [("...", "")]
+    columns = ("ranks", "forward (F) and backward (B) passes, by micro-batch")
+    return _table("Schedule of the pipeline", "<<", columns, rows)

@@ -1,0 +1,323 @@
+"""Traces a graph for one signature of its inputs, and compiles it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from plait import _C
+from plait._core import autocast
+from plait._ops.assembly import cat
+from plait._tensor import Tensor
+from plait.amp import GradScaler
+from plait.autograd import no_grad, set_grad_enabled
+from plait.nn.graph._runtime import arguments as _arguments
+from plait.nn.graph._runtime.cache import VaryingFloats
+from plait.nn.graph._runtime.formulas import Progress
+from plait.nn.graph._runtime.guards import Guards, is_same
+from plait.nn.graph._runtime.plan import Plan, Section
+from plait.nn.graph._runtime.update import Entries, Update
+from plait.nn.graph._runtime.varying import Varying
+from plait.nn.graph._trace import effects, micro_batches
+from plait.nn.graph._trace import zero as _zero
+from plait.nn.graph._trace.micro_batches import Group
+from plait.nn.graph._trace.reads import Reads
+from plait.nn.graph._trace.step import Share, Step
+from plait.nn.graph._trace.tracer import Tracer
+
+if TYPE_CHECKING:
+    from plait.nn.graph._graph import Graph
+
+
+@dataclasses.dataclass
+class _Run:
+    """What one run of `build` has left."""
+
+    returned: Any
+    """With marks in place of the tensors."""
+    results: list[Tensor]
+    step: Step
+    guards: Guards
+    settings: dict[str, dict[str, Any]]
+
+
+class Compiler:
+    """Makes one plan."""
+
+    def __init__(self, graph: Graph, call: _arguments.Call, varying: VaryingFloats) -> None:
+        self._graph, self._call, self._varying = graph, call, varying
+        self._parts, self._shared = parts, shared = graph._parts, graph._shared
+        self._inherited = shared.inherited_by(parts)
+        self._weights, self._others = shared.weights_of(parts, self._inherited)
+        self._names = dict(zip(map(id, self._weights.values()), self._weights, strict=True))
+        self._cut = micro_batches.Cut(call.tensors, parts.config.micro_batches)
+        self._varying_arguments = sorted(varying.arguments & set(range(len(call.floats))))
+        # The plans that are compiled before the first update share it, whichever of them runs it.
+        self._progress = Progress() if shared.progress.has_updated else shared.progress
+
+    def compile(self, chunk: _C.Chunk, is_first: bool) -> Plan:
+        """The first plan of a base graph gives the others its constants."""
+        parts, shared = self._parts, self._shared
+        if parts.config.zero_stage:
+            _zero.split_parameters(parts)
+        # State follows a parameter that has moved; that is not to be traced.
+        with no_grad():
+            for optimizer in parts.optimizers:
+                for parameter in list(optimizer.state):
+                    optimizer._state_of(parameter)
+        unfilled = list(self._progress.unfilled)
+        try:
+            plan = self._compile(chunk, is_first)
+        except BaseException:
+            self._progress.unfilled[:] = unfilled
+            raise
+        shared.progress = self._progress
+        return plan
+
+    def _compile(self, chunk: _C.Chunk, is_first: bool) -> Plan:
+        parts, shared, call = self._parts, self._shared, self._call
+        state: dict[str, Tensor] = {}
+        sums = self._find_batch_sums()
+        with self._tracing() as (tracer, inputs):
+            run = self._trace(tracer, inputs, sums)
+            updates = self._updates(tracer, run.step, state)
+        capture, numbers = tracer.capture, tracer.numbers
+
+        passes = _C.Passes()
+        for name in parts.config.disabled_passes - {"bucket_gradients"}:
+            setattr(passes, name, False)
+        constants = {} if is_first else shared.constants
+        named = self._weights | self._inherited | state
+        attributes = {
+            name: tensor
+            for name, tensor in parts.tree().attributes().items()
+            if capture.has_met(tensor) and id(tensor) not in self._names
+        }
+        others = {name: x for name, x in (attributes | constants).items() if name not in named}
+        new = {id(tensor): start for tensor, start in self._progress.unfilled}
+        starts = {name: new[id(tensor)] for name, tensor in state.items() if id(tensor) in new}
+        executor = _C.Executor(
+            capture, passes, named | others, starts, len(numbers.formulas), chunk
+        )
+
+        if is_first:
+            captured = [name for name in executor.plan.variable_names if name not in named]
+            constants = shared.constants = executor.variables(captured)
+        for update in updates:
+            update.adopt_state([state[name] for name in update.tensors.values])
+        if self._others:
+            base = shared.base.tree()
+            for module in base.modules:
+                run.guards.add_module(base.paths[id(module)], module)
+        step = run.step
+        found = [each for each in dict.fromkeys(step.schedulers) if each not in parts.schedulers]
+        parts.schedulers += found
+        parts.found_in_build += found
+        left = [each for each in parts.given_schedulers() if each not in step.schedulers]
+        plan = Plan(
+            executor,
+            numbers,
+            run.guards,
+            updates,
+            [Section([n], None if at is None else at - len(step.norms)) for n, at in step.sections],
+            parts.scaler if step.norms and isinstance(parts.scaler, GradScaler) else None,
+            step.schedulers + left if step.sections else [],
+            call.outline(self._varying_arguments),
+            self._varying_arguments,
+            run.returned,
+            list(self._weights | self._inherited),
+            constants,
+        )
+        plan.serve(call)
+        plan.describe = self._describer(plan, run.settings)
+        return plan
+
+    def _describer(self, plan: Plan, settings: Any) -> Callable[[], dict[str, Any]]:
+        parts, names = self._parts, self._names
+        zero = {
+            names[id(p)]: [a == b for a, b in zip(p.sbp, before, strict=False)].index(False)
+            for p in (parts.trained() if parts.unsplit else [])
+            if p.is_global and (before := parts.unsplit.get(id(p), p.sbp)) != p.sbp
+        }
+        schedulers = list(map(parts.schedulers.index, plan.schedulers))
+        return lambda: {
+            "training": parts.training_outline(names),
+            "zero": zero,
+            "frozen": [names[id(p)] for p in parts.trained() if not p.requires_grad],
+            "settings": {path: each for path, each in settings.items() if each},
+            "schedulers": schedulers,
+        }
+
+    def _updates(self, tracer: Tracer, step: Step, state: dict[str, Tensor]) -> list[Update]:
+        stepped = {number for number, _ in step.sections}
+        return [
+            step.twins[number].traced_update(tracer.capture, self._names, state)
+            if number in stepped
+            else Update(optimizer, tracer.numbers, Entries([], [], []), Entries([], [], []))
+            for number, optimizer in enumerate(self._parts.optimizers)
+        ]
+
+    @contextlib.contextmanager
+    def _tracing(self, is_probe: bool = False) -> Iterator[tuple[Tracer, list[Tensor]]]:
+        parts, accumulates = self._parts, self._cut.count > 1
+        with Tracer(self._graph.name, parts, self._progress, accumulates) as tracer, no_grad():
+            capture = tracer.capture
+            if is_probe:
+                capture.start_probe()
+            tracer.numbers.arguments[:] = self._call.floats
+            capture.name_variables(self._weights)
+            inputs = [capture.add_input(x) for x in self._call.tensors]
+            for parameter in parts.trained():
+                splits = parts.config.zero_stage >= 2 and id(parameter) in parts.unsplit
+                sbps = parameter.sbp if splits else None
+                capture.describe_gradient(parameter, self._names[id(parameter)], sbps)
+            tracer.gathered = _zero.Gathered(parts)
+            yield tracer, inputs
+
+    def _probe(self, group: Group | None) -> _C.Probe:
+        """Runs `build` for the first micro-batch of `group`, or for the whole batch."""
+        with self._tracing(is_probe=True) as (tracer, inputs):
+            capture = tracer.capture
+            if group is not None:
+                [[pieces]] = self._cut.pieces(capture, inputs, [group._replace(length=1)])
+                inputs = self._cut.with_pieces(inputs, pieces)
+            for result in self._run(tracer, inputs, Share(accumulates=True, updates=False)).results:
+                capture.note_result(result)
+            return capture.take_probe()
+
+    def _find_batch_sums(self) -> list[_C.BatchSums | None]:
+        """For each size of micro-batch, what it must do to give the loss of the whole batch."""
+        cut = self._cut
+        if cut.rows == 1 or not cut.places:
+            return [None] * len(cut.groups)
+        probes = [self._probe(group) for group in cut.groups]
+        try:
+            whole = self._probe(None)
+        except (_C.ConsistencyError, _C.PeerError):
+            raise
+        except Exception as error:
+            warnings.warn(
+                f"the build of {self._graph.name} runs for a micro-batch but not for the whole "
+                f"batch ({error}), so the update is that of the mean of the micro-batches' losses",
+                stacklevel=2,
+            )
+            return [None] * len(cut.groups)
+        pairs = zip(probes, cut.groups, strict=True)
+        return [_C.BatchSums(whole, probe, cut.rows / group.rows) for probe, group in pairs]
+
+    def _trace(self, tracer: Tracer, inputs: list[Tensor], sums: list[_C.BatchSums | None]) -> _Run:
+        capture, cut = tracer.capture, self._cut
+        if cut.count == 1:
+            run = self._run(tracer, inputs, Share())
+            outputs = run.results
+        else:
+            run, outputs = self._trace_micro_batches(tracer, inputs, sums)
+        capture.set_phase(_C.Phase.epilogue)
+        for output in (*outputs, *run.step.norms):
+            capture.add_output(output)
+        return run
+
+    def _trace_micro_batches(
+        self, tracer: Tracer, inputs: list[Tensor], sums: list[_C.BatchSums | None]
+    ) -> tuple[_Run, list[Tensor]]:
+        capture, cut = tracer.capture, self._cut
+        batches = cut.pieces(capture, inputs, cut.groups)
+        versions = [piece._version for piece in batches[0][0]]
+        count = sum(group.length for group in cut.groups)
+        by_group = []
+        for group, pieces, found in zip(cut.groups, batches, sums, strict=True):
+            is_last, weight = group is cut.groups[-1], group.rows / cut.rows
+            capture.begin_body(group.first, found)
+            share = Share(weight, found.loss_has_rows if found else (), True, is_last)
+            run = self._run(tracer, cut.with_pieces(inputs, pieces[0]), share)
+            results = run.results
+            if found is not None and len(cut.groups) > 1:
+                pairs = zip(results, found.result_is_weighted, strict=True)
+                results = [x * (count * weight) if is_weighted else x for x, is_weighted in pairs]
+            by_group.append(capture.end_body(pieces, results, is_last))
+        capture.set_phase(_C.Phase.epilogue)
+
+        # A result that follows from the finished gradients, such as their norm, has no pieces.
+        outputs = [
+            micro_batches.joined(capture, [*itertools.chain(*pieces)], cut.count)
+            if pieces[-1]
+            else result
+            for result, *pieces in zip(results, *by_group, strict=True)
+        ]
+        for index, (place, version) in enumerate(zip(cut.places, versions, strict=True)):
+            if batches[0][0][index]._version != version:
+                inputs[place].copy_(cat([each[index] for each in itertools.chain(*batches)]))
+        return run, outputs
+
+    def _run(self, tracer: Tracer, inputs: list[Tensor], share: Share) -> _Run:
+        """Runs `build` once, and then whatever it leaves of a training step."""
+        parts, graph, numbers = self._parts, self._graph, tracer.numbers
+        floats = {n: Varying(numbers, ("argument", n)) for n in self._varying_arguments}
+        arguments = self._call.replaced(inputs, floats)
+        members = parts.tree()
+        step = Step(tracer, parts, share)
+        reads = Reads(numbers, members.paths, self._others, self._varying.attributes, step.stand_in)
+        tracer.gathered.enter()
+        tracer.capture.set_phase(_C.Phase.forward)
+        with tracer.following(reads, step):
+            try:
+                returned, results = self._run_build(tracer, arguments, members.modules)
+                step.complete()
+                if not step.has_finished:
+                    tracer.end_forward()
+            except BaseException:
+                reads.stop()
+                tracer.effects.undo()
+                raise
+        guards = reads.finished_guards(tracer.capture.has_met)
+        if share.updates:
+            tracer.effects.keep()
+        else:
+            tracer.effects.undo()
+        # With its model in eval mode, a build may leave the training out.
+        is_given = any(each not in parts.found_in_build for each in parts.optimizers)
+        if is_given and not step.loss_count and all(each.training for each in members.modules):
+            raise RuntimeError(f"{graph.name} has an optimizer, so its build must call backward()")
+        return _Run(returned, results, step, guards, reads.settings())
+
+    def _run_build(
+        self, tracer: Tracer, arguments: Any, modules: list[Any]
+    ) -> tuple[Any, list[Tensor]]:
+        config, build = self._parts.config, self._graph.build
+        held = _arguments.object_attributes(arguments)
+        dtype = config.autocast_dtype
+        precision = contextlib.nullcontext() if dtype is None else autocast.everywhere(dtype)
+        roots = {"build": build} | self._call.named_leaves(build)
+        tracer.reads.start(self._graph, modules, roots)
+        with set_grad_enabled(config.training), precision:
+            returned = build(*arguments[0], **arguments[1])
+        with tracer.unrecorded():
+            tracer.check_no_write_is_lost()
+            _check_objects_are_unchanged(held, _arguments.object_attributes(arguments))
+            results = []
+            for x in _arguments.tensors_in(returned):
+                value = tracer.capture.as_it_is_now(x)
+                results.append(
+                    value.float() if x.dtype is dtype and not tracer.is_cast(x) else value
+                )
+            replaced = tracer.take_back_assignments()
+            # What is left of the step may write to a gradient or to state that was returned.
+            if replaced or (tracer.step.has_finished and not tracer.step.sections):
+                results = [x.clone() for x in results]
+            effects.write_back(replaced)
+            tracer.effects.check()
+            marked = _arguments.with_tensors(returned, itertools.repeat(_arguments.Result()))
+            return _arguments.with_plain_numbers(marked), results
+
+
+def _check_objects_are_unchanged(before: dict[str, Any], now: dict[str, Any]) -> None:
+    for name in before | now:
+        if not is_same(before.get(name), now.get(name)):
+            raise RuntimeError(
+                f"the build of the graph called at {_C.user_line()} changes its argument {name}, "
+                "of which it has only a copy; write to the tensor in place, or return the new value"
+            )
