@@ -34,12 +34,11 @@ void describe(const OpRecord& record, wire::Op& op) {
 
 /// Whether the transfer is for the user's line to see a tensor's value, or a parameter's gradient.
 bool is_read(const TransferLabel& label) {
-  static constexpr std::string_view kReaders[] = {"item",       "numpy",   "tolist",    "__array__",
-                                                  "__bool__",   "__int__", "__float__", "__index__",
-                                                  "__format__", "__repr__"};
-  if (label.site == nullptr) return false;
-  if (std::string_view(label.op) == "grad") return label.site->call.empty();
-  return std::ranges::find(kReaders, label.site->call) != std::end(kReaders);
+  static constexpr std::string_view kReaders[] = {
+      "item",      "numpy",     "tolist",     "__array__", "__bool__", "__int__",
+      "__float__", "__index__", "__format__", "__repr__",  "grad"};
+  return label.site != nullptr &&
+         std::ranges::find(kReaders, label.site->call) != std::end(kReaders);
 }
 
 }  // namespace

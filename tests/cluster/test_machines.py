@@ -17,8 +17,8 @@ HELD_UP = f"""
     import os, runpy, time
     import resuming
     save_if_due = resuming.save_if_due
-    def save_or_stay(model, optimizer, step, args):
-        save_if_due(model, optimizer, step, args)
+    def save_or_stay(training, step, args):
+        save_if_due(training, step, args)
         if (os.environ["PLAIT_RESTART_COUNT"], step) in [("0", 6), ("1", 11)]:
             print("staying", step)
             time.sleep(1000)
@@ -90,10 +90,8 @@ def test_data_takes_the_chosen_interface(jobs, machines):
 
 def test_ranks_started_by_hand_find_out_which_machines_they_are_on(jobs, machines):
     jobs.write("""
-        import warnings
-        warnings.simplefilter("ignore")
-        second = flow.placement("cpu", {0: [1]}).ranks.tolist()
-        print(flow.env.get_node_size(), flow.env.get_local_rank(), second, ones(6).sum().item())
+        first = [rank for rank, machine in enumerate(flow._C.machines()) if machine == 0]
+        print(flow.env.get_node_size(), flow.env.get_local_rank(), first, ones(6).sum().item())
     """)
     job = {"WORLD_SIZE": "3", "MASTER_ADDR": "alpha", "MASTER_PORT": str(PORT)}
     ranks = [
@@ -102,7 +100,7 @@ def test_ranks_started_by_hand_find_out_which_machines_they_are_on(jobs, machine
         )
         for rank in range(3)
     ]
-    assert lines_of(*ranks) == [f"2 {local} [2] 6.0" for local in (0, 0, 1)]
+    assert lines_of(*ranks) == [f"2 {local} [0, 2] 6.0" for local in (0, 0, 1)]
 
 
 def test_every_usable_family_is_tried_and_an_unusable_address_fails_fast(jobs, machines):
