@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <pty.h>
-#include <sys/eventfd.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -56,8 +55,7 @@ Descriptor open_log(const OutputOptions& options, int rank, int stream) {
 }  // namespace
 
 OutputForwarder::OutputForwarder(const OutputOptions& options, int ranks)
-    : shares_file_(is_same_file(STDOUT_FILENO, STDERR_FILENO)),
-      wakeup_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "open an eventfd")) {
+    : shares_file_(is_same_file(STDOUT_FILENO, STDERR_FILENO)) {
   for (int local_rank = 0; local_rank < ranks; ++local_rank) {
     const int rank = options.first_rank + local_rank;
     for (int stream : {STDOUT_FILENO, STDERR_FILENO}) {
@@ -87,7 +85,7 @@ Descriptor OutputForwarder::take_input(int local_rank, int stream) {
 void OutputForwarder::announce(const std::string& message, int stream) {
   const std::lock_guard lock(mutex_);
   announcements_.emplace_back(message, stream);
-  wake();
+  wakeup_.notify();
 }
 
 void OutputForwarder::follow_window_size() {
@@ -103,11 +101,9 @@ void OutputForwarder::follow_window_size() {
 bool OutputForwarder::finish() {
   std::unique_lock lock(mutex_);
   finishing_ = true;
-  wake();
+  wakeup_.notify();
   return changed_.wait_for(lock, std::chrono::milliseconds(50), [&] { return finished_; });
 }
-
-void OutputForwarder::wake() const { eventfd_write(wakeup_.get(), 1); }
 
 void OutputForwarder::serve() {
   std::vector<pollfd> watched;
@@ -118,7 +114,7 @@ void OutputForwarder::serve() {
       watched.push_back({channel.ended ? -1 : channel.output.get(), POLLIN, 0});
       may_be_prompting |= channel.terminal && !channel.source.held.empty();
     }
-    watched.push_back({wakeup_.get(), POLLIN, 0});
+    watched.push_back(wakeup_.watched());
     poll(watched.data(), watched.size(), may_be_prompting ? kPromptDelay.count() / 2 : -1);
 
     for (size_t i = 0; i < channels_.size(); ++i) {
@@ -128,8 +124,8 @@ void OutputForwarder::serve() {
         show(channel.stream, merger_for(channel.stream).release(channel.source));
       }
     }
-    eventfd_t rings = 0;
-    if (watched.back().revents == 0 || eventfd_read(wakeup_.get(), &rings) != 0) continue;
+    if (watched.back().revents == 0) continue;
+    wakeup_.clear();
     std::unique_lock lock(mutex_);
     const auto announcements = std::exchange(announcements_, {});
     finishing = finishing_;

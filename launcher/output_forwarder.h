@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "control/system.h"
+#include "control/wakeup_fd.h"
 #include "launcher/line_merger.h"
 #include "launcher/options.h"
 
@@ -49,14 +49,13 @@ class OutputForwarder {
   void drain();
   void show(int stream, const std::string& text);
   LineMerger& merger_for(int stream);
-  void wake() const;
 
   std::deque<Channel> channels_;
   LineMerger mergers_[2];
   bool shares_file_;
   std::atomic<bool> muted_ = false, unread_ = false;
 
-  Descriptor wakeup_;
+  const WakeupFd wakeup_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<std::pair<std::string, int>> announcements_;

@@ -25,11 +25,10 @@ namespace plait::launcher {
 namespace {
 
 using namespace std::chrono_literals;
-using Words = std::vector<std::string>;
 
 constexpr auto kPulse = 500ms, kRetryPause = 2000ms;
 /// When one node has failed, the others get this long to say why and to end by themselves.
-constexpr auto kLastWords = 3s;
+constexpr auto kLastOutputLimit = 3s;
 
 /// For the shell that sshd starts.
 std::string quoted(const std::string& word) {
@@ -38,10 +37,10 @@ std::string quoted(const std::string& word) {
   return safe + "'";
 }
 
-Words variables_to_pass(const Words& named) {
+Lines variables_to_pass(const Lines& named) {
   constexpr std::array kPrefixes{"PLAIT_", "PYTHON", "OMP_",  "NCCL_",
                                  "GLOG_",  "HF_",    "PATH=", "LD_LIBRARY_PATH="};
-  Words entries;
+  Lines entries;
   for (char** each = environ; *each != nullptr; ++each) {
     const std::string entry = *each, name = entry.substr(0, entry.find('='));
     const bool is_usual =
@@ -54,7 +53,7 @@ Words variables_to_pass(const Words& named) {
 }
 
 /// The HostName that ssh's configuration gives for an alias.
-std::string name_behind(const Host& host, Words ssh) {
+std::string name_behind(const Host& host, Lines ssh) {
   ssh.insert(ssh.end(), {"-G", host.login});
   auto [output, input] = open_pipe();
   const Descriptor nothing(checked(open("/dev/null", O_RDWR | O_CLOEXEC), "open /dev/null"));
@@ -92,7 +91,7 @@ std::string master_of(const SshOptions& ssh_options) {
 /// One run of ssh.
 class Session {
  public:
-  Session(const Words& command, const std::string& remote_config, int out, int err) {
+  Session(const Lines& command, const std::string& remote_config, int out, int err) {
     std::tie(far_end_, near_end_) = open_pipe();
     // It must all fit, as ssh reads nothing until it has logged in.
     const int room = static_cast<int>(remote_config.size()) + getpagesize();
@@ -178,7 +177,7 @@ class SshLauncher {
     // ssh gives up on a silent host only after that host has given up on us.
     const int interval =
         static_cast<int>(std::ceil(std::min(settings_.heartbeat_seconds, 1e6) / 2)) + 2;
-    Words command = ssh_options_.ssh;
+    Lines command = ssh_options_.ssh;
     command.insert(command.end(),
                    {"-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "-o",
                     text("ServerAliveInterval={}", interval), ssh_options_.hosts[number].login,
@@ -212,7 +211,7 @@ class SshLauncher {
         announce(text("plait: {} could not run a command; it needs {}", title, own_program()));
       }
       if (status_.value_or(0) == 0) status_ = status;
-      return wind_down(status == 0 ? seconds(settings_.timeout_seconds) : kLastWords);
+      return wind_down(status == 0 ? seconds(settings_.timeout_seconds) : kLastOutputLimit);
     }
     if (had_logged_in) {
       ++node.losses;
@@ -227,7 +226,7 @@ class SshLauncher {
     }
     announce(had_logged_in ? text("plait: ssh to {} has ended", title)
                            : text("plait: cannot start {} through ssh", title));
-    if (status_ != 0) wind_down(had_logged_in ? kLastWords : 0s);
+    if (status_ != 0) wind_down(had_logged_in ? kLastOutputLimit : 0s);
   }
 
   static Clock::duration seconds(double count) {
@@ -258,7 +257,7 @@ class SshLauncher {
   void end_nodes(int signal) {
     wind_down({});
     order(signal);
-    kill_at_ = Clock::now() + seconds(options_.grace_seconds) + kLastWords;
+    kill_at_ = Clock::now() + seconds(options_.grace_seconds) + kLastOutputLimit;
   }
 
   void order(int signal) {

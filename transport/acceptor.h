@@ -6,8 +6,8 @@
 #include <thread>
 #include <vector>
 
+#include "control/wakeup_fd.h"
 #include "transport/handshake.h"
-#include "transport/wakeup_fd.h"
 
 namespace plait {
 

@@ -2,7 +2,6 @@
 
 #include <netinet/in.h>
 #include <poll.h>
-#include <sys/eventfd.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -70,8 +69,7 @@ Descriptor listener_at(const std::string& address, int port) {
 
 AuthListener::AuthListener(const JobConfig& config)
     : discovery_record_{config.master_port, config.token,
-                        config.token.empty() && config.node_count == 1},
-      closing_(checked(eventfd(0, EFD_CLOEXEC), "open an eventfd")) {
+                        config.token.empty() && config.node_count == 1} {
   if (config.token.empty()) {
     discovery_record_.token = discovery_record_.is_for_ranks ? fresh_token() : users_token();
   }
@@ -84,7 +82,7 @@ AuthListener::AuthListener(const JobConfig& config)
 }
 
 AuthListener::~AuthListener() {
-  eventfd_write(closing_.get(), 1);
+  closing_.notify();
   if (thread_.joinable()) thread_.join();
 }
 
@@ -118,7 +116,7 @@ void AuthListener::open(Callbacks callbacks) {
 void AuthListener::serve() {
   while (true) {
     const bool has_room = make_room();
-    std::vector<pollfd> watched{{closing_.get(), POLLIN, 0}};
+    std::vector<pollfd> watched{closing_.watched()};
     for (const Caller& caller : callers_) watched.push_back({caller.socket.get(), POLLIN, 0});
     for (const Descriptor& discovery_socket : discovery_sockets_)
       watched.push_back({discovery_socket.get(), POLLIN, 0});

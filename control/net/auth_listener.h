@@ -6,6 +6,7 @@
 #include "control/env/job.h"
 #include "control/net/challenge.h"
 #include "control/net/discovery.h"
+#include "control/wakeup_fd.h"
 
 namespace plait {
 
@@ -44,7 +45,7 @@ class AuthListener {
 
   DiscoveryRecord discovery_record_;
   std::vector<Descriptor> listeners_, discovery_sockets_;
-  Descriptor closing_;
+  const WakeupFd closing_;
   Callbacks callbacks_;
   std::deque<Caller> callers_;  // Oldest first.
   std::thread thread_;

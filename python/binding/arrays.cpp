@@ -113,15 +113,15 @@ const View& local_view(const char* op, const Tensor& tensor) {
 }
 
 /// Memory that another library holds.
-struct Loan {
+struct ExportedMemory {
   // Its last kernels may still be running, as the memory is given to another tensor.
-  ~Loan() {
+  ~ExportedMemory() {
     try {
       if (gpu != nullptr) follow_default_stream(*gpu);
     } catch (const Error&) {
       return;  // The GPU has failed, and runs nothing more.
     }
-    // The storage may itself lie on a loan, as after many round trips through NumPy.
+    // The storage may itself be memory that was exported, as after many round trips through NumPy.
     release_iteratively(std::move(storage));
   }
 
@@ -137,8 +137,9 @@ nb::object lend(const Tensor& tensor, const View& view) {
   Worker& worker = tensor.worker();
   const bool is_cuda = tensor.device() == DeviceType::kCuda;
   if (!is_cuda) worker.synchronize(DeviceType::kCpu);
-  const nb::capsule owner(new Loan{tensor->storage, is_cuda ? &worker.gpu() : nullptr},
-                          [](void* loan) noexcept { delete static_cast<Loan*>(loan); });
+  const nb::capsule owner(
+      new ExportedMemory{tensor->storage, is_cuda ? &worker.gpu() : nullptr},
+      [](void* exported) noexcept { delete static_cast<ExportedMemory*>(exported); });
   const int device = is_cuda ? nb::device::cuda::value : nb::device::cpu::value;
   const int index = is_cuda ? worker.gpu().device().index() : 0;
   const std::vector<size_t> shape(view.shape.begin(), view.shape.end());

@@ -27,7 +27,7 @@ def get_local_rank() -> int:
 
 
 def get_node_size() -> int:
-    """How many machines the job has. If its starter does not say, this waits for all ranks."""
+    """How many machines the job has. If its launcher does not say, this waits for all ranks."""
     return _C.node_count()
 
 

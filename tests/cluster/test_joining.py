@@ -76,7 +76,7 @@ def test_ranks_started_by_hand_need_no_token_but_a_wrong_one_is_refused(jobs):
     assert lines_of(first, second) == census_of(2)
 
 
-def test_without_the_launcher_a_token_or_the_starters_id_keeps_others_out(jobs):
+def test_without_the_launcher_a_token_or_an_external_job_id_keeps_others_out(jobs):
     def rank(number, env):
         return jobs.by_hand(2, CENSUS, env, only=[number])[0]
 

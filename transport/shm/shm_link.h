@@ -3,8 +3,8 @@
 // A link between two processes of one machine: a ring in shared memory. The two ends hand each
 // other the memory and their wake-up fds over `socket`.
 
+#include "control/wakeup_fd.h"
 #include "transport/fabric.h"
-#include "transport/wakeup_fd.h"
 
 namespace plait {
 
