@@ -33,8 +33,7 @@ SavedGraph::SavedGraph(Worker& worker, const std::string& file) {
       }
       graph::BoundPlan bound = graph::load(worker, std::move(plan), sources);
       for (size_t i = 0; i < bound.variables.size(); ++i) {
-        if (bound.variables[i])
-          earlier.emplace(bound.plan->variables[i].name.str(), bound.variables[i]);
+        if (bound.variables[i]) earlier.emplace(bound.plan->variables[i].name, bound.variables[i]);
       }
       executors_.push_back(std::make_unique<graph::Executor>(worker, std::move(bound), chunk));
     }

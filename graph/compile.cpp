@@ -63,41 +63,33 @@ plan::Fragment own_part(Tape& tape, int rank) {
                           .inputs = tape.inputs,
                           .outputs = tape.outputs};
   std::set<int> own_checkpoints;
-  std::vector<const plan::Step*> steps;
-  steps.reserve(tape.entries.size());
   for (Entry& entry : tape.entries) {
     for (const plan::Operand& written : entry.step.writes) {
       fragment.buffers[written.buffer].is_written = true;
     }
     if (!entry.runs_here) continue;
-    const int index = static_cast<int>(steps.size());
+    const int index = static_cast<int>(fragment.steps.size());
     entry.for_each_operand([&](const plan::Operand& operand, bool) {
       plan::Buffer& buffer = fragment.buffers[operand.buffer];
       if (!buffer.is_used()) buffer.first = index;
       buffer.end = index + 1;
     });
     if (entry.checkpoint >= 0 && entry.micro_batch == 0) own_checkpoints.insert(entry.checkpoint);
-    entry.step.phase = entry.phase;
-    entry.step.micro_batch = entry.micro_batch;
-    steps.push_back(&entry.step);
+    plan::Step& step = fragment.steps.emplace_back(std::move(entry.step));
+    step.phase = entry.phase;
+    step.micro_batch = entry.micro_batch;
   }
-  fragment.steps = plan::Steps(steps);
   for (int index : own_checkpoints) fragment.checkpoints.push_back(tape.checkpoints[index]);
   return fragment;
 }
 
-/// Counts through a step's reads and then its writes.
-const plan::Operand& operand_at(const plan::Step& step, size_t index) {
-  return index < step.reads.size() ? step.reads[index] : step.writes.at(index - step.reads.size());
-}
-
-std::vector<DryRun::BlockOperand> block_operands(const Tape& tape) {
+std::vector<DryRun::BlockOperand> block_operands(const Tape& tape, plan::Fragment& fragment) {
   std::vector<DryRun::BlockOperand> found;
   int index = 0;
   for (const Entry& entry : tape.entries) {
     if (!entry.runs_here) continue;
     for (const auto& [place, view_chain] : entry.blocks) {
-      const plan::Operand& operand = operand_at(entry.step, place);
+      const plan::Operand& operand = fragment.steps[index].operand(place);
       if (operand.buffer == plan::kNoBuffer || operand.view().numel() == 0) continue;
       found.push_back({index, place, operand.offset, view_chain});
     }
@@ -109,10 +101,10 @@ std::vector<DryRun::BlockOperand> block_operands(const Tape& tape) {
 std::vector<plan::Message> messages_of(Worker& worker, const plan::Fragment& fragment) {
   std::vector<plan::Message> messages;
   int64_t round = 0;
-  for (const plan::StepView step : fragment.steps) {
-    if (step.call.moves.empty()) continue;
+  for (const plan::Step& step : fragment.steps) {
+    if (step.moves.empty()) continue;
     std::map<int, std::vector<plan::Message>> by_round;
-    for (const auto& [source, target] : step.call.moves) {
+    for (const auto& [source, target] : step.moves) {
       const RoutePtr plan = worker.decisions().route(source, target);
       const int64_t size = size_of(source.dtype());
       for (const boxing::Round& one : plan->schedule.rounds) {
@@ -208,7 +200,7 @@ void check_together(Worker& worker, const plan::Fragment& fragment, const Placem
   check_that_it_fits(worker, fragment, group);
 }
 
-plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes, PackingOrder* order) {
+plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes) {
   const Placement group = ranks_of(tape.buffers, worker.rank());
   const Digest digest = agree_on_steps(worker, tape, group);
   // An accumulator's zeroing was recorded where it was first needed.
@@ -225,16 +217,14 @@ plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes, Packing
   fragment.digest = digest;
   fragment.schedule = std::move(schedule);
   if (passes.work_in_place) work_in_place(fragment);
-  // A dry run compiles for one rank after another, and in the job each of those starts afresh.
-  PackingOrder none;
-  place_in_chunk(fragment, passes.reuse_memory, order && !worker.dry_run() ? *order : none);
+  place_in_chunk(fragment, passes.reuse_memory);
   plan::validate_memory(fragment);
   const plan::Footprint mine = footprint_of(fragment);
   fragment.footprints = group ? all_gather_pod(worker, kCompiling, group, mine) : std::vector{mine};
   if (DryRun* dry_run = worker.dry_run()) {
     for (int i = 0; group && i < group.size(); ++i) fragment.footprints[i].rank = group.ranks()[i];
     // The job that loads the plan checks its messages, and that it fits on its machines.
-    dry_run->set_block_operands(block_operands(tape));
+    dry_run->set_block_operands(block_operands(tape, fragment));
     return fragment;
   }
   check_together(worker, fragment, group);

@@ -6,10 +6,8 @@
 namespace plait::graph {
 
 /// This rank's validated fragment. All the ranks of the graph's placements compile together, and
-/// all throw if they traced different graphs or if one of them lacks the memory. With the `order`
-/// of an earlier compile, see `pack_like`, its buffers are packed sooner.
-plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes,
-                       PackingOrder* order = nullptr);
+/// all throw if they traced different graphs or if one of them lacks the memory.
+plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes);
 
 /// The ranks that hold any of these; no placement if `rank` is not among them.
 Placement ranks_of(std::span<const plan::Buffer> buffers, int rank);

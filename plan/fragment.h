@@ -2,11 +2,11 @@
 
 // A rank's part of a compiled graph, as plain data.
 
+#include <string>
 #include <vector>
 
 #include "core/region.h"
-#include "plan/name.h"
-#include "plan/steps.h"
+#include "plan/step.h"
 
 namespace plait::plan {
 
@@ -28,7 +28,7 @@ struct Buffer {
   Role role = Role::kChunk;
   /// By any rank, since all of them count the writes to a global tensor.
   bool is_written = false;
-  Name name;
+  std::string name;
   /// The path of the module that made it, and the user's line. Both live for ever.
   const char* module = "";
   const Site* site = nullptr;
@@ -71,7 +71,7 @@ struct Fragment {
   /// The same on all ranks.
   Digest digest = 0;
   std::vector<Buffer> buffers;
-  Steps steps;
+  std::vector<Step> steps;
   std::vector<int> inputs, outputs;
   int64_t chunk_bytes = 0;
   std::vector<Checkpoint> checkpoints;

@@ -10,14 +10,14 @@ namespace plait::plan {
 
 /// A tensor from before the trace. Several may lie in one buffer.
 struct Variable {
-  Name name;
+  std::string name;
   /// This rank's region.
-  Operand place;
+  Operand operand;
   /// State that the graph made itself, such as a momentum, is filled with this if no value is
   /// given.
   std::optional<double> start;
 
-  const Meta& meta() const { return place.meta(); }
+  const Meta& meta() const { return operand.meta(); }
 };
 
 inline constexpr int kDefaultGenerator = 0;

@@ -22,17 +22,14 @@ const Site* intern_site(const Site& site) {
   return &sites.try_emplace({site.file, site.line, site.call}, site).first->second;
 }
 
-/// Apart, so that the check of each cell is short enough to be inlined.
-[[noreturn]] void refuse_number(const char* what, int64_t value, int64_t lowest, int64_t highest) {
-  fail("invalid plan: {} is {}, not from {} to {}", what, value, lowest, highest);
-}
-
-inline int64_t within(const char* what, int64_t value, int64_t lowest, int64_t highest) {
-  if (value < lowest || value > highest) refuse_number(what, value, lowest, highest);
+int64_t within(const char* what, int64_t value, int64_t lowest, int64_t highest) {
+  if (value < lowest || value > highest) {
+    fail("invalid plan: {} is {}, not from {} to {}", what, value, lowest, highest);
+  }
   return value;
 }
 
-inline int below(const char* what, int64_t value, int64_t end) {
+int below(const char* what, int64_t value, int64_t end) {
   return static_cast<int>(within(what, value, 0, end - 1));
 }
 
@@ -45,8 +42,10 @@ Dims dims_of(const google::protobuf::RepeatedField<int64_t>& field) {
   return Dims(std::span(field.data(), static_cast<size_t>(field.size())));
 }
 
-Name take_name(Name& names, uint32_t size) {
-  return names.take_front(within("a name's size", size, 0, std::ssize(names.str())));
+std::string take_name(std::string_view& names, uint32_t size) {
+  std::string name(names.substr(0, within("a name's size", size, 0, std::ssize(names))));
+  names.remove_prefix(size);
+  return name;
 }
 
 DType dtype_named(std::string_view name) {
@@ -76,8 +75,8 @@ View view_of(DType dtype, const Dims& shape, const Dims& strides) {
 
 /// The validator refuses a handover that this misses, which is one that no step makes.
 void find_first_owners(Fragment& fragment) {
-  for (const StepView step : fragment.steps) {
-    for (const Access written : step.writes) {
+  for (const Step& step : fragment.steps) {
+    for (const Operand& written : step.writes) {
       if (written.buffer == kNoBuffer) continue;
       const int earlier = fragment.buffers[written.buffer].in_place_of;
       if (earlier != kNoBuffer) fragment.hand_over(earlier, written.buffer);
@@ -87,12 +86,11 @@ void find_first_owners(Fragment& fragment) {
 
 class Reader {
  public:
-  /// It takes the host's text and the names out of `in`.
-  explicit Reader(stored::Plan& in)
+  explicit Reader(const stored::Plan& in)
       : in_(in), buffer_count_(in.buffers().roles_size()), step_count_(in.steps().calls_size()) {}
 
   Plan read() {
-    Plan plan{.name = in_.name(), .id = in_.id(), .host = std::move(*in_.mutable_host())};
+    Plan plan{.name = in_.name(), .id = in_.id(), .host = in_.host()};
     plan.world_size = static_cast<int>(within("the world size", in_.world_size(), 1, kMostItems));
     plan.machines = static_cast<int>(within("the machines", in_.machines(), 1, plan.world_size));
     plan.numbers = below("the count of numbers", in_.numbers(), kMostItems);
@@ -141,7 +139,7 @@ class Reader {
     }
     for (const stored::View& each : in_.views()) {
       const Meta& whole = meta(each.meta());
-      forms_.push_back(std::make_shared<Form>(
+      types_.push_back(std::make_shared<OperandType>(
           view_of(whole.stored_dtype(), dims_of(each.shape()), dims_of(each.strides())), whole));
     }
     int64_t copied = 0;  // Each line has a copy of its file's name, which is stored once.
@@ -183,8 +181,8 @@ class Reader {
   }
 
   std::vector<Buffer> buffers() {
-    stored::Buffers& in = *in_.mutable_buffers();
-    Name names(std::move(*in.mutable_names()));
+    const stored::Buffers& in = in_.buffers();
+    std::string_view names = in.names();
     std::vector<Buffer> all;
     all.reserve(buffer_count_);
     for (int index = 0; index < buffer_count_; ++index) {
@@ -205,10 +203,10 @@ class Reader {
     return all;
   }
 
-  std::vector<FormPtr> forms(const google::protobuf::RepeatedField<uint32_t>& views) const {
-    std::vector<FormPtr> all;
+  std::vector<Operand> operands(const google::protobuf::RepeatedField<uint32_t>& views) const {
+    std::vector<Operand> all;
     all.reserve(views.size());
-    for (uint32_t view : views) all.push_back(at("a view", forms_, view));
+    for (uint32_t view : views) all.push_back({.type = at("a view", types_, view)});
     return all;
   }
 
@@ -219,47 +217,49 @@ class Reader {
     return in.has_slot() ? value.in_slot(below("a slot", in.slot(), INT32_MAX)) : value;
   }
 
-  Call call(const stored::Call& in) {
+  /// A step that still lacks its memory and its numbers.
+  Step call(const stored::Call& in) {
     within("a count of results", in.writes_size(), 1, kMostItems);
     within("a count of moves", in.moves_size(), 0, in.writes_size());
     within("a count of attributes", std::max(in.axes_size(), in.ints_size()), 0, kMaxDims);
     within("a count of numbers", in.scalar_count(), 0, in_.steps().scalars_size());
-    Action action{.kind = at("a kind of step", stored::kKinds, in.kind()),
-                  .reduction = at("a reduction", stored::kReductions, in.reduction()),
-                  .phase = at("a phase", stored::kPhases, in.phase()),
-                  .op = intern_word(in.op()),
-                  .site = in.has_site() ? at("a line", sites_, in.site()) : nullptr,
-                  .setup = std::make_shared<KernelSetup>(KernelSetup{
-                      dims_of(in.axes()), dims_of(in.ints()), dtype_named(word(in.dtype()))})};
+    Step step{.kind = at("a kind of step", stored::kKinds, in.kind()),
+              .reduction = at("a reduction", stored::kReductions, in.reduction()),
+              .phase = at("a phase", stored::kPhases, in.phase()),
+              .op = intern_word(in.op()),
+              .site = in.has_site() ? at("a line", sites_, in.site()) : nullptr,
+              .setup = std::make_shared<KernelSetup>(KernelSetup{
+                  dims_of(in.axes()), dims_of(in.ints()), dtype_named(word(in.dtype()))}),
+              .reads = operands(in.reads()),
+              .writes = operands(in.writes()),
+              .scalars = std::vector<Scalar>(in.scalar_count())};
     for (const stored::Move& move : in.moves()) {
-      action.moves.push_back({meta(move.source()), meta(move.target()).layout()});
+      step.moves.push_back({meta(move.source()), meta(move.target()).layout()});
     }
-    return {std::move(action), forms(in.reads()), forms(in.writes()), in.scalar_count()};
+    return step;
   }
 
-  Steps steps() {
-    std::vector<Scalar> scalars;
-    scalars.reserve(in_.scalars_size());
-    for (const stored::Scalar& each : in_.scalars()) scalars.push_back(scalar(each));
+  std::vector<Step> steps() {
     const stored::Steps& in = in_.steps();
-    Steps steps;
-    steps.reserve(step_count_, in.buffers_size(), in.scalars_size());
-    // A call that no step makes is left out.
-    std::vector<int> calls(in_.calls_size(), -1);
+    std::vector<Step> steps;
+    steps.reserve(step_count_);
+    // Later steps copy the first of their call, and so share its setup.
+    std::vector<int> first_steps(in_.calls_size(), -1);
     uint32_t operand = 0, number = 0;
     for (int index = 0; index < step_count_; ++index) {
-      const int stored = below("a call", in.calls(index), in_.calls_size());
-      if (calls[stored] < 0) calls[stored] = steps.add_call(call(in_.calls(stored)));
-      const Steps::Blanks blanks = steps.add_step(
-          calls[stored],
-          below("a micro-batch", at("a step", in.micro_batches(), index), kMostItems));
-      for (Place& out : blanks.places) {
+      int& first = first_steps[below("a call", in.calls(index), in_.calls_size())];
+      Step& step = steps.emplace_back(first < 0 ? call(in_.calls(in.calls(index))) : steps[first]);
+      if (first < 0) first = index;
+      step.micro_batch =
+          below("a micro-batch", at("a step", in.micro_batches(), index), kMostItems);
+      for (size_t i = 0; i < step.reads.size() + step.writes.size(); ++i) {
+        Operand& out = step.operand(i);
         out.buffer = buffer_or_none(at("an operand", in.buffers(), operand));
         const int64_t offset = at("an operand", in.offsets(), operand++);
         out.offset = within("an operand's offset", offset, 0, kMostBytes);
       }
-      for (Scalar& out : blanks.scalars) {
-        out = at("a number", scalars, at("a step's number", in.scalars(), number++));
+      for (Scalar& out : step.scalars) {
+        out = scalar(at("a number", in_.scalars(), at("a step's number", in.scalars(), number++)));
       }
     }
     return steps;
@@ -278,28 +278,28 @@ class Reader {
   }
 
   std::vector<Variable> variables() {
-    stored::Variables& in = *in_.mutable_variables();
-    Name names(std::move(*in.mutable_names()));
+    const stored::Variables& in = in_.variables();
+    std::string_view names = in.names();
     std::vector<Variable> all(in.buffers_size());
     for (int index = 0; index < in.buffers_size(); ++index) {
       const auto cell = [&](const auto& column) { return at("a variable", column, index); };
       Variable& out = all[index];
       out.name = take_name(names, cell(in.name_sizes()));
-      out.place = {buffer_index(cell(in.buffers())),
-                   within("a variable's offset", cell(in.offsets()), 0, kMostBytes),
-                   at("a view", forms_, cell(in.views()))};
+      out.operand = {buffer_index(cell(in.buffers())),
+                     within("a variable's offset", cell(in.offsets()), 0, kMostBytes),
+                     at("a view", types_, cell(in.views()))};
       if (cell(in.has_start())) out.start = cell(in.starts());
     }
     return all;
   }
 
-  stored::Plan& in_;
+  const stored::Plan& in_;
   int buffer_count_, step_count_;
   int rank_ = 0;
   std::vector<const char*> interned_words_;
   std::vector<Placement> placements_;
   std::vector<Meta> metas_;
-  std::vector<FormPtr> forms_;
+  std::vector<OperandTypePtr> types_;
   std::vector<const Site*> sites_;
 };
 
@@ -331,10 +331,7 @@ std::string_view message_in(std::string_view bytes) {
 }
 
 Plan read_message(std::string_view message) {
-  google::protobuf::ArenaOptions options;
-  options.max_block_size = 1 << 16;
-  google::protobuf::Arena arena(options);
-  auto& in = *google::protobuf::Arena::CreateMessage<stored::Plan>(&arena);
+  stored::Plan in;
   if (!in.ParseFromArray(message.data(), static_cast<int>(message.size()))) {
     fail("it is damaged: its message does not parse");
   }

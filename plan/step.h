@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/site.h"
-#include "plan/form.h"
+#include "plan/operand_type.h"
 
 namespace plait::plan {
 
@@ -15,10 +15,10 @@ inline constexpr int kNoBuffer = -1;
 struct Operand {
   int buffer = kNoBuffer;
   int64_t offset = 0;
-  FormPtr form;
+  OperandTypePtr type;
 
-  const View& view() const { return form->view; }
-  const Meta& meta() const { return form->meta; }
+  const View& view() const { return type->view; }
+  const Meta& meta() const { return type->meta; }
 };
 
 /// Run-time scalars come from one table. The host gives numbers, such as a learning rate, and each
@@ -31,8 +31,7 @@ constexpr bool is_drawn(int32_t slot) { return slot >= 0 && slot % 3 != 0; }
 /// `kCollect` copies a micro-batch's results into the outputs.
 enum class Phase : uint8_t { kPrologue, kForward, kBackward, kCollect, kEpilogue, kUpdate };
 
-/// What a step does to its operands.
-struct Action {
+struct Step {
   enum class Kind : uint8_t { kKernel, kCopy, kZero, kTransfer };
   struct Move {
     Meta source;
@@ -52,16 +51,16 @@ struct Action {
   std::shared_ptr<const KernelSetup> setup;
   /// Of a transfer: one for each read and write.
   std::vector<Move> moves;
-
-  bool operator==(const Action&) const = default;
-};
-
-struct Step : Action {
   /// In an update, the number of that update.
   int micro_batch = 0;
   std::vector<Operand> reads, writes;
   /// Of a kernel.
   std::vector<Scalar> scalars;
+
+  /// Counts through the reads and then the writes.
+  Operand& operand(size_t index) {
+    return index < reads.size() ? reads[index] : writes.at(index - reads.size());
+  }
 };
 
 }  // namespace plait::plan

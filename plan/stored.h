@@ -14,8 +14,8 @@ inline constexpr size_t kHeaderBytes = 32;
 
 inline constexpr std::array kRoles{Role::kChunk, Role::kAccumulator, Role::kInput, Role::kOutput,
                                    Role::kVariable};
-inline constexpr std::array kKinds{Action::Kind::kKernel, Action::Kind::kCopy, Action::Kind::kZero,
-                                   Action::Kind::kTransfer};
+inline constexpr std::array kKinds{Step::Kind::kKernel, Step::Kind::kCopy, Step::Kind::kZero,
+                                   Step::Kind::kTransfer};
 inline constexpr std::array kReductions{Reduction::kSum, Reduction::kProduct, Reduction::kMax,
                                         Reduction::kMin, Reduction::kLogSumExp};
 inline constexpr std::array kPhases{Phase::kPrologue, Phase::kForward,  Phase::kBackward,

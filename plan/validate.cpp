@@ -2,7 +2,6 @@
 
 #include <deque>
 #include <map>
-#include <memory_resource>
 #include <utility>
 
 #include "core/error.h"
@@ -10,13 +9,13 @@
 namespace plait::plan {
 namespace {
 
-void validate_access(const Fragment& fragment, int step, const Access& operand) {
+void validate_access(const Fragment& fragment, int step, const Operand& operand) {
   if (operand.buffer == kNoBuffer) return;
   if (operand.buffer < 0 || operand.buffer >= std::ssize(fragment.buffers)) {
     fail("invalid plan: step {} uses buffer {}, which does not exist", step, operand.buffer);
   }
   const Buffer& buffer = fragment.buffers[operand.buffer];
-  const auto [first, end] = operand.form->extent;
+  const auto [first, end] = operand.type->extent;
   if (first < end && (operand.offset + first < 0 || operand.offset + end > buffer.nbytes)) {
     fail("invalid plan: step {} reaches outside {}", step, buffer.name);
   }
@@ -45,21 +44,6 @@ void validate_handovers(const Fragment& fragment) {
   }
 }
 
-/// A list of blocks for each step. A block is in one list at most.
-class BlocksByStep {
- public:
-  BlocksByStep(int last_step, size_t blocks) : heads_(last_step + 1, kNoBuffer), nexts_(blocks) {}
-
-  void add(int step, int block) { nexts_[block] = std::exchange(heads_[step], block); }
-  template <class Visit>
-  void visit(int step, Visit visit) const {
-    for (int block = heads_[step]; block != kNoBuffer; block = nexts_[block]) visit(block);
-  }
-
- private:
-  std::vector<int> heads_, nexts_;
-};
-
 void validate_chunk(const Fragment& fragment) {
   std::vector<int> end_of_block(fragment.buffers.size());
   for (int index = 0; index < std::ssize(fragment.buffers); ++index) {
@@ -70,17 +54,16 @@ void validate_chunk(const Fragment& fragment) {
   }
   // Sweeps through time, with the live blocks by address. At each step the ends come first.
   const int last = end_of_block.empty() ? 0 : std::ranges::max(end_of_block);
-  BlocksByStep born(last, end_of_block.size()), dying = born;
-  for (int block = static_cast<int>(end_of_block.size()); block-- > 0;) {
+  std::vector<std::vector<int>> born(last + 1), dying(last + 1);
+  for (int block = 0; block < std::ssize(end_of_block); ++block) {
     if (end_of_block[block] == 0) continue;
-    born.add(fragment.buffers[block].first, block);
-    dying.add(end_of_block[block], block);
+    born[fragment.buffers[block].first].push_back(block);
+    dying[end_of_block[block]].push_back(block);
   }
-  std::pmr::monotonic_buffer_resource nodes;
-  std::pmr::map<int64_t, const Buffer*> live(&nodes);
+  std::map<int64_t, const Buffer*> live;
   for (int step = 0; step < last; ++step) {
-    dying.visit(step, [&](int block) { live.erase(fragment.buffers[block].offset); });
-    born.visit(step, [&](int block) {
+    for (int block : dying[step]) live.erase(fragment.buffers[block].offset);
+    for (int block : born[step]) {
       const Buffer& buffer = fragment.buffers[block];
       const int64_t end = buffer.offset + buffer.nbytes;
       if (buffer.offset < 0 || buffer.offset % kAlignment != 0 || end > fragment.chunk_bytes) {
@@ -94,7 +77,7 @@ void validate_chunk(const Fragment& fragment) {
         }
       }
       live.emplace_hint(above, buffer.offset, &buffer);
-    });
+    }
   }
 }
 
@@ -116,9 +99,9 @@ struct Player {
 
 void validate_memory(const Fragment& fragment) {
   for (int index = 0; index < std::ssize(fragment.steps); ++index) {
-    const StepView step = fragment.steps[index];
-    for (const Access operand : step.reads) validate_access(fragment, index, operand);
-    for (const Access operand : step.writes) validate_access(fragment, index, operand);
+    const Step& step = fragment.steps[index];
+    for (const Operand& operand : step.reads) validate_access(fragment, index, operand);
+    for (const Operand& operand : step.writes) validate_access(fragment, index, operand);
   }
   validate_handovers(fragment);
   validate_chunk(fragment);

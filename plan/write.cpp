@@ -20,9 +20,9 @@ void fill(Field* field, const Values& values) {
 }
 
 template <class Columns>
-void add_name(const Name& name, Columns& out) {
-  out.mutable_names()->append(name.str());
-  out.add_name_sizes(name.str().size());
+void add_name(const std::string& name, Columns& out) {
+  out.mutable_names()->append(name);
+  out.add_name_sizes(name.size());
 }
 
 using IndexByBytes = std::unordered_map<std::string, uint32_t>;
@@ -54,7 +54,7 @@ class Writer {
     out_.set_world_size(plan.world_size);
     out_.set_digest(fragment.digest);
     for (const Buffer& buffer : fragment.buffers) write(buffer, *out_.mutable_buffers());
-    write(fragment.steps, *out_.mutable_steps());
+    for (const Step& step : fragment.steps) write(step, *out_.mutable_steps());
     fill(out_.mutable_inputs(), fragment.inputs);
     fill(out_.mutable_outputs(), fragment.outputs);
     out_.set_chunk_bytes(fragment.chunk_bytes);
@@ -113,14 +113,14 @@ class Writer {
     return found->second;
   }
 
-  uint32_t view(const Form& any) {
-    const Form& form = *forms_.of(any.view, any.meta);
-    const auto [found, is_new] = views_.try_emplace(&form, views_.size());
+  uint32_t view(const OperandType& any) {
+    const OperandType& type = *types_.of(any.view, any.meta);
+    const auto [found, is_new] = views_.try_emplace(&type, views_.size());
     if (!is_new) return found->second;
     stored::View& out = *out_.add_views();
-    out.set_meta(meta(form.meta));
-    fill(out.mutable_shape(), form.view.shape);
-    fill(out.mutable_strides(), form.view.strides);
+    out.set_meta(meta(type.meta));
+    fill(out.mutable_shape(), type.view.shape);
+    fill(out.mutable_strides(), type.view.strides);
     return found->second;
   }
 
@@ -157,43 +157,38 @@ class Writer {
     return stored_once(out, scalars_, *out_.mutable_scalars());
   }
 
-  uint32_t call(const Call& call) {
+  uint32_t call(const Step& step) {
     stored::Call out;
-    out.set_kind(index_in(stored::kKinds, call.kind));
-    out.set_op(word(call.op));
-    if (call.site != nullptr) out.set_site(site(*call.site));
-    for (const FormPtr& form : call.reads) out.add_reads(view(*form));
-    for (const FormPtr& form : call.writes) out.add_writes(view(*form));
-    const KernelSetup none, &setup = call.setup ? *call.setup : none;
+    out.set_kind(index_in(stored::kKinds, step.kind));
+    out.set_op(word(step.op));
+    if (step.site != nullptr) out.set_site(site(*step.site));
+    for (const Operand& read : step.reads) out.add_reads(view(*read.type));
+    for (const Operand& written : step.writes) out.add_writes(view(*written.type));
+    const KernelSetup none, &setup = step.setup ? *step.setup : none;
     fill(out.mutable_axes(), setup.axes);
     fill(out.mutable_ints(), setup.ints);
     out.set_dtype(word(name_of(setup.dtype)));
-    out.set_scalar_count(call.scalar_count);
-    for (const auto& [source, target] : call.moves) {
+    out.set_scalar_count(step.scalars.size());
+    for (const auto& [source, target] : step.moves) {
       stored::Move& move = *out.add_moves();
       move.set_source(meta(source));
       move.set_target(meta(source.with(target)));
     }
-    out.set_reduction(index_in(stored::kReductions, call.reduction));
-    out.set_phase(index_in(stored::kPhases, call.phase));
+    out.set_reduction(index_in(stored::kReductions, step.reduction));
+    out.set_phase(index_in(stored::kPhases, step.phase));
     return stored_once(out, calls_, *out_.mutable_calls());
   }
 
-  void write(const Steps& steps, stored::Steps& out) {
-    std::vector<uint32_t> calls;
-    calls.reserve(steps.calls().size());
-    for (const Call& each : steps.calls()) calls.push_back(call(each));
-    for (const StepView step : steps) {
-      out.add_calls(calls[step.call_index]);
-      out.add_micro_batches(step.micro_batch);
-      for (const Accesses& operands : {step.reads, step.writes}) {
-        for (const Access operand : operands) {
-          out.add_buffers(operand.buffer);
-          out.add_offsets(operand.offset);
-        }
+  void write(const Step& step, stored::Steps& out) {
+    out.add_calls(call(step));
+    out.add_micro_batches(step.micro_batch);
+    for (const auto* operands : {&step.reads, &step.writes}) {
+      for (const Operand& operand : *operands) {
+        out.add_buffers(operand.buffer);
+        out.add_offsets(operand.offset);
       }
-      for (Scalar each : step.scalars) out.add_scalars(scalar(each));
     }
+    for (Scalar each : step.scalars) out.add_scalars(scalar(each));
   }
 
   void write(const Turn& turn, stored::Turn& out) {
@@ -213,9 +208,9 @@ class Writer {
 
   void write(const Variable& variable, stored::Variables& out) {
     add_name(variable.name, out);
-    out.add_buffers(variable.place.buffer);
-    out.add_views(view(*variable.place.form));
-    out.add_offsets(variable.place.offset);
+    out.add_buffers(variable.operand.buffer);
+    out.add_views(view(*variable.operand.type));
+    out.add_offsets(variable.operand.offset);
     out.add_has_start(variable.start.has_value());
     out.add_starts(variable.start.value_or(0));
   }
@@ -224,8 +219,8 @@ class Writer {
   std::unordered_map<std::string_view, uint32_t> words_;
   std::unordered_map<Placement, uint32_t, ByDigest> placements_;
   std::unordered_map<Meta, uint32_t, ByDigest> metas_;
-  Forms forms_;
-  std::unordered_map<const Form*, uint32_t> views_;
+  OperandTypes types_;
+  std::unordered_map<const OperandType*, uint32_t> views_;
   std::unordered_map<const Site*, uint32_t> sites_;
   IndexByBytes scalars_, calls_;
 };
@@ -243,8 +238,7 @@ std::string header_for(std::string_view message) {
 }
 
 std::string to_bytes(const Plan& plan) {
-  google::protobuf::Arena arena;
-  auto& out = *google::protobuf::Arena::CreateMessage<stored::Plan>(&arena);
+  stored::Plan out;
   Writer(out).write(plan);
   const std::string message = out.SerializeAsString();
   return header_for(message) + message;

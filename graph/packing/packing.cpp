@@ -61,12 +61,6 @@ Packing search_until(const PackingProblem& problem, Clock::time_point deadline) 
   return best;
 }
 
-std::vector<int64_t> as_given(const PackingProblem& problem, const Packing& found, size_t count) {
-  std::vector<int64_t> offsets(count);
-  for (size_t i = 0; i < found.offsets.size(); ++i) offsets[problem.origins[i]] = found.offsets[i];
-  return offsets;
-}
-
 }  // namespace
 
 std::vector<int64_t> pack(std::span<const Lifetime> buffers, std::optional<double> seconds) {
@@ -76,22 +70,11 @@ std::vector<int64_t> pack(std::span<const Lifetime> buffers, std::optional<doubl
   const std::chrono::duration<double> allowed(std::min(seconds.value_or(0), kMostSeconds));
   const auto deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(allowed);
   const PackingProblem problem(buffers);
-  if (problem.buffers.empty()) return std::vector<int64_t>(buffers.size());
+  std::vector<int64_t> offsets(buffers.size());
+  if (problem.buffers.empty()) return offsets;
   const Packing best = seconds ? search_until(problem, deadline) : search_by_count(problem);
-  return as_given(problem, best, buffers.size());
-}
-
-std::vector<int64_t> pack_like(PackingOrder& order, std::span<const Lifetime> buffers) {
-  const PackingProblem problem(buffers);
-  if (problem.buffers.empty()) return std::vector<int64_t>(buffers.size());
-  if (order.size() == problem.buffers.size()) {
-    Packing again{std::vector<int64_t>(order.size())};
-    again.peak = Skyline(problem.buffers, problem.steps()).pack(order, again.offsets);
-    if (again.peak == problem.bound) return as_given(problem, again, buffers.size());
-  }
-  Packing best = search_by_count(problem);
-  order = std::move(best.order);
-  return as_given(problem, best, buffers.size());
+  for (size_t i = 0; i < best.offsets.size(); ++i) offsets[problem.origins[i]] = best.offsets[i];
+  return offsets;
 }
 
 int64_t lower_bound(std::span<const Lifetime> buffers) { return PackingProblem(buffers).bound; }

@@ -26,8 +26,6 @@ struct PackingProblem {
 struct Packing {
   std::vector<int64_t> offsets;
   int64_t peak = 0;
-  /// Of the pass that made it, if one did.
-  PackingOrder order;
 };
 
 /// Numbers from 0 to below 1. Unlike the standard distributions, they are the same everywhere.

@@ -24,7 +24,7 @@ void Reordering::improve(Packing& best) {
   if (passes_++ % kPassesToForget == 0) forget();
   std::vector<int64_t> before(weights_.size() + 1);
   std::partial_sum(weights_.begin(), weights_.end(), before.begin() + 1);
-  PackingOrder& urgency = last_.order = factors_;
+  std::vector<double> urgency = factors_;
   for (size_t i = 0; i < urgency.size(); ++i) {
     const Lifetime& buffer = problem_.buffers[i];
     urgency[i] *= static_cast<double>(before[buffer.end] - before[buffer.first]);

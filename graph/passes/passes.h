@@ -2,7 +2,6 @@
 
 // No pass changes a result.
 
-#include "graph/packing/packing.h"
 #include "graph/trace/tape.h"
 
 namespace plait::graph {
@@ -31,6 +30,6 @@ std::vector<plan::Turn> schedule_of(const Tape& tape);
 void work_in_place(plan::Fragment& fragment);
 
 /// Gives each buffer of the chunk its offset. Without `reuse` they lie end to end.
-void place_in_chunk(plan::Fragment& fragment, bool reuse, PackingOrder& order);
+void place_in_chunk(plan::Fragment& fragment, bool reuse);
 
 }  // namespace plait::graph

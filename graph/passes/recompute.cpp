@@ -77,8 +77,7 @@ class Recomputation {
         const auto [twin, is_new] = twins.try_emplace(operand.buffer, 0);
         if (is_new) {
           twin->second = tape_.add_buffer_like(operand.buffer);
-          plan::Name& name = tape_.buffers.back().name;
-          name = {name.str(), "-again"};
+          tape_.buffers.back().name += "-again";
           tape_.buffers.back().role = plan::Role::kChunk;
         }
         if (drops(operand.buffer)) renamed[operand.buffer] = twin->second;

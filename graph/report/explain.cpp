@@ -15,16 +15,16 @@ class Transfers {
  public:
   Transfers(const plan::Plan& plan, int rank) : plan_(plan), rank_(rank) {}
 
-  TransferLog events(const plan::Call& call) {
+  TransferLog events(const plan::Step& step) {
     std::vector<boxing::Move> moves;
-    moves.reserve(call.moves.size());
-    for (const plan::Call::Move& move : call.moves) moves.push_back({&boxing_of(move)});
-    return events_of(moves, call.site);
+    moves.reserve(step.moves.size());
+    for (const plan::Step::Move& move : step.moves) moves.push_back({&boxing_of(move)});
+    return events_of(moves, step.site);
   }
 
-  int64_t from_other_machines(const plan::Call& call) {
+  int64_t from_other_machines(const plan::Step& step) {
     int64_t nbytes = 0;
-    for (const plan::Call::Move& move : call.moves) {
+    for (const plan::Step::Move& move : step.moves) {
       for (const boxing::Round& round : boxing_of(move).schedule.rounds) {
         for (const boxing::Hop& hop : round.receives) {
           if (machine_of(hop.peer) == machine_of(rank_)) continue;
@@ -40,7 +40,7 @@ class Transfers {
     return static_cast<int>(rank * plan_.machines / plan_.world_size);
   }
 
-  const boxing::Route& boxing_of(const plan::Call::Move& move) {
+  const boxing::Route& boxing_of(const plan::Step::Move& move) {
     const Digest key = mix(move.source.digest(), move.target.digest());
     if (const auto found = boxings_.find(key); found != boxings_.end()) return found->second;
     if (!move.source.is_global() || !move.target.is_global()) {
@@ -55,14 +55,17 @@ class Transfers {
   std::map<Digest, boxing::Route> boxings_;
 };
 
-/// Each call that is a transfer, and how many steps make it.
-std::vector<std::pair<const plan::Call*, int64_t>> counted_transfers(const plan::Steps& steps) {
-  std::vector<std::pair<const plan::Call*, int64_t>> counted(steps.calls().size());
-  for (const plan::StepView step : steps) {
-    counted[step.call_index].first = &step.call;
-    ++counted[step.call_index].second;
+/// Each different transfer, and how often it occurs. Layers and micro-batches repeat a few.
+std::map<Digest, std::pair<const plan::Step*, int64_t>> counted_transfers(
+    const plan::Fragment& fragment) {
+  std::map<Digest, std::pair<const plan::Step*, int64_t>> counted;
+  for (const plan::Step& step : fragment.steps) {
+    if (step.moves.empty()) continue;
+    Digest key = reinterpret_cast<uintptr_t>(step.site);
+    for (const auto& [source, target] : step.moves)
+      key = mix(key, source.digest(), target.digest());
+    ++counted.try_emplace(key, &step, 0).first->second.second;
   }
-  std::erase_if(counted, [](const auto& each) { return each.first->moves.empty(); });
   return counted;
 }
 
@@ -71,52 +74,53 @@ std::string spell(const Meta& meta) {
   return meta.is_global() ? text("{} {}", value, meta.layout().sbp_str()) : value;
 }
 
-std::string describe_transfer(const plan::Call& call, Transfers& transfers) {
-  const auto& [source, target] = call.moves[0];
-  const TransferLog events = transfers.events(call);
+std::string describe_transfer(const plan::Step& step, Transfers& transfers) {
+  const auto& [source, target] = step.moves[0];
+  const TransferLog events = transfers.events(step);
   std::string line = text("{:<14}  {} -> {}", events.empty() ? "box" : events.back().kind,
                           spell(source), target.sbp_str());
   if (source.placement() != target.placement()) {
     line += text(", from rank {}'s placement to rank {}'s", source.placement().ranks()[0],
                  target.placement().ranks()[0]);
   }
-  if (call.moves.size() > 1) line += text(", with {} more tensors", call.moves.size() - 1);
-  if (events.empty()) return text("{}, for {}; nothing is sent", line, call.op);
-  return text("{}, for {}; {} bytes, {} received", line, call.op, events.back().nbytes,
+  if (step.moves.size() > 1) line += text(", with {} more tensors", step.moves.size() - 1);
+  if (events.empty()) return text("{}, for {}; nothing is sent", line, step.op);
+  return text("{}, for {}; {} bytes, {} received", line, step.op, events.back().nbytes,
               events.back().received);
 }
 
-std::string describe_work(const plan::Fragment& fragment, const plan::StepView& step) {
+std::string describe_work(const plan::Fragment& fragment, const plan::Step& step) {
   std::string inputs, results;
-  for (const plan::Access read : step.reads) {
+  for (const plan::Operand& read : step.reads) {
     inputs += (inputs.empty() ? "" : ", ") + spell(read.meta());
   }
-  for (const plan::Access written : step.writes) {
+  for (const plan::Operand& written : step.writes) {
     if (written.buffer == plan::kNoBuffer) continue;
     results += text("{}{}: {}", results.empty() ? "" : ", ", fragment.buffers[written.buffer].name,
                     spell(written.meta()));
   }
-  return text("{:<14}  {}{}{}", step.call.op, results, inputs.empty() ? "" : "  <-  ", inputs);
+  return text("{:<14}  {}{}{}", step.op, results, inputs.empty() ? "" : "  <-  ", inputs);
 }
 
 }  // namespace
 
 std::vector<std::vector<Traffic>> traffic_of(const plan::Plan& plan, std::span<const int> ranks) {
-  const auto calls = counted_transfers(plan.fragment.steps);
+  const auto counted = counted_transfers(plan.fragment);
   std::vector<std::vector<Traffic>> by_rank;
   for (int rank : ranks) {
     Transfers transfers(plan, rank);
     std::map<std::pair<std::string, std::string_view>, Traffic> rows;
-    for (const auto& [call, count] : calls) {
-      const std::string line = name_of(call->site);
-      for (const TransferEvent& event : transfers.events(*call)) {
+    for (const auto& [key, transfer] : counted) {
+      const auto [step, count] = transfer;
+      const std::string line = name_of(step->site);
+      for (const TransferEvent& event : transfers.events(*step)) {
         Traffic& row =
             rows.try_emplace({line, event.kind}, Traffic{line, event.kind}).first->second;
         row.calls += count;
         row.nbytes += count * event.nbytes;
         row.received += count * event.received;
         if (event.received == 0) continue;
-        row.from_other_machines += count * transfers.from_other_machines(*call);
+        row.from_other_machines += count * transfers.from_other_machines(*step);
       }
     }
     std::vector<Traffic>& own = by_rank.emplace_back();
@@ -131,23 +135,22 @@ std::vector<std::string> list_steps(const plan::Plan& plan) {
   const plan::Fragment& fragment = plan.fragment;
   Transfers transfers(plan, fragment.rank);
   std::vector<std::string> lines;
-  const plan::Call* previous = nullptr;
+  const plan::Step* previous = nullptr;
   int left_out = 0;
   for (size_t index = 0; index < fragment.steps.size(); ++index) {
-    const plan::StepView step = fragment.steps[index];
-    const plan::Call& call = step.call;
-    if (step.micro_batch > 0 && call.phase != plan::Phase::kUpdate) {
+    const plan::Step& step = fragment.steps[index];
+    if (step.micro_batch > 0 && step.phase != plan::Phase::kUpdate) {
       ++left_out;
       continue;
     }
-    if (previous == nullptr || previous->phase != call.phase) {
-      lines.push_back(text("{}:", kPhases[static_cast<int>(call.phase)]));
+    if (previous == nullptr || previous->phase != step.phase) {
+      lines.push_back(text("{}:", kPhases[static_cast<int>(step.phase)]));
     }
-    previous = &call;
-    const bool is_transfer = call.kind == Kind::kTransfer && !call.moves.empty();
+    previous = &step;
+    const bool is_transfer = step.kind == Kind::kTransfer && !step.moves.empty();
     lines.push_back(
-        text("{:>6}  {:<16}  {}", index, call.site,
-             is_transfer ? describe_transfer(call, transfers) : describe_work(fragment, step)));
+        text("{:>6}  {:<16}  {}", index, step.site,
+             is_transfer ? describe_transfer(step, transfers) : describe_work(fragment, step)));
   }
   if (left_out > 0) lines.push_back(text("and {} steps of the other micro-batches", left_out));
   return lines;

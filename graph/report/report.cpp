@@ -4,7 +4,7 @@
 #include <map>
 
 #include "core/error.h"
-#include "graph/passes/memory.h"
+#include "graph/packing/blocks.h"
 
 namespace plait::graph {
 namespace {

@@ -15,8 +15,6 @@ class VariableList {
  public:
   VariableList(const Capture& capture, std::span<const Named> names, BoundPlan& bound)
       : names_(names), bound_(bound), storages_(capture.variables().size()) {
-    bound.variables.reserve(capture.variables().size());
-    bound.plan->variables.reserve(capture.variables().size());
     for (const auto& [buffer, tensor] : capture.variables()) {
       storages_[tensor->storage.get()].buffer = buffer;
     }
@@ -31,10 +29,10 @@ class VariableList {
     found->second.members.push_back(bound_.variables.size());
     // A dry run's tensor may have been made for another rank.
     const Dims size = region(tensor.meta(), bound_.plan->fragment.rank).size;
-    const plan::Operand place{found->second.buffer,
-                              has_data ? view.data - tensor->storage->buffer.data() : 0,
-                              forms_.of({nullptr, view.dtype, size, view.strides}, tensor.meta())};
-    bound_.plan->variables.push_back({named.name, place, named.start});
+    const plan::Operand operand{
+        found->second.buffer, has_data ? view.data - tensor->storage->buffer.data() : 0,
+        types_.of({nullptr, view.dtype, size, view.strides}, tensor.meta())};
+    bound_.plan->variables.push_back({named.name, operand, named.start});
     bound_.variables.push_back(tensor.alias());
   }
 
@@ -54,8 +52,8 @@ class VariableList {
     std::string name;
     do {
       name = text("captured-{}", captured_++);
-    } while (std::ranges::any_of(names_, [&](const Named& x) { return x.name.str() == name; }));
-    add({{name}, tensor});
+    } while (std::ranges::any_of(names_, [&](const Named& x) { return x.name == name; }));
+    add({name, tensor});
   }
 
  private:
@@ -67,7 +65,7 @@ class VariableList {
   std::span<const Named> names_;
   BoundPlan& bound_;
   std::unordered_map<const Storage*, Members> storages_;
-  plan::Forms forms_;
+  plan::OperandTypes types_;
   int captured_ = 0;
 };
 
@@ -79,12 +77,12 @@ void list_variables(const Capture& capture, std::span<const Named> names, BoundP
   }
   // Other parts of those storages, through tensors that may be gone by now.
   for (const Assumption& met : capture.assumptions()) {
-    const View view = met.form->at(met.data);
+    const View view = met.type->at(met.data);
     if (list.is_listed(met.storage, view)) continue;
     for (const auto& [buffer, tensor] : capture.variables()) {
       if (tensor->storage.get() != met.storage) continue;
       list.add_captured(
-          Tensor::on_storage(capture.worker(), met.form->meta, tensor->storage, view));
+          Tensor::on_storage(capture.worker(), met.type->meta, tensor->storage, view));
     }
   }
 }

@@ -18,7 +18,7 @@ struct BoundPlan {
 
 /// A tensor that a trace may have used.
 struct Named {
-  plan::Name name;
+  std::string name;
   Tensor tensor;
   /// See plan::Variable.
   std::optional<double> start;

@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "graph/packing/packing.h"
 #include "worker/tensor/tensor.h"
 
 namespace plait::graph {
@@ -32,9 +31,6 @@ class Chunk {
     std::shared_ptr<Chunk> chunk_;
     ByDevice<int64_t> nbytes_;
   };
-
-  /// That of the latest plan that was compiled for it.
-  PackingOrder packing_order;
 
  private:
   ByDevice<std::multiset<int64_t>> claims_;

@@ -17,13 +17,6 @@ namespace {
 
 using Kind = plan::Step::Kind;
 
-std::vector<View> views_of(const std::vector<plan::FormPtr>& forms) {
-  std::vector<View> views;
-  views.reserve(forms.size());
-  for (const plan::FormPtr& form : forms) views.push_back(form->view);
-  return views;
-}
-
 /// Whether the two certainly have elements in common. For global ones, all ranks answer alike.
 bool share_elements(const Tensor& a, const Tensor& b) {
   if (a.is_global() != b.is_global() || a.logical_view().numel() == 0 ||
@@ -91,29 +84,23 @@ Executor::Executor(Worker& worker, BoundPlan bound, std::shared_ptr<Chunk> chunk
     const Tensor& tensor = bound_.variables[i];
     if (!tensor) continue;
     const plan::Variable& variable = plan().variables[i];
-    if (!is_listed[variable.place.buffer]) variables_.push_back({variable.place.buffer, tensor});
+    if (!is_listed[variable.operand.buffer])
+      variables_.push_back({variable.operand.buffer, tensor});
     if (tensor.is_held_here() && tensor.view().numel() > 0) {
-      addresses_[variable.place.buffer] = tensor.view().data - variable.place.offset;
-    } else if (!is_listed[variable.place.buffer]) {
-      addresses_[variable.place.buffer] = tensor->storage->buffer.data();
+      addresses_[variable.operand.buffer] = tensor.view().data - variable.operand.offset;
+    } else if (!is_listed[variable.operand.buffer]) {
+      addresses_[variable.operand.buffer] = tensor->storage->buffer.data();
     }
-    is_listed[variable.place.buffer] = true;
+    is_listed[variable.operand.buffer] = true;
   }
 }
 
-void Executor::prepare_calls() {
+void Executor::prepare_steps() {
   std::vector<Prepared> all;
-  all.reserve(fragment_.steps.calls().size());
-  for (const plan::Call& call : fragment_.steps.calls()) {
-    Prepared& prepared =
-        all.emplace_back(Prepared{.reads = views_of(call.reads),
-                                  .writes = views_of(call.writes),
-                                  .scalars = std::vector<Scalar>(call.scalar_count)});
-    if (call.kind == Kind::kKernel) {
-      prepared.op = &ops::find(call.op);
-      prepared.attrs = attrs_of(*call.setup);
-    }
-    for (const auto& [source, target] : call.moves) {
+  for (const plan::Step& step : fragment_.steps) {
+    Prepared& prepared = all.emplace_back();
+    if (step.kind == Kind::kKernel) prepared.op = &ops::find(step.op);
+    for (const auto& [source, target] : step.moves) {
       prepared.routes.push_back(worker_.decisions().route(source, target));
     }
   }
@@ -184,7 +171,7 @@ std::vector<Tensor> Executor::run(const std::vector<Tensor>& inputs,
     fail("the plan {} takes: {}{} numbers", plan().name, wanted, plan().numbers);
   }
   if (chunk_.is_in_use()) fail("a graph was called during a call of one that shares its chunk");
-  if (prepared_.empty()) prepare_calls();
+  if (prepared_.empty()) prepare_steps();
   locate_chunk();
   const Scoped running(chunk_.is_in_use(), true);
   const Scoped no_grad(this_thread.grad_enabled, false);
@@ -231,59 +218,54 @@ std::vector<Tensor> Executor::run(const std::vector<Tensor>& inputs,
   return outputs;
 }
 
+void Executor::locate(const std::vector<plan::Operand>& operands, std::vector<View>& views) const {
+  views.clear();
+  for (const plan::Operand& operand : operands) {
+    std::byte* start = operand.buffer == plan::kNoBuffer ? nullptr : addresses_[operand.buffer];
+    views.emplace_back(operand.view()).data = start == nullptr ? nullptr : start + operand.offset;
+  }
+}
+
 void Executor::run_steps(size_t first, size_t end, TensorId run) {
-  const auto launch = [&](size_t index, bool is_aside) {
-    const plan::StepView step = fragment_.steps[index];
-    Prepared& prepared = prepared_[step.call_index];
-    const auto locate = [&](const plan::Accesses& operands, std::vector<View>& views) {
-      for (size_t i = 0; i < operands.size(); ++i) {
-        const plan::Place place = operands[i];
-        std::byte* start = place.buffer == plan::kNoBuffer ? nullptr : addresses_[place.buffer];
-        views[i].data = start == nullptr ? nullptr : start + place.offset;
-      }
-    };
-    locate(step.reads, prepared.reads);
-    locate(step.writes, prepared.writes);
-    return run_step(step, prepared, run, is_aside);
-  };
+  const auto launch = [&](size_t index, bool is_async) { return run_step(index, run, is_async); };
   if (gpu_schedule_) return gpu_schedule_->run(first, end, addresses_, launch);
   for (size_t index = first; index < end; ++index) launch(index, false);
 }
 
-Event Executor::run_step(const plan::StepView& step, Prepared& prepared, TensorId run,
-                         bool is_aside) {
-  const plan::Call& call = step.call;
+Event Executor::run_step(size_t index, TensorId run, bool is_async) {
+  const plan::Step& step = fragment_.steps[index];
+  const Prepared& prepared = prepared_[index];
   const DeviceType device = step.writes[0].meta().device();
-  const auto &reads = prepared.reads, &writes = prepared.writes;
+  locate(step.reads, reads_);
+  locate(step.writes, writes_);
   std::optional<Timeline::Span> timed;
   if (Timeline* timeline = worker_.job_client().timeline();
-      timeline && call.kind != Kind::kTransfer) {
-    const char* name = call.kind == Kind::kKernel ? call.op
-                       : call.kind == Kind::kCopy ? "copy"
+      timeline && step.kind != Kind::kTransfer) {
+    const char* name = step.kind == Kind::kKernel ? step.op
+                       : step.kind == Kind::kCopy ? "copy"
                                                   : "fill";
-    timed.emplace(*timeline, Timeline::Activity{"kernel", name, call.site});
+    timed.emplace(*timeline, Timeline::Activity{"kernel", name, step.site});
   }
-  if (call.kind == Kind::kKernel) {
-    for (size_t i = 0; i < step.scalars.size(); ++i) {
-      const int32_t slot = step.scalars[i].slot();
-      prepared.scalars[i] = slot >= 0 ? slots_.at(slot) : step.scalars[i];
-    }
-    prepared.op->kernel({*prepared.op, worker_.stream(device), reads, writes,
-                         call.setup->in_windows, call.setup->out_windows, prepared.attrs,
-                         prepared.scalars});
-  } else if (call.kind == Kind::kZero) {
-    kernels::fill(worker_.stream(device), 0, writes[0]);
-  } else if (call.kind == Kind::kCopy) {
-    if (same_elements(reads[0], writes[0])) return {};
-    worker_.copy(reads[0], step.reads[0].meta().device(), writes[0], device);
+  if (step.kind == Kind::kKernel) {
+    scalars_.clear();
+    for (Scalar each : step.scalars)
+      scalars_.push_back(each.slot() >= 0 ? slots_.at(each.slot()) : each);
+    prepared.op->kernel({*prepared.op, worker_.stream(device), reads_, writes_,
+                         step.setup->in_windows, step.setup->out_windows, attrs_of(*step.setup),
+                         scalars_});
+  } else if (step.kind == Kind::kZero) {
+    kernels::fill(worker_.stream(device), 0, writes_[0]);
+  } else if (step.kind == Kind::kCopy) {
+    if (same_elements(reads_[0], writes_[0])) return {};
+    worker_.copy(reads_[0], step.reads[0].meta().device(), writes_[0], device);
   } else {
     SmallVector<boxing::Move, 1> moves;
-    for (size_t i = 0; i < reads.size(); ++i) {
-      moves.push_back({prepared.routes[i].get(), reads[i], writes[i], run});
+    for (size_t i = 0; i < reads_.size(); ++i) {
+      moves.push_back({prepared.routes[i].get(), reads_[i], writes_[i], run});
     }
-    const Scoped site(this_thread.known_site, call.site);
-    if (is_aside) return worker_.start_transfer(moves, call.op);
-    worker_.transfer(moves, call.op, call.reduction);
+    const Scoped site(this_thread.known_site, step.site);
+    if (is_async) return worker_.start_transfer(moves, step.op);
+    worker_.transfer(moves, step.op, step.reduction);
   }
   return {};
 }

@@ -31,22 +31,20 @@ class Executor {
                           const MayUpdate& may_update = {});
 
  private:
-  /// A call with all that can be looked up ahead of a run. Each of its steps fills in the rest.
+  /// What is looked up for a step before the first run.
   struct Prepared {
     const Op* op = nullptr;
-    Attrs attrs;
     std::vector<RoutePtr> routes;
-    std::vector<View> reads, writes;
-    std::vector<Scalar> scalars;
   };
 
-  void prepare_calls();
+  void prepare_steps();
   void locate_chunk();
   TensorId identify_run(const std::vector<Tensor>& inputs, std::span<const Scalar> numbers);
   void fill_slots(std::span<const Scalar> numbers);
+  void locate(const std::vector<plan::Operand>& operands, std::vector<View>& views) const;
   void run_steps(size_t first, size_t end, TensorId run);
-  /// A transfer that is set aside goes to the side stream, and gives its end.
-  Event run_step(const plan::StepView& step, Prepared& prepared, TensorId run, bool is_aside);
+  /// An asynchronous transfer goes to the side stream, and gives its end.
+  Event run_step(size_t index, TensorId run, bool is_async);
 
   Worker& worker_;
   BoundPlan bound_;
@@ -62,6 +60,9 @@ class Executor {
   std::vector<Section> sections_;
   std::vector<Prepared> prepared_;
   std::vector<Scalar> slots_;
+  /// Those of the step that is running. They are kept so that no step allocates.
+  std::vector<View> reads_, writes_;
+  std::vector<Scalar> scalars_;
   /// Null if no step is for a GPU.
   std::unique_ptr<GpuSchedule> gpu_schedule_;
 };

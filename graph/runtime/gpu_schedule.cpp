@@ -12,7 +12,7 @@ using Kind = plan::Step::Kind;
 using plan::Role;
 
 /// Launching a graph costs about as much as launching two kernels.
-constexpr size_t kShortestStretch = 3;
+constexpr size_t kShortestSegment = 3;
 
 bool is_switched_on(const char* variable) {
   const char* value = std::getenv(variable);
@@ -26,15 +26,15 @@ bool stays_put(const plan::Fragment& fragment, int buffer) {
 
 /// Whether `holds(buffer)` for each buffer that the step reads or writes.
 template <class Holds>
-bool all_buffers(const plan::StepView& step, Holds holds) {
-  const auto fits = [&](const plan::Access& operand) {
+bool all_buffers(const plan::Step& step, Holds holds) {
+  const auto fits = [&](const plan::Operand& operand) {
     return operand.buffer == plan::kNoBuffer || holds(operand.buffer);
   };
   return std::ranges::all_of(step.reads, fits) && std::ranges::all_of(step.writes, fits);
 }
 
-bool repeats_exactly(const plan::Fragment& fragment, const plan::StepView& step) {
-  return step.call.kind != Kind::kTransfer &&
+bool repeats_exactly(const plan::Fragment& fragment, const plan::Step& step) {
+  return step.kind != Kind::kTransfer &&
          std::ranges::none_of(step.scalars, [](Scalar scalar) { return scalar.slot() >= 0; }) &&
          all_buffers(step, [&](int buffer) {
            return fragment.buffers[buffer].meta.device() == DeviceType::kCuda &&
@@ -42,8 +42,8 @@ bool repeats_exactly(const plan::Fragment& fragment, const plan::StepView& step)
          });
 }
 
-bool may_share_memory(const plan::Fragment& fragment, const plan::Access& a,
-                      const plan::Access& b) {
+bool may_share_memory(const plan::Fragment& fragment, const plan::Operand& a,
+                      const plan::Operand& b) {
   if (a.buffer == plan::kNoBuffer || b.buffer == plan::kNoBuffer) return false;
   const plan::Buffer& x = fragment.buffers[fragment.block_of(a.buffer)];
   const plan::Buffer& y = fragment.buffers[fragment.block_of(b.buffer)];
@@ -54,11 +54,11 @@ bool may_share_memory(const plan::Fragment& fragment, const plan::Access& a,
   return x.offset < y.offset + y.nbytes && y.offset < x.offset + x.nbytes;
 }
 
-bool depends_on(const plan::Fragment& fragment, const plan::StepView& later,
-                const plan::StepView& earlier) {
+bool depends_on(const plan::Fragment& fragment, const plan::Step& later,
+                const plan::Step& earlier) {
   const auto meet = [&](const auto& some, const auto& others) {
-    for (const plan::Access one : some) {
-      for (const plan::Access other : others) {
+    for (const plan::Operand& one : some) {
+      for (const plan::Operand& other : others) {
         if (may_share_memory(fragment, one, other)) return true;
       }
     }
@@ -68,9 +68,9 @@ bool depends_on(const plan::Fragment& fragment, const plan::StepView& later,
          meet(later.writes, earlier.writes);
 }
 
-bool can_be_set_aside(Worker& worker, const plan::Call& call) {
-  if (call.kind != Kind::kTransfer || call.reduction != Reduction::kSum) return false;
-  const auto& [source, target] = call.moves[0];
+bool can_be_async(Worker& worker, const plan::Step& step) {
+  if (step.kind != Kind::kTransfer || step.reduction != Reduction::kSum) return false;
+  const auto& [source, target] = step.moves[0];
   return source.device() == DeviceType::kCuda && target.device() == DeviceType::kCuda &&
          worker.decisions().route(source, target)->has_messages();
 }
@@ -78,14 +78,14 @@ bool can_be_set_aside(Worker& worker, const plan::Call& call) {
 }  // namespace
 
 bool GpuSchedule::is_for(const plan::Fragment& fragment) {
-  return std::ranges::any_of(fragment.steps.calls(), [](const plan::Call& call) {
-    return call.kind != Kind::kTransfer && call.writes[0]->meta.device() == DeviceType::kCuda;
+  return std::ranges::any_of(fragment.steps, [](const plan::Step& step) {
+    return step.kind != Kind::kTransfer && step.writes[0].meta().device() == DeviceType::kCuda;
   });
 }
 
 GpuSchedule::GpuSchedule(Worker& worker, const plan::Fragment& fragment)
-    : worker_(worker), stretches_(fragment.steps.size()), needed_at_(fragment.steps.size()) {
-  const plan::Steps& steps = fragment.steps;
+    : worker_(worker), segments_(fragment.steps.size()), needed_at_(fragment.steps.size()) {
+  const std::vector<plan::Step>& steps = fragment.steps;
   std::vector<bool> is_boundary(steps.size() + 1);
   std::vector<size_t> section_ends;
   for (const Section& section : sections_of(fragment)) {
@@ -94,7 +94,7 @@ GpuSchedule::GpuSchedule(Worker& worker, const plan::Fragment& fragment)
   }
   const bool overlaps = is_switched_on("PLAIT_CUDA_OVERLAP");
   for (size_t index = 0; overlaps && index < steps.size(); ++index) {
-    if (!can_be_set_aside(worker, steps[index].call)) continue;
+    if (!can_be_async(worker, steps[index])) continue;
     const size_t end = section_ends[index];
     size_t later = index + 1;
     while (later < end && !depends_on(fragment, steps[later], steps[index])) ++later;
@@ -110,7 +110,7 @@ GpuSchedule::GpuSchedule(Worker& worker, const plan::Fragment& fragment)
   for (size_t first = 0, end = 0; first < steps.size(); first = std::max(end, first + 1)) {
     end = first;
     while ((end == first || !is_boundary[end]) && repeats_exactly(fragment, steps[end])) ++end;
-    if (end - first >= kShortestStretch) stretches_[first].end = end;
+    if (end - first >= kShortestSegment) segments_[first].end = end;
   }
 }
 
@@ -129,10 +129,10 @@ void GpuSchedule::run(size_t first, size_t end, std::span<std::byte* const> addr
     }
   };
   try {
-    for (size_t step = first; step < end; step = std::max(stretches_[step].end, step + 1)) {
+    for (size_t step = first; step < end; step = std::max(segments_[step].end, step + 1)) {
       join(step);
-      if (stretches_[step].end > 0) {
-        run_stretch(step, mix(digest, stream.scratch().epoch()), launch);
+      if (segments_[step].end > 0) {
+        run_segment(step, mix(digest, stream.scratch().epoch()), launch);
       } else if (needed_at_[step] > 0) {
         Event done = launch(step, true);
         awaited[needed_at_[step]] = std::move(done);
@@ -148,22 +148,22 @@ void GpuSchedule::run(size_t first, size_t end, std::span<std::byte* const> addr
 }
 
 /// It is captured on its second run, when the libraries have made their plans and handles.
-void GpuSchedule::run_stretch(size_t first, Digest addresses, const Launch& launch) {
+void GpuSchedule::run_segment(size_t first, Digest addresses, const Launch& launch) {
   Stream& stream = worker_.stream(DeviceType::kCuda);
-  Stretch& stretch = stretches_[first];
+  Segment& segment = segments_[first];
   const auto launch_all = [&] {
-    for (size_t step = first; step < stretch.end; ++step) launch(step, false);
+    for (size_t step = first; step < segment.end; ++step) launch(step, false);
     stream.native();  // This starts any launch that was held back, which a capture must include.
   };
   // Another thread waits in the middle of a copy, whose scratch memory a replay might write.
   if (stream.scratch().held() > 0) return launch_all();
-  if (std::exchange(stretch.seen, addresses) != addresses) {
-    stretch.graph.reset();
-  } else if (!stretch.graph && stretch.can_be_captured) {
-    stretch.graph = stream.device()->capture(stream.native(), launch_all);
-    stretch.can_be_captured = stretch.graph != nullptr;
+  if (std::exchange(segment.seen, addresses) != addresses) {
+    segment.graph.reset();
+  } else if (!segment.graph && segment.can_be_captured) {
+    segment.graph = stream.device()->capture(stream.native(), launch_all);
+    segment.can_be_captured = segment.graph != nullptr;
   }
-  stretch.graph ? stretch.graph->launch(stream.native()) : launch_all();
+  segment.graph ? segment.graph->launch(stream.native()) : launch_all();
 }
 
 }  // namespace plait::graph

@@ -10,14 +10,14 @@ namespace plait::graph {
 
 /// How the steps of a fragment are given to a GPU.
 ///
-/// A stretch of kernels whose launches are the same on every run is replayed as one CUDA graph. The
-/// other steps are launched one by one between the stretches: those that touch an input or an
+/// A segment of kernels whose launches are the same on every run is replayed as one CUDA graph. The
+/// other steps are launched one by one between the segments: those that touch an input or an
 /// output, which move, those with a run-time number, such as a learning rate or a random offset,
 /// and transfers. A transfer overlaps the kernels after it, up to the first that needs its memory.
 class GpuSchedule {
  public:
-  /// Launches one step. A transfer that is set aside goes to the side stream, and gives its end.
-  using Launch = std::function<Event(size_t step, bool is_aside)>;
+  /// Launches one step. An asynchronous transfer goes to the side stream, and gives its end.
+  using Launch = std::function<Event(size_t step, bool is_async)>;
 
   /// Whether any of the fragment's kernels writes to this rank's GPU.
   static bool is_for(const plan::Fragment& fragment);
@@ -28,7 +28,7 @@ class GpuSchedule {
   void run(size_t first, size_t end, std::span<std::byte* const> addresses, const Launch& launch);
 
  private:
-  struct Stretch {
+  struct Segment {
     size_t end = 0;
     /// A digest of the addresses of its last run.
     Digest seen = 0;
@@ -36,13 +36,13 @@ class GpuSchedule {
     bool can_be_captured = true;
   };
 
-  void run_stretch(size_t first, Digest addresses, const Launch& launch);
+  void run_segment(size_t first, Digest addresses, const Launch& launch);
 
   Worker& worker_;
   std::vector<int> fixed_buffers_;
   /// By their first steps.
-  std::vector<Stretch> stretches_;
-  /// For a transfer that is set aside, the step that has to wait for it; otherwise zero.
+  std::vector<Segment> segments_;
+  /// For an asynchronous transfer, the step that has to wait for it; otherwise zero.
   std::vector<size_t> needed_at_;
 };
 

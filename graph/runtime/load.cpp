@@ -38,27 +38,15 @@ void agree(Worker& worker, const Placement& group, const Claim& mine) {
 /// Checks everything before it changes anything.
 class Binder {
  public:
-  Binder(Worker& worker, const plan::Plan& plan, const OrderedSources& sources)
-      : worker_(worker),
-        plan_(plan),
-        fragment_(plan.fragment),
-        sources_(sources),
-        home_numbers_(fragment_.buffers.size(), kNoHome) {
-    homes_.reserve(plan.variables.size());
-    for (const plan::Variable& variable : plan.variables) {
-      int& number = home_numbers_[variable.place.buffer];
-      if (number == kNoHome) {
-        number = static_cast<int>(homes_.size());
-        homes_.emplace_back();
-      }
-      ++homes_[number].members;
-    }
+  Binder(Worker& worker, const plan::Plan& plan, const Sources& sources)
+      : worker_(worker), plan_(plan), fragment_(plan.fragment), sources_(sources) {
+    for (const plan::Variable& variable : plan.variables) ++home_of(variable).members;
   }
 
   void check() {
-    for (const plan::StepView step : fragment_.steps) {
-      for (const plan::Access operand : step.reads) note_use(operand);
-      for (const plan::Access operand : step.writes) note_use(operand);
+    for (const plan::Step& step : fragment_.steps) {
+      for (const plan::Operand& operand : step.reads) note_use(operand);
+      for (const plan::Operand& operand : step.writes) note_use(operand);
     }
     for (const plan::Variable& variable : plan_.variables) {
       if (const Tensor* held = held_for(variable)) check_held(variable, *held);
@@ -75,11 +63,9 @@ class Binder {
 
   /// Makes the variables that nobody holds.
   void make(BoundPlan& bound) {
-    bound.assumptions.reserve(plan_.variables.size());
-    bound.variables.reserve(plan_.variables.size());
     for (const plan::Variable& variable : plan_.variables) {
       const Tensor* held = held_for(variable);
-      if (held != nullptr) bound.assumptions.emplace_back(*held, variable.place.form);
+      if (held != nullptr) bound.assumptions.emplace_back(*held, variable.operand.type);
       const bool is_in_held = home_of(variable).holder != nullptr;
       bound.variables.push_back(held != nullptr ? held->alias()
                                 : is_in_held    ? Tensor()
@@ -109,24 +95,20 @@ class Binder {
     int64_t start = 0;
   };
 
-  static constexpr int kNoHome = -1;
+  Home& home_of(const plan::Variable& variable) { return homes_[variable.operand.buffer]; }
 
-  Home& home_of(const plan::Variable& variable) {
-    return homes_[home_numbers_[variable.place.buffer]];
-  }
-
-  const Tensor* find_in(const std::vector<Tensor>& list, const plan::Variable& variable) const {
-    const size_t index = &variable - plan_.variables.data();
-    return index < list.size() && list[index] ? &list[index] : nullptr;
+  static const Tensor* find_in(const TensorsByName& tensors, const plan::Variable& variable) {
+    const auto found = tensors.find(variable.name);
+    return found == tensors.end() || !found->second ? nullptr : &found->second;
   }
   const Tensor* held_for(const plan::Variable& one) const { return find_in(sources_.held, one); }
   const Tensor* value_for(const plan::Variable& one) const { return find_in(sources_.values, one); }
 
-  void note_use(const plan::Access& operand) {
-    if (operand.buffer == plan::kNoBuffer || home_numbers_[operand.buffer] == kNoHome) return;
-    const auto [first, end] = operand.form->extent;
+  void note_use(const plan::Operand& operand) {
+    if (!homes_.contains(operand.buffer)) return;
+    const auto [first, end] = operand.type->extent;
     if (first == end) return;
-    Home& home = homes_[home_numbers_[operand.buffer]];
+    Home& home = homes_[operand.buffer];
     home.first = std::min(home.first, operand.offset + first);
     home.end = std::max(home.end, operand.offset + end);
   }
@@ -142,16 +124,17 @@ class Binder {
            held.meta());
     }
     const View& view = held.view();
-    if (has_data(held) && !have_same_strides(view, variable.place.view())) {
+    if (has_data(held) && !have_same_strides(view, variable.operand.view())) {
       fail("its variable {:?} has the strides {}, but the graph's has {}", variable.name,
-           variable.place.view().strides, view.strides);
+           variable.operand.view().strides, view.strides);
     }
-    if (fragment_.buffers[variable.place.buffer].is_written) check_writable(kLoading, held, false);
+    if (fragment_.buffers[variable.operand.buffer].is_written)
+      check_writable(kLoading, held, false);
     Home& home = home_of(variable);
     const bool is_placed = home.holder != nullptr;
     if (is_placed && !has_data(held)) return;
     const Buffer& memory = held->storage->buffer;
-    const int64_t start = has_data(held) ? view.data - memory.data() - variable.place.offset : 0;
+    const int64_t start = has_data(held) ? view.data - memory.data() - variable.operand.offset : 0;
     const bool was_empty = is_placed && !has_data(*held_for(*home.holder));
     if (is_placed && (home.storage != held->storage || (!was_empty && home.start != start))) {
       fail("its variables {:?} and {:?} lie in one block of memory, but the graph's do not",
@@ -165,7 +148,7 @@ class Binder {
 
   void check_value(const plan::Variable& variable, const Tensor& value) const {
     sync_view(value);
-    const View& wanted = variable.place.view();
+    const View& wanted = variable.operand.view();
     if (value.is_global() || value.dtype() != wanted.dtype ||
         (is_held(variable.meta(), fragment_.rank) && value.shape() != wanted.shape)) {
       fail("the value of {:?} must be {} {} local, but it is {}", variable.name, wanted.dtype,
@@ -185,7 +168,7 @@ class Binder {
     };
     std::vector<Span> spans;
     spans.reserve(homes_.size());
-    for (const Home& home : homes_) {
+    for (const auto& [buffer, home] : homes_) {
       if (home.holder == nullptr || home.first >= home.end) continue;
       const Buffer& memory = home.storage->buffer;
       if (home.start + home.first < 0 || home.start + home.end > memory.nbytes()) {
@@ -197,7 +180,7 @@ class Binder {
     std::ranges::sort(spans, std::less(), &Span::first);
     const Span *furthest = nullptr, *furthest_written = nullptr;
     for (const Span& span : spans) {
-      const bool is_written = fragment_.buffers[span.variable->place.buffer].is_written;
+      const bool is_written = fragment_.buffers[span.variable->operand.buffer].is_written;
       const Span* other = is_written ? furthest : furthest_written;
       if (other != nullptr && std::less()(span.first, other->end)) {
         fail("the graph's {:?} and {:?} share memory, but its own do not", other->variable->name,
@@ -218,11 +201,11 @@ class Binder {
 
   Tensor make(const plan::Variable& variable) {
     Home& home = home_of(variable);
-    const plan::Buffer& buffer = fragment_.buffers[variable.place.buffer];
+    const plan::Buffer& buffer = fragment_.buffers[variable.operand.buffer];
     const Tensor* value = value_for(variable);
-    const View& view = variable.place.view();
+    const View& view = variable.operand.view();
     const bool adopts = value != nullptr && home.members == 1 && !buffer.is_written &&
-                        variable.place.offset == 0 && view.is_contiguous() &&
+                        variable.operand.offset == 0 && view.is_contiguous() &&
                         value->view().is_contiguous() && value->view().nbytes() == buffer.nbytes;
     const DeviceType device = buffer.nbytes > 0 ? buffer.meta.device() : DeviceType::kCpu;
     if (adopts && value->device() == device) {
@@ -235,11 +218,11 @@ class Binder {
       home.storage = std::make_shared<Storage>(worker_.allocator(device), buffer.nbytes);
     }
     const bool is_empty = !is_held(variable.meta(), fragment_.rank) || view.numel() == 0;
-    std::byte* data = home.storage->buffer.data() + (is_empty ? 0 : variable.place.offset);
+    std::byte* data = home.storage->buffer.data() + (is_empty ? 0 : variable.operand.offset);
     Tensor tensor =
-        Tensor::on_storage(worker_, variable.meta(), home.storage, variable.place.form->at(data));
+        Tensor::on_storage(worker_, variable.meta(), home.storage, variable.operand.type->at(data));
     // A rank outside the graph has the digest, but an id of its own.
-    tensor->creation_id = {mix(fragment_.digest, digest_of(variable.name.str())), plan_.id};
+    tensor->creation_id = {mix(fragment_.digest, digest_of(variable.name)), plan_.id};
     if (value != nullptr) {
       copy(*value, tensor);
     } else if (has_data(tensor)) {
@@ -251,10 +234,9 @@ class Binder {
   Worker& worker_;
   const plan::Plan& plan_;
   const plan::Fragment& fragment_;
-  const OrderedSources& sources_;
+  const Sources& sources_;
   /// By buffer.
-  std::vector<int> home_numbers_;
-  std::vector<Home> homes_;
+  std::map<int, Home> homes_;
 };
 
 void check_rank(Worker& worker, plan::Plan& plan) {
@@ -279,16 +261,6 @@ void check_rank(Worker& worker, plan::Plan& plan) {
   fragment.rank = worker.rank();
 }
 
-std::vector<Tensor> in_order_of(const plan::Plan& plan, const TensorsByName& tensors) {
-  std::vector<Tensor> list;
-  list.reserve(plan.variables.size());
-  for (const plan::Variable& variable : plan.variables) {
-    const auto found = tensors.find(variable.name.str());
-    list.push_back(found == tensors.end() ? Tensor() : found->second);
-  }
-  return list;
-}
-
 }  // namespace
 
 void check_world_size(const Worker& worker, const plan::Plan& plan) {
@@ -301,13 +273,7 @@ void check_world_size(const Worker& worker, const plan::Plan& plan) {
       plan.world_size);
 }
 
-BoundPlan load(Worker& worker, plan::Plan plan, const Sources& sources) {
-  const OrderedSources ordered{in_order_of(plan, sources.held), in_order_of(plan, sources.values),
-                               sources.generators, sources.stamp};
-  return load_ordered(worker, std::move(plan), ordered);
-}
-
-BoundPlan load_ordered(Worker& worker, plan::Plan stored, const OrderedSources& sources) {
+BoundPlan load(Worker& worker, plan::Plan stored, const Sources& sources) {
   check_not_tracing(kLoading);
   check_world_size(worker, stored);
   BoundPlan bound{.plan = std::make_shared<plan::Plan>(std::move(stored)),

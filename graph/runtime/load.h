@@ -10,30 +10,24 @@
 
 namespace plait::graph {
 
-/// Where a plan's variables come from.
-template <class Table>
-struct SourcesIn {
+using TensorsByName = std::map<std::string, Tensor, std::less<>>;
+
+/// Where a plan's variables come from. Names that the plan lacks are ignored.
+struct Sources {
   /// Used where they lie. Each has its variable's meta and strides.
-  Table held;
+  TensorsByName held;
   /// This rank's regions, as local tensors. One is copied into its variable's held tensor; with
   /// none, the plan keeps its memory if it only reads it, and a copy otherwise.
-  Table values;
+  TensorsByName values;
   /// Those that the plan numbers from 1. One that is missing is seeded from the system's entropy.
   std::vector<Generator> generators;
   /// Anything else that all the ranks of the plan must have in common.
   std::string stamp;
 };
 
-using TensorsByName = std::map<std::string, Tensor, std::less<>>;
-/// Names that the plan lacks are ignored.
-using Sources = SourcesIn<TensorsByName>;
-/// A tensor or null for each of the plan's variables, in their order. A list may end early.
-using OrderedSources = SourcesIn<std::vector<Tensor>>;
-
 /// All the ranks of the plan load together. If it does not fit the job or the sources on one of
 /// them, or if their plans are not of one compile, all throw a ValueError and nothing is changed.
 BoundPlan load(Worker& worker, plan::Plan plan, const Sources& sources);
-BoundPlan load_ordered(Worker& worker, plan::Plan plan, const OrderedSources& sources);
 
 /// The part of `load` that each rank does alone: a ValueError for a job of another size.
 void check_world_size(const Worker& worker, const plan::Plan& plan);

@@ -15,8 +15,8 @@ struct Section {
 inline std::vector<Section> sections_of(const plan::Fragment& fragment) {
   std::vector<Section> sections;
   for (size_t index = 0; index < fragment.steps.size(); ++index) {
-    const plan::StepView step = fragment.steps[index];
-    const bool updates = step.call.phase == plan::Phase::kUpdate;
+    const plan::Step& step = fragment.steps[index];
+    const bool updates = step.phase == plan::Phase::kUpdate;
     const int update = updates ? step.micro_batch : Section::kNoUpdate;
     if (sections.empty() || sections.back().update != update) {
       sections.push_back({index, index, update});

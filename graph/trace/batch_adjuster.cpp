@@ -145,7 +145,7 @@ void BatchAdjuster::replace_by_total(const CallSite& site, const Tensor& sum) {
   const Scoped no_grad(this_thread.grad_enabled, false);
   Tensor& total = totals_[{site, calls_made_[site]}];
   if (!total) {
-    total = capture_.add_accumulator(sum.meta(), {"total-", std::to_string(totals_.size() - 1)});
+    total = capture_.add_accumulator(sum.meta(), "total-" + std::to_string(totals_.size() - 1));
     total_buffers_.insert(capture_.buffer_of(total));
   }
   call_into({total}, *capture_.worker().ops().add, {total, sum});

@@ -48,19 +48,19 @@ uint64_t hook_changes_of(const Tensor& tensor) {
 
 }  // namespace
 
-Assumption::Assumption(const Tensor& now, plan::FormPtr form)
+Assumption::Assumption(const Tensor& now, plan::OperandTypePtr type)
     : tensor(now.watch()),
       storage(now->storage.get()),
       data(now.view().data),
-      form(std::move(form)),
+      type(std::move(type)),
       requires_grad(now.requires_grad()),
       hook_changes(hook_changes_of(now)) {}
 
 bool Assumption::holds(bool trains) const {
   const Tensor now = Tensor::from_watch(tensor);
   if (!now) return true;
-  return now->storage.get() == storage && now.meta() == form->meta && now.view().data == data &&
-         (have_same_strides(now.view(), form->view) || now.view().numel() == 0) &&
+  return now->storage.get() == storage && now.meta() == type->meta && now.view().data == data &&
+         (have_same_strides(now.view(), type->view) || now.view().numel() == 0) &&
          (!trains ||
           (now.requires_grad() == requires_grad && hook_changes_of(now) == hook_changes));
 }
@@ -103,7 +103,7 @@ void Capture::lift(const Tensor& tensor) {
   before_.push_back({tensor, *tensor.operator->(), tensor.history(), tensor->storage->version,
                      link != nullptr ? link->seen : 0});
   if (link == nullptr || link->shares_memory) {
-    assumptions_.emplace_back(tensor, forms_.of(tensor.view(), tensor.meta()));
+    assumptions_.emplace_back(tensor, types_.of(tensor.view(), tensor.meta()));
   }
   // The trace's gradients are its own, and end at what existed before it.
   const std::shared_ptr<GradSlot> slot = std::exchange(tensor->grad_slot, {});
@@ -146,14 +146,13 @@ int Capture::known_buffer(const Storage* storage) const {
   return is_its_own ? known->second : plan::kNoBuffer;
 }
 
-int Capture::buffer_of(const Tensor& tensor, const plan::Name& name_if_new) {
+int Capture::buffer_of(const Tensor& tensor, std::string_view name_if_new) {
   const Storage* storage = tensor->storage.get();
   if (const int known = known_buffer(storage); known != plan::kNoBuffer) return known;
   const int buffer = buffers_[storage] = static_cast<int>(tape_.buffers.size());
   tape_.buffers.push_back({.role = plan::Role::kVariable,
-                           .name = name_if_new.str().empty()
-                                       ? plan::Name{"captured-", std::to_string(variables_.size())}
-                                       : name_if_new,
+                           .name = name_if_new.empty() ? text("captured-{}", variables_.size())
+                                                       : std::string(name_if_new),
                            .site = worker_.site(),
                            .meta = tensor.meta(),
                            .nbytes = bytes_under(tensor)});
@@ -182,9 +181,8 @@ bool Capture::depends_on_call(const Tensor& tensor) {
 bool Capture::name_variable(const Tensor& tensor, std::string_view name) {
   sync_view(tensor);
   if (tensor->storage->trace != 0) return false;
-  const plan::Name given{name};
-  plan::Buffer& buffer = tape_.buffers[buffer_of(tensor, given)];
-  if (buffer.name.str().starts_with("captured-")) buffer.name = given;
+  plan::Buffer& buffer = tape_.buffers[buffer_of(tensor, name)];
+  if (buffer.name.starts_with("captured-")) buffer.name = name;
   return true;
 }
 
@@ -194,7 +192,7 @@ plan::Operand Capture::operand(const Tensor& tensor, const View& view) {
   const bool is_absent = view.ndim() == 0 && !tensor.is_held_here();
   return {
       buffer_of(tensor), has_data ? view.data - tensor->storage->buffer.data() : 0,
-      is_absent ? forms_.of(view.expanded({0}), tensor.meta()) : forms_.of(view, tensor.meta())};
+      is_absent ? types_.of(view.expanded({0}), tensor.meta()) : types_.of(view, tensor.meta())};
 }
 
 Tensor Capture::add_input(const Meta& meta) {
@@ -204,7 +202,7 @@ Tensor Capture::add_input(const Meta& meta) {
   plan::Buffer& buffer = tape_.buffers[tape_.inputs.emplace_back(buffer_of(input))];
   buffer.role = plan::Role::kInput;
   buffer.site = worker_.site();
-  buffer.name = {"input-", std::to_string(tape_.inputs.size() - 1)};
+  buffer.name = text("input-{}", tape_.inputs.size() - 1);
   return input;
 }
 
@@ -235,7 +233,7 @@ std::array<Scalar, 2> Capture::draw(const Generator& generator, bool is_global) 
 Entry& Capture::append(Kind kind, const char* op, const Tensor& result) {
   const bool is_checkpointed = checkpoint_depth_ > 0 && phase_ == Phase::kForward;
   return tape_.entries.emplace_back(
-      Entry{.step = {{.kind = kind, .op = op, .site = worker_.site()}},
+      Entry{.step = {.kind = kind, .op = op, .site = worker_.site()},
             .runs_here = result.is_held_here(),
             .placement = result.placement(),
             .phase = phase_,
@@ -246,11 +244,11 @@ Entry& Capture::append(Kind kind, const char* op, const Tensor& result) {
 void Capture::name_results(const Entry& entry) {
   for (const plan::Operand& written : entry.step.writes) {
     plan::Buffer& buffer = tape_.buffers[written.buffer];
-    if (!buffer.name.str().empty()) continue;
+    if (!buffer.name.empty()) continue;
     buffer.module = this_thread.scope;
     buffer.site = entry.step.site;
-    buffer.name = {buffer.module, *buffer.module == '\0' ? "" : "-", entry.step.op, "-",
-                   std::to_string(written.buffer)};
+    buffer.name = text("{}{}{}-{}", buffer.module, *buffer.module == '\0' ? "" : "-", entry.step.op,
+                       written.buffer);
   }
 }
 
@@ -263,7 +261,7 @@ void Capture::kernel(const Decision& decision, std::span<const Tensor> inputs,
   step.writes.reserve(outputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     step.reads.push_back(has(op.rule.meta_only, i)
-                             ? plan::Operand{.form = forms_.of(inputs[i].view(), inputs[i].meta())}
+                             ? plan::Operand{.type = types_.of(inputs[i].view(), inputs[i].meta())}
                              : operand(inputs[i]));
   }
   for (const Tensor& output : outputs) step.writes.push_back(operand(output));

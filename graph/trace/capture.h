@@ -18,14 +18,14 @@ struct Variable {
 
 /// A tensor from before the trace as it was then; the plan holds while it stays so.
 struct Assumption {
-  Assumption(const Tensor& now, plan::FormPtr form);
+  Assumption(const Tensor& now, plan::OperandTypePtr type);
   /// Its hooks and `requires_grad` matter only to a plan that trains.
   bool holds(bool trains) const;
 
   std::weak_ptr<TensorState> tensor;
   const Storage* storage;
   std::byte* data;
-  plan::FormPtr form;
+  plan::OperandTypePtr type;
   bool requires_grad;
   uint64_t hook_changes;
 };
@@ -55,7 +55,7 @@ class Capture : public Recorder {
 
   /// Whether its value follows from an input, a weight, a draw or a run-time number.
   bool depends_on_call(const Tensor& tensor);
-  int buffer_of(const Tensor& tensor, const plan::Name& name_if_new = {});
+  int buffer_of(const Tensor& tensor, std::string_view name_if_new = {});
 
   Phase phase() const { return phase_; }
   /// In the prologue, `micro_batch` is the first that needs what is made.
@@ -77,7 +77,7 @@ class Capture : public Recorder {
   bool has_gradient_hooks() const;
   void run_gradient_hooks();
   /// Zeros at the start of each run, to which every micro-batch may add.
-  Tensor add_accumulator(const Meta& meta, const plan::Name& name);
+  Tensor add_accumulator(const Meta& meta, const std::string& name);
 
   /// Around a run of `build` for the micro-batches of one size. `inputs` has those of each of them,
   /// and the run has read the first. Gives each result for each micro-batch, or nothing if it is
@@ -152,7 +152,7 @@ class Capture : public Recorder {
   uintptr_t next_address_;
   /// Of the storages that are alive: those of the trace, and the variables'.
   std::unordered_map<const Storage*, int> buffers_;
-  plan::Forms forms_;
+  plan::OperandTypes types_;
   std::vector<Variable> variables_;
   std::vector<Assumption> assumptions_;
   std::unordered_set<const TensorState*> met_;

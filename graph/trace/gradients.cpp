@@ -37,7 +37,7 @@ void Capture::describe_gradient(const Tensor& parameter, const std::string& name
   found->second->layout = std::move(layout);
 }
 
-Tensor Capture::add_accumulator(const Meta& meta, const plan::Name& name) {
+Tensor Capture::add_accumulator(const Meta& meta, const std::string& name) {
   const Scoped at_the_start(phase_, Phase::kPrologue);
   const Scoped for_all(micro_batch_, 0);
   Tensor total = Tensor::allocate(worker_, meta);
@@ -60,8 +60,7 @@ void Capture::take_gradient(Collected& collected) {
     }
     auto total = std::ranges::find(collected.parts, part.meta(), &Tensor::meta);
     if (total == collected.parts.end()) {
-      total =
-          collected.parts.insert(total, add_accumulator(part.meta(), {collected.name, "-grad"}));
+      total = collected.parts.insert(total, add_accumulator(part.meta(), collected.name + "-grad"));
       gradient_buffers_.push_back(buffer_of(*total));
     }
     call_into({*total}, *worker_.ops().add, {*total, part});

@@ -125,8 +125,7 @@ void find_totals_first(Tape& tape, const std::set<int>& pieces) {
         if (is_written && !twins.contains(used.buffer) &&
             tape.buffers[used.buffer].role == plan::Role::kChunk) {
           twins[used.buffer] = tape.add_buffer_like(used.buffer);
-          plan::Name& name = tape.buffers.back().name;
-          name = {name.str(), "-first"};
+          tape.buffers.back().name += "-first";
         }
         if (twins.contains(used.buffer)) used.buffer = twins[used.buffer];
       });
@@ -211,8 +210,7 @@ void Capture::repeat_body(std::span<const Entry> body, int micro_batch, std::vec
     if (renamed[buffer] != plan::kNoBuffer) return renamed[buffer];
     if (tape_.buffers[buffer].role != plan::Role::kChunk) return buffer;
     renamed[buffer] = tape_.add_buffer_like(buffer);
-    plan::Name& name = tape_.buffers.back().name;
-    name = {name.str(), "/", std::to_string(micro_batch)};
+    tape_.buffers.back().name += "/" + std::to_string(micro_batch);
     return renamed[buffer];
   };
 

@@ -1,6 +1,7 @@
 // Making a plan ready to run, and running it.
 
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -29,7 +30,7 @@ Object<"list[tuple[Any, ...]]"> tensors_of(const plan::Fragment& fragment) {
   for (int index = 0; index < std::ssize(fragment.buffers); ++index) {
     const plan::Buffer& one = fragment.buffers[index];
     if (one.nbytes == 0 || (one.role == plan::Role::kChunk && !one.is_used())) continue;
-    tensors.append(nb::make_tuple(one.name.str(), kRoles[static_cast<int>(one.role)], one.nbytes,
+    tensors.append(nb::make_tuple(one.name, kRoles[static_cast<int>(one.role)], one.nbytes,
                                   to_tuple(fragment.shape_of(one)), one.meta.dtype(), one.first,
                                   one.end, fragment.buffers[fragment.block_of(index)].offset,
                                   one.in_place_of != plan::kNoBuffer, name_of(one.site)));
@@ -44,34 +45,26 @@ void compile(Executor* self, Capture& capture, const graph::Passes& passes, cons
   std::vector<graph::Named> named;
   named.reserve(tensors.size());
   for (const auto& [name, tensor] : tensors) {
-    named.push_back({{nb::cast<std::string_view>(name)}, nb::cast<Tensor>(tensor)});
+    named.push_back({nb::cast<std::string>(name), nb::cast<Tensor>(tensor)});
     if (PyObject* start = PyDict_GetItem(starts.ptr(), name.ptr())) {
       named.back().start = nb::cast<double>(nb::handle(start));
     }
   }
-  graph::BoundPlan bound = graph::bind_trace(
-      capture, graph::compile(capture.worker(), capture.tape(), passes, &chunk->packing_order),
-      named);
+  graph::BoundPlan bound =
+      graph::bind_trace(capture, graph::compile(capture.worker(), capture.tape(), passes), named);
   bound.plan->numbers = numbers;
   new (self) Executor(capture.worker(), std::move(bound), std::move(chunk));
 }
 
-std::vector<Tensor> tensors_or_nulls(const nb::list& given) {
-  std::vector<Tensor> tensors;
-  tensors.reserve(given.size());
-  for (nb::handle each : given)
-    tensors.push_back(each.is_none() ? Tensor() : nb::cast<Tensor>(each));
-  return tensors;
-}
-
 /// It leaves `stored` empty.
-void load(Executor* self, plan::Plan& stored, const nb::list& held, const nb::list& values,
-          std::vector<Generator> generators, std::string stamp, ChunkPtr chunk) {
-  const graph::OrderedSources sources{tensors_or_nulls(held), tensors_or_nulls(values),
-                                      std::move(generators), std::move(stamp)};
+void load(Executor* self, plan::Plan& stored, graph::TensorsByName held,
+          graph::TensorsByName values, std::vector<Generator> generators, std::string stamp,
+          ChunkPtr chunk) {
+  const graph::Sources sources{std::move(held), std::move(values), std::move(generators),
+                               std::move(stamp)};
   Worker& worker = default_worker();
-  new (self) Executor(worker, graph::load_ordered(worker, std::exchange(stored, {}), sources),
-                      std::move(chunk));
+  new (self)
+      Executor(worker, graph::load(worker, std::exchange(stored, {}), sources), std::move(chunk));
 }
 
 /// A local tensor on the memory of this rank's region.
@@ -89,19 +82,10 @@ Object<"dict[str, Tensor]"> variables_of(const Executor& self,
   const std::unordered_set<std::string_view> wanted(names.begin(), names.end());
   nb::dict tensors;
   for (size_t i = 0; i < self.bound().variables.size() && !wanted.empty(); ++i) {
-    const std::string_view name = self.plan().variables[i].name.str();
+    const std::string_view name = self.plan().variables[i].name;
     const Tensor& tensor = self.bound().variables[i];
     if (!tensor || !wanted.contains(name)) continue;
     tensors[nb::cast(name)] = regions ? region_of(tensor) : tensor.alias();
-  }
-  return tensors;
-}
-
-Object<"list[Any]"> completed(const Executor& self, const nb::list& held) {
-  nb::list tensors;
-  for (size_t i = 0; nb::handle given : held) {
-    const Tensor& own = self.bound().variables.at(i++);
-    tensors.append(given.is_none() && own ? nb::cast(own.alias()) : nb::borrow(given));
   }
   return tensors;
 }
@@ -113,9 +97,6 @@ void bind_executor(nb::module_& module) {
       .def("__init__", load, "Loads, with all the ranks of the graph, and leaves the plan empty.")
       .def_prop_ro("plan", [](const Executor& self) { return self.bound().plan; })
       .def("variables", variables_of, "names"_a, "regions"_a = false)
-      .def("completed", completed,
-           "The list that it was loaded with, with what it made for each None. It makes nothing in "
-           "held memory.")
       .def("generators", [](const Executor& self) { return self.bound().generators; })
       .def("accepts", [](const Executor& self, TensorList inputs) { return self.accepts(inputs); })
       .def("is_current", &Executor::is_current, "trains"_a)

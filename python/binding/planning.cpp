@@ -42,10 +42,10 @@ Object<"list[list[tuple[str, str, int, int, int, int]]]"> traffic_of(
 }
 
 const char* made_in(const plan::Fragment& fragment, const plan::Buffer& buffer) {
-  const plan::Phase phase = fragment.steps[buffer.first].call.phase;
+  const plan::Phase phase = fragment.steps[buffer.first].phase;
   if (phase == plan::Phase::kForward) return "forward";
   if (phase != plan::Phase::kBackward) return "other";
-  return buffer.name.str().ends_with("-again") ? "recomputed" : "backward";
+  return buffer.name.ends_with("-again") ? "recomputed" : "backward";
 }
 
 Object<"list[tuple[str, tuple[int, ...], tuple[str, ...]]]"> chunk_tensors(Self self) {
@@ -59,7 +59,7 @@ Object<"list[tuple[str, tuple[int, ...], tuple[str, ...]]]"> chunk_tensors(Self 
         one.meta.is_global() ? text("of {}, {}", one.meta.shape(), one.meta.layout().sbp_str())
                              : "local";
     tensors.append(nb::make_tuple(
-        to_str(one.name.str()), nb::make_tuple(one.nbytes, block.offset, one.first, one.end),
+        to_str(one.name), nb::make_tuple(one.nbytes, block.offset, one.first, one.end),
         nb::make_tuple(made_in(fragment, one),
                        text("{} {}", one.meta.dtype(), fragment.shape_of(one)), layout,
                        to_str(name_of(one.site)))));
@@ -82,7 +82,12 @@ nb::bytes for_rank(Self self, int rank, uint64_t id, const std::vector<int64_t>&
   plan.id = id;
   plan.fragment.rank = rank;
   for (size_t i = 0; i < offsets.size(); ++i) {
-    plan.fragment.steps.place_at(operands.at(2 * i), operands.at(2 * i + 1)).offset = offsets[i];
+    const size_t step = operands.at(2 * i), operand = operands.at(2 * i + 1);
+    std::vector<plan::Step>& steps = plan.fragment.steps;
+    if (step >= steps.size() || operand >= steps[step].reads.size() + steps[step].writes.size()) {
+      fail<ValueError>("the plan has no operand {} of step {}", operand, step);
+    }
+    steps[step].operand(operand).offset = offsets[i];
   }
   for (plan::Footprint& each : plan.fragment.footprints) {
     std::tie(each.chunk, each.unreused, each.variables, each.lower_bound) = memory.at(each.rank);

@@ -47,13 +47,13 @@ Placement line_of(const std::vector<int>& ranks) {
 /// Whether a run leaves no trace: it writes no variable, draws nothing and sends nothing.
 bool is_pure(const plan::Plan& plan) {
   const auto is_written = [&](const plan::Variable& variable) {
-    return plan.fragment.buffers[variable.place.buffer].is_written;
+    return plan.fragment.buffers[variable.operand.buffer].is_written;
   };
-  const auto is_transfer = [](const plan::Call& call) {
-    return call.kind == plan::Call::Kind::kTransfer;
+  const auto is_transfer = [](const plan::Step& step) {
+    return step.kind == plan::Step::Kind::kTransfer;
   };
   return plan.draws.empty() && std::ranges::none_of(plan.variables, is_written) &&
-         std::ranges::none_of(plan.fragment.steps.calls(), is_transfer);
+         std::ranges::none_of(plan.fragment.steps, is_transfer);
 }
 
 /// A function that gives the `cell` of each of a plan's variables.
@@ -104,28 +104,14 @@ void bind_plan(nb::module_& module) {
       .def_prop_ro("inputs", [](const Plan& x) { return metas_of(x.fragment, x.fragment.inputs); })
       .def_prop_ro("outputs",
                    [](const Plan& x) { return metas_of(x.fragment, x.fragment.outputs); })
-      .def_prop_ro("variable_names",
-                   column_of([](const plan::Variable& x) { return x.name.str(); }))
+      .def_prop_ro("variable_names", column_of([](const plan::Variable& x) { return x.name; }))
       .def_prop_ro("variable_buffers",
-                   column_of([](const plan::Variable& x) { return x.place.buffer; }));
+                   column_of([](const plan::Variable& x) { return x.operand.buffer; }));
   module.def("retarget_plan", [](const nb::bytes& data, bool to_cuda) {
     const std::string bytes = plan::retargeted({data.c_str(), data.size()},
                                                to_cuda ? DeviceType::kCuda : DeviceType::kCpu);
     return nb::bytes(bytes.data(), bytes.size());
   });
-  module.def(
-      "are_below",
-      [](nb::handle places, Py_ssize_t end) {
-        if (!PyList_CheckExact(places.ptr())) return false;
-        for (nb::handle each : nb::borrow<nb::list>(places)) {
-          int is_huge = 0;  // It then gives -1.
-          const long place =
-              PyLong_CheckExact(each.ptr()) ? PyLong_AsLongAndOverflow(each.ptr(), &is_huge) : -1;
-          if (place < 0 || place >= end) return false;
-        }
-        return true;
-      },
-      "places"_a.none(), "end"_a, "Whether it is a list of integers from 0 to below `end`.");
   module.def("refuse_plan", [](const std::vector<int>& ranks, const std::string& reason) {
     graph::refuse_load(default_worker(), line_of(ranks), reason);
   });

@@ -682,11 +682,6 @@ def seal_checkpoint_index(arg: object, /) -> bytes: ...
 
 def checksum(arg: object, /) -> str: ...
 
-def walk_modules(arg: dict, /) -> tuple[list[Any], list[str], dict[str, Tensor], list[dict[str, Any]]]:
-    """
-    The modules, their paths, their tensors by name, and their dicts of members.
-    """
-
 def entries_of(arg: list, /) -> list[Any]: ...
 
 def have_entries(arg0: list, arg1: list, /) -> bool: ...
@@ -738,7 +733,9 @@ class Passes:
     def reuse_memory(self, arg: bool, /) -> None: ...
 
 class Capture:
-    """Records this thread's work from now until `stop`; see graph/trace/capture.h."""
+    """
+    Records this thread's work from now until `stop`; see graph/trace/capture.h.
+    """
 
     def __init__(self, arg0: bool, arg1: Callable[[], None], /) -> None: ...
 
@@ -877,9 +874,6 @@ class Plan:
 
 def retarget_plan(arg0: bytes, arg1: bool, /) -> bytes: ...
 
-def are_below(places: object | None, end: int) -> bool:
-    """Whether it is a list of integers from 0 to below `end`."""
-
 def refuse_plan(arg0: Sequence[int], arg1: str, /) -> None: ...
 
 def tell_turn(arg0: Sequence[int], arg1: int, /) -> int: ...
@@ -893,18 +887,13 @@ class Executor:
         """Compiles, with all the ranks of the graph."""
 
     @overload
-    def __init__(self, arg0: Plan, arg1: list, arg2: list, arg3: Sequence[Generator], arg4: str, arg5: Chunk, /) -> None:
+    def __init__(self, arg0: Plan, arg1: Mapping[str, Tensor], arg2: Mapping[str, Tensor], arg3: Sequence[Generator], arg4: str, arg5: Chunk, /) -> None:
         """Loads, with all the ranks of the graph, and leaves the plan empty."""
 
     @property
     def plan(self) -> Plan: ...
 
     def variables(self, names: Sequence[str], regions: bool = False) -> dict[str, Tensor]: ...
-
-    def completed(self, arg: list, /) -> list[Any]:
-        """
-        The list that it was loaded with, with what it made for each None. It makes nothing in held memory.
-        """
 
     def generators(self) -> list[Generator]: ...
 

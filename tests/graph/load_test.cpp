@@ -9,7 +9,6 @@
 #include "graph/runtime/executor.h"
 #include "plan/file.h"
 #include "support/sbps.h"
-#include "support/steps.h"
 #include "support/workers.h"
 #include "worker/dispatch/interpreter.h"
 
@@ -29,15 +28,15 @@ std::string saved_plan(Worker& worker) {
   const Tensor sums = ops::sum(ops::apply("mul", {ops::apply("add", {x, weight}), weight}), {0});
   capture.add_output(to_global(sums, Layout::broadcast(worker.world())));
   capture.stop();
-  const Named names[] = {{{"w"}, weight}};
+  const Named names[] = {{"w", weight}};
   return plan::to_bytes(*bind_trace(capture, compile(worker, capture.tape(), {}), names).plan);
 }
 
-/// Gives the operand a form of its own, to change.
-plan::Form& own_form(plan::Operand& operand) {
-  const auto form = std::make_shared<plan::Form>(*operand.form);
-  operand.form = form;
-  return *form;
+/// Gives the operand a type of its own, to change.
+plan::OperandType& own_type(plan::Operand& operand) {
+  const auto type = std::make_shared<plan::OperandType>(*operand.type);
+  operand.type = type;
+  return *type;
 }
 
 void set_axis(plan::Step& step, int axis) {
@@ -52,9 +51,7 @@ Tensor run(Worker& worker, const plan::Plan& plan) {
 
 template <class Spoil>
 plan::Plan spoiled(plan::Plan plan, Spoil spoil) {
-  StepList steps = list_of(plan.fragment.steps);
-  spoil(steps);
-  plan.fragment.steps = table_of(steps);
+  spoil(plan.fragment.steps);
   return plan;
 }
 
@@ -85,14 +82,14 @@ TEST(Load, AStepThatItsOpWouldNotMakeIsRefused) {
     refused("has no axis", [](StepList& steps) { set_axis(steps[2], 2); });
     refused("not what the op gives", [](StepList& steps) { set_axis(steps[2], 1); });
     refused("this rank's region", [](StepList& steps) {
-      own_form(steps[0].reads[0]).view.shape = {1, 2};
+      own_type(steps[0].reads[0]).view.shape = {1, 2};
     });
     refused("no memory", [](StepList& steps) { steps[0].reads[0].buffer = plan::kNoBuffer; });
-    refused("repeats", [](StepList& steps) { own_form(steps[0].writes[0]).view.strides = {0, 1}; });
-    refused("overlap", [](StepList& steps) { own_form(steps[1].reads[0]).view.strides = {1, 2}; });
+    refused("repeats", [](StepList& steps) { own_type(steps[0].writes[0]).view.strides = {0, 1}; });
+    refused("overlap", [](StepList& steps) { own_type(steps[1].reads[0]).view.strides = {1, 2}; });
     refused("may not", [](StepList& steps) { steps[0].writes[0] = steps[0].reads[0]; });
     refused("dtype", [](StepList& steps) {
-      Meta& meta = own_form(steps[0].reads[0]).meta;
+      Meta& meta = own_type(steps[0].reads[0]).meta;
       meta = Meta(meta.shape(), DType::kInt8, meta.layout());
     });
     refused("a transfer has moves", [](StepList& steps) { steps.back().moves.clear(); });
@@ -100,7 +97,7 @@ TEST(Load, AStepThatItsOpWouldNotMakeIsRefused) {
     plan.fragment.buffers[plan.fragment.outputs[0]].nbytes *= 2;
     expect_refused(worker, plan, "does not fit");
     plan = sound;
-    own_form(plan.variables.at(0).place).view.shape = {1, 2};
+    own_type(plan.variables.at(0).operand).view.shape = {1, 2};
     expect_refused(worker, plan, "a variable does not fit");
   });
 }

@@ -133,28 +133,6 @@ TEST(Packing, TrainingStepsComeWithinTwoPercentOfTheBound) {
   }
 }
 
-TEST(Packing, TheOrderOfAnotherPackingNeverMakesOneWorse) {
-  std::mt19937 rng(3);
-  for (int count = 1; count < 60; ++count) {
-    PackingOrder order;
-    Buffers buffers = random_buffers(count, 2 + count % 30, rng);
-    EXPECT_EQ(pack_like(order, buffers), pack(buffers));
-    for (int round = 0; round < 4; ++round) {
-      for (Lifetime& buffer : buffers) buffer.size += 64 * (rng() % 2);
-      if (round == 3) buffers = random_buffers(count, 9, rng);
-      EXPECT_LE(checked_peak(buffers, pack_like(order, buffers)),
-                checked_peak(buffers, pack(buffers)));
-    }
-  }
-}
-
-TEST(Packing, AnOrderThatMeetsTheBoundIsKept) {
-  const Buffers together{{0, 2, 64}, {0, 2, 128}, {0, 2, 256}};
-  PackingOrder order{2, 3, 1};
-  EXPECT_THAT(pack_like(order, together), testing::ElementsAre(128, 0, 192));
-  EXPECT_THAT(order, testing::ElementsAre(2, 3, 1));
-}
-
 TEST(Packing, GivenTimeItFindsPerfectPackingsThatTheDefaultEffortMisses) {
   std::mt19937 rng(3);
   int missed = 0;

@@ -3,7 +3,6 @@
 #include <gmock/gmock.h>
 
 #include "core/error.h"
-#include "support/steps.h"
 
 namespace plait::plan {
 namespace {
@@ -11,24 +10,24 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-FormPtr floats(int64_t stride) {
-  return std::make_shared<Form>(View{nullptr, DType::kFloat32, {16}, {stride}}, Meta());
+OperandTypePtr floats(int64_t stride) {
+  return std::make_shared<OperandType>(View{nullptr, DType::kFloat32, {16}, {stride}}, Meta());
 }
 
 /// a = 0; b = copy(a); c = copy(b)
 std::vector<Step> sound_steps() {
   const auto whole = [](int buffer) { return Operand{buffer, 0, floats(1)}; };
-  return {{{.kind = Step::Kind::kZero}, 0, {}, {whole(0)}},
-          {{.kind = Step::Kind::kCopy}, 0, {whole(0)}, {whole(1)}},
-          {{.kind = Step::Kind::kCopy}, 0, {whole(1)}, {whole(2)}}};
+  return {{.kind = Step::Kind::kZero, .reads = {}, .writes = {whole(0)}},
+          {.kind = Step::Kind::kCopy, .reads = {whole(0)}, .writes = {whole(1)}},
+          {.kind = Step::Kind::kCopy, .reads = {whole(1)}, .writes = {whole(2)}}};
 }
 
 /// c takes the place that a has left.
 Fragment sound_fragment() {
-  return {.buffers = {{.name = {"a"}, .nbytes = 64, .first = 0, .end = 2, .offset = 0},
-                      {.name = {"b"}, .nbytes = 64, .first = 1, .end = 3, .offset = 64},
-                      {.name = {"c"}, .nbytes = 64, .first = 2, .end = 3, .offset = 0}},
-          .steps = table_of(sound_steps()),
+  return {.buffers = {{.name = "a", .nbytes = 64, .first = 0, .end = 2, .offset = 0},
+                      {.name = "b", .nbytes = 64, .first = 1, .end = 3, .offset = 64},
+                      {.name = "c", .nbytes = 64, .first = 2, .end = 3, .offset = 0}},
+          .steps = sound_steps(),
           .chunk_bytes = 128};
 }
 
@@ -42,10 +41,10 @@ TEST(ValidateMemory, FindsEachKindOfFault) {
   EXPECT_NO_THROW(validate_memory(sound_fragment()));
   expect_refused("overlap", [](Fragment& f) { f.buffers[2].offset = 64; });
   expect_refused("within the chunk", [](Fragment& f) { f.chunk_bytes = 100; });
-  expect_refused("reaches outside", [](Fragment& f) { f.steps.place_at(1, 0).offset = 4; });
-  expect_refused("reaches outside", [](Fragment& f) { f.steps.call(1).reads[0] = floats(-1); });
+  expect_refused("reaches outside", [](Fragment& f) { f.steps[1].reads[0].offset = 4; });
+  expect_refused("reaches outside", [](Fragment& f) { f.steps[1].reads[0].type = floats(-1); });
   expect_refused("outside its lifetime", [](Fragment& f) { f.buffers[0].end = 1; });
-  expect_refused("does not exist", [](Fragment& f) { f.steps.place_at(0, 0).buffer = 3; });
+  expect_refused("does not exist", [](Fragment& f) { f.steps[0].writes[0].buffer = 3; });
   expect_refused("still in use", [](Fragment& f) {
     f.buffers[0].end = 3;
     f.hand_over(0, 1);

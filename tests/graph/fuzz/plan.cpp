@@ -24,11 +24,11 @@ bool is_small(const plan::Plan& plan) {
   for (const plan::Variable& variable : plan.variables) {
     if (variable.meta().nbytes() >= kMostBytes) return false;
   }
-  for (const plan::Call& call : plan.fragment.steps.calls()) {
-    for (const auto* forms : {&call.reads, &call.writes}) {
-      for (const plan::FormPtr& form : *forms) {
+  for (const plan::Step& step : plan.fragment.steps) {
+    for (const auto* operands : {&step.reads, &step.writes}) {
+      for (const plan::Operand& operand : *operands) {
         // An empty tensor may still have long axes to loop over.
-        Dims shape = form->view.shape;
+        Dims shape = operand.view().shape;
         std::ranges::replace(shape, 0, 1);
         if (shape.product() > kMostElements) return false;
       }
@@ -45,12 +45,12 @@ Tensor filled(Worker& worker, const Meta& meta, int byte) {
 }
 
 void run(Worker& worker, const plan::Plan& plan, int byte) {
-  graph::OrderedSources sources;
+  graph::Sources sources;
   for (const plan::Variable& variable : plan.variables) {
     const Meta region(variable.meta().shape(), variable.meta().dtype());
-    sources.values.push_back(variable.start ? Tensor() : filled(worker, region, byte));
+    if (!variable.start) sources.values[variable.name] = filled(worker, region, byte);
   }
-  graph::Executor executor(worker, graph::load_ordered(worker, plan, sources));
+  graph::Executor executor(worker, graph::load(worker, plan, sources));
   std::vector<Tensor> inputs;
   for (int buffer : plan.fragment.inputs) {
     inputs.push_back(filled(worker, plan.fragment.buffers[buffer].meta, byte));

@@ -62,13 +62,17 @@ def _require(holds: bool, what: str) -> None:
         raise ValueError(f"it is damaged: its {what} do not fit the rest")
 
 
+def _are_below(places: Any, end: int) -> bool:
+    return type(places) is list and all(type(x) is int and 0 <= x < end for x in places)
+
+
 def _formulas(host: dict[str, Any], groups: list[int], parameters: list[int]) -> list[Formula]:
     patterns, (kinds, owners) = host["patterns"], host["formulas"]
     last = max([1, *parameters]) - 1
     _require(
         len(kinds) == len(owners)
-        and _C.are_below(kinds, len(patterns))
-        and _C.are_below(owners, last + 1),
+        and _are_below(kinds, len(patterns))
+        and _are_below(owners, last + 1),
         "formulas",
     )
     for kind, pattern in enumerate(patterns):
@@ -85,8 +89,8 @@ def _entries(tables: list[Any], values: list[Any], parameters: list[int]) -> lis
     for (owners, names, places), count in zip(tables, parameters, strict=True):
         _require(
             len(owners) == len(names) == len(places)
-            and _C.are_below(owners, count)
-            and _C.are_below(places, len(values)),
+            and _are_below(owners, count)
+            and _are_below(places, len(values)),
             "optimizer's entries",
         )
     return [Entries(*each).mapped(values.__getitem__) for each in tables]
@@ -100,9 +104,8 @@ class Host:
         self.variables = names = stored.variable_names
         self.arguments = host["arguments"]
         self.returned = arguments.restored(host["results"])
-        self.weight_places: list[int] = host["weights"]
-        _require(_C.are_below(self.weight_places, len(names)), "weights")
-        self.weights = list(map(names.__getitem__, self.weight_places))
+        _require(_are_below(host["weights"], len(names)), "weights")
+        self.weights = list(map(names.__getitem__, host["weights"]))
         self.training: dict[str, Any] = host["training"]
         groups = list(map(len, self.training["parameters"]))
         parameters = [sum(map(len, each)) for each in self.training["parameters"]]
@@ -118,7 +121,6 @@ class Host:
         self.numbers: list[Any] = formulas[: stored.numbers]
         self.tensors = _entries(host["tensors"], names, parameters)
         """The state of each optimizer, as are the `counts`."""
-        self.state_places: list[list[int]] = [places for _, _, places in host["tensors"]]
         self.counts = _entries(host["counts"], formulas, parameters)
         self.zero: dict[str, int] = host["zero"]
         """The mesh axis over which ZeRO splits each weight."""
@@ -133,5 +135,5 @@ class Host:
         one = [(list(range(len(groups))), norm)] if groups else []
         self.sections = [Section(*each) for each in host.get("sections", one)]
         for numbers, norm in self.sections:
-            _require(_C.are_below(numbers, len(groups)), "updates")
+            _require(_are_below(numbers, len(groups)), "updates")
             _require(norm is None or -len(stored.outputs) <= norm < 0, "updates")

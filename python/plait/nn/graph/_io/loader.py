@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -94,7 +93,7 @@ class _Loader:
         self._check_unheld_are_apart()
         # What another graph lends is never overwritten.
         lent_state = self._held_state if shared.shares_training_with(parts) else []
-        for name in [*inherited, *map(self._host.variables.__getitem__, lent_state)]:
+        for name in [*inherited, *lent_state]:
             self._values.pop(name, None)
         self._split_for_zero()
 
@@ -126,42 +125,30 @@ class _Loader:
                 )
 
     def _find_held(self) -> None:
-        """What the graph has for each of the plan's variables, in their order."""
+        """What the graph has of the plan's variables."""
         parts, shared, host = self._parts, self._shared, self._host
-        names = host.variables
-        held: list[Tensor | None] = [None] * len(names)
-        self._held = held
-        for place, name in zip(host.weight_places, host.weights, strict=True):
-            held[place] = self._weights.get(name)
-
-        self._held_state: list[int] = []
-        rows = zip(parts.optimizers, host.tensors, host.state_places, strict=False)
-        for optimizer, entries, places in rows:
+        held = {name: self._weights.get(name) for name in host.weights}
+        self._state_names = [name for entries in host.tensors for name in entries.values]
+        for optimizer, entries in zip(parts.optimizers, host.tensors, strict=False):
             found = held_state(optimizer, entries.parameters_in(optimizer), entries.names)
-            for place, tensor in zip(places, found, strict=True):
-                if tensor is not None:
-                    held[place] = tensor
-                    self._held_state.append(place)
-        self._holds_all_state = len(self._held_state) == sum(map(len, host.state_places))
+            held.update(zip(entries.values, found, strict=True))
 
-        others = set(range(len(names))).difference(host.weight_places, *host.state_places)
-        self._constants = [names[place] for place in others]
-        attributes = parts.tree().attributes() if others else {}
-        for place, name in zip(others, self._constants, strict=True):
+        self._constants = list(set(host.variables).difference(host.weights, self._state_names))
+        attributes = parts.tree().attributes()
+        for name in self._constants:
             if name in shared.constants and name not in self._values:
-                held[place] = shared.constants[name]
+                held[name] = shared.constants[name]
             else:
-                held[place] = attributes.get(name, self._weights.get(name))
+                held[name] = attributes.get(name, self._weights.get(name))
+        self._held = {name: tensor for name, tensor in held.items() if tensor is not None}
+        self._held_state = [name for name in self._state_names if name in self._held]
 
     def _check_unheld_are_apart(self) -> None:
         """The graph is to get a tensor for each, and none is made in memory that it holds."""
-        host = self._host
-        if not self._unheld_weights and self._holds_all_state:
-            return
-        buffers, held = self._stored.variable_buffers, self._held
-        taken = {buffer for buffer, x in zip(buffers, held, strict=True) if x is not None}
-        places = itertools.chain(host.weight_places, *host.state_places)
-        if inside := [host.variables[i] for i in places if held[i] is None and buffers[i] in taken]:
+        buffers = dict(zip(self._host.variables, self._stored.variable_buffers, strict=True))
+        taken = {buffers[name] for name in self._held}
+        unheld = [x for x in (*self._host.weights, *self._state_names) if x not in self._held]
+        if inside := [name for name in unheld if buffers[name] in taken]:
             raise PlanError(
                 f"the graph lacks {_some(inside)}, but holds other tensors in the same memory; "
                 "load it into a graph that has all of them, or none"
@@ -187,14 +174,11 @@ class _Loader:
 
     def load(self, chunk: _C.Chunk, is_first: bool) -> Plan:
         parts, shared, host = self._parts, self._shared, self._host
-        values = list(map(self._values.get, host.variables)) if self._values else []
         executor = _C.Executor(
-            self._stored, self._held, values, self._generators, self._stamp, chunk
+            self._stored, self._held, self._values, self._generators, self._stamp, chunk
         )
-        variables = executor.completed(self._held)
-        if self._unheld_weights:
-            by_name = dict(zip(host.variables, variables, strict=True))
-            parts.loose |= {name: by_name[name] for name in self._unheld_weights}
+        variables = executor.variables([*self._unheld_weights, *self._state_names]) | self._held
+        parts.loose |= {name: variables[name] for name in self._unheld_weights}
         if is_first:
             shared.constants = executor.variables(self._constants)
         if self._saved is not None:
@@ -215,8 +199,8 @@ class _Loader:
                 numbers.assume(formula)
         rows = zip(parts.optimizers, host.tensors, host.counts, strict=True)
         updates = [Update(each, numbers, tensors, counts) for each, tensors, counts in rows]
-        for update, places in zip(updates, host.state_places, strict=True):
-            update.adopt_state(list(map(variables.__getitem__, places)), self._holds_all_state)
+        for update in updates:
+            update.adopt_state([variables[name] for name in update.tensors.values])
         scaler = parts.scaler if updates and isinstance(parts.scaler, GradScaler) else None
         stepped = range(len(parts.schedulers)) if host.schedulers is None else host.schedulers
         schedulers = [parts.schedulers[n] for n in stepped if n < len(parts.schedulers)]

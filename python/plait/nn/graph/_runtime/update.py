@@ -98,13 +98,12 @@ class Update:
     """With the formulas of their next values."""
     _readers: list[tuple[Tensor, str, Reader]] = dataclasses.field(default_factory=list)
 
-    def adopt_state(self, tensors: list[Tensor], are_its_own: bool = False) -> None:
+    def adopt_state(self, tensors: list[Tensor]) -> None:
         """Gives the optimizer the plan's tensor for each entry, once that is ready to run."""
         optimizer, names = self.optimizer, self.tensors.names
         owners = self.tensors.parameters_in(optimizer)
-        if not are_its_own:
-            for parameter, name, tensor in zip(owners, names, tensors, strict=True):
-                optimizer.state[parameter][name] = tensor
+        for parameter, name, tensor in zip(owners, names, tensors, strict=True):
+            optimizer.state[parameter][name] = tensor
 
         def are_still_held() -> bool:
             return all(map(operator.is_, held_state(optimizer, owners, names), tensors))

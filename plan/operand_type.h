@@ -9,8 +9,8 @@
 namespace plait::plan {
 
 /// All of an operand but its address. A plan has few different ones, so operands share them.
-struct Form {
-  Form(const View& any, Meta meta)
+struct OperandType {
+  OperandType(const View& any, Meta meta)
       : view{nullptr, any.dtype, any.shape, any.strides},
         meta(std::move(meta)),
         extent(extent_of(view)) {}
@@ -23,25 +23,25 @@ struct Form {
   std::pair<int64_t, int64_t> extent;
 };
 
-using FormPtr = std::shared_ptr<const Form>;
+using OperandTypePtr = std::shared_ptr<const OperandType>;
 
-/// Makes each different form once.
-class Forms {
+/// Makes each different type once.
+class OperandTypes {
  public:
-  const FormPtr& of(const View& view, const Meta& meta) {
+  const OperandTypePtr& of(const View& view, const Meta& meta) {
     const Digest key = mix(meta.digest(), view.strides.digest(), view.numel());
-    for (auto [known, end] = forms_.equal_range(key); known != end; ++known) {
-      const Form& form = *known->second;
-      if (form.meta == meta && form.view.dtype == view.dtype && form.view.shape == view.shape &&
-          form.view.strides == view.strides) {
+    for (auto [known, end] = types_.equal_range(key); known != end; ++known) {
+      const OperandType& type = *known->second;
+      if (type.meta == meta && type.view.dtype == view.dtype && type.view.shape == view.shape &&
+          type.view.strides == view.strides) {
         return known->second;
       }
     }
-    return forms_.emplace(key, std::make_shared<Form>(view, meta))->second;
+    return types_.emplace(key, std::make_shared<OperandType>(view, meta))->second;
   }
 
  private:
-  std::unordered_multimap<Digest, FormPtr> forms_;
+  std::unordered_multimap<Digest, OperandTypePtr> types_;
 };
 
 }  // namespace plait::plan
