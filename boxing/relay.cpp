@@ -162,7 +162,7 @@ class Relay {
   void choose_pieces() {
     const Group& replicas = targets_[0].group;
     int64_t carriers = replicas.size;
-    if (is_small_ && replicas.node_groups.size() > 1) carriers = std::ssize(replicas.node_groups);
+    if (is_small_ && replicas.nodes.size() > 1) carriers = std::ssize(replicas.nodes);
     if (is_small_ && !adds_) carriers = 1;
     if (is_shared_reduce_) carriers = sources_[0].group.size;
     const double part =
@@ -183,10 +183,9 @@ class Relay {
     int64_t slots = 0;
     for (const Cell& cell : sources_) {
       for (const Group& sum : cell.sums) {
-        for (const NodeGroup& node_group : sum.node_groups) {
-          if (node_group.size() == 1) continue;
-          slots = std::max(
-              slots, (std::ssize(targets_) * pieces_ + node_group.size() - 1) / node_group.size());
+        for (const NodeGroup& node : sum.nodes) {
+          if (node.size() == 1) continue;
+          slots = std::max(slots, (std::ssize(targets_) * pieces_ + node.size() - 1) / node.size());
         }
       }
     }
@@ -240,9 +239,9 @@ class Relay {
       }
       const int64_t cycle = std::max<int64_t>(pieces_, std::ssize(sites));
       const NodeGroup& site = *sites[turn % cycle * std::ssize(sites) / cycle];
-      const GroupRank owner = site.pick(is_small_ && to.group.node_groups.size() > 1 ? 0 : turn);
-      owner_.node_groups[0].machine = site.machine;
-      owner_.node_groups[0].group_ranks[0] = owner;
+      const GroupRank owner = site.pick(is_small_ && to.group.nodes.size() > 1 ? 0 : turn);
+      owner_.nodes[0].machine = site.machine;
+      owner_.nodes[0].ranks[0] = owner;
       const Location total = add_up(piece, addends_for(source, owner, turn), turn, is_wanted);
       if (is_wanted || owner == me_) {
         spread(piece, owner_, to.group, turn, is_wanted ? kInTarget : total);
@@ -255,20 +254,18 @@ class Relay {
     std::vector<const NodeGroup*> sites;
     if (is_shared_reduce_) {
       // One machine would take in a whole tensor from each of the others.
-      const NodeGroup* near = from.group.node_group_on(to.group.node_groups[0].machine);
-      if (near != nullptr && std::ssize(from.group.node_groups) <= kFewAddends) return {near};
-      for (const NodeGroup& node_group : from.group.node_groups) sites.push_back(&node_group);
+      const NodeGroup* near = from.group.on_machine(to.group.nodes[0].machine);
+      if (near != nullptr && std::ssize(from.group.nodes) <= kFewAddends) return {near};
+      for (const NodeGroup& node : from.group.nodes) sites.push_back(&node);
       return sites;
     }
-    const Group& fewer =
-        from.group.node_groups.size() < to.group.node_groups.size() ? from.group : to.group;
-    for (const NodeGroup& node_group : fewer.node_groups) {
-      const NodeGroup* site = to.group.node_group_on(node_group.machine);
-      if (site != nullptr && from.group.node_group_on(node_group.machine) != nullptr)
-        sites.push_back(site);
+    const Group& fewer = from.group.nodes.size() < to.group.nodes.size() ? from.group : to.group;
+    for (const NodeGroup& node : fewer.nodes) {
+      const NodeGroup* site = to.group.on_machine(node.machine);
+      if (site != nullptr && from.group.on_machine(node.machine) != nullptr) sites.push_back(site);
     }
     if (!sites.empty()) return sites;
-    for (const NodeGroup& node_group : to.group.node_groups) sites.push_back(&node_group);
+    for (const NodeGroup& node : to.group.nodes) sites.push_back(&node);
     return sites;
   }
 
@@ -276,7 +273,7 @@ class Relay {
   const Group& addends_for(int source, GroupRank owner, int turn) const {
     const Cell& cell = sources_[source];
     if (parties_[owner].source == source) return cell.sums[parties_[owner].sum];
-    const NodeGroup* near = cell.group.node_group_on(parties_[owner].machine);
+    const NodeGroup* near = cell.group.on_machine(parties_[owner].machine);
     return cell.sums[near != nullptr ? parties_[near->pick(turn)].sum : turn % cell.sums.size()];
   }
 
@@ -319,7 +316,7 @@ class Relay {
       so_far = total;
       last_round = round;
     }
-    if (is_small_ && has_addend && owner_.node_groups[0].group_ranks[0] == me_) {
+    if (is_small_ && has_addend && owner_.nodes[0].ranks[0] == me_) {
       rounds_[kSpreading].copies.push_back({piece, kInMirror, kInTarget});
     }
     return so_far.value_or(kInSource);

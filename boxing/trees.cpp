@@ -16,12 +16,12 @@ class TreeBuilder {
         group_(tree.group),
         turn_(tree.turn),
         me_(tree.me),
-        mine_(group_.node_group_on(tree.my_machine)),
-        near_(holders_.node_group_on(tree.my_machine)),
+        mine_(group_.on_machine(tree.my_machine)),
+        near_(holders_.on_machine(tree.my_machine)),
         edges_(edges) {}
 
   void add_stars(bool by_hub) {
-    GroupRank sender = first_holder().pick(turn_ / std::ssize(holders_.node_groups));
+    GroupRank sender = first_holder().pick(turn_ / std::ssize(holders_.nodes));
     const NodeGroup* hub = by_hub ? &hub_group() : nullptr;
     if (hub != nullptr) {
       if (lacks(*hub)) add(0, sender, hub->pick(turn_));
@@ -37,7 +37,7 @@ class TreeBuilder {
       if (&node_group != hub && lacks(node_group)) add(1, sender, node_group.pick(turn_));
     };
     if (me_ == sender) {
-      std::ranges::for_each(group_.node_groups, cross_to);
+      std::ranges::for_each(group_.nodes, cross_to);
     } else if (mine_ != nullptr) {
       cross_to(*mine_);
     }
@@ -48,22 +48,22 @@ class TreeBuilder {
         add(near_ != nullptr ? 1 : 2, supplier, group_rank);
     };
     if (me_ == supplier) {
-      std::ranges::for_each(mine_->group_ranks, pass_to);
+      std::ranges::for_each(mine_->ranks, pass_to);
     } else if (mine_->index_of(me_) >= 0) {
       pass_to(me_);
     }
   }
 
   void add_binomial_trees() {
-    const NodeGroup* root = group_.node_group_on(first_holder().machine);
+    const NodeGroup* root = group_.on_machine(first_holder().machine);
     if (root == nullptr) {
       root = &hub_group();
-      if (lacks(*root)) add(0, first_holder().pick(turn_), root->group_ranks[0]);
+      if (lacks(*root)) add(0, first_holder().pick(turn_), root->ranks[0]);
     }
     if (mine_ == nullptr) return;
     const int index = mine_->index_of(me_);
-    const auto neighbour = [&](int i) { return mine_->group_ranks[i]; };
-    const auto neighbour_lacks = [&](int i) { return lacks(mine_->group_ranks[i]); };
+    const auto neighbour = [&](int i) { return mine_->ranks[i]; };
+    const auto neighbour_lacks = [&](int i) { return lacks(mine_->ranks[i]); };
     if (near_ != nullptr) {
       GroupRank first = near_->pick(turn_);
       if (mine_->index_of(first) < 0) {
@@ -74,11 +74,10 @@ class TreeBuilder {
                neighbour_lacks);
     }
     if (index == 0) {
-      const NodeGroup* node_groups = group_.node_groups.data();
+      const NodeGroup* nodes = group_.nodes.data();
       add_tree(
-          kCrossRounds, std::ssize(group_.node_groups), root - node_groups, mine_ - node_groups,
-          [&](int i) { return node_groups[i].group_ranks[0]; },
-          [&](int i) { return lacks(node_groups[i]); });
+          kCrossRounds, std::ssize(group_.nodes), root - nodes, mine_ - nodes,
+          [&](int i) { return nodes[i].ranks[0]; }, [&](int i) { return lacks(nodes[i]); });
     }
     if (near_ == nullptr) {
       add_tree(kFarRounds, mine_->size(), 0, index, neighbour, neighbour_lacks);
@@ -101,15 +100,12 @@ class TreeBuilder {
     }
   }
 
-  const NodeGroup& first_holder() const {
-    return holders_.node_groups[turn_ % holders_.node_groups.size()];
-  }
+  const NodeGroup& first_holder() const { return holders_.nodes[turn_ % holders_.nodes.size()]; }
   const NodeGroup& hub_group() const {
-    return group_
-        .node_groups[int64_t{turn_ % group_.size} * group_.node_groups.size() / group_.size];
+    return group_.nodes[int64_t{turn_ % group_.size} * group_.nodes.size() / group_.size];
   }
   bool lacks(const NodeGroup& node_group) const {
-    return holders_.node_group_on(node_group.machine) == nullptr;
+    return holders_.on_machine(node_group.machine) == nullptr;
   }
   /// For a rank on this machine.
   bool lacks(GroupRank group_rank) const {
@@ -131,26 +127,24 @@ class TreeBuilder {
 }  // namespace
 
 int NodeGroup::index_of(GroupRank group_rank) const {
-  const auto found = std::ranges::lower_bound(group_ranks, group_rank);
-  return found != group_ranks.end() && *found == group_rank
-             ? static_cast<int>(found - group_ranks.begin())
-             : -1;
+  const auto found = std::ranges::lower_bound(ranks, group_rank);
+  return found != ranks.end() && *found == group_rank ? static_cast<int>(found - ranks.begin())
+                                                      : -1;
 }
 
 void Group::add(int machine, GroupRank group_rank) {
-  if (node_groups.empty() || node_groups.back().machine != machine)
-    node_groups.push_back({machine});
-  node_groups.back().group_ranks.push_back(group_rank);
+  if (nodes.empty() || nodes.back().machine != machine) nodes.push_back({machine});
+  nodes.back().ranks.push_back(group_rank);
   ++size;
 }
 
-const NodeGroup* Group::node_group_on(int machine) const {
-  const auto found = std::ranges::lower_bound(node_groups, machine, {}, &NodeGroup::machine);
-  return found != node_groups.end() && found->machine == machine ? &*found : nullptr;
+const NodeGroup* Group::on_machine(int machine) const {
+  const auto found = std::ranges::lower_bound(nodes, machine, {}, &NodeGroup::machine);
+  return found != nodes.end() && found->machine == machine ? &*found : nullptr;
 }
 
 bool Group::has(int machine, GroupRank group_rank) const {
-  const NodeGroup* node_group = node_group_on(machine);
+  const NodeGroup* node_group = on_machine(machine);
   return node_group != nullptr && node_group->index_of(group_rank) >= 0;
 }
 

@@ -13,22 +13,22 @@ using GroupRank = int;
 /// The members of a group on one machine, in order.
 struct NodeGroup {
   int machine;
-  std::vector<GroupRank> group_ranks;
+  std::vector<GroupRank> ranks;
 
-  int size() const { return static_cast<int>(group_ranks.size()); }
-  GroupRank pick(int turn) const { return group_ranks[turn % size()]; }
+  int size() const { return static_cast<int>(ranks.size()); }
+  GroupRank pick(int turn) const { return ranks[turn % size()]; }
   /// Or -1.
   int index_of(GroupRank group_rank) const;
 };
 
 struct Group {
-  std::vector<NodeGroup> node_groups;
+  std::vector<NodeGroup> nodes;
   int size = 0;
 
   /// In the order of the group ranks.
   void add(int machine, GroupRank group_rank);
   /// Null if it has nobody there.
-  const NodeGroup* node_group_on(int machine) const;
+  const NodeGroup* on_machine(int machine) const;
   bool has(int machine, GroupRank group_rank) const;
 };
 

@@ -117,9 +117,8 @@ void warn_of_separate_jobs(const LaunchOptions& options) {
 }
 
 /// With a remote config, this is one of the launchers that another has started through ssh.
-int launch(const Arguments& given, const RemoteConfig* remote_config = nullptr) {
-  Descriptor signal_line =
-      remote_config != nullptr ? apply_environment(*remote_config) : Descriptor();
+int launch(const Arguments& given, const RemoteConfig* remote = nullptr) {
+  Descriptor signal_line = remote != nullptr ? apply_environment(*remote) : Descriptor();
   Arguments arguments = given;
   LaunchOptions options;
   NodeFlags nodes;
@@ -150,8 +149,8 @@ int launch(const Arguments& given, const RemoteConfig* remote_config = nullptr) 
   if (as_module && no_python) {
     fail<ValueError>("ValueError: --module runs a Python module, so it excludes --no_python");
   }
-  SshOptions ssh_options = remote_config != nullptr ? SshOptions() : arrange_nodes(nodes, options);
-  if (remote_config != nullptr) arrange_remote_node(*remote_config, options);
+  SshOptions ssh_options = remote != nullptr ? SshOptions() : arrange_nodes(nodes, options);
+  if (remote != nullptr) arrange_remote_node(*remote, options);
   for (int rank : options.output.shown_ranks) {
     if (rank < 0 || rank >= options.world_size()) {
       fail<ValueError>("--show_ranks names rank {}, but the job has {}", rank,
@@ -162,7 +161,7 @@ int launch(const Arguments& given, const RemoteConfig* remote_config = nullptr) 
   if (!as_module && !no_python && access(script.front().c_str(), R_OK) != 0) {
     fail<ValueError>("cannot open {}: {}", script.front(), std::generic_category().message(errno));
   }
-  if (remote_config == nullptr) warn_of_separate_jobs(options);
+  if (remote == nullptr) warn_of_separate_jobs(options);
   options.output.to_files = redirect || tee;
   options.output.to_terminal = !redirect || tee;
   if (!no_python) options.command = {python, "-u"};
@@ -173,7 +172,7 @@ int launch(const Arguments& given, const RemoteConfig* remote_config = nullptr) 
     return run_with_watchdog(
         [&](pid_t watchdog) { return run_over_ssh(ssh_options, options, watchdog); });
   }
-  if (remote_config == nullptr)
+  if (remote == nullptr)
     return run_with_watchdog([&](pid_t watchdog) { return supervise(options, watchdog); });
   const auto supervise_for_other = [&](pid_t watchdog) {
     follow_signals(std::move(signal_line), settings_of_ranks().heartbeat_seconds);
@@ -186,9 +185,9 @@ int launch(const Arguments& given, const RemoteConfig* remote_config = nullptr) 
 int launch_as_remote() {
   std::string title = host_name();
   try {
-    const RemoteConfig remote_config = RemoteConfig::read_from(STDIN_FILENO);
-    title = text("node {} ({})", remote_config.node_rank, title);
-    return launch(remote_config.arguments, &remote_config);
+    const RemoteConfig remote = RemoteConfig::read_from(STDIN_FILENO);
+    title = text("node {} ({})", remote.node_rank, title);
+    return launch(remote.arguments, &remote);
   } catch (const Error& error) {
     fail("{}: {}", title, error.what());
   }

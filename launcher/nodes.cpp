@@ -82,14 +82,14 @@ SshOptions arrange_nodes(const NodeFlags& flags, LaunchOptions& options) {
   return ssh_options;
 }
 
-void arrange_remote_node(const RemoteConfig& remote_config, LaunchOptions& options) {
+void arrange_remote_node(const RemoteConfig& remote, LaunchOptions& options) {
   options.is_remote = true;
-  options.node_sizes = remote_config.node_sizes;
-  options.node_rank = remote_config.node_rank;
-  options.master_address = remote_config.master_address;
-  options.master_port = remote_config.master_port;
+  options.node_sizes = remote.node_sizes;
+  options.node_rank = remote.node_rank;
+  options.master_address = remote.master_address;
+  options.master_port = remote.master_port;
   // The machines may share the folder.
-  options.output.log_folder += text("/node_{}", remote_config.node_rank);
+  options.output.log_folder += text("/node_{}", remote.node_rank);
 }
 
 }  // namespace plait::launcher

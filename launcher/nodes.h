@@ -20,6 +20,6 @@ struct NodeFlags {
 SshOptions arrange_nodes(const NodeFlags& flags, LaunchOptions& options);
 
 /// The same for one of those others.
-void arrange_remote_node(const RemoteConfig& remote_config, LaunchOptions& options);
+void arrange_remote_node(const RemoteConfig& remote, LaunchOptions& options);
 
 }  // namespace plait::launcher

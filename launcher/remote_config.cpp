@@ -54,21 +54,21 @@ RemoteConfig RemoteConfig::read_from(int descriptor) {
   if (const std::string other = field(); other != version()) {
     fail("it has plait {}, but `plait launch` has {}", version(), other);
   }
-  RemoteConfig remote_config;
-  remote_config.node_rank = number();
-  std::generate_n(std::back_inserter(remote_config.node_sizes), number(), number);
-  remote_config.master_address = field();
-  remote_config.master_port = number();
-  remote_config.folder = field();
-  std::generate_n(std::back_inserter(remote_config.variables), number(), field);
-  std::generate_n(std::back_inserter(remote_config.arguments), number(), field);
-  return remote_config;
+  RemoteConfig remote;
+  remote.node_rank = number();
+  std::generate_n(std::back_inserter(remote.node_sizes), number(), number);
+  remote.master_address = field();
+  remote.master_port = number();
+  remote.folder = field();
+  std::generate_n(std::back_inserter(remote.variables), number(), field);
+  std::generate_n(std::back_inserter(remote.arguments), number(), field);
+  return remote;
 }
 
-Descriptor apply_environment(const RemoteConfig& remote_config) {
-  checked(chdir(remote_config.folder.c_str()), "enter " + remote_config.folder);
-  setenv("PWD", remote_config.folder.c_str(), 1);
-  for (const std::string& entry : remote_config.variables) {
+Descriptor apply_environment(const RemoteConfig& remote) {
+  checked(chdir(remote.folder.c_str()), "enter " + remote.folder);
+  setenv("PWD", remote.folder.c_str(), 1);
+  for (const std::string& entry : remote.variables) {
     const size_t equals = entry.find('=');
     setenv(entry.substr(0, equals).c_str(), entry.substr(equals + 1).c_str(), 1);
   }

@@ -32,7 +32,7 @@ struct RemoteConfig {
 };
 
 /// Moves this process to the config's folder and environment. Returns what was its stdin.
-Descriptor apply_environment(const RemoteConfig& remote_config);
+Descriptor apply_environment(const RemoteConfig& remote);
 
 /// Starts a thread that raises the signals that come, and SIGTERM if the line ends or goes silent.
 void follow_signals(Descriptor line, double heartbeat_seconds);

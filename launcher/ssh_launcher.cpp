@@ -91,15 +91,15 @@ std::string master_of(const SshOptions& ssh_options) {
 /// One run of ssh.
 class Session {
  public:
-  Session(const Lines& command, const std::string& remote_config, int out, int err) {
+  Session(const Lines& command, const std::string& remote, int out, int err) {
     std::tie(far_end_, near_end_) = open_pipe();
     // It must all fit, as ssh reads nothing until it has logged in.
-    const int room = static_cast<int>(remote_config.size()) + getpagesize();
+    const int room = static_cast<int>(remote.size()) + getpagesize();
     if (room > fcntl(near_end_.get(), F_GETPIPE_SZ)) {
       checked(fcntl(near_end_.get(), F_SETPIPE_SZ, room), "pass so many arguments and variables");
     }
     fcntl(near_end_.get(), F_SETFL, O_NONBLOCK);
-    send(remote_config);
+    send(remote);
     pid_ = spawn(command, {}, out, err, far_end_.get());
   }
 
@@ -128,17 +128,17 @@ class SshLauncher {
         options_(options),
         settings_(settings_of_ranks()),
         watchdog_(watchdog),
-        remote_config_{.master_address = options.master_address.empty() ? master_of(ssh_options)
-                                                                        : options.master_address,
-                       .master_port = options.master_port,
-                       .folder = std::filesystem::current_path(),
-                       .variables = variables_to_pass(ssh_options.passed_variables),
-                       .arguments = ssh_options.arguments},
+        remote_{.master_address = options.master_address.empty() ? master_of(ssh_options)
+                                                                 : options.master_address,
+                .master_port = options.master_port,
+                .folder = std::filesystem::current_path(),
+                .variables = variables_to_pass(ssh_options.passed_variables),
+                .arguments = ssh_options.arguments},
         nodes_(ssh_options.hosts.size()),
         forwarder_({}, static_cast<int>(ssh_options.hosts.size())) {
-    for (const Host& host : ssh_options.hosts) remote_config_.node_sizes.push_back(host.ranks);
+    for (const Host& host : ssh_options.hosts) remote_.node_sizes.push_back(host.ranks);
     if (options.master_port == 0 && nodes_.size() > 1)
-      remote_config_.master_port = port_for(fresh_token());
+      remote_.master_port = port_for(fresh_token());
   }
 
   ~SshLauncher() { kill_descendants(); }
@@ -182,9 +182,9 @@ class SshLauncher {
                    {"-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "-o",
                     text("ServerAliveInterval={}", interval), ssh_options_.hosts[number].login,
                     text("exec {} {}", quoted(own_program()), kRemoteCommand)});
-    remote_config_.node_rank = number;
+    remote_.node_rank = number;
     Node& node = nodes_[number];
-    node.session.emplace(command, remote_config_.encoded(), node.out.get(), node.err.get());
+    node.session.emplace(command, remote_.encoded(), node.out.get(), node.err.get());
     node.retry_at.reset();
   }
 
@@ -285,7 +285,7 @@ class SshLauncher {
   const LaunchOptions& options_;
   const JobConfig settings_;
   const pid_t watchdog_;
-  RemoteConfig remote_config_;
+  RemoteConfig remote_;
   std::vector<Node> nodes_;
   std::optional<int> status_;
   int stopped_by_ = 0;

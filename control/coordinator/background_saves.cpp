@@ -10,21 +10,20 @@
 
 namespace plait {
 
-std::optional<std::string> folder_being_saved(const RankTable& rank_table) {
-  for (const RankState& rank_state : rank_table) {
-    if (rank_state.heartbeat.has_save()) {
-      return std::filesystem::path(rank_state.heartbeat.save().draft()).parent_path().string();
+std::optional<std::string> folder_being_saved(const RankTable& table) {
+  for (const RankState& state : table) {
+    if (state.heartbeat.has_save()) {
+      return std::filesystem::path(state.heartbeat.save().draft()).parent_path().string();
     }
   }
   return std::nullopt;
 }
 
-std::optional<std::string> folder_of_incomplete_save(const RankTable& rank_table) {
+std::optional<std::string> folder_of_incomplete_save(const RankTable& table) {
   std::string checked_draft;
-  for (const RankState& rank_state : rank_table) {
-    if (!rank_state.heartbeat.has_save() || rank_state.heartbeat.save().draft() == checked_draft)
-      continue;
-    checked_draft = rank_state.heartbeat.save().draft();
+  for (const RankState& state : table) {
+    if (!state.heartbeat.has_save() || state.heartbeat.save().draft() == checked_draft) continue;
+    checked_draft = state.heartbeat.save().draft();
     const std::filesystem::path draft = checked_draft;
     // NFS remembers a name that has gone, until the folder is opened again.
     const Descriptor folder(open(draft.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
@@ -34,8 +33,8 @@ std::optional<std::string> folder_of_incomplete_save(const RankTable& rank_table
   return std::nullopt;
 }
 
-void report_lost_save(const RankTable& rank_table, JobResult& job_result) {
-  const std::optional<std::string> folder = folder_of_incomplete_save(rank_table);
+void report_lost_save(const RankTable& table, JobResult& job_result) {
+  const std::optional<std::string> folder = folder_of_incomplete_save(table);
   if (!folder) return;
   if (!job_result.report.empty()) job_result.report += '\n';
   job_result.report +=

@@ -17,13 +17,13 @@ using RankTable = std::vector<RankState>;
 inline constexpr std::string_view kLostSave = "plait: the background save to ";
 
 /// The folder of the save that any rank has begun and not yet waited for.
-std::optional<std::string> folder_being_saved(const RankTable& rank_table);
+std::optional<std::string> folder_being_saved(const RankTable& table);
 
 /// The same, if that save has not become the folder's checkpoint. A rank that is killed cannot say
 /// how far it came, so the folder is asked: the save's draft index is there until it is complete.
-std::optional<std::string> folder_of_incomplete_save(const RankTable& rank_table);
+std::optional<std::string> folder_of_incomplete_save(const RankTable& table);
 
 /// Adds such a save to the report, and makes the job a failure.
-void report_lost_save(const RankTable& rank_table, JobResult& job_result);
+void report_lost_save(const RankTable& table, JobResult& job_result);
 
 }  // namespace plait

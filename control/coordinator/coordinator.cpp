@@ -24,13 +24,13 @@ class Coordinator::State {
   State(const JobConfig& config, Callbacks callbacks)
       : config_(config),
         callbacks_(std::move(callbacks)),
-        rank_table_(config.world_size),
+        table_(config.world_size),
         server_(
             config, [this](CallId call, wire::Request* request) { handle(call, request); },
             [this](const std::string& address) { notice_wrong_token(address); }),
         node_rendezvous_(config_, server_, [this](const std::string& refusal) { warn(refusal); }) {
     for (int rank = 0; rank < config.world_size; ++rank) absent_.insert(absent_.end(), rank);
-    for (RankState& rank_state : rank_table_) {
+    for (RankState& rank_state : table_) {
       rank_state.hello.set_host(host_name());
       rank_state.hello.set_heartbeat_seconds(config.heartbeat_seconds);
     }
@@ -53,17 +53,17 @@ class Coordinator::State {
   }
 
   void process_started(int rank, int pid) {
-    if (!rank_table_[rank].joined) rank_table_[rank].hello.set_pid(pid);
+    if (!table_[rank].joined) table_[rank].hello.set_pid(pid);
   }
 
   void process_stopped(int rank, bool stopped) {
-    RankState& rank_state = rank_table_[rank];
+    RankState& rank_state = table_[rank];
     rank_state.stopped = stopped;
     if (!rank_state.joined || rank_state.released || !stopped) rank_state.heard_at = Clock::now();
   }
 
   void process_ended(int rank, ProcessEnd end) {
-    RankState& rank_state = rank_table_[rank];
+    RankState& rank_state = table_[rank];
     if (!rank_state.has_left()) rank_state.left_at = Clock::now();
     rank_state.end = end;
     if (end.code() != 0) accuse({Fault::Kind::kEnded, rank});
@@ -88,7 +88,7 @@ class Coordinator::State {
       for (const auto& task : take_tasks()) task();
       const Clock::time_point now = Clock::now();
       if (now - last_turn > kSuspension) {
-        for (RankState& rank_state : rank_table_) rank_state.heard_at = now;
+        for (RankState& rank_state : table_) rank_state.heard_at = now;
         node_rendezvous_.reset_deadlines(now);
       }
       last_turn = now;
@@ -124,8 +124,8 @@ class Coordinator::State {
       const int rank = known->second;
       if (request != nullptr) return hear(rank, *request);
       rank_of_.erase(known);
-      rank_table_[rank].call = 0;
-      rank_table_[rank].disconnected_at = Clock::now();
+      table_[rank].call = 0;
+      table_[rank].disconnected_at = Clock::now();
       log_event(text("rank {} has disconnected", rank));
     } else if (node_rendezvous_.hear(call, request)) {
       if (request != nullptr && request->has_process()) take_news(call, request->process());
@@ -159,7 +159,7 @@ class Coordinator::State {
       return text("it has WORLD_SIZE {}, but the job has {} ranks", hello.world_size(),
                   config_.world_size);
     }
-    const RankState& rank_state = rank_table_[hello.rank()];
+    const RankState& rank_state = table_[hello.rank()];
     if (!rank_state.joined) return "";
     return text("process {} on {} has already joined as that rank", rank_state.hello.pid(),
                 rank_state.hello.host());
@@ -180,7 +180,7 @@ class Coordinator::State {
       job_result.set_printing_rank(rank);
       return server_.send(call, notice);
     }
-    RankState& rank_state = rank_table_[rank];
+    RankState& rank_state = table_[rank];
     rank_state.joined = true;
     rank_state.hello = hello;
     *rank_state.hello.mutable_host() += node_rendezvous_.suffix_for(rank);
@@ -204,16 +204,16 @@ class Coordinator::State {
     wire::Notice notice;
     wire::Machines& machines = *notice.mutable_machines();
     std::unordered_map<std::string, int> numbers;
-    for (const RankState& rank_state : rank_table_) {
+    for (const RankState& rank_state : table_) {
       const wire::Hello& hello = rank_state.hello;
       machines.add_of_ranks(numbers.try_emplace(hello.machine(), numbers.size()).first->second);
       if (!is_loopback(hello.own_address())) machines.set_outer_address(hello.master_address());
     }
-    for (const RankState& rank_state : rank_table_) server_.send(rank_state.call, notice);
+    for (const RankState& rank_state : table_) server_.send(rank_state.call, notice);
   }
 
   void hear(int rank, wire::Request& request) {
-    RankState& rank_state = rank_table_[rank];
+    RankState& rank_state = table_[rank];
     if (request.has_heartbeat()) {
       take_heartbeat(rank_state, request.heartbeat());
       wire::Notice answer;
@@ -275,11 +275,11 @@ class Coordinator::State {
   }
 
   void send_address(int rank, int asker) {
-    if (!rank_table_[rank].address) return rank_table_[rank].wanted_by.push_back(asker);
+    if (!table_[rank].address) return table_[rank].wanted_by.push_back(asker);
     wire::Notice notice;
     notice.mutable_address()->set_rank(rank);
-    notice.mutable_address()->set_address(*rank_table_[rank].address);
-    server_.send(rank_table_[asker].call, notice);
+    notice.mutable_address()->set_address(*table_[rank].address);
+    server_.send(table_[asker].call, notice);
   }
 
   /// Only the first fault counts; what follows from it is no news.
@@ -311,15 +311,15 @@ class Coordinator::State {
     } else if (fault_ && fault_->kind == Fault::Kind::kLeftEarly && rank == fault_->other) {
       dump_request.mutable_message()->set_receiver(fault_->rank);
       dump_request.mutable_message()->set_sequence(
-          rank_table_[fault_->rank].traffic_with(rank).received());
+          table_[fault_->rank].traffic_with(rank).received());
     }
-    rank_table_[rank].dump.Clear();
-    server_.send(rank_table_[rank].call, notice);
+    table_[rank].dump.Clear();
+    server_.send(table_[rank].call, notice);
   }
 
   /// Whether a rank can be expected to answer.
   bool is_reachable(int rank) const {
-    const RankState& rank_state = rank_table_[rank];
+    const RankState& rank_state = table_[rank];
     const bool silent = fault_ && fault_->kind == Fault::Kind::kSilent && fault_->rank == rank;
     const bool cut_off = fault_ && fault_->kind == Fault::Kind::kNodeLost &&
                          std::ranges::binary_search(fault_->ranks, rank);
@@ -329,16 +329,14 @@ class Coordinator::State {
   bool has_all_dumps(Clock::time_point now) const {
     if (now > *dumps_requested_at_ + kDumpRequestLimit) return true;
     // Only their answers tell for sure which ranks are still writing a checkpoint.
-    if (fault_ && fault_->kind == Fault::Kind::kAborted && !folder_being_saved(rank_table_))
-      return true;
+    if (fault_ && fault_->kind == Fault::Kind::kAborted && !folder_being_saved(table_)) return true;
     // Ranks that are about to raise the same exception can then be named with the first.
     if (fault_ && fault_->kind == Fault::Kind::kRaised && now < *dumps_requested_at_ + 100ms &&
-        !std::ranges::all_of(rank_table_, &RankState::has_left)) {
+        !std::ranges::all_of(table_, &RankState::has_left)) {
       return false;
     }
     for (int rank = 0; rank < config_.world_size; ++rank) {
-      if (is_reachable(rank) && rank_table_[rank].dump.dump_request() != dump_requests_)
-        return false;
+      if (is_reachable(rank) && table_[rank].dump.dump_request() != dump_requests_) return false;
     }
     return true;
   }
@@ -349,7 +347,7 @@ class Coordinator::State {
     const double waited = seconds_between(*dumps_requested_at_, now);
     bool is_written = false;
     for (int rank = 0; rank < config_.world_size; ++rank) {
-      const RankState& rank_state = rank_table_[rank];
+      const RankState& rank_state = table_[rank];
       is_written |=
           rank_state.heartbeat.save().is_writing() && is_reachable(rank) &&
           seconds_between(rank_state.heard_at, now) < rank_state.hello.heartbeat_seconds() &&
@@ -358,24 +356,24 @@ class Coordinator::State {
     constexpr double kSilentSeconds = 5;
     if (is_written && waited > kSilentSeconds && !std::exchange(has_warned_of_save_, true)) {
       warn(text("the job is ending, and waits for its background save to {}",
-                folder_being_saved(rank_table_).value_or("")));
+                folder_being_saved(table_).value_or("")));
     }
     return is_written;
   }
 
   void review(Clock::time_point now) {
-    node_rendezvous_.review(rank_table_, now);
+    node_rendezvous_.review(table_, now);
     if (!fault_) {
-      std::optional<Fault> fault = find_fault(rank_table_, config_.launched, now);
-      if (auto lost = node_rendezvous_.find_lost(rank_table_, fault, now)) fault = std::move(lost);
+      std::optional<Fault> fault = find_fault(table_, config_.launched, now);
+      if (auto lost = node_rendezvous_.find_lost(table_, fault, now)) fault = std::move(lost);
       if (fault) accuse(std::move(*fault));
     }
     // `os._exit(0)` is no fault by itself, but it cuts a save short.
-    if (!fault_ && have_all_ended() && folder_of_incomplete_save(rank_table_)) {
-      const auto writer = std::ranges::find_if(rank_table_, [](const RankState& rank_state) {
+    if (!fault_ && have_all_ended() && folder_of_incomplete_save(table_)) {
+      const auto writer = std::ranges::find_if(table_, [](const RankState& rank_state) {
         return rank_state.heartbeat.save().is_writing();
       });
-      const auto rank = writer == rank_table_.end() ? 0 : writer - rank_table_.begin();
+      const auto rank = writer == table_.end() ? 0 : writer - table_.begin();
       accuse({Fault::Kind::kEnded, static_cast<int>(rank)});
     }
     if (!fault_) {
@@ -398,24 +396,23 @@ class Coordinator::State {
   /// A rank stays until its messages have arrived: it may be asked about them, and the kernel gives
   /// up on the TCP data of a process that has gone.
   bool is_delivered(int rank) const {
-    return std::ranges::all_of(rank_table_[rank].heartbeat.traffic(),
-                               [&](const wire::Traffic& traffic) {
-                                 const RankState& peer = rank_table_[traffic.peer()];
-                                 return peer.traffic_with(rank).received() >= traffic.sent() ||
-                                        (peer.end && !peer.has_final_counts());
-                               });
+    return std::ranges::all_of(table_[rank].heartbeat.traffic(), [&](const wire::Traffic& traffic) {
+      const RankState& peer = table_[traffic.peer()];
+      return peer.traffic_with(rank).received() >= traffic.sent() ||
+             (peer.end && !peer.has_final_counts());
+    });
   }
 
   void release_finished(Clock::time_point now) {
     // Only a launcher can fail the job after a rank has exited, and needs the exit status to do so.
     if (!config_.launched) {
-      const bool lingered = rank_table_[0].exit_notice && now > rank_table_[0].left_at + kLinger;
-      for (const RankState& rank_state : rank_table_) {
+      const bool lingered = table_[0].exit_notice && now > table_[0].left_at + kLinger;
+      for (const RankState& rank_state : table_) {
         if (!rank_state.exit_notice && (rank_state.joined || !lingered)) return;
       }
     }
     for (int rank = 0; rank < config_.world_size; ++rank) {
-      RankState& rank_state = rank_table_[rank];
+      RankState& rank_state = table_[rank];
       if (!rank_state.exit_notice || rank_state.released || !is_delivered(rank)) continue;
       rank_state.released = true;
       ended_at_ = now;
@@ -427,7 +424,7 @@ class Coordinator::State {
 
   void notice_slow_rank(Clock::time_point now) {
     for (int rank = 0; rank < config_.world_size && !dumps_requested_at_; ++rank) {
-      const RankState& rank_state = rank_table_[rank];
+      const RankState& rank_state = table_[rank];
       const double period = rank_state.hello.warning_seconds();
       if (!rank_state.is_waiting() || rank_state.heartbeat.wait().seconds() < period) continue;
       if (warned_at_ && seconds_between(*warned_at_, now) < period) continue;
@@ -441,20 +438,20 @@ class Coordinator::State {
     dumps_requested_at_.reset();
     for (CallId call : std::exchange(asking_for_status_, {})) {
       wire::Notice notice;
-      notice.set_status(status_table(rank_table_));
+      notice.set_status(status_table(table_));
       server_.send(call, notice);
     }
     const std::optional<int> waiter = std::exchange(kept_waiting_, std::nullopt);
     if (fault_) {
-      if (!ending_) announce(result_of(*fault_, rank_table_), now);
-    } else if (waiter && rank_table_[*waiter].is_waiting() && callbacks_.on_warning) {
-      callbacks_.on_warning(slow_rank_warning(*waiter, rank_table_));
+      if (!ending_) announce(result_of(*fault_, table_), now);
+    } else if (waiter && table_[*waiter].is_waiting() && callbacks_.on_warning) {
+      callbacks_.on_warning(slow_rank_warning(*waiter, table_));
     }
   }
 
   void announce(JobResult job_result, Clock::time_point now) {
     log_event("the job has failed");
-    report_lost_save(rank_table_, job_result);
+    report_lost_save(table_, job_result);
     const bool raised = fault_->kind == Fault::Kind::kRaised;
     wire::JobResult& message = *ending_.emplace().mutable_job_result();
     message.set_kind(static_cast<wire::JobResult::Kind>(job_result.kind));
@@ -468,21 +465,21 @@ class Coordinator::State {
       job_result_ = job_result;
     }
     if (callbacks_.on_job_result) callbacks_.on_job_result(job_result);
-    for (const RankState& rank_state : rank_table_) server_.send(rank_state.call, *ending_);
+    for (const RankState& rank_state : table_) server_.send(rank_state.call, *ending_);
   }
 
   bool have_all_ended() const {
     return std::ranges::all_of(
-        rank_table_, [](const RankState& rank_state) { return rank_state.end.has_value(); });
+        table_, [](const RankState& rank_state) { return rank_state.end.has_value(); });
   }
 
   bool is_over(Clock::time_point now) const {
     if (node_rendezvous_.has_started()) return node_rendezvous_.is_over(now);
     if (config_.launched) return have_all_ended();
-    if (!ending_ && !rank_table_[0].released) return false;
+    if (!ending_ && !table_[0].released) return false;
     // A rank hangs up once it has the final notice, which closing the server could take from it.
     for (int rank = 0; rank < config_.world_size; ++rank) {
-      if (is_reachable(rank) || (ending_ && !rank_table_[rank].joined)) {
+      if (is_reachable(rank) || (ending_ && !table_[rank].joined)) {
         return now > ended_at_ + kLinger;
       }
     }
@@ -491,7 +488,7 @@ class Coordinator::State {
 
   const JobConfig config_;
   const Callbacks callbacks_;
-  RankTable rank_table_;
+  RankTable table_;
   std::unordered_map<CallId, int> rank_of_;
   std::set<int> absent_;  // The ranks that have yet to join.
   const Secret salt_ = random_secret();

@@ -77,14 +77,14 @@ void NodeRendezvous::reset_deadlines(Clock::time_point now) {
   for (auto& [call, candidate] : candidates_) candidate.heard_at = now;
 }
 
-void NodeRendezvous::review(RankTable& rank_table, Clock::time_point now) {
+void NodeRendezvous::review(RankTable& table, Clock::time_point now) {
   if (nodes_.empty() || sessions_ended_at_) return;
   for (Launcher& node : nodes_) {
     if (started_ || seconds_between(node.heard_at, now) < config_.heartbeat_seconds) continue;
     node_at_.erase(std::exchange(node.call, 0));
   }
   place_candidates();
-  if (!started_ && node_at_.size() == nodes_.size()) start(rank_table);
+  if (!started_ && node_at_.size() == nodes_.size()) start(table);
 }
 
 /// One that comes too late for this attempt is left waiting, and calls again when it has ended.
@@ -118,7 +118,7 @@ void NodeRendezvous::refuse(CallId call, const wire::Node& hello, const std::str
   warn_(refusal);
 }
 
-void NodeRendezvous::start(RankTable& rank_table) {
+void NodeRendezvous::start(RankTable& table) {
   started_ = true;
   wire::Notice notice;
   wire::Start& start = *notice.mutable_start();
@@ -130,8 +130,8 @@ void NodeRendezvous::start(RankTable& rank_table) {
     if (start.hash_seed().empty()) start.set_hash_seed(node.hello.hash_seed());
     if (!is_loopback(node.hello.own_address())) outer_address_ = node.hello.master_address();
   }
-  for (int rank = 0; rank < std::ssize(rank_table); ++rank) {
-    rank_table[rank].hello.set_host(nodes_[node_of(rank)].hello.host() + suffix_for(rank));
+  for (int rank = 0; rank < std::ssize(table); ++rank) {
+    table[rank].hello.set_host(nodes_[node_of(rank)].hello.host() + suffix_for(rank));
   }
   for (const Launcher& node : nodes_) server_.send(node.call, notice);
 }
@@ -144,7 +144,7 @@ std::string NodeRendezvous::suffix_for(int rank) const {
   return started_ ? text(" (node {})", node_of(rank)) : "";
 }
 
-std::optional<Fault> NodeRendezvous::find_lost(const RankTable& rank_table,
+std::optional<Fault> NodeRendezvous::find_lost(const RankTable& table,
                                                const std::optional<Fault>& lesser,
                                                Clock::time_point now) {
   for (int number = 0; number < std::ssize(nodes_) && started_; ++number) {
@@ -155,7 +155,7 @@ std::optional<Fault> NodeRendezvous::find_lost(const RankTable& rank_table,
     if (node.call != 0 && seconds_between(node.heard_at, now) < limit) continue;
     Fault fault{Fault::Kind::kNodeLost, first_ranks_[number]};
     for (int rank = first_ranks_[number]; rank < first_ranks_[number + 1]; ++rank) {
-      if (!rank_table[rank].end) fault.ranks.push_back(rank);
+      if (!table[rank].end) fault.ranks.push_back(rank);
     }
     if (fault.ranks.empty()) continue;
     fault.cause =

@@ -21,7 +21,7 @@ class NodeRendezvous {
   bool has_started_rank(CallId call, int rank) const;
   /// After a time in which the coordinator itself did not run.
   void reset_deadlines(Clock::time_point now);
-  void review(RankTable& rank_table, Clock::time_point now);
+  void review(RankTable& table, Clock::time_point now);
 
   bool has_started() const { return started_; }
   /// " (node 1)", or nothing in a job without nodes.
@@ -31,7 +31,7 @@ class NodeRendezvous {
 
   /// A node that has gone with ranks still running. `lesser` is what the rank table shows,
   /// which may be the first sign of that.
-  std::optional<Fault> find_lost(const RankTable& rank_table, const std::optional<Fault>& lesser,
+  std::optional<Fault> find_lost(const RankTable& table, const std::optional<Fault>& lesser,
                                  Clock::time_point now);
 
   void end_session(const wire::Notice& final_notice, Clock::time_point now);
@@ -48,7 +48,7 @@ class NodeRendezvous {
   int node_of(int rank) const;
   void refuse(CallId call, const wire::Node& hello, const std::string& reason);
   void place_candidates();
-  void start(RankTable& rank_table);
+  void start(RankTable& table);
 
   const JobConfig& config_;
   RpcServer& server_;

@@ -16,8 +16,8 @@ namespace {
 
 std::string words_in(const char* name) { return variable(name).value_or(""); }
 
-std::optional<RankAssignment> read_rank_assignment(const char* rank, const char* world,
-                                                   const char* local_rank) {
+std::optional<RankAssignment> read_assignment(const char* rank, const char* world,
+                                              const char* local_rank) {
   if (!variable(rank) || !variable(world) || !variable(local_rank)) return std::nullopt;
   RankAssignment assignment{.world_size = number_in(world, 1, 1, kMaxWorldSize)};
   assignment.rank = number_in(rank, 0, 0, assignment.world_size - 1);
@@ -51,8 +51,7 @@ std::string first_allocated_node_or(const std::string& other) {
 
 std::optional<RankAssignment> from_torchrun() {
   if (!variable("TORCHELASTIC_RUN_ID")) return std::nullopt;
-  std::optional<RankAssignment> assignment =
-      read_rank_assignment("RANK", "WORLD_SIZE", "LOCAL_RANK");
+  std::optional<RankAssignment> assignment = read_assignment("RANK", "WORLD_SIZE", "LOCAL_RANK");
   if (!assignment) return std::nullopt;
   take_local_size("LOCAL_WORLD_SIZE", *assignment);
   assignment->node_count =
@@ -68,8 +67,8 @@ std::optional<RankAssignment> from_torchrun() {
 }
 
 std::optional<RankAssignment> from_open_mpi() {
-  std::optional<RankAssignment> assignment = read_rank_assignment(
-      "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK");
+  std::optional<RankAssignment> assignment =
+      read_assignment("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK");
   if (!assignment) return std::nullopt;
   take_local_size("OMPI_COMM_WORLD_LOCAL_SIZE", *assignment);
   // Before version 5, it is "1234.0;tcp://10.0.0.1,10.0.1.1:5678", the addresses of mpirun.
@@ -87,7 +86,7 @@ std::optional<RankAssignment> from_open_mpi() {
 
 std::optional<RankAssignment> from_mpich() {
   std::optional<RankAssignment> assignment =
-      read_rank_assignment("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID");
+      read_assignment("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID");
   if (!assignment) return std::nullopt;
   take_local_size("MPI_LOCALNRANKS", *assignment);
   // No variable names the job or mpirun's machine, but the command of its proxy does.
@@ -101,7 +100,7 @@ std::optional<RankAssignment> from_mpich() {
 std::optional<RankAssignment> from_srun() {
   if (!variable("SLURM_STEP_NUM_TASKS") || !runs_on_every_task()) return std::nullopt;
   std::optional<RankAssignment> assignment =
-      read_rank_assignment("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID");
+      read_assignment("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID");
   if (!assignment) return std::nullopt;
   assignment->node_count = number_in("SLURM_STEP_NUM_NODES", 0, 1, kMaxWorldSize);
   if (const int64_t cores = number_in("SLURM_CPUS_ON_NODE", 0, 0, kMaxWorldSize)) {

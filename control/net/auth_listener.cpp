@@ -68,10 +68,9 @@ Descriptor listener_at(const std::string& address, int port) {
 }  // namespace
 
 AuthListener::AuthListener(const JobConfig& config)
-    : discovery_record_{config.master_port, config.token,
-                        config.token.empty() && config.node_count == 1} {
+    : record_{config.master_port, config.token, config.token.empty() && config.node_count == 1} {
   if (config.token.empty()) {
-    discovery_record_.token = discovery_record_.is_for_ranks ? fresh_token() : users_token();
+    record_.token = record_.is_for_ranks ? fresh_token() : users_token();
   }
   allow_connections(config.world_size);
   listen_at(config);
@@ -98,11 +97,11 @@ void AuthListener::listen_at(const JobConfig& config) {
            advice_for_second_node_0(config));
     }
     checked(listener.get(), "listen at " + place);
-    discovery_record_.port = SocketAddress::near_end_of(listener.get()).port();
+    record_.port = SocketAddress::near_end_of(listener.get()).port();
     listeners_.push_back(std::move(listener));
     const JobAddress job{is_everywhere ? "127.0.0.1" : address, port()};
     if (!discovery_sockets_.emplace_back(open_discovery_socket(discovery_name(job))) &&
-        discovery_record_.is_for_ranks) {
+        record_.is_for_ranks) {
       fail("another process claims to be the job at {}; choose another master port", place);
     }
   }
@@ -130,7 +129,7 @@ void AuthListener::serve() {
       if (is_ready()) hear(caller);
     }
     for (const Descriptor& discovery_socket : discovery_sockets_) {
-      if (is_ready()) answer_caller(discovery_socket, discovery_record_);
+      if (is_ready()) answer_caller(discovery_socket, record_);
     }
     for (const Descriptor& listener : listeners_) {
       if (is_ready()) greet(listener);
@@ -174,7 +173,7 @@ void AuthListener::hear(Caller& caller) const {
 
   Descriptor socket = std::move(caller.socket);
   const auto proof = [&](Side side) {
-    return proof_by(side, discovery_record_.token, caller.challenge, response);
+    return proof_by(side, record_.token, caller.challenge, response);
   };
   const bool is_right = is_same(response.proof, proof(Side::kCaller));
   if (!is_right) callbacks_.on_wrong_token(SocketAddress::far_end_of(socket.get()).address());

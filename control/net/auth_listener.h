@@ -24,7 +24,7 @@ class AuthListener {
   explicit AuthListener(const JobConfig& config);
   ~AuthListener();
 
-  int port() const { return discovery_record_.port; }
+  int port() const { return record_.port; }
   void open(Callbacks callbacks);
 
  private:
@@ -43,7 +43,7 @@ class AuthListener {
   void greet(const Descriptor& listener);
   void hear(Caller& caller) const;
 
-  DiscoveryRecord discovery_record_;
+  DiscoveryRecord record_;
   std::vector<Descriptor> listeners_, discovery_sockets_;
   const WakeupFd closing_;
   Callbacks callbacks_;

@@ -129,11 +129,10 @@ void Dialer::respond() {
   enter(Stage::kAwaitingAuthReply, kChallengeLimit);
   token_ = destination_.token;
   if (token_.empty()) {
-    const auto discovery_record =
-        discover(discovery_name(JobAddress{addresses_[tried_ - 1], port_}));
-    if (discovery_record && discovery_record->port == 0) return hang_up(ETIMEDOUT);
-    if (discovery_record && (discovery_record->is_for_ranks || destination_.is_observer)) {
-      token_ = discovery_record->token;
+    const auto record = discover(discovery_name(JobAddress{addresses_[tried_ - 1], port_}));
+    if (record && record->port == 0) return hang_up(ETIMEDOUT);
+    if (record && (record->is_for_ranks || destination_.is_observer)) {
+      token_ = record->token;
     } else if (destination_.is_observer) {
       token_ = token_in_environment();
       if (token_.empty()) token_ = users_token();

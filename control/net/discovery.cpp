@@ -35,12 +35,11 @@ Descriptor open_discovery_socket(const std::string& name) {
   return is_lit ? std::move(discovery_socket) : Descriptor();
 }
 
-void answer_caller(const Descriptor& discovery_socket, const DiscoveryRecord& discovery_record) {
+void answer_caller(const Descriptor& discovery_socket, const DiscoveryRecord& record) {
   const Descriptor caller(
       accept4(discovery_socket.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
   if (!caller || !is_same_user(caller)) return;
-  const std::string words = text("{} {:d} {}", discovery_record.port, discovery_record.is_for_ranks,
-                                 discovery_record.token);
+  const std::string words = text("{} {:d} {}", record.port, record.is_for_ranks, record.token);
   send(caller.get(), words.data(), words.size(), MSG_NOSIGNAL);
 }
 
@@ -57,10 +56,9 @@ std::optional<DiscoveryRecord> discover(const std::string& name) {
   std::array<char, 8192> buffer;
   const ssize_t size = std::max<ssize_t>(recv(line.get(), buffer.data(), buffer.size(), 0), 0);
   std::istringstream words(std::string(buffer.data(), size));
-  DiscoveryRecord discovery_record;
-  std::getline(words >> discovery_record.port >> discovery_record.is_for_ranks >> std::ws,
-               discovery_record.token, '\0');
-  return discovery_record;
+  DiscoveryRecord record;
+  std::getline(words >> record.port >> record.is_for_ranks >> std::ws, record.token, '\0');
+  return record;
 }
 
 std::vector<JobAddress> running_jobs() {

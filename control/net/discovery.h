@@ -26,7 +26,7 @@ std::string discovery_name(const std::string& job_name);
 /// A listening socket, or none if the name is taken.
 Descriptor open_discovery_socket(const std::string& name);
 /// Answers one caller, if there is one.
-void answer_caller(const Descriptor& discovery_socket, const DiscoveryRecord& discovery_record);
+void answer_caller(const Descriptor& discovery_socket, const DiscoveryRecord& record);
 
 /// Nothing if this user has no such discovery socket. The port is zero if it is slow to answer.
 std::optional<DiscoveryRecord> discover(const std::string& name);

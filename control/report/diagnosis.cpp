@@ -15,54 +15,51 @@ constexpr auto kStatusDelay = 1s;
 constexpr auto kSettling = 200ms;
 
 /// Whether `awaited` has sent `rank` something that it has yet to take.
-bool is_on_its_way(const RankTable& rank_table, int rank, const wire::Awaited& awaited) {
-  return !awaited.sending() && rank_table[awaited.peer()].traffic_with(rank).sent() >
-                                   rank_table[rank].traffic_with(awaited.peer()).received();
+bool is_on_its_way(const RankTable& table, int rank, const wire::Awaited& awaited) {
+  return !awaited.sending() && table[awaited.peer()].traffic_with(rank).sent() >
+                                   table[rank].traffic_with(awaited.peer()).received();
 }
 
-std::optional<Fault> find_lost(const RankTable& rank_table, bool launched, Clock::time_point now) {
-  for (int rank = 0; rank < std::ssize(rank_table); ++rank) {
-    const RankState& rank_state = rank_table[rank];
+std::optional<Fault> find_lost(const RankTable& table, bool launched, Clock::time_point now) {
+  for (int rank = 0; rank < std::ssize(table); ++rank) {
+    const RankState& state = table[rank];
     // One that is stopped on its way out would keep the launcher waiting for ever.
-    if (rank_state.end || (rank_state.released && !rank_state.stopped)) continue;
-    if (rank_state.joined && rank_state.call == 0 && !rank_state.released) {
-      if (launched && now < rank_state.disconnected_at + kStatusDelay) continue;
+    if (state.end || (state.released && !state.stopped)) continue;
+    if (state.joined && state.call == 0 && !state.released) {
+      if (launched && now < state.disconnected_at + kStatusDelay) continue;
       return Fault{Fault::Kind::kDisconnected, rank};
     }
-    if ((rank_state.joined || rank_state.stopped) &&
-        seconds_between(rank_state.heard_at, now) > rank_state.hello.heartbeat_seconds()) {
+    if ((state.joined || state.stopped) &&
+        seconds_between(state.heard_at, now) > state.hello.heartbeat_seconds()) {
       return Fault{Fault::Kind::kSilent, rank};
     }
   }
   return std::nullopt;
 }
 
-std::optional<Fault> find_left_early(const RankTable& rank_table, bool launched,
-                                     Clock::time_point now) {
-  const auto is_gone = [&](const RankState& rank_state) {
-    return rank_state.has_left() &&
-           (!launched || rank_state.end || now > rank_state.left_at + kStatusDelay);
+std::optional<Fault> find_left_early(const RankTable& table, bool launched, Clock::time_point now) {
+  const auto is_gone = [&](const RankState& state) {
+    return state.has_left() && (!launched || state.end || now > state.left_at + kStatusDelay);
   };
-  for (int rank = 0; rank < std::ssize(rank_table); ++rank) {
-    const RankState& rank_state = rank_table[rank];
-    if (!rank_state.is_waiting()) continue;
-    for (const wire::Awaited& awaited : rank_state.heartbeat.wait().awaited()) {
-      const RankState& peer = rank_table[awaited.peer()];
+  for (int rank = 0; rank < std::ssize(table); ++rank) {
+    const RankState& state = table[rank];
+    if (!state.is_waiting()) continue;
+    for (const wire::Awaited& awaited : state.heartbeat.wait().awaited()) {
+      const RankState& peer = table[awaited.peer()];
       if (!is_gone(peer)) continue;
       // All that a rendezvous needs of a rank is that it joins.
-      if (peer.joined && rank_state.heartbeat.wait().call().kind() == kRendezvous) continue;
+      if (peer.joined && state.heartbeat.wait().call().kind() == kRendezvous) continue;
       // A send that was blocked may have been taken since; the counts below tell.
       if (peer.has_final_counts()
-              ? !awaited.sending() && !is_on_its_way(rank_table, rank, awaited)
-              : rank_state.polled_after >
-                    std::max(peer.left_at, rank_state.stuck_since) + kSettling) {
+              ? !awaited.sending() && !is_on_its_way(table, rank, awaited)
+              : state.polled_after > std::max(peer.left_at, state.stuck_since) + kSettling) {
         return Fault{Fault::Kind::kLeftEarly, awaited.peer(), rank};
       }
     }
   }
-  for (int rank = 0; rank < std::ssize(rank_table); ++rank) {
-    for (const wire::Traffic& traffic : rank_table[rank].heartbeat.traffic()) {
-      const RankState& peer = rank_table[traffic.peer()];
+  for (int rank = 0; rank < std::ssize(table); ++rank) {
+    for (const wire::Traffic& traffic : table[rank].heartbeat.traffic()) {
+      const RankState& peer = table[traffic.peer()];
       if (is_gone(peer) && peer.has_final_counts() &&
           traffic.sent() > peer.traffic_with(rank).received()) {
         return Fault{Fault::Kind::kLeftEarly, traffic.peer(), rank};
@@ -73,10 +70,10 @@ std::optional<Fault> find_left_early(const RankTable& rank_table, bool launched,
 }
 
 /// A rank of `stuck` that keeps `rank` from ending its wait, or -1.
-int blocker_of(const RankTable& rank_table, int rank, const std::vector<bool>& stuck, bool frozen) {
+int blocker_of(const RankTable& table, int rank, const std::vector<bool>& stuck, bool frozen) {
   int blocker = -1;
-  for (const wire::Awaited& awaited : rank_table[rank].heartbeat.wait().awaited()) {
-    const bool blocks = stuck[awaited.peer()] && !is_on_its_way(rank_table, rank, awaited);
+  for (const wire::Awaited& awaited : table[rank].heartbeat.wait().awaited()) {
+    const bool blocks = stuck[awaited.peer()] && !is_on_its_way(table, rank, awaited);
     if (frozen && !blocks) return -1;
     if (blocks && blocker < 0 && (frozen || !awaited.sending())) blocker = awaited.peer();
   }
@@ -86,11 +83,11 @@ int blocker_of(const RankTable& rank_table, int rank, const std::vector<bool>& s
 /// A message that its sender has not begun comes only after the sender's present wait, so a cycle
 /// of such waits is final, whoever else its ranks wait for. A full link may drain as soon as its
 /// reader moves at all, so it counts only among `frozen` ranks, which wait for nobody else.
-std::optional<Fault> find_cycle(const RankTable& rank_table, std::vector<bool> stuck, bool frozen) {
+std::optional<Fault> find_cycle(const RankTable& table, std::vector<bool> stuck, bool frozen) {
   for (bool changed = true; changed;) {
     changed = false;
-    for (int rank = 0; rank < std::ssize(rank_table); ++rank) {
-      if (!stuck[rank] || blocker_of(rank_table, rank, stuck, frozen) >= 0) continue;
+    for (int rank = 0; rank < std::ssize(table); ++rank) {
+      if (!stuck[rank] || blocker_of(table, rank, stuck, frozen) >= 0) continue;
       stuck[rank] = false;
       changed = true;
     }
@@ -103,7 +100,7 @@ std::optional<Fault> find_cycle(const RankTable& rank_table, std::vector<bool> s
   int rank = static_cast<int>(first - stuck.begin());
   while (std::ranges::find(path, rank) == path.end()) {
     path.push_back(rank);
-    rank = blocker_of(rank_table, rank, stuck, frozen);
+    rank = blocker_of(table, rank, stuck, frozen);
   }
   path.erase(path.begin(), std::ranges::find(path, rank));
   std::ranges::sort(path);
@@ -112,32 +109,31 @@ std::optional<Fault> find_cycle(const RankTable& rank_table, std::vector<bool> s
 
 /// Heartbeats are taken at different times, so a cycle in them proves nothing by itself. These
 /// ranks were all stuck at one instant, and each looked again after it.
-std::optional<Fault> find_deadlock(const RankTable& rank_table, Clock::time_point now) {
-  const auto period =
-      heartbeat_period(rank_table[0].hello.heartbeat_seconds(), std::ssize(rank_table));
+std::optional<Fault> find_deadlock(const RankTable& table, Clock::time_point now) {
+  const auto period = heartbeat_period(table[0].hello.heartbeat_seconds(), std::ssize(table));
   const Clock::time_point instant = now - 2 * (kSettling + std::max(period, kSettling));
-  std::vector<bool> stuck(rank_table.size());
-  for (int rank = 0; rank < std::ssize(rank_table); ++rank) {
-    const RankState& rank_state = rank_table[rank];
-    stuck[rank] = rank_state.is_waiting() && rank_state.stuck_since < instant &&
-                  rank_state.polled_after > instant + kSettling;
+  std::vector<bool> stuck(table.size());
+  for (int rank = 0; rank < std::ssize(table); ++rank) {
+    const RankState& state = table[rank];
+    stuck[rank] = state.is_waiting() && state.stuck_since < instant &&
+                  state.polled_after > instant + kSettling;
   }
-  if (auto fault = find_cycle(rank_table, stuck, /*frozen=*/true)) return fault;
-  return find_cycle(rank_table, stuck, /*frozen=*/false);
+  if (auto fault = find_cycle(table, stuck, /*frozen=*/true)) return fault;
+  return find_cycle(table, stuck, /*frozen=*/false);
 }
 
-std::optional<Fault> find_hopeless_wait(const RankTable& rank_table) {
-  for (int rank = 0; rank < std::ssize(rank_table); ++rank) {
-    const RankState& rank_state = rank_table[rank];
-    if (!rank_state.is_waiting()) continue;
-    for (const wire::Awaited& awaited : rank_state.heartbeat.wait().awaited()) {
+std::optional<Fault> find_hopeless_wait(const RankTable& table) {
+  for (int rank = 0; rank < std::ssize(table); ++rank) {
+    const RankState& state = table[rank];
+    if (!state.is_waiting()) continue;
+    for (const wire::Awaited& awaited : state.heartbeat.wait().awaited()) {
       // A peer that has died breaks its links too, so this one must have been heard since.
-      if (awaited.broken() && rank_state.polled_after > rank_state.stuck_since + kStatusDelay &&
-          rank_table[awaited.peer()].heard_at > rank_state.polled_after) {
+      if (awaited.broken() && state.polled_after > state.stuck_since + kStatusDelay &&
+          table[awaited.peer()].heard_at > state.polled_after) {
         return Fault{Fault::Kind::kBrokenLink, rank, awaited.peer()};
       }
     }
-    if (rank_state.heartbeat.wait().seconds() > rank_state.hello.timeout_seconds()) {
+    if (state.heartbeat.wait().seconds() > state.hello.timeout_seconds()) {
       return Fault{Fault::Kind::kTimeout, rank};
     }
   }
@@ -146,25 +142,25 @@ std::optional<Fault> find_hopeless_wait(const RankTable& rank_table) {
 
 }  // namespace
 
-std::optional<Fault> find_fault(const RankTable& rank_table, bool launched, Clock::time_point now) {
-  if (auto fault = find_lost(rank_table, launched, now)) return fault;
-  if (auto fault = find_left_early(rank_table, launched, now)) return fault;
-  if (auto fault = find_deadlock(rank_table, now)) return fault;
-  return find_hopeless_wait(rank_table);
+std::optional<Fault> find_fault(const RankTable& table, bool launched, Clock::time_point now) {
+  if (auto fault = find_lost(table, launched, now)) return fault;
+  if (auto fault = find_left_early(table, launched, now)) return fault;
+  if (auto fault = find_deadlock(table, now)) return fault;
+  return find_hopeless_wait(table);
 }
 
-std::vector<int> ranks_holding_up(const RankTable& rank_table, int rank) {
-  std::vector<bool> seen(rank_table.size());
+std::vector<int> ranks_holding_up(const RankTable& table, int rank) {
+  std::vector<bool> seen(table.size());
   std::vector<int> pending{rank}, found;
   seen[rank] = true;
   while (!pending.empty()) {
     const int next = pending.back();
     pending.pop_back();
-    if (!rank_table[next].is_waiting()) {
+    if (!table[next].is_waiting()) {
       found.push_back(next);
       continue;
     }
-    for (const wire::Awaited& awaited : rank_table[next].heartbeat.wait().awaited()) {
+    for (const wire::Awaited& awaited : table[next].heartbeat.wait().awaited()) {
       if (!seen[awaited.peer()]) pending.push_back(awaited.peer());
       seen[awaited.peer()] = true;
     }

@@ -76,11 +76,11 @@ Row state_of(const RankState& rank_state) {
 }
 
 /// Ranks in the same state share a row.
-void add_other_ranks(Draft& draft, const RankTable& rank_table) {
+void add_other_ranks(Draft& draft, const RankTable& table) {
   std::vector<std::pair<Row, std::vector<int>>> groups;
-  for (int rank = 0; rank < std::ssize(rank_table); ++rank) {
+  for (int rank = 0; rank < std::ssize(table); ++rank) {
     if (std::ranges::find(draft.covered, rank) != draft.covered.end()) continue;
-    const Row state = state_of(rank_table[rank]);
+    const Row state = state_of(table[rank]);
     auto group = std::ranges::find_if(groups, [&](const auto& one) { return one.first == state; });
     if (group == groups.end()) group = groups.insert(group, {state, {}});
     group->second.push_back(rank);
@@ -166,7 +166,7 @@ Lines explain_lone_call(int rank, const wire::Call& call) {
           kReadOnAll};
 }
 
-Lines explain_mismatch(const Party& first, const Party& second, const RankTable& rank_table) {
+Lines explain_mismatch(const Party& first, const Party& second, const RankTable& table) {
   const wire::Call &a = first.call, &b = second.call;
   if (a.line().empty() || b.line().empty()) return {};
   // Two calls move two tensors. That those differ is no fault of the lines that made them.
@@ -180,8 +180,8 @@ Lines explain_mismatch(const Party& first, const Party& second, const RankTable&
         kReadOnAll};
   }
   if (!has_id(a) || !has_id(b)) return {};
-  const Provenance of_first{a.id(), rank_table[first.rank].dump};
-  const Provenance of_second{b.id(), rank_table[second.rank].dump};
+  const Provenance of_first{a.id(), table[first.rank].dump};
+  const Provenance of_second{b.id(), table[second.rank].dump};
   const Divergence found = find_divergence(of_first, of_second);
   const bool first_passed = was_passed_over(of_first, of_second, a.line());
   const bool second_passed = was_passed_over(of_second, of_first, a.line());
@@ -199,9 +199,9 @@ Lines explain_mismatch(const Party& first, const Party& second, const RankTable&
 }
 
 /// The first of `ranks` that waits in a read, unless another waits in the same one.
-Lines explain_lone_read(const std::vector<int>& ranks, const RankTable& rank_table) {
+Lines explain_lone_read(const std::vector<int>& ranks, const RankTable& table) {
   const auto call_of = [&](int rank) -> const wire::Call& {
-    return rank_table[rank].heartbeat.wait().call();
+    return table[rank].heartbeat.wait().call();
   };
   const auto reader = std::ranges::find_if(ranks, [&](int rank) { return is_read(call_of(rank)); });
   if (reader == ranks.end()) return {};
@@ -210,14 +210,14 @@ Lines explain_lone_read(const std::vector<int>& ranks, const RankTable& rank_tab
   return explain_lone_call(*reader, call_of(*reader));
 }
 
-Draft draft_mismatch(const Fault& fault, const RankTable& rank_table) {
+Draft draft_mismatch(const Fault& fault, const RankTable& table) {
   const wire::Mismatch& mismatch = fault.mismatch;
   const wire::Call& expected = mismatch.expected();
   const int sender = mismatch.message().sender();
-  const Party sending{sender, rank_table[sender].dump.sent(), mismatch.sent_bytes()};
+  const Party sending{sender, table[sender].dump.sent(), mismatch.sent_bytes()};
   // A receiver that had the value from another sender is only the witness.
   const int rival = mismatch.has_adopted_from() ? mismatch.adopted_from().sender() : fault.rank;
-  const Party expecting{rival, rival == fault.rank ? expected : rank_table[rival].dump.sent(),
+  const Party expecting{rival, rival == fault.rank ? expected : table[rival].dump.sent(),
                         mismatch.expected_bytes()};
   const Party& first = sender < rival ? sending : expecting;
   const Party& second = sender < rival ? expecting : sending;
@@ -226,16 +226,16 @@ Draft draft_mismatch(const Fault& fault, const RankTable& rank_table) {
   if (!expected.group().empty()) draft.cause += " on ranks " + expected.group();
   draft.rows = {row_for(first, second), row_for(second, first)};
   draft.covered = {first.rank, second.rank};
-  draft.notes = explain_mismatch(first, second, rank_table);
+  draft.notes = explain_mismatch(first, second, table);
   draft.traced_rank = fault.rank;
   return draft;
 }
 
-Draft draft_exception(const Fault& fault, const RankTable& rank_table) {
-  const std::string& exception = rank_table[fault.rank].exit_notice->message();
+Draft draft_exception(const Fault& fault, const RankTable& table) {
+  const std::string& exception = table[fault.rank].exit_notice->message();
   Draft draft{.traced_rank = fault.rank};
-  for (int rank = 0; rank < std::ssize(rank_table); ++rank) {
-    const auto& exit_notice = rank_table[rank].exit_notice;
+  for (int rank = 0; rank < std::ssize(table); ++rank) {
+    const auto& exit_notice = table[rank].exit_notice;
     if (exit_notice && exit_notice->message() == exception) draft.covered.push_back(rank);
   }
   draft.cause = text("{} raised {}", name_ranks(draft.covered), exception);
@@ -243,29 +243,28 @@ Draft draft_exception(const Fault& fault, const RankTable& rank_table) {
 }
 
 /// For a rank that can no longer speak for itself.
-Draft draft_loss(int rank, const std::string& cause, const RankTable& rank_table) {
-  const RankState& rank_state = rank_table[rank];
+Draft draft_loss(int rank, const std::string& cause, const RankTable& table) {
+  const RankState& rank_state = table[rank];
   Draft draft{.cause = text("rank {} {}", rank, cause), .covered = {rank}};
   std::string where = text("process {} on {}", rank_state.hello.pid(), rank_state.hello.host());
   if (!rank_state.heartbeat.last_line().empty())
     where += ", last seen at " + rank_state.heartbeat.last_line();
   draft.rows.push_back({row_title({rank}), where});
-  const auto waiter = std::ranges::find_if(rank_table, [&](const RankState& other) {
-    return &other != &rank_state && other.is_waiting();
-  });
-  if (waiter != rank_table.end()) draft.traced_rank = static_cast<int>(waiter - rank_table.begin());
+  const auto waiter = std::ranges::find_if(
+      table, [&](const RankState& other) { return &other != &rank_state && other.is_waiting(); });
+  if (waiter != table.end()) draft.traced_rank = static_cast<int>(waiter - table.begin());
   return draft;
 }
 
-Draft draft_lost_node(const Fault& fault, const RankTable& rank_table) {
+Draft draft_lost_node(const Fault& fault, const RankTable& table) {
   Draft draft{.cause = fault.cause, .covered = fault.ranks};
-  const std::string& line = rank_table[fault.ranks.front()].heartbeat.last_line();
+  const std::string& line = table[fault.ranks.front()].heartbeat.last_line();
   draft.rows = {{row_title(fault.ranks), line.empty() ? "lost" : "lost, last seen at " + line}};
   return draft;
 }
 
-Draft draft_broken_link(const Fault& fault, const RankTable& rank_table) {
-  const wire::Hello &near = rank_table[fault.rank].hello, &far = rank_table[fault.other].hello;
+Draft draft_broken_link(const Fault& fault, const RankTable& table) {
+  const wire::Hello &near = table[fault.rank].hello, &far = table[fault.other].hello;
   const auto title = [&](const wire::Hello& hello) {
     return text("rank {}{}", hello.rank(),
                 near.machine() == far.machine() ? "" : " on " + hello.host());
@@ -274,13 +273,13 @@ Draft draft_broken_link(const Fault& fault, const RankTable& rank_table) {
           .traced_rank = fault.rank};
 }
 
-Draft draft_left_early(const Fault& fault, const RankTable& rank_table) {
-  const RankState& other = rank_table[fault.other];
+Draft draft_left_early(const Fault& fault, const RankTable& table) {
+  const RankState& other = table[fault.other];
   const std::vector<int> awaited = other.is_waiting() ? awaited_by(other) : std::vector<int>{};
   if (std::ranges::find(awaited, fault.rank) != awaited.end()) {
     return {.cause = text("rank {} has finished, but rank {} still waits for it", fault.rank,
                           fault.other),
-            .notes = explain_lone_read({fault.other}, rank_table),
+            .notes = explain_lone_read({fault.other}, table),
             .traced_rank = fault.other};
   }
   Draft draft{.cause = text("rank {} has finished without receiving a message that rank {} sent",
@@ -295,51 +294,50 @@ Draft draft_left_early(const Fault& fault, const RankTable& rank_table) {
   return draft;
 }
 
-Draft draft_slow(int rank, const RankTable& rank_table) {
-  std::vector<int> slow = ranks_holding_up(rank_table, rank);
-  if (slow.empty()) slow = awaited_by(rank_table[rank]);
+Draft draft_slow(int rank, const RankTable& table) {
+  std::vector<int> slow = ranks_holding_up(table, rank);
+  if (slow.empty()) slow = awaited_by(table[rank]);
   // The wait may have ended while the ranks were being asked.
-  if (slow.empty() || !rank_table[rank].is_waiting()) {
+  if (slow.empty() || !table[rank].is_waiting()) {
     return {.cause = text("rank {} has had to wait too long", rank)};
   }
   return {.cause = text("rank {} has waited {:.0f} s for {}", rank,
-                        rank_table[rank].heartbeat.wait().seconds(), name_ranks(slow)),
+                        table[rank].heartbeat.wait().seconds(), name_ranks(slow)),
           .traced_rank = slow.front()};
 }
 
-Draft draft_for(const Fault& fault, const RankTable& rank_table) {
-  const RankState& rank_state = rank_table[fault.rank];
+Draft draft_for(const Fault& fault, const RankTable& table) {
+  const RankState& rank_state = table[fault.rank];
   switch (fault.kind) {
     case Fault::Kind::kMismatch:
-      return draft_mismatch(fault, rank_table);
+      return draft_mismatch(fault, table);
     case Fault::Kind::kRaised:
     case Fault::Kind::kAborted:
-      return draft_exception(fault, rank_table);
+      return draft_exception(fault, table);
     case Fault::Kind::kEnded:
-      return draft_loss(fault.rank, describe(*rank_state.end), rank_table);
+      return draft_loss(fault.rank, describe(*rank_state.end), table);
     case Fault::Kind::kDisconnected:
-      return draft_loss(fault.rank, "was lost: its process ended without leaving the job",
-                        rank_table);
+      return draft_loss(fault.rank, "was lost: its process ended without leaving the job", table);
     case Fault::Kind::kSilent:
       return draft_loss(
           fault.rank,
           text("was lost: it has been {} for {:g} s (PLAIT_HEARTBEAT_SECONDS)",
                rank_state.stopped ? "stopped" : "silent", rank_state.hello.heartbeat_seconds()),
-          rank_table);
+          table);
     case Fault::Kind::kLeftEarly:
-      return draft_left_early(fault, rank_table);
+      return draft_left_early(fault, table);
     case Fault::Kind::kDeadlock:
       return {.cause = text("deadlock: {} wait for each other", name_ranks(fault.ranks)),
-              .notes = explain_lone_read(fault.ranks, rank_table),
+              .notes = explain_lone_read(fault.ranks, table),
               .traced_rank = fault.rank};
     case Fault::Kind::kBrokenLink:
-      return draft_broken_link(fault, rank_table);
+      return draft_broken_link(fault, table);
     case Fault::Kind::kNodeLost:
-      return draft_lost_node(fault, rank_table);
+      return draft_lost_node(fault, table);
     case Fault::Kind::kTimeout:
       break;
   }
-  Draft draft = draft_slow(fault.rank, rank_table);
+  Draft draft = draft_slow(fault.rank, table);
   draft.cause += ", which is the limit (PLAIT_TIMEOUT_SECONDS)";
   return draft;
 }
@@ -354,12 +352,12 @@ std::pair<Lines, std::string> stack_and_exception(const RankState& rank_state) {
 }
 
 /// A transfer in a `finally` block fails before the exception that led there is ever shown.
-void add_exceptions_in_hand(Draft& draft, const RankTable& rank_table) {
+void add_exceptions_in_hand(Draft& draft, const RankTable& table) {
   constexpr int kMostExceptions = 3;
   std::vector<std::pair<std::string, std::vector<int>>> groups;
-  for (int rank = 0; rank < std::ssize(rank_table); ++rank) {
-    const std::string exception = stack_and_exception(rank_table[rank]).second;
-    if (exception.empty() || rank_table[rank].has_left()) continue;
+  for (int rank = 0; rank < std::ssize(table); ++rank) {
+    const std::string exception = stack_and_exception(table[rank]).second;
+    if (exception.empty() || table[rank].has_left()) continue;
     auto group = std::ranges::find_if(groups, [&](auto& one) { return one.first == exception; });
     if (group == groups.end()) group = groups.insert(group, {exception, {}});
     group->second.push_back(rank);
@@ -373,18 +371,18 @@ void add_exceptions_in_hand(Draft& draft, const RankTable& rank_table) {
 }
 
 /// `plait launch` gives all ranks one hash seed, but other launchers leave that to the user.
-void add_hash_seed_note(Draft& draft, const RankTable& rank_table) {
+void add_hash_seed_note(Draft& draft, const RankTable& table) {
   std::set<int64_t> hashes;
-  for (const RankState& rank_state : rank_table) hashes.insert(rank_state.hello.string_hash());
+  for (const RankState& rank_state : table) hashes.insert(rank_state.hello.string_hash());
   hashes.erase(0);
   if (hashes.size() < 2) return;
   draft.notes.emplace_back(
       "  if the ranks loop over a set of strings, each has another order: set PYTHONHASHSEED=0");
 }
 
-Lines summary_of(Draft draft, const RankTable& rank_table) {
-  add_other_ranks(draft, rank_table);
-  add_exceptions_in_hand(draft, rank_table);
+Lines summary_of(Draft draft, const RankTable& table) {
+  add_other_ranks(draft, table);
+  add_exceptions_in_hand(draft, table);
   Lines lines = shortened(tabulate(draft.rows, "  "), kMostRows, kMostRows - 1);
   lines.insert(lines.begin(), "plait: " + draft.cause);
   lines.insert(lines.end(), draft.notes.begin(), draft.notes.end());
@@ -393,19 +391,19 @@ Lines summary_of(Draft draft, const RankTable& rank_table) {
 
 }  // namespace
 
-JobResult result_of(const Fault& fault, const RankTable& rank_table) {
-  const RankState& rank_state = rank_table[fault.rank];
+JobResult result_of(const Fault& fault, const RankTable& table) {
+  const RankState& rank_state = table[fault.rank];
   if (fault.kind == Fault::Kind::kAborted) {
     return {JobResult::Kind::kAbort, rank_state.exit_notice->message(),
             rank_state.exit_notice->status()};
   }
   const bool disagree =
       fault.kind == Fault::Kind::kMismatch || fault.kind == Fault::Kind::kDeadlock;
-  Draft draft = draft_for(fault, rank_table);
-  if (disagree) add_hash_seed_note(draft, rank_table);
-  Lines lines = summary_of(draft, rank_table);
+  Draft draft = draft_for(fault, table);
+  if (disagree) add_hash_seed_note(draft, table);
+  Lines lines = summary_of(draft, table);
   if (draft.traced_rank >= 0) {
-    const RankState& traced = rank_table[draft.traced_rank];
+    const RankState& traced = table[draft.traced_rank];
     Lines traceback = traced.exit_notice ? split_lines(traced.exit_notice->traceback())
                                          : stack_and_exception(traced).first;
     if (!traceback.empty()) {
@@ -425,16 +423,16 @@ JobResult result_of(const Fault& fault, const RankTable& rank_table) {
   return job_result;
 }
 
-std::string slow_rank_warning(int rank, const RankTable& rank_table) {
-  Draft draft = draft_slow(rank, rank_table);
+std::string slow_rank_warning(int rank, const RankTable& table) {
+  Draft draft = draft_slow(rank, table);
   draft.cause = "warning: " + draft.cause;
-  return join_lines(summary_of(draft, rank_table));
+  return join_lines(summary_of(draft, table));
 }
 
-std::string status_table(const RankTable& rank_table) {
+std::string status_table(const RankTable& table) {
   std::vector<Row> rows{{"rank", "host", "pid", "line", "state"}};
-  for (int rank = 0; rank < std::ssize(rank_table); ++rank) {
-    const RankState& rank_state = rank_table[rank];
+  for (int rank = 0; rank < std::ssize(table); ++rank) {
+    const RankState& rank_state = table[rank];
     std::string activity = activity_of(rank_state);
     if (rank_state.is_waiting())
       activity += text(" ({:.0f} s)", rank_state.heartbeat.wait().seconds());

@@ -76,7 +76,7 @@ class ShmSender final : public Sender {
  public:
   ShmSender(const Descriptor& memory, Descriptor socket, const WakeupFd& own)
       : ring_(memory),
-        single_copy_writer_(ring_.state().offer),
+        writer_(ring_.state().offer),
         socket_(std::move(socket)),
         broken_(!send_descriptors(socket_, {memory.get(), own.descriptor()})) {}
 
@@ -88,18 +88,16 @@ class ShmSender final : public Sender {
   void commit(size_t bytes) override { committed_ += bytes; }
 
   size_t offer(std::span<const std::byte> bytes) override {
-    if (single_copy_writer_.is_offering()) {
-      if (const size_t taken = single_copy_writer_.collect();
-          taken > 0 || single_copy_writer_.is_offering())
-        return taken;
+    if (writer_.is_offering()) {
+      if (const size_t taken = writer_.collect(); taken > 0 || writer_.is_offering()) return taken;
     }
-    if (!single_copy_writer_.suits(bytes)) return write(bytes);
+    if (!writer_.suits(bytes)) return write(bytes);
     flush();  // The reader turns to an offer when it finds the ring empty.
-    single_copy_writer_.offer(bytes);
+    writer_.offer(bytes);
     if (take_flag(ring_.state().reader_asleep)) wake_reader();
     return 0;
   }
-  void withdraw() override { single_copy_writer_.withdraw(); }
+  void withdraw() override { writer_.withdraw(); }
 
   bool flush() override {
     if (published_ == committed_) return true;
@@ -115,7 +113,7 @@ class ShmSender final : public Sender {
 
   bool prepare_to_sleep(std::vector<pollfd>&) override {
     ring_.state().writer_asleep.store(true);
-    return single_copy_writer_.is_offering() ? !single_copy_writer_.has_news() : writable().empty();
+    return writer_.is_offering() ? !writer_.has_news() : writable().empty();
   }
   void finish_sleep() override {
     ring_.state().writer_asleep.store(false, std::memory_order_relaxed);
@@ -136,7 +134,7 @@ class ShmSender final : public Sender {
   }
 
   Ring ring_;
-  SingleCopyWriter single_copy_writer_;
+  SingleCopyWriter writer_;
   Descriptor socket_;
   const bool broken_;
   std::optional<WakeupFd> wakeup_fd_;
@@ -150,14 +148,14 @@ class ShmReceiver final : public Receiver {
   std::span<const std::byte> readable() override {
     if (!ring_ && !take_ring()) return {};
     if (!is_offer_next()) return ring_->piece(consumed_, known_written_ - consumed_);
-    const std::span<const std::byte> staged = single_copy_reader_->stage();
+    const std::span<const std::byte> staged = reader_->stage();
     if (staged.empty()) wake_writer();  // It has to send the rest through the ring.
     return staged;
   }
 
   void consume(size_t bytes) override {
-    if (single_copy_reader_->is_staging()) {
-      single_copy_reader_->consume(bytes);
+    if (reader_->is_staging()) {
+      reader_->consume(bytes);
       return wake_writer();
     }
     consumed_ += bytes;
@@ -168,8 +166,8 @@ class ShmReceiver final : public Receiver {
   }
 
   size_t read(std::span<std::byte> bytes) override {
-    if (ring_ && is_offer_next() && !single_copy_reader_->is_staging()) {
-      const size_t size = single_copy_reader_->read(bytes);
+    if (ring_ && is_offer_next() && !reader_->is_staging()) {
+      const size_t size = reader_->read(bytes);
       wake_writer();
       return size;
     }
@@ -195,7 +193,7 @@ class ShmReceiver final : public Receiver {
   bool is_offer_next() {
     if (known_written_ != consumed_) return false;
     // In this order, since all that precedes an offer is published before it.
-    const bool has_offer = single_copy_reader_->has_offer();
+    const bool has_offer = reader_->has_offer();
     known_written_ = ring_->state().written.load();
     prefetch(ring_->piece(consumed_, known_written_ - consumed_));
     return has_offer && known_written_ == consumed_;
@@ -211,7 +209,7 @@ class ShmReceiver final : public Receiver {
     const Descriptor socket = std::move(socket_);
     if (descriptors->size() != 2) return false;
     ring_.emplace(descriptors->front());
-    single_copy_reader_.emplace(ring_->state().offer, socket);
+    reader_.emplace(ring_->state().offer, socket);
     wakeup_fd_.emplace(std::move(descriptors->back()));
     send_descriptors(socket, {own_.descriptor()});
     return true;
@@ -220,7 +218,7 @@ class ShmReceiver final : public Receiver {
   Descriptor socket_;
   const WakeupFd& own_;
   std::optional<Ring> ring_;
-  std::optional<SingleCopyReader> single_copy_reader_;
+  std::optional<SingleCopyReader> reader_;
   std::optional<WakeupFd> wakeup_fd_;
   uint64_t consumed_ = 0, released_ = 0, known_written_ = 0;
 };
