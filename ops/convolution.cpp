@@ -125,11 +125,12 @@ const Op& kConvolution = define({
         },
     .saves = {.partners = true},
     .gradient = [](G g) -> Tensors {
-      return {g.when(0, [&] { return input_grad(g, g.dy, g.in[1], g.input_metas[0]); }),
-              g.when(1, [&] { return weight_grad(g, g.dy, g.in[0], g.input_metas[1]); }),
-              g.when(2, [&] {
-                return reshape(sum(g.dy, {0, 2, 3}), g.shape(2));
-              })};
+      const Meta x(g.shape(0), g.dy.dtype(), g.input_metas[0].layout());
+      const Meta& weight = g.input_metas[1];
+      const auto wide = [&](const Tensor& factor) { return cast(factor, weight.dtype()); };
+      return {g.when(0, [&] { return input_grad(g, g.dy, g.in[1], x); }),
+              g.when(1, [&] { return weight_grad(g, wide(g.dy), wide(g.in[0]), weight); }),
+              bias_gradient(g, {0, 2, 3})};
     },
 });
 

@@ -59,10 +59,12 @@ const Op& kToSingle = define({
     .gradient = [](const GradCall& g) -> Tensors { return {cast(g.dy, g.input_metas[0].dtype())}; },
 });
 
-/// Under mixed precision, a weight's gradient would otherwise be reduced for each use of it.
+/// 16-bit parts can wait for their reduction. The sum of float32 ones is rounded first, as it would
+/// have been in one process.
 Tensors cast_gradient(const GradCall& g) {
   const DType dtype = g.input_metas[0].dtype();
-  const bool widens = g.dy.layout().has_partial() && dtype == statistics_type(g.dy.dtype());
+  const bool widens = g.dy.layout().has_partial() && is_16_bit_float(g.dy.meta().stored_dtype()) &&
+                      dtype == DType::kFloat32;
   return {widens ? call(kToSingle, {g.dy}) : cast(g.dy, dtype)};
 }
 

@@ -22,6 +22,20 @@ inline Tensor where(const Tensor& condition, const Operand& a, const Operand& b)
   return apply("where", {condition, a, b});
 }
 
+/// Whether a product in 16 bits is to give that input a float32 gradient.
+inline bool wants_float32(G g, size_t input) {
+  return g.input_metas[input].dtype() != g.dy.dtype();
+}
+
+/// The gradient of the bias, which is the third input, by a sum over `axes`.
+inline Tensor bias_gradient(G g, const Dims& axes) {
+  return g.when(2, [&] {
+    if (axes.empty()) return g.dy;
+    const Op& op = find(wants_float32(g, 2) ? "sum_to_single" : "sum");
+    return reshape(call(op, {g.dy}, {.axes = axes}), g.shape(2));
+  });
+}
+
 /// The gradient of an input whose values do not reach the result.
 inline Tensor no_influence(G g, size_t input) {
   return g.when(input, [&] { return zeros_like(g.dy.worker(), g.input_metas[input]); });

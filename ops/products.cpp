@@ -19,81 +19,104 @@ void multiply(const KernelCall& c, const View& a, const View& b) {
   kernels::dot(c.stream, a, b, c.axis(), optional_input(c, 2), c.out[0]);
 }
 
-const Op& product(const char* name, std::string_view rule, void (*kernel)(const KernelCall&),
-                  Tensors (*gradient)(G)) {
-  return define({
-      .name = name,
-      .rule = {.text = rule, .sized = "K", .addends = 0b100},
-      .accepts = Accepts::kNumbers,
-      .precision = Precision::k16Bits,
-      .axes = 1,
-      .kernel = kernel,
-      .parts = Parts::kWrittenAsFloat32,
-      .saves = {.partners = true},
-      .gradient = gradient,
-  });
+/// A product, and its form with a float32 result, which makes the gradient of a float32 tensor.
+struct Product {
+  const Op &plain, &to_single;
+
+  Tensor gradient(G g, size_t input, const Tensor& a, const Tensor& b, Dims axes = {}) const {
+    return call(wants_float32(g, input) ? to_single : plain, {a, b}, {.axes = std::move(axes)});
+  }
+};
+
+template <Tensors (*kGradient)(G)>
+Product define_both(Op op, const char* name_to_single) {
+  op.accepts = Accepts::kNumbers;
+  op.precision = Precision::k16Bits;
+  op.parts = Parts::kWrittenAsFloat32;
+  op.saves = {.partners = true};
+  op.gradient = kGradient;
+  const Op& plain = define(op);
+  op.name = name_to_single;
+  op.types = "T -> S";
+  op.accepts = Accepts::kFloating;
+  op.gradient = [](G g) {
+    const Tensor& factor = g.in[0] ? g.in[0] : g.in[1];
+    const Tensor dy = cast(g.dy, factor ? factor.dtype() : g.input_metas[2].dtype());
+    return kGradient({dy, g.in, g.out, g.input_metas, g.needs, g.attrs, g.scalars});
+  };
+  return {plain, define(op)};
+}
+
+Op product(const char* name, std::string_view rule, void (*kernel)(K)) {
+  return {.name = name,
+          .rule = {.text = rule, .sized = "K", .addends = 0b100},
+          .axes = 1,
+          .kernel = kernel};
 }
 
 /// How many axes of an input reach the output.
 int kept_axes(G g, size_t input) { return g.shape(input).size() - g.axis(); }
 
-Tensor contract(const Op& op, const Tensor& a, const Tensor& b, int64_t summed_axes,
+Dims row_axes(G g) {
+  Dims axes;
+  for (int axis = 0; axis < kept_axes(g, 0); ++axis) axes.push_back(axis);
+  return axes;
+}
+
+Tensor contract(const Product& product, const Tensor& a, const Tensor& b, int64_t summed_axes,
                 const Tensor& bias = {}) {
   const Attrs attrs{.axes = {summed_axes}};
-  return bias ? call(op, {a, b, bias}, attrs) : call(op, {a, b}, attrs);
+  return bias ? call(product.plain, {a, b, bias}, attrs) : call(product.plain, {a, b}, attrs);
 }
 
 Tensors matmul_gradient(G g);
 Tensors linear_gradient(G g);
 Tensors outer_sum_gradient(G g);
+Tensors batched_gradient(G g);
 
-const Op& kMatmul = product(
-    "matmul", "M... K..., K... N..., N...? -> M... N...",
-    [](const KernelCall& c) { multiply(c, c.in[0], c.in[1]); }, matmul_gradient);
+const Product kMatmul =
+    define_both<matmul_gradient>(product("matmul", "M... K..., K... N..., N...? -> M... N...",
+                                         [](K c) { multiply(c, c.in[0], c.in[1]); }),
+                                 "matmul_to_single");
 
-const Op& kLinear = product(
-    "linear", "M... K..., N... K..., N...? -> M... N...",
-    [](const KernelCall& c) { multiply(c, c.in[0], rotated(c.in[1], c.in[1].ndim() - c.axis())); },
-    linear_gradient);
+const Product kLinear = define_both<linear_gradient>(
+    product("linear", "M... K..., N... K..., N...? -> M... N...",
+            [](K c) { multiply(c, c.in[0], rotated(c.in[1], c.in[1].ndim() - c.axis())); }),
+    "linear_to_single");
 
-const Op& kOuterSum = product(
-    "outer_sum", "K... M..., K... N... -> M... N...",
-    [](const KernelCall& c) { multiply(c, rotated(c.in[0], c.axis()), c.in[1]); },
-    outer_sum_gradient);
+const Product kOuterSum = define_both<outer_sum_gradient>(
+    product("outer_sum", "K... M..., K... N... -> M... N...",
+            [](K c) { multiply(c, rotated(c.in[0], c.axis()), c.in[1]); }),
+    "outer_sum_to_single");
+
+const Product kBatchedMatmul = define_both<batched_gradient>(
+    {.name = "batched_matmul",
+     .rule = {.text = "... m k, ... k n -> ... m n"},
+     .kernel = [](K c) { kernels::matmul(c.stream, c.in[0], c.in[1], c.out[0]); }},
+    "batched_matmul_to_single");
 
 Tensors matmul_gradient(G g) {
-  return {g.when(0, [&] { return contract(kLinear, g.dy, g.in[1], kept_axes(g, 1)); }),
-          g.when(1, [&] { return contract(kOuterSum, g.in[0], g.dy, kept_axes(g, 0)); }), g.dy};
+  return {g.when(0, [&] { return kLinear.gradient(g, 0, g.dy, g.in[1], {kept_axes(g, 1)}); }),
+          g.when(1, [&] { return kOuterSum.gradient(g, 1, g.in[0], g.dy, {kept_axes(g, 0)}); }),
+          bias_gradient(g, row_axes(g))};
 }
 
 Tensors linear_gradient(G g) {
-  return {g.when(0, [&] { return contract(kMatmul, g.dy, g.in[1], kept_axes(g, 1)); }),
-          g.when(1, [&] { return contract(kOuterSum, g.dy, g.in[0], kept_axes(g, 0)); }), g.dy};
+  return {g.when(0, [&] { return kMatmul.gradient(g, 0, g.dy, g.in[1], {kept_axes(g, 1)}); }),
+          g.when(1, [&] { return kOuterSum.gradient(g, 1, g.dy, g.in[0], {kept_axes(g, 0)}); }),
+          bias_gradient(g, row_axes(g))};
 }
 
 Tensors outer_sum_gradient(G g) {
-  return {g.when(0, [&] { return contract(kLinear, g.in[1], g.dy, kept_axes(g, 1)); }),
-          g.when(1, [&] { return contract(kMatmul, g.in[0], g.dy, kept_axes(g, 0)); })};
+  return {g.when(0, [&] { return kLinear.gradient(g, 0, g.in[1], g.dy, {kept_axes(g, 1)}); }),
+          g.when(1, [&] { return kMatmul.gradient(g, 1, g.in[0], g.dy, {kept_axes(g, 0)}); })};
 }
 
-const Op& kBatchedMatmul = define({
-    .name = "batched_matmul",
-    .rule = {.text = "... m k, ... k n -> ... m n"},
-    .accepts = Accepts::kNumbers,
-    .precision = Precision::k16Bits,
-    .kernel = [](const KernelCall& c) { kernels::matmul(c.stream, c.in[0], c.in[1], c.out[0]); },
-    .parts = Parts::kWrittenAsFloat32,
-    .saves = {.partners = true},
-    .gradient = [](G g) -> Tensors {
-      return {g.when(0,
-                     [&] {
-                       return call(kBatchedMatmul, {g.dy, transpose(g.in[1], -1, -2)});
-                     }),
-              g.when(1, [&] {
-                return call(kBatchedMatmul, {transpose(g.in[0], -1, -2), g.dy});
-              })};
-    },
-});
+Tensors batched_gradient(G g) {
+  const auto transposed = [&](size_t input) { return transpose(g.in[input], -1, -2); };
+  return {g.when(0, [&] { return kBatchedMatmul.gradient(g, 0, g.dy, transposed(1)); }),
+          g.when(1, [&] { return kBatchedMatmul.gradient(g, 1, transposed(0), g.dy); })};
+}
 
 void check_inner_sizes(const char* op, const Tensor& a, const Tensor& b, int axis_of_b) {
   if (a.ndim() == 0 || b.ndim() == 0) {
@@ -111,7 +134,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   check_inner_sizes("matmul", a, b, std::max(b.ndim() - 2, 0));
   if (b.ndim() <= 2) return contract(kMatmul, a, b, 1);
   if (a.ndim() == 1) return contract(kMatmul, transpose(b, -1, -2), a, 1);
-  return call(kBatchedMatmul, {a, b});
+  return call(kBatchedMatmul.plain, {a, b});
 }
 
 Tensor dot(const Tensor& a, const Tensor& b, int64_t summed_axes, const Tensor& bias) {
@@ -124,7 +147,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
     return contract(kLinear, x, weight, 1, bias);
   }
   return contract(kLinear, x, weight, 1) +
-         cast(bias, autocast_dtype(kLinear.precision, bias.dtype(), bias.device()));
+         cast(bias, autocast_dtype(kLinear.plain.precision, bias.dtype(), bias.device()));
 }
 
 }  // namespace plait::ops

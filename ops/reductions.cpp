@@ -68,6 +68,18 @@ Tensors product_gradient(G g) {
 const Op& kSum = reduction("sum", Reduction::kSum, {},
                            [](G g) -> Tensors { return {expand(g.dy, g.shape(0))}; });
 
+// For the gradient of a float32 bias.
+[[maybe_unused]] const Op& kSumToSingle = define([] {
+  Op op = kSum;
+  op.name = "sum_to_single";
+  op.types = "T -> S";
+  op.accepts = Accepts::kFloating;
+  op.gradient = [](G g) -> Tensors {
+    return {expand(cast(g.dy, g.input_metas[0].dtype()), g.shape(0))};
+  };
+  return op;
+}());
+
 const Op& running(const char* name, Reduction kind, Saves saves, Tensors (*gradient)(G)) {
   return define({
       .name = name,

@@ -176,6 +176,86 @@ def a_float32_weight_gets_the_unrounded_sum_in_one_reduction():
         assert_array_equal(got.numpy(), dy.sum(0) + dy.sum(0)[:, None])
 
 
+# Each takes a float32 weight under autocast.
+MIXED = {
+    **{name: LAYERS[name] for name in ("linear", "convolution")},
+    "matmul": lambda x, w: x @ w + x @ w.T,
+    "batched": lambda x, w: (x[:, None] @ w[None])[:, 0],
+    "einsum": lambda x, w: flow.einsum("ik,jk->ij", x, w),
+    "own cast": lambda x, w: x @ flow.cat([-w.half().T[1:], w.half()[:1]]),
+    "own cast of a table": lambda x, w: F.embedding(x[:, 0].long(), w.half()),
+    "own cast of a bias": lambda x, w: x.half() + w.half()[0],
+}
+
+
+@scenario(4)
+def a_float32_weight_has_one_gradient_on_every_layout():
+    dy = np.abs(ROWS.T) * 128  # Its sums overflow float16, and have more than its 11 bits.
+    dy[2] = 1 / 4
+
+    def gradient(layer, make, micro_batches):
+        weight = nn.Parameter(make(np.zeros((2, 2)), flow.float32, broadcast))
+        optimizer = flow.optim.SGD([weight], lr=1)
+
+        def step(x, dy):
+            with flow.autocast("cpu", flow.float16):
+                loss = (layer(x, weight) * dy).sum()
+            loss.backward()
+            optimizer.step()
+
+        if micro_batches:
+            step = nn.Graph.trace(step)
+            step.config.set_gradient_accumulation_steps(micro_batches)
+        step(*(make(each, flow.float32, split(0)) for each in (np.ones((6, 2)), dy)))
+        return -weight.numpy()
+
+    def local(array, dtype, sbp):
+        return flow.tensor(array, dtype=dtype)
+
+    for name, layer in MIXED.items():
+        expected = gradient(layer, placed, 0)
+        assert np.isfinite(expected).all() and np.abs(expected).max() > 65504, name
+        for make, micro_batches in (local, 0), (local, 1), (local, 3), (placed, 1), (placed, 3):
+            assert_array_equal(gradient(layer, make, micro_batches), expected, name)
+    assert_array_equal(gradient(lambda x, w: x @ w, local, 0), [dy.sum(0)] * 2)
+
+
+@scenario(4)
+def a_gradient_that_one_process_rounds_is_rounded_on_every_layout():
+    def gradient(sbp):
+        weight = nn.Parameter(placed(np.ones((2, 2)), flow.float32))
+        x, dy = (placed(each, flow.bfloat16, sbp) for each in (np.ones((6, 2)), abs(ROWS.T)))
+        narrow = weight.bfloat16()
+        (x @ (narrow * narrow) + x @ narrow).backward(dy)
+        return weight.grad.tolist()
+
+    # The columns of dy add up to 983 and 992, and bfloat16 rounds the first to 984.
+    assert gradient(split(0)) == gradient(broadcast) == [[2 * 984 + 983, 3 * 992]] * 2
+
+
+@scenario(4)
+def the_gradient_of_a_cast_has_its_dtype_where_the_program_sees_it():
+    weight, x = nn.Parameter(flow.ones(2, 2)), flow.ones(3, 2).half()
+    narrow, seen = weight.half(), []
+    (grad,) = flow.autograd.grad((x @ narrow).sum(), narrow)
+    narrow.register_hook(lambda grad: seen.append(grad.dtype))
+    (x @ narrow).sum().backward()
+    assert [grad.dtype, *seen] == [flow.float16] * 2 and weight.grad.tolist() == [[3, 3]] * 2
+
+
+@scenario(4)
+def second_derivatives_pass_through_a_float32_gradient():
+    weight, x = nn.Parameter(flow.ones(2, 2)), flow.ones(3, 2, requires_grad=True)
+    with flow.autocast("cpu"):
+        loss = F.linear(x, weight, weight[0]).square().sum()
+    (grad,) = flow.autograd.grad(loss, weight, create_graph=True)
+    exact = F.linear(x, weight, weight[0]).square().sum()
+    (exact_grad,) = flow.autograd.grad(exact, weight, create_graph=True)
+    for each in weight, x:
+        got, wanted = (flow.autograd.grad(g.sum(), each, None, True)[0] for g in (grad, exact_grad))
+        assert got.tolist() == wanted.tolist()
+
+
 @scenario(4)
 def parts_that_the_user_gave_are_added_in_float32():
     rank = flow.env.get_rank()

@@ -130,15 +130,17 @@ SAMPLES = {
     ],
     **each("cumsum cumprod argmax argmin", call(few(2, 5, 2), axes=(1,))),
     "argsort": [call(few(2, 5), axes=(1,), ints=(1, 3))],
+    "sum_to_single": [call(real(5, 2, 3), axes=(0, 2))],
     "square_sum": [call(real(5, 2))],
     # Products
-    "matmul": [
+    **each(
+        "matmul matmul_to_single",
         call(real(5, 2), real(2, 4), real(4), axes=(1,)),
         call(real(2, 5, 2), real(5, 2, 4), axes=(2,)),
-    ],
-    "linear": [call(real(2, 5, 4), real(5, 4), real(5), axes=(1,))],
-    "outer_sum": [call(real(5, 2, 4), real(5, 2, 3), axes=(2,))],
-    "batched_matmul": [call(real(5, 1, 2, 4), real(2, 4, 5))],
+    ),
+    **each("linear linear_to_single", call(real(2, 5, 4), real(5, 4), real(5), axes=(1,))),
+    **each("outer_sum outer_sum_to_single", call(real(5, 2, 4), real(5, 2, 3), axes=(2,))),
+    **each("batched_matmul batched_matmul_to_single", call(real(5, 1, 2, 4), real(2, 4, 5))),
     # Indices
     **each("embedding index_select", call(_ROWS, _TABLE, axes=(1,))),
     "index": [call(_ROWS - 5, _TABLE, axes=(1,)), call(whole(5), truth(5, 2), axes=(0,))],

@@ -140,8 +140,12 @@ class Pass {
       task.grads.push_back({});
     }
     Tensor& total = task.grads[edge.output];
-    total =
-        total ? call_reusing(*grad.worker().ops().add, std::move(total), grad) : std::move(grad);
+    const BasicOps& ops = grad.worker().ops();
+    if (total && total.dtype() != grad.dtype()) {  // See OpNode.
+      total = ops.cast(total, DType::kFloat32);
+      grad = ops.cast(grad, DType::kFloat32);
+    }
+    total = total ? call_reusing(*ops.add, std::move(total), grad) : std::move(grad);
   }
 
   void prepare(Task& task) {
@@ -153,7 +157,12 @@ class Pass {
         const Layout& made = node.outputs[output].layout();
         grad = in_layout(grad, wanted_layout(grad.layout(), made, node.wants), "backward");
       }
-      for (const auto& [key, hook] : node.hooks.snapshot()) hook(static_cast<int>(output), grad);
+      const auto hooks = node.hooks.snapshot();
+      if (!node.outputs.empty() && !(hooks.empty() && task.captures.empty())) {
+        // The program sees a gradient in the dtype of its tensor.
+        grad = node.worker.ops().cast(grad, node.outputs[output].dtype());
+      }
+      for (const auto& [key, hook] : hooks) hook(static_cast<int>(output), grad);
     }
     for (size_t index : task.captures) {
       const Tensor& input = options_.inputs[index];

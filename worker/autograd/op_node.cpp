@@ -7,7 +7,7 @@
 namespace plait {
 namespace {
 
-/// The gradient of such a cast has float32 parts already, so reducing it later costs no more bytes.
+/// The gradient of such a cast is float32 already, so reducing it later costs no more bytes.
 bool narrows_float32(const Decision& decision, const Tensor& input) {
   return input.dtype() == DType::kFloat32 && is_16_bit_float(decision.outputs[0].meta.dtype()) &&
          input.worker().decisions().partial_sums() == PartialSums::kFloat32;
@@ -37,6 +37,10 @@ OpNode::OpNode(std::shared_ptr<const Decision> decision, std::span<const Tensor>
     : Node(inputs[0].worker(), decision->op->name, inputs, wants_of(*decision, inputs[0])),
       decision_(std::move(decision)),
       scalars_(scalars.begin(), scalars.end()) {
+  if (is_16_bit_float(decision_->outputs[0].meta.dtype())) {
+    takes_float32_ = decision_->op->passes_partial_to_leaf ? narrows_float32(*decision_, inputs[0])
+                                                           : carries_float32(inputs);
+  }
   const Saves& saves = decision_->op->saves;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!has(saves.inputs, i) && !(saves.partners && i < 2 && inputs[1 - i].requires_grad())) {
@@ -52,6 +56,20 @@ OpNode::OpNode(std::shared_ptr<const Decision> decision, std::span<const Tensor>
     };
     saved_inputs_.push_back(save(kept, std::ranges::any_of(overwritten, shares)));
   }
+}
+
+bool OpNode::leads_to_float32(const Edge& edge) {
+  const auto* node = dynamic_cast<const OpNode*>(edge.node.get());
+  return node != nullptr && node->takes_float32_;
+}
+
+bool OpNode::carries_float32(std::span<const Tensor> inputs) const {
+  const Op& op = *decision_->op;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!is_floating(inputs[i].dtype())) continue;
+    if (!has(op.rule.linear, i) || (next[i].node && !leads_to_float32(next[i]))) return false;
+  }
+  return true;
 }
 
 SavedTensor OpNode::save(const Tensor& tensor, bool copy) const {
@@ -83,11 +101,25 @@ Tensors OpNode::apply(Tensors grads, std::span<const uint8_t> needs) {
   for (size_t i = 0; i < saved_outputs_.size(); ++i) {
     out.push_back(restore(saved_outputs_[i], i == 0 ? Edge{shared_from_this(), 0} : Edge{}));
   }
-  Tensors results =
-      op.gradient({grads[0], in, out, decision_->inputs, needs, decision_->attrs, scalars_});
+  // The dtype of an input's meta tells a product or a linear op which one its gradient is to have.
+  std::span<const Meta> metas = decision_->inputs;
+  std::vector<Meta> widened;
+  for (size_t i = 0; i < metas.size(); ++i) {
+    if (!is_16_bit_float(metas[i].dtype())) continue;
+    if (!takes_float32_ && !(op.precision == Precision::k16Bits && leads_to_float32(next[i]))) {
+      continue;
+    }
+    if (widened.empty()) widened.assign(metas.begin(), metas.end());
+    widened[i] = Meta(metas[i].shape(), DType::kFloat32, metas[i].layout());
+  }
+  if (!widened.empty()) metas = widened;
+  const BasicOps& ops = worker.ops();
+  if (takes_float32_ && !widened.empty()) grads[0] = ops.cast(grads[0], DType::kFloat32);
+  Tensors results = op.gradient({grads[0], in, out, metas, needs, decision_->attrs, scalars_});
   for (size_t i = 0; i < std::min(results.size(), needs.size()); ++i) {
-    if (!results[i] || !needs[i]) continue;
-    results[i] = worker.ops().sum_to_shape(results[i], decision_->inputs[i].shape());
+    if (!results[i] || !needs[i] || results[i].shape() == metas[i].shape()) continue;
+    if (leads_to_float32(next[i])) results[i] = ops.cast(results[i], DType::kFloat32);
+    results[i] = ops.sum_to_shape(results[i], metas[i].shape());
   }
   return results;
 }

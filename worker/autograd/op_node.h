@@ -7,6 +7,9 @@
 namespace plait {
 
 /// The backward step of a primitive.
+///
+/// The gradient of a float32 tensor that was cast to 16 bits is not rounded on its way back from a
+/// product or a sum. Over a split axis it could not be, short of a reduction for each use.
 class OpNode : public Node {
  public:
   /// It saves copies of the inputs that share memory with a tensor in `overwritten`.
@@ -21,12 +24,17 @@ class OpNode : public Node {
   void release() override;
 
  private:
+  static bool leads_to_float32(const Edge& edge);
+  bool carries_float32(std::span<const Tensor> inputs) const;
   SavedTensor save(const Tensor& tensor, bool copy) const;
 
   std::shared_ptr<const Decision> decision_;
   SmallVector<Scalar> scalars_;
   SmallVector<SavedTensor, 3> saved_inputs_, saved_outputs_;
   bool is_released_ = false;
+  /// Its result has 16 bits, but it takes a float32 gradient: it is a cast from float32, or a
+  /// linear function of such casts.
+  bool takes_float32_ = false;
 };
 
 }  // namespace plait
