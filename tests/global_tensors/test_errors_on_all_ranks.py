@@ -1,5 +1,6 @@
 """What one rank gets wrong in a call of all ranks is raised on all, and the job goes on."""
 
+import copy
 import io
 import statistics
 
@@ -144,6 +145,63 @@ def a_state_dict_that_differs_between_ranks_changes_nothing():
     with comm.trace() as trace:
         model.load_state_dict(sound)
     assert not trace.events and model.weight.tolist() == [[1, 1]] * 2
+
+
+@scenario(4)
+def data_parallel_replicas_that_differ_are_neither_loaded_nor_saved():
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(2, 2)))
+    optimizer = flow.optim.SGD(model.parameters(), momentum=0.5)
+    before, cause = values([model, optimizer]), "bias' differs between ranks 0 and 2"
+    odd = {"weight": np.eye(2), "bias": flow.full((2,), float(is_odd))}
+    all_raise(flow.ConsistencyError, cause, lambda: model[0].load_state_dict(odd))
+    saved = optimizer.state_dict() | {"state": {1: {"momentum_buffer": odd["bias"]}}}
+    all_raise(flow.ConsistencyError, "momentum_buffer", lambda: optimizer.load_state_dict(saved))
+    plain = copy.deepcopy(model)
+    if is_odd:
+        plain[0].load_state_dict(odd)
+    with shared_folder() as folder:
+        checkpoint.save(folder, {"model": plain})
+        refusal = checkpoint.CheckpointError
+        all_raise(refusal, "load the model bef", lambda: checkpoint.load(folder, {"model": model}))
+        assert values([model, optimizer]) == before
+        model[0].bias.data.add_(is_odd)
+        for each in model, model.state_dict():
+            all_raise(refusal, cause, lambda: checkpoint.save(folder, {"model": each}))  # noqa: B023
+        comm.broadcast(model[0].bias.data, 0)
+        checkpoint.save(folder, {"model": model})
+        checkpoint.load(folder, {"model": model})
+    model.load_state_dict(model.state_dict())
+    assert values([model, optimizer]) == before
+
+
+@scenario(4)
+def settings_of_an_optimizer_that_differ_are_neither_loaded_nor_saved():
+    own = flow.optim.SGD(nn.Linear(2, 2).parameters(), lr=1 + is_odd)
+    cause = "rank 0 has lr=1.0 in parameter group 0, where rank 2 has lr=2.0"
+    for wrap in nn.parallel.DistributedDataParallel, lambda model: flow.shard(model, EVERYONE):
+        model = wrap(nn.Linear(2, 2))
+        optimizer = flow.optim.SGD(model.parameters(), lr=0.5)
+        with shared_folder() as folder:
+            checkpoint.save(folder, {"optimizer": own})
+            with pytest.raises(flow.ConsistencyError, match=cause):
+                checkpoint.load(folder, {"optimizer": optimizer})
+            with pytest.raises(flow.ConsistencyError, match=cause):
+                optimizer.load_state_dict(own.state_dict())
+            assert optimizer.param_groups[0]["lr"] == 0.5
+            optimizer.param_groups[0]["lr"] = 1 + is_odd
+            with pytest.raises(flow.ConsistencyError, match=cause):
+                checkpoint.save(folder, {"optimizer": optimizer})
+
+
+@scenario(4)
+def damage_in_the_region_of_one_rank_fills_none():
+    target = flow.zeros(2, 1 << 18, **on([0, 2], S(0)))  # A row is one checksummed chunk.
+    with shared_folder() as folder:
+        path = folder / str(rank)
+        flow.save({"x": flow.ones(2, 1 << 18)}, path)
+        path.write_bytes(path.read_bytes()[:-1] + b"\0")
+        all_raise(ValueError, "damaged", lambda: safetensors.open_file(path)["x"].load_into(target))
+    assert target.sum().item() == 0
 
 
 @scenario(4)

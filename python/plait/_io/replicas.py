@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -25,10 +26,33 @@ REMEDY = (
 )
 
 
-def is_collective(tensors: Iterable[object]) -> bool:
-    """Whether more than one rank holds the global ones among these."""
-    placements = {each.placement for each in tensors if isinstance(each, Tensor) and each.is_global}
-    return len({rank for each in placements for rank in each.ranks.flat}) > 1
+data_parallel_modules: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Those under `DistributedDataParallel`, whose local parameters are replicas too."""
+
+
+class LocalReplicas:
+    """The parameters of the `data_parallel_modules`, and what a state dict holds for them."""
+
+    def __init__(self) -> None:
+        is_real = _C.world_size() > 1 and not _C.is_dry_run() and tracing.state.tracer is None
+        modules = data_parallel_modules if is_real else ()
+        self._keys = {self._key(x) for each in modules for x in each.parameters()} - {None}
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return bool(self._keys) and self._key(tensor) in self._keys
+
+    @staticmethod
+    def _key(tensor: Tensor) -> tuple[int, tuple[int, ...]] | None:
+        has_memory = tensor.is_local and tensor.numel() and not _C.is_fake(tensor)
+        return (tensor.data_ptr(), tuple(tensor.shape)) if has_memory else None
+
+
+def is_collective(values: Iterable[object]) -> bool:
+    """Whether more than one rank holds the global tensors and the replicas among these."""
+    tensors, local_replicas = [x for x in values if isinstance(x, Tensor)], LocalReplicas()
+    placements = {each.placement for each in tensors if each.is_global}
+    ranks = {rank for each in placements for rank in each.ranks.flat}
+    return len(ranks) > 1 or any(each in local_replicas for each in tensors)
 
 
 def _replica_group(tensor: Tensor) -> list[int] | None:
@@ -71,6 +95,8 @@ def _replica_checksum(target: Tensor, source: Saved) -> list[Any] | None:
     if isinstance(source, Tensor) and source.is_global:
         group = _replica_group(source)
         return None if group is None else [group, _checksum(_C.to_local(source, False))]
+    if target.is_local:
+        return [[], _checksum(source)]
     group = _replica_group(target)
     return None if group is None else [group, _checksum(source[region_index(target)])]
 
@@ -109,10 +135,10 @@ def prepare_load(op: str, is_shared: bool, prepare: Callable[[], tuple[Loads, _T
 
     def check() -> tuple[dict[str, Any], _T]:
         loads, result = prepare()
-        checksums = {}
+        checksums, local_replicas = {}, LocalReplicas()
         for name, (target, source) in loads.items():
             _C.check_writable(f"{op}: {name}", target)
-            if is_shared and target.is_global:
+            if is_shared and (target.is_global or target in local_replicas):
                 is_global = isinstance(source, Tensor) and source.is_global
                 key = f"the global {name!r}" if is_global else repr(name)
                 checksums[key] = _replica_checksum(target, source)

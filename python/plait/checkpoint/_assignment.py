@@ -28,8 +28,8 @@ class Report(NamedTuple):
         """JSON has turned the tuples into lists."""
         path, state, random, listed = fields
         holdings = {
-            name: Holding(is_global, dtype, tuple(shape), tuple(offset), tuple(size), checksums)
-            for name, (is_global, dtype, shape, offset, size, checksums) in listed.items()
+            name: Holding(is_global, dtype, tuple(shape), tuple(offset), tuple(size), *rest)
+            for name, (is_global, dtype, shape, offset, size, *rest) in listed.items()
         }
         return Report(path, state, random, holdings)
 
@@ -96,6 +96,17 @@ def _check_alike(name: str, holdings: dict[int, Holding], ranks: int) -> None:
             )
 
 
+def _check_local_replicas(name: str, holdings: dict[int, Holding]) -> None:
+    ranks = [rank for rank, holding in holdings.items() if holding.is_local_replica]
+    for rank in ranks:
+        if holdings[rank] != holdings[ranks[0]]:
+            raise CheckpointError(
+                f"checkpoint.save: {name!r} differs between ranks {ranks[0]} and {rank}, which "
+                "hold replicas of it under DistributedDataParallel; comm.broadcast(p.data, 0) "
+                "gives all rank 0's value, and a deep copy of the model is saved for each rank"
+            )
+
+
 def assign_writers(reports: list[Report], tag: str) -> Assignment:
     """Stores replicas once, equal local tensors once, and unequal local ones for each rank."""
     by_name: defaultdict[str, dict[int, Holding]] = defaultdict(dict)
@@ -117,6 +128,7 @@ def assign_writers(reports: list[Report], tag: str) -> Assignment:
         elif len(set(holdings.values())) == 1:
             assigner.add(name, name, holdings)
         else:
+            _check_local_replicas(name, holdings)
             for rank, holding in holdings.items():
                 own_names[rank][name] = json_tree.unused_name(f"{name}@rank{rank}", taken)
                 taken.add(own_names[rank][name])

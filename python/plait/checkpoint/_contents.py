@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from plait import _C
 from plait._io import json_tree
 from plait._io.loading import is_held_here
+from plait._io.replicas import LocalReplicas
 from plait._ops.layouts import PARTIAL_SUM, summed_sbps
 from plait._tensor import Tensor
 from plait.checkpoint._graphs import parts_of
@@ -18,6 +19,7 @@ from plait.nn import Graph, Module
 from plait.nn.modules._state_dict import ExtraState
 from plait.nn.parallel.distributed import _sharing_buffers
 from plait.optim import Optimizer
+from plait.optim._state_dict import shared_settings
 from plait.safetensors._checksums import Counts, checksums_of
 from plait.safetensors._format import CODES
 from plait.safetensors._write import bytes_of
@@ -36,6 +38,7 @@ class Holding(NamedTuple):
     offset: Counts
     size: Counts
     checksums: str
+    is_local_replica: bool
 
 
 def is_stateful(value: object) -> bool:
@@ -67,8 +70,8 @@ def generator_node(generator: _C.Generator) -> json_tree.Node:
     return {"kind": "generator", "state": list(generator._state())}
 
 
-def flatten(state: Mapping[str, Any]) -> tuple[json_tree.Node, dict[str, Tensor]]:
-    """The structure, and its tensors by name. A tensor that is in it twice is listed once."""
+def flatten(state: Mapping[str, Any]) -> tuple[json_tree.Node, dict[str, Tensor], list[str]]:
+    """The structure, its tensors by name, each once, and the settings that all ranks must share."""
     check_state("checkpoint.save", state)
     tensors: dict[str, Tensor] = {}
     names: dict[int, str] = {}
@@ -104,7 +107,8 @@ def flatten(state: Mapping[str, Any]) -> tuple[json_tree.Node, dict[str, Tensor]
     # The model may come after its optimizer.
     for node, optimizer in optimizers:
         node[PARAMETERS] = [names.get(id(each)) for each in optimizer._parameters()]
-    return structure, tensors
+    settings = [x for _, each in optimizers for x in shared_settings(each, each.param_groups)]
+    return structure, tensors, settings
 
 
 def partial_sums_in(tensors: dict[str, Tensor]) -> list[str]:
@@ -138,12 +142,14 @@ def region_bytes(tensor: Tensor, copy: bool = False) -> NDArray[np.uint8]:
 def holdings_of(tensors: dict[str, Tensor]) -> dict[str, Holding]:
     """All but the buffers that this rank is about to replace by those of rank 0."""
     replaced = {id(each) for module in _sharing_buffers for each in module.buffers() if _C.rank()}
-    return {name: _holding_of(each) for name, each in tensors.items() if id(each) not in replaced}
+    kept = {name: each for name, each in tensors.items() if id(each) not in replaced}
+    local_replicas = LocalReplicas()
+    return {name: _holding_of(each, each in local_replicas) for name, each in kept.items()}
 
 
-def _holding_of(tensor: Tensor) -> Holding:
+def _holding_of(tensor: Tensor, is_local_replica: bool) -> Holding:
     """Describes this rank's region, which it reads once for the checksums."""
     offset, size = _C.region_of(tensor)
     checksums = checksums_of(region_bytes(tensor))
-    shape = tuple(tensor.shape)
-    return Holding(tensor.is_global, CODES[tensor.dtype], shape, offset, size, checksums)
+    code, shape = CODES[tensor.dtype], tuple(tensor.shape)
+    return Holding(tensor.is_global, code, shape, offset, size, checksums, is_local_replica)

@@ -18,6 +18,7 @@ from plait.checkpoint._match import Changes, Later, Matcher
 from plait.checkpoint._reader import Reader
 from plait.checkpoint._save import wait_for_earlier_save
 from plait.nn.modules._state_dict import ExtraState
+from plait.optim._state_dict import shared_settings
 
 
 def _load_objects(objects: list[tuple[Any, Later]], undos: list[Callable[[], object]]) -> None:
@@ -98,11 +99,14 @@ def load(
     collectives.on_all(lambda: _check_same_save(reader, first_file))
     matcher = Matcher(reader, strict)
     entries = collectives.on_all(lambda: matcher.match_state(state))
+    optimizers = matcher.changes.optimizers
+    settings = [x for each in optimizers for x in shared_settings(each.optimizer, each.groups)]
+    collectives.check_same("checkpoint.load", settings)
     values = collectives.on_all(lambda: {key: later() for key, later in entries.items()})
 
     # Optimizers are loaded and put back after the schedulers, which set their rates too.
     undos: list[Callable[[], object]] = []
-    optimizer_undos = [saved.undo() for saved in matcher.changes.optimizers]
+    optimizer_undos = [saved.undo() for saved in optimizers]
     with undone_on_failure(optimizer_undos), undone_on_failure(undos):
         _load_objects(matcher.changes.objects, undos)
         extra_states = collectives.on_all(lambda: _hand_over(matcher.changes, undos))

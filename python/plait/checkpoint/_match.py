@@ -12,6 +12,7 @@ from plait._core.pytree import children
 from plait._io import json_tree
 from plait._io.json_tree import Node, Path, dotted, kind_of
 from plait._io.loading import is_held_here
+from plait._io.replicas import LocalReplicas
 from plait._ops.layouts import empty_beside
 from plait._tensor import Tensor
 from plait.checkpoint._contents import PARAMETERS, WITH_EXTRA_STATE, is_plain, is_stateful
@@ -62,6 +63,7 @@ class Matcher:
     def __init__(self, reader: Reader, strict: bool) -> None:
         self.changes = Changes()
         self._reader, self._strict = reader, strict
+        self._local_replicas = LocalReplicas()
         self._filled: set[tuple[int, str]] = set()
         # The stored name that fills each tensor, by id; None for one that was not saved.
         self._sources: dict[int, str | None] = {}
@@ -200,6 +202,12 @@ class Matcher:
         """The name of the saved tensor, once the region that `like` holds is known to be sound."""
         if like.is_global and kind_of(node) == "by_rank":
             self._refuse(path, "differed between the ranks that saved it, and cannot become global")
+        if like in self._local_replicas and kind_of(node) == "by_rank":
+            self._refuse(
+                path,
+                "differed between the ranks that saved it; load the model before you pass it to "
+                "DistributedDataParallel",
+            )
         node = self._own(node, path)
         if kind_of(node) != "tensor":
             self._refuse(path, f"was saved as {_describe(node)}, not as a tensor")

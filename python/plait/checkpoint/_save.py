@@ -196,10 +196,10 @@ def save(
         return skipped if background else None
     wait_for_earlier_save()
     # The process may change its working folder while a thread is writing.
-    folder, (structure, given) = collectives.on_all(
+    folder, (structure, given, settings) = collectives.on_all(
         lambda: (Path(path).absolute(), _contents.flatten(state))
     )
-    collectives.check_same("checkpoint.save", _contents.partial_sums_in(given))
+    collectives.check_same("checkpoint.save", [*_contents.partial_sums_in(given), *settings])
     tensors = {name: _contents.summed(tensor) for name, tensor in given.items()}
     holdings = collectives.on_all(lambda: _contents.holdings_of(tensors))
     random = _contents.generator_node(_C.default_generator())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from plait import _C
 from plait._io import replicas
 from plait._io.loading import load_into
+from plait._job import collectives
 from plait._ops.conversion import copy_of_array
 from plait._ops.dlpack import is_foreign, values_of
 from plait._ops.layouts import empty_alike, empty_beside
@@ -123,14 +125,35 @@ def _prepare(optimizer: Optimizer, given: Mapping[str, Any]) -> tuple[replicas.L
                 like = present = empty_state(optimizer, parameter, saved.shape, dtype)
                 prepared.filled.append((present, saved))
             prepared.state[parameter][name] = present
-            loads[f"{name} of parameter {number}"] = like, saved
+            loads[f"{name} of parameter {number}"] = like if like.is_global else parameter, saved
     return loads, prepared
+
+
+def _plain(value: object) -> object:
+    """Other objects may print differently where they mean the same."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, Tensor) and value.is_local and value.numel() == 1:
+        return float(value.item())
+    return float(value) if isinstance(value, Real) else value if isinstance(value, str) else None
+
+
+def shared_settings(optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A phrase for each setting of `groups` that must be the same on all ranks."""
+    return [
+        f"{name}={_plain(group[name])} in parameter group {number}"
+        for number, (own, group) in enumerate(zip(optimizer.param_groups, groups, strict=False))
+        if replicas.is_collective(own["params"])
+        for name in sorted(group.keys() - {"params", "param_names"}, key=str)
+    ]
 
 
 def load(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
     """All that can be refused comes first. An old tensor then goes before its successor is made."""
     is_shared = replicas.is_collective(optimizer._parameters())
     prepared = replicas.prepare_load(_OP, is_shared, lambda: _prepare(optimizer, state_dict))
+    if is_shared:
+        collectives.check_same(_OP, shared_settings(optimizer, prepared.groups))
     for target, saved in prepared.filled:
         load_into(target, saved)
     optimizer._take_settings(prepared.groups)

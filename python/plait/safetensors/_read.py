@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from plait import _C
 from plait._core.dtypes import NUMPY_TYPES
+from plait._io import replicas
 from plait._io.loading import Mapped, is_held_here, load_into, slabs
 from plait._tensor import Tensor
 from plait.safetensors._checksums import (
@@ -71,11 +72,18 @@ class StoredTensor:
         return dataclasses.replace(self, shape=tuple(shape))
 
     def load_into(self, target: Tensor) -> None:
-        """Fills a tensor of any dtype and layout. Each rank reads its region; nothing is sent.
+        """Fills a tensor of any dtype and layout. Each rank reads only its region.
 
-        Only the 1 MiB chunks that a rank reads are checked for damage, so only that rank raises.
+        If the tensor is on several ranks, all call it. They first check that the data is sound and
+        that replicas get equal values, and all raise what one finds.
         """
-        load_into(target, self._source_for(target))
+
+        def prepare() -> tuple[replicas.Loads, Mapped]:
+            source = self._source_for(target)
+            return {self.name: (target, source)}, source
+
+        is_shared = replicas.is_collective([target])
+        load_into(target, replicas.prepare_load("load_into", is_shared, prepare))
 
     def release(self) -> None:
         """The pages stay in the system's cache, but no longer count as this process's memory."""

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from plait import _C, _device, comm
 from plait._core import tracing
 from plait._core.pytree import tree_leaves, tree_map
+from plait._io.replicas import data_parallel_modules
 from plait._tensor import Tensor
 from plait.autograd import _passes
 from plait.nn.modules._hooks import Hook
@@ -167,6 +168,7 @@ def _retire_replicas_within(module: Module) -> None:
         if (replica := _replicas.pop(other)()) is not None:
             replica.retire()
         _sharing_buffers.discard(other)
+        data_parallel_modules.discard(other)
 
 
 def DistributedDataParallel(
@@ -191,7 +193,8 @@ def DistributedDataParallel(
 
     It gains `no_sync()`, and `module`, which is itself. A deep copy or a pickle is a plain model.
     Parameters are copied from rank 0 once, and buffers before and after each training step.
-    `bucket_size` parameters are reduced together, or else `bucket_cap_mb` MiB of them.
+    `bucket_size` parameters are reduced together, or else `bucket_cap_mb` MiB of them. All ranks
+    call `load_state_dict`, of the module or its optimizer, and check that they load equal values.
 
     A parameter that only some ranks used has zero from the others, and one that none used gets no
     gradient. Unused parameters are always found, and gradients are summed where they lie, so
@@ -214,6 +217,7 @@ def DistributedDataParallel(
     copies = broadcast_parameters and init_sync
     replica = _Replica(module, limit, copies_parameters=copies, moves_inputs=moves_inputs)
     _replicas[module] = weakref.ref(replica)
+    data_parallel_modules.add(module)
     if broadcast_buffers:
         _sharing_buffers.add(module)
     if init_sync:
