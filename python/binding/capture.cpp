@@ -5,6 +5,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
+
 #include "core/error.h"
 #include "graph/passes/passes.h"
 #include "graph/trace/capture.h"
@@ -34,6 +36,24 @@ void name_variables(Capture& capture, const nb::dict& tensors) {
   for (const auto& [name, tensor] : tensors) {
     capture.name_variable(nb::cast<Tensor>(tensor), nb::cast<std::string_view>(name));
   }
+}
+
+/// Of the steps so far, but not of the values in the tensors that they read.
+Digest digest_of_steps(const Capture& capture) {
+  Digest digest = 0;
+  for (const graph::Entry& entry : capture.tape().entries) {
+    const plan::Step& step = entry.step;
+    digest = mix(digest, std::hash<std::string_view>()(step.op));
+    for (Scalar x : step.scalars) {
+      if (x.slot() < 0) digest = mix(digest, std::bit_cast<uint64_t>(x.as_double()));
+    }
+    for (const auto* operands : {&step.reads, &step.writes}) {
+      for (const plan::Operand& x : *operands) {
+        digest = mix(digest, x.buffer, x.offset, x.meta().digest());
+      }
+    }
+  }
+  return digest;
 }
 
 void bind_micro_batches(nb::module_& module, nb::class_<Capture>& capture) {
@@ -117,6 +137,7 @@ void bind_capture(nb::module_& module) {
       .def("name_variables", name_variables)
       .def("depends_on_call", &Capture::depends_on_call)
       .def("count_steps", [](const Capture& self) { return self.tape().entries.size(); })
+      .def("digest_of_steps", digest_of_steps)
       .def("set_phase", &Capture::set_phase, "phase"_a, "micro_batch"_a = 0)
       .def("enter_scope",
            [](Capture&, std::string_view path) {
@@ -141,6 +162,7 @@ void bind_capture(nb::module_& module) {
       .def("return_gradients", &Capture::return_gradients, "keeps_them"_a)
       .def("has_gradient_hooks", &Capture::has_gradient_hooks)
       .def("run_gradient_hooks", &Capture::run_gradient_hooks);
+  module.def("is_traced", [](const Tensor& x) { return x->storage->trace != 0; });
   module.def("wait_for_other_traces", wait_for_other_traces);
   module.def("sum_over_ranks", [](TensorList addends) { return graph::sum_over_ranks(addends); });
   module.def("take_from_first_rank", [](TensorList all) { graph::take_from_first_rank(all); });

@@ -251,6 +251,8 @@ class Tensor(Methods):
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if _C.is_traced(self) and tracing.state.tracer is None:
+            return self  # A graph's build has left it in a module, and it has no values to copy.
         result = memo[id(self)] = _pickling.independent_copy(self)
         vars(result).update(copy.deepcopy(vars(self), memo))
         if self._has_grad:
