@@ -92,6 +92,59 @@ std::vector<Members> dicts_of_plans(const json& root) {
   return dicts;
 }
 
+plan::Number number_in(const json& node) {
+  if (node.is_boolean()) return node.get<bool>();
+  if (node.is_number_integer()) return node.get<int64_t>();
+  if (node.is_number()) return node.get<double>();
+  if (!node.is_object() || node.at("kind") != "float") return {};
+  return std::strtod(node.at("text").get<std::string>().c_str(), nullptr);
+}
+
+/// The numbers in each dict of a list, and those in its tuples.
+std::vector<TrainingState::Numbers> numbers_in(const json& dicts) {
+  std::vector<TrainingState::Numbers> all;
+  for (const json& dict : items_of(dicts)) {
+    TrainingState::Numbers& numbers = all.emplace_back();
+    for (const auto& [key, node] : members_of(dict)) {
+      if (const plan::Number number = number_in(*node)) numbers[{key, -1}] = *number;
+      if (!node->contains("items")) continue;
+      for (int item = 0; const json& each : items_of(*node)) {
+        if (const plan::Number number = number_in(each)) numbers[{key, item}] = *number;
+        ++item;
+      }
+    }
+  }
+  return all;
+}
+
+/// As plait/nn/graph/_io/training.py writes it.
+TrainingState read_training(const Members& saved) {
+  TrainingState state{.has_updated = member_or_null(saved, "has_updated").get<bool>()};
+  for (const json& groups : items_of(member_or_null(saved, "settings"))) {
+    const json& counts = items_of(member_or_null(saved, "counts")).at(state.optimizers.size());
+    state.optimizers.push_back({numbers_in(groups), numbers_in(counts)});
+  }
+  for (const json& node : items_of(member_or_null(saved, "schedulers"))) {
+    const Members scheduler = members_of(node);
+    const auto number = member_or_null(scheduler, "optimizer").get<size_t>();
+    if (number >= state.optimizers.size()) fail("it is damaged: a scheduler has no optimizer");
+    TrainingState::Optimizer& optimizer = state.optimizers[number];
+    optimizer.scheduler = items_of(member_or_null(scheduler, "kinds")).at(0);
+    for (int group = 0; group < std::ssize(optimizer.settings); ++group)
+      optimizer.groups_without_rate.insert(group);
+  }
+  const Members scaler = members_of(member_or_null(saved, "scaler"));
+  const auto setting = [&](const char* name, Scalar absent) {
+    return number_in(member_or_null(scaler, name)).value_or(absent);
+  };
+  const double growth = setting("_growth_factor", 1).as_double();
+  state.scaler = {setting("_scale", 1).as_double(), growth,
+                  setting("_backoff_factor", 1 / growth).as_double(),
+                  setting("_growth_interval", 1).as_int(), setting("_good_steps", 0).as_int()};
+  if (!setting("_enabled", true).as_bool()) state.scaler = {};
+  return state;
+}
+
 class Reader {
  public:
   Reader(Worker& worker, std::string_view file)
@@ -99,7 +152,7 @@ class Reader {
     for (const checkpoint::Entry& entry : header_.entries) entries_[entry.name] = &entry;
   }
 
-  std::vector<SavedPlan> read() const {
+  SavedFile read() const {
     const std::string structure = metadata("plait.structure"), sum = metadata("plait.checksum");
     const bool has_chunks = !metadata("plait.header_checksum").empty();
     if (structure.empty() || (sum.empty() && !has_chunks)) fail(kNoPlan);
@@ -108,9 +161,15 @@ class Reader {
       fail("it is damaged: its checksum does not match");
     }
     const json root = json::parse(structure);
-    std::vector<SavedPlan> plans;
-    for (const Members& dict : dicts_of_plans(root)) plans.push_back(read_plan(dict));
-    return plans;
+    const std::vector<Members> dicts = dicts_of_plans(root);
+    const Members training = members_of(member_or_null(dicts[0], "training"));
+    SavedFile saved{.training = training.empty() ? TrainingState() : read_training(training)};
+    for (const Members& dict : dicts) {
+      saved.plans.push_back(read_plan(dict));
+      // Ranks must not go on from saves of different steps.
+      saved.plans.back().sources.stamp = member_or_null(training, "calls").dump();
+    }
+    return saved;
   }
 
  private:
@@ -189,7 +248,7 @@ class Reader {
 
 }  // namespace
 
-std::vector<SavedPlan> read_saved_plans(Worker& worker, const std::string& file) {
+SavedFile read_saved_file(Worker& worker, const std::string& file) {
   try {
     const MappedFile mapped(file);
     return Reader(worker, mapped.bytes()).read();

@@ -2,6 +2,7 @@
 
 // Reads the runtime state dict in a file of `flow.save`.
 
+#include "api/training_state.h"
 #include "graph/runtime/load.h"
 
 namespace plait {
@@ -12,7 +13,12 @@ struct SavedPlan {
   graph::Sources sources;
 };
 
+struct SavedFile {
+  std::vector<SavedPlan> plans;
+  TrainingState training;
+};
+
 /// A ValueError, with the reason, unless the file holds one graph and is whole.
-std::vector<SavedPlan> read_saved_plans(Worker& worker, const std::string& file);
+SavedFile read_saved_file(Worker& worker, const std::string& file);
 
 }  // namespace plait

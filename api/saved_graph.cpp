@@ -6,34 +6,42 @@
 namespace plait {
 namespace {
 
-void check_needs_no_numbers(const SavedPlan& saved) {
-  if (saved.plan.numbers == 0) return;
-  fail<ValueError>(
-      "it is a training graph, whose learning rates and step counts only Python works out; load it "
-      "with nn.Graph, or save a graph that has no optimizer");
-}
-
 std::string listed(const std::vector<Meta>& metas) {
   std::string list;
   for (const Meta& meta : metas) list += text("{}{}", list.empty() ? "" : "; ", meta);
   return list.empty() ? "no inputs" : list;
 }
 
+/// Empty if the plan holds for these values of its scalar inputs.
+std::string unmet_input(const plan::Scalars& scalars, std::span<const plan::Number> inputs) {
+  const std::vector<int> unmet = plan::unmet(scalars, plan::evaluate(scalars, inputs));
+  if (unmet.empty()) return "";
+  std::string names;
+  for (int index : plan::inputs_of(scalars, unmet[0])) {
+    const plan::Scalars::Input& input = scalars.inputs[index];
+    names += names.empty() ? "" : " or ";
+    names +=
+        input.key.empty() ? plan::kSourceNames.at(static_cast<size_t>(input.source)) : input.key;
+  }
+  return names.empty() ? "numbers" : names;
+}
+
 }  // namespace
 
 SavedGraph::SavedGraph(Worker& worker, const std::string& file) {
   try {
-    std::vector<SavedPlan> plans = read_saved_plans(worker, file);
-    std::ranges::for_each(plans, check_needs_no_numbers);
+    auto [plans, training] = read_saved_file(worker, file);
+    training_ = std::move(training);
+    for (const SavedPlan& saved : plans) training_.check_fits(saved.plan);
     const auto chunk = std::make_shared<graph::Chunk>();
-    graph::TensorsByName earlier;
     for (auto& [plan, sources] : plans) {
-      for (const auto& [name, tensor] : earlier) {
+      for (const auto& [name, tensor] : variables_) {
         if (!sources.values.contains(name)) sources.held[name] = tensor;
       }
       graph::BoundPlan bound = graph::load(worker, std::move(plan), sources);
       for (size_t i = 0; i < bound.variables.size(); ++i) {
-        if (bound.variables[i]) earlier.emplace(bound.plan->variables[i].name, bound.variables[i]);
+        if (bound.variables[i])
+          variables_.emplace(bound.plan->variables[i].name, bound.variables[i]);
       }
       executors_.push_back(std::make_unique<graph::Executor>(worker, std::move(bound), chunk));
     }
@@ -53,18 +61,28 @@ std::vector<std::vector<Meta>> SavedGraph::inputs() const {
 }
 
 std::vector<Tensor> SavedGraph::operator()(const std::vector<Tensor>& tensors) {
-  const auto fits = [&](const auto& executor) { return executor->accepts(tensors); };
-  const auto fitting = std::ranges::count_if(executors_, fits);
-  if (fitting == 1) return (*std::ranges::find_if(executors_, fits))->run(tensors);
+  std::vector<graph::Executor*> fitting;
+  std::string unmet;
+  for (const auto& executor : executors_) {
+    if (!executor->accepts(tensors)) continue;
+    unmet = unmet_input(executor->plan().scalars, training_.inputs_for(executor->plan()));
+    if (unmet.empty()) fitting.push_back(executor.get());
+  }
+  if (fitting.size() == 1) return training_.run(*fitting[0], tensors);
+  if (fitting.empty() && !unmet.empty()) {
+    fail<ValueError>(
+        "the saved graph was compiled for other values of its {}; only Python can compile it again",
+        unmet);
+  }
 
   std::vector<Meta> given;
   given.reserve(tensors.size());
   for (const Tensor& tensor : tensors) given.push_back(tensor.meta());
-  if (fitting > 1) {
+  if (fitting.size() > 1) {
     fail<ValueError>(
         "the saved graph has {} plans for {}, which differ in arguments that are not tensors or in "
         "the modules' modes; save a graph with one of them",
-        fitting, listed(given));
+        fitting.size(), listed(given));
   }
   std::string known;
   for (const std::vector<Meta>& metas : inputs()) known += "\n  " + listed(metas);

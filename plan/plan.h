@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "plan/fragment.h"
+#include "plan/scalars.h"
 
 namespace plait::plan {
 
@@ -28,6 +29,14 @@ struct Draw {
   bool is_global = false;
 };
 
+/// The steps of the update phase that have one number.
+struct Update {
+  /// Those whose counts it advances.
+  std::vector<int> optimizers;
+  /// Among the plan's `norms`. The update is skipped unless that one is finite.
+  std::optional<int> norm;
+};
+
 struct Plan {
   std::string name;
   /// Random, and common to the ranks that compiled together.
@@ -36,9 +45,14 @@ struct Plan {
   Fragment fragment;
   std::vector<Variable> variables;
   std::vector<Draw> draws;
-  /// How many numbers, such as learning rates, the host gives to each run.
+  /// How many run-time numbers its steps read. An older file has no expressions for them, until
+  /// Python has made those from `host`.
   int numbers = 0;
-  /// What only the embedding language reads: how arguments nest, and where the numbers come from.
+  Scalars scalars;
+  std::vector<Update> updates;
+  /// How many of the outputs, at their end, are the norms of gradients and not results.
+  int norms = 0;
+  /// What only Python reads, such as how arguments nest.
   std::string host;
 };
 

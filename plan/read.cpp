@@ -102,6 +102,13 @@ class Reader {
       plan.draws.push_back(
           {below("a generator", draw.generator(), in_.draws_size() + 1), draw.is_global()});
     }
+    plan.scalars = scalars();
+    for (const stored::Update& each : in_.updates()) {
+      Update& update = plan.updates.emplace_back();
+      update.optimizers.assign(each.optimizers().begin(), each.optimizers().end());
+      if (each.has_norm()) update.norm = each.norm();
+    }
+    plan.norms = in_.norms();
     return plan;
   }
 
@@ -215,6 +222,28 @@ class Reader {
     if (in.has_truth()) value = in.truth();
     if (in.has_floating()) value = in.floating();
     return in.has_slot() ? value.in_slot(below("a slot", in.slot(), INT32_MAX)) : value;
+  }
+
+  /// `validate_scalars` checks the indices.
+  Scalars scalars() const {
+    Scalars out{.numbers = {in_.number_expressions().begin(), in_.number_expressions().end()}};
+    for (const stored::Input& in : in_.scalar_inputs()) {
+      const int source = below("a kind of input", in.source(), kSourceNames.size());
+      out.inputs.push_back({static_cast<Source>(source), in.optimizer(), in.index(), in.key(),
+                            in.item(), in.has_fallback() ? scalar(in.fallback()) : Number()});
+    }
+    for (const stored::Expression& in : in_.expressions()) {
+      const int operation = below("an operation", in.operation(), kOperationNames.size());
+      out.expressions.push_back(
+          {static_cast<Operation>(operation), in.first(), in.second(), scalar(in.constant())});
+    }
+    for (const stored::Condition& in : in_.conditions()) {
+      out.conditions.push_back({in.expression(), scalar(in.value())});
+    }
+    for (const stored::Count& in : in_.counts()) {
+      out.counts.push_back({in.optimizer(), in.parameter(), in.key(), in.next()});
+    }
+    return out;
   }
 
   /// A step that still lacks its memory and its numbers.
@@ -357,6 +386,7 @@ Plan from_bytes(std::string_view bytes) {
   try {
     Plan plan = read_message(message_in(bytes));
     validate_memory(plan.fragment);
+    validate_scalars(plan);
     return plan;
   } catch (const Error& error) {
     fail<ValueError>("cannot read the plan: {}", error.what());

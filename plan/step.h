@@ -21,8 +21,8 @@ struct Operand {
   const Meta& meta() const { return type->meta; }
 };
 
-/// Run-time scalars come from one table. The host gives numbers, such as a learning rate, and each
-/// random draw gives a seed and an offset.
+/// Run-time scalars come from one table. It has the plan's numbers, such as a learning rate,
+/// and a seed and an offset for each random draw.
 constexpr int32_t number_slot(int32_t index) { return 3 * index; }
 constexpr int32_t seed_slot(int32_t draw) { return 3 * draw + 1; }
 constexpr int32_t offset_slot(int32_t draw) { return 3 * draw + 2; }

@@ -107,6 +107,43 @@ void validate_memory(const Fragment& fragment) {
   validate_chunk(fragment);
 }
 
+void validate_scalars(const Plan& plan) {
+  const auto check = [](const char* what, int64_t index, int64_t end = INT32_MAX) {
+    if (index < 0 || index >= end)
+      fail("invalid plan: it is damaged, and has no {} {}", what, index);
+  };
+  const Scalars& scalars = plan.scalars;
+  for (const Scalars::Input& input : scalars.inputs) {
+    check("optimizer", input.optimizer);
+    check("group or parameter", input.index);
+  }
+  int count = 0;
+  for (const auto& [operation, first, second, constant] : scalars.expressions) {
+    if (operation == Operation::kInput) check("scalar input", first, std::ssize(scalars.inputs));
+    if (operand_count(operation) > 0) {
+      for (int operand : {first, second}) check("earlier expression", operand, count);
+    }
+    ++count;
+  }
+  for (int number : scalars.numbers) check("expression", number, count);
+  for (const auto& condition : scalars.conditions) check("expression", condition.expression, count);
+  for (const Scalars::Count& each : scalars.counts) {
+    check("optimizer", each.optimizer);
+    check("parameter", each.parameter);
+    check("expression", each.next, count);
+  }
+  const std::vector<int>& outputs = plan.fragment.outputs;
+  check("count of norms", plan.norms, std::ssize(outputs) + 1);
+  for (int buffer : std::span(outputs).last(plan.norms)) {
+    if (plan.fragment.buffers[buffer].meta.shape().product() == 1) continue;
+    fail("invalid plan: it is damaged, and its norm {} is not one number",
+         plan.fragment.buffers[buffer].name);
+  }
+  for (const Update& update : plan.updates) {
+    if (update.norm) check("norm", *update.norm, plan.norms);
+  }
+}
+
 void validate_messages(std::span<const int> ranks, std::span<const std::vector<Message>> messages) {
   std::map<int, Player> players;
   for (size_t i = 0; i < ranks.size(); ++i) players[ranks[i]].left = messages[i];

@@ -2,12 +2,15 @@
 
 // Checks that share no code with the compiler. Each throws an Error that says what is wrong.
 
-#include "plan/fragment.h"
+#include "plan/plan.h"
 
 namespace plait::plan {
 
 /// No access leaves its buffer or its buffer's lifetime, and no two live buffers overlap.
 void validate_memory(const Fragment& fragment);
+
+/// Each index in its scalars and updates leads somewhere, and no expression reads a later one.
+void validate_scalars(const Plan& plan);
 
 /// One message of a transfer. A rank's messages with one `round` make progress together.
 struct Message {

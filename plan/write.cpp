@@ -70,6 +70,13 @@ class Writer {
       out.set_is_global(draw.is_global);
     }
     out_.set_numbers(plan.numbers);
+    write(plan.scalars);
+    for (const Update& update : plan.updates) {
+      stored::Update& out = *out_.add_updates();
+      fill(out.mutable_optimizers(), update.optimizers);
+      if (update.norm) out.set_norm(*update.norm);
+    }
+    out_.set_norms(plan.norms);
     out_.set_host(plan.host);
     out_.set_machines(plan.machines);
     for (const Turn& turn : fragment.schedule) write(turn, *out_.add_schedule());
@@ -148,13 +155,45 @@ class Writer {
     out.add_offsets(buffer.offset);
   }
 
-  uint32_t scalar(Scalar scalar) {
+  static stored::Scalar stored_as(Scalar scalar) {
     stored::Scalar out;
     if (scalar.kind() == NumberKind::kBool) out.set_truth(scalar.as_bool());
     if (scalar.kind() == NumberKind::kInteger) out.set_integer(scalar.as_int());
     if (scalar.kind() == NumberKind::kFloating) out.set_floating(scalar.as_double());
     if (scalar.slot() >= 0) out.set_slot(scalar.slot());
-    return stored_once(out, scalars_, *out_.mutable_scalars());
+    return out;
+  }
+
+  void write(const Scalars& scalars) {
+    for (const Scalars::Input& input : scalars.inputs) {
+      stored::Input& out = *out_.add_scalar_inputs();
+      out.set_source(static_cast<uint32_t>(input.source));
+      out.set_optimizer(input.optimizer);
+      out.set_index(input.index);
+      out.set_key(input.key);
+      out.set_item(input.item);
+      if (input.fallback) *out.mutable_fallback() = stored_as(*input.fallback);
+    }
+    for (const auto& [operation, first, second, constant] : scalars.expressions) {
+      stored::Expression& out = *out_.add_expressions();
+      out.set_operation(static_cast<uint32_t>(operation));
+      out.set_first(first);
+      out.set_second(second);
+      if (operation == Operation::kConstant) *out.mutable_constant() = stored_as(constant);
+    }
+    fill(out_.mutable_number_expressions(), scalars.numbers);
+    for (const auto& [expression, value] : scalars.conditions) {
+      stored::Condition& out = *out_.add_conditions();
+      out.set_expression(expression);
+      *out.mutable_value() = stored_as(value);
+    }
+    for (const Scalars::Count& count : scalars.counts) {
+      stored::Count& out = *out_.add_counts();
+      out.set_optimizer(count.optimizer);
+      out.set_parameter(count.parameter);
+      out.set_key(count.key);
+      out.set_next(count.next);
+    }
   }
 
   uint32_t call(const Step& step) {
@@ -188,7 +227,9 @@ class Writer {
         out.add_offsets(operand.offset);
       }
     }
-    for (Scalar each : step.scalars) out.add_scalars(scalar(each));
+    for (Scalar each : step.scalars) {
+      out.add_scalars(stored_once(stored_as(each), scalars_, *out_.mutable_scalars()));
+    }
   }
 
   void write(const Turn& turn, stored::Turn& out) {

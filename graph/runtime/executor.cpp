@@ -1,6 +1,9 @@
 #include "graph/runtime/executor.h"
 
 #include <bit>
+#include <cmath>
+#include <map>
+#include <set>
 
 #include "control/rank/timeline.h"
 #include "core/error.h"
@@ -10,6 +13,7 @@
 #include "ops/registry.h"
 #include "worker/comm/consistency.h"
 #include "worker/layout/float32_parts.h"
+#include "worker/layout/redistribute.h"
 #include "worker/tensor/views.h"
 
 namespace plait::graph {
@@ -70,6 +74,22 @@ ByDevice<int64_t> lay_out_chunk(const plan::Fragment& fragment, std::vector<int6
   return sizes;
 }
 
+/// For a local tensor of one element.
+bool is_finite(const Tensor& norm) {
+  if (norm.view().numel() != 1) fail("invalid plan: a rank that updates lacks the gradients' norm");
+  const Tensor value = ops::cast(to_device(norm, DeviceType::kCpu), DType::kFloat64);
+  norm.worker().synchronize(DeviceType::kCpu);
+  return std::isfinite(*value.view().as<double>());
+}
+
+/// Only the ranks that have a part in the update ask, so this sends nothing.
+bool is_skipped(const plan::Plan& plan, size_t update, std::span<const Tensor> outputs) {
+  const auto place = update < plan.updates.size() ? plan.updates[update].norm : std::nullopt;
+  if (!place) return false;
+  const Tensor& norm = outputs.last(plan.norms)[*place];
+  return !is_finite(norm.is_global() ? to_local(norm) : norm);
+}
+
 }  // namespace
 
 Executor::Executor(Worker& worker, BoundPlan bound, std::shared_ptr<Chunk> chunk)
@@ -95,14 +115,32 @@ Executor::Executor(Worker& worker, BoundPlan bound, std::shared_ptr<Chunk> chunk
   }
 }
 
+Executor::Prepared Executor::prepare(const plan::Step& step) {
+  Prepared prepared;
+  if (step.kind == Kind::kKernel) {
+    prepared.op = &ops::find(step.op);
+    prepared.attrs = attrs_of(*step.setup);
+  }
+  for (const auto& [source, target] : step.moves) {
+    prepared.routes.push_back(worker_.decisions().route(source, target));
+  }
+  for (const plan::Operand& read : step.reads) prepared.reads.push_back(read.view());
+  for (const plan::Operand& written : step.writes) prepared.writes.push_back(written.view());
+  return prepared;
+}
+
 void Executor::prepare_steps() {
-  std::vector<Prepared> all;
+  std::vector<std::shared_ptr<Prepared>> all;
+  std::map<std::vector<const void*>, std::shared_ptr<Prepared>> known;
   for (const plan::Step& step : fragment_.steps) {
-    Prepared& prepared = all.emplace_back();
-    if (step.kind == Kind::kKernel) prepared.op = &ops::find(step.op);
-    for (const auto& [source, target] : step.moves) {
-      prepared.routes.push_back(worker_.decisions().route(source, target));
-    }
+    const bool is_kernel = step.kind == Kind::kKernel;
+    std::vector<const void*> key{is_kernel ? &ops::find(step.op) : nullptr, step.setup.get()};
+    for (const plan::Operand& read : step.reads) key.push_back(read.type.get());
+    key.push_back(step.moves.empty() ? nullptr : &step);
+    for (const plan::Operand& written : step.writes) key.push_back(written.type.get());
+    std::shared_ptr<Prepared>& prepared = known[key];
+    if (!prepared) prepared = std::make_shared<Prepared>(prepare(step));
+    all.push_back(prepared);
   }
   if (GpuSchedule::is_for(fragment_))
     gpu_schedule_ = std::make_unique<GpuSchedule>(worker_, fragment_);
@@ -163,13 +201,52 @@ TensorId Executor::identify_run(const std::vector<Tensor>& inputs,
   return {digest, 0};
 }
 
-std::vector<Tensor> Executor::run(const std::vector<Tensor>& inputs,
-                                  std::span<const Scalar> numbers, const MayUpdate& may_update) {
-  if (!accepts(inputs) || std::ssize(numbers) != plan().numbers) {
+Outcome Executor::run(const std::vector<Tensor>& inputs, std::span<const plan::Number> scalars) {
+  const plan::Scalars& stored = plan().scalars;
+  if (!accepts(inputs) || scalars.size() != stored.inputs.size()) {
     std::string wanted;
     for (int buffer : fragment_.inputs) wanted += text("{}; ", fragment_.buffers[buffer].meta);
-    fail("the plan {} takes: {}{} numbers", plan().name, wanted, plan().numbers);
+    fail("the plan {} takes: {}{} numbers", plan().name, wanted, stored.inputs.size());
   }
+  if (std::ssize(stored.numbers) != plan().numbers) {
+    fail("the plan {} is in an older form that only Python runs", plan().name);
+  }
+  const std::vector<plan::Number> values = plan::evaluate(stored, scalars);
+  const auto value_of = [&](int expression) {
+    if (const plan::Number value = values[expression]) return *value;
+    fail(
+        "a number of the plan {} has no value: a setting or a count is missing, or it divides by "
+        "zero",
+        plan().name);
+  };
+  std::vector<Scalar> numbers, counts;
+  for (int expression : stored.numbers) numbers.push_back(value_of(expression));
+  for (const plan::Scalars::Count& count : stored.counts) counts.push_back(value_of(count.next));
+
+  Outcome outcome{.results = run_sections(inputs, numbers)};
+  // Every rank keeps the counts and the scale, even one that has no part in an update.
+  const Scoped no_grad(this_thread.grad_enabled, false);
+  std::map<int, bool> are_finite;
+  std::set<int> updated;
+  for (const auto& [optimizers, norm] : plan().updates) {
+    if (norm && !are_finite.contains(*norm)) {
+      are_finite[*norm] =
+          is_finite(whole_value(std::span(outcome.results).last(plan().norms)[*norm]));
+      outcome.overflowed = outcome.overflowed.value_or(false) || !are_finite[*norm];
+    }
+    if (!norm || are_finite[*norm]) updated.insert(optimizers.begin(), optimizers.end());
+  }
+  outcome.results.resize(outcome.results.size() - plan().norms);
+  outcome.has_updated = !updated.empty();
+  for (int index = 0; index < std::ssize(counts); ++index) {
+    if (updated.contains(stored.counts[index].optimizer))
+      outcome.counts.emplace_back(index, counts[index]);
+  }
+  return outcome;
+}
+
+std::vector<Tensor> Executor::run_sections(const std::vector<Tensor>& inputs,
+                                           std::span<const Scalar> numbers) {
   if (chunk_.is_in_use()) fail("a graph was called during a call of one that shares its chunk");
   if (prepared_.empty()) prepare_steps();
   locate_chunk();
@@ -201,7 +278,7 @@ std::vector<Tensor> Executor::run(const std::vector<Tensor>& inputs,
     const auto run_section = [&] { run_steps(section.first, section.end, run); };
     if (section.update == Section::kNoUpdate) {
       run_section();
-    } else if (!may_update || may_update(section.update, outputs)) {
+    } else if (!is_skipped(plan(), section.update, outputs)) {
       const DeviceType device = worker_.has_opened_gpu() ? DeviceType::kCuda : DeviceType::kCpu;
       kernels::join_updates(worker_.stream(device), run_section);
     }
@@ -219,10 +296,9 @@ std::vector<Tensor> Executor::run(const std::vector<Tensor>& inputs,
 }
 
 void Executor::locate(const std::vector<plan::Operand>& operands, std::vector<View>& views) const {
-  views.clear();
-  for (const plan::Operand& operand : operands) {
+  for (auto view = views.begin(); const plan::Operand& operand : operands) {
     std::byte* start = operand.buffer == plan::kNoBuffer ? nullptr : addresses_[operand.buffer];
-    views.emplace_back(operand.view()).data = start == nullptr ? nullptr : start + operand.offset;
+    (view++)->data = start == nullptr ? nullptr : start + operand.offset;
   }
 }
 
@@ -234,10 +310,11 @@ void Executor::run_steps(size_t first, size_t end, TensorId run) {
 
 Event Executor::run_step(size_t index, TensorId run, bool is_async) {
   const plan::Step& step = fragment_.steps[index];
-  const Prepared& prepared = prepared_[index];
+  Prepared& prepared = *prepared_[index];
+  auto &reads = prepared.reads, &writes = prepared.writes;
   const DeviceType device = step.writes[0].meta().device();
-  locate(step.reads, reads_);
-  locate(step.writes, writes_);
+  locate(step.reads, reads);
+  locate(step.writes, writes);
   std::optional<Timeline::Span> timed;
   if (Timeline* timeline = worker_.job_client().timeline();
       timeline && step.kind != Kind::kTransfer) {
@@ -247,21 +324,21 @@ Event Executor::run_step(size_t index, TensorId run, bool is_async) {
     timed.emplace(*timeline, Timeline::Activity{"kernel", name, step.site});
   }
   if (step.kind == Kind::kKernel) {
-    scalars_.clear();
+    prepared.scalars.clear();
     for (Scalar each : step.scalars)
-      scalars_.push_back(each.slot() >= 0 ? slots_.at(each.slot()) : each);
-    prepared.op->kernel({*prepared.op, worker_.stream(device), reads_, writes_,
-                         step.setup->in_windows, step.setup->out_windows, attrs_of(*step.setup),
-                         scalars_});
+      prepared.scalars.push_back(each.slot() >= 0 ? slots_.at(each.slot()) : each);
+    prepared.op->kernel({*prepared.op, worker_.stream(device), reads, writes,
+                         step.setup->in_windows, step.setup->out_windows, prepared.attrs,
+                         prepared.scalars});
   } else if (step.kind == Kind::kZero) {
-    kernels::fill(worker_.stream(device), 0, writes_[0]);
+    kernels::fill(worker_.stream(device), 0, writes[0]);
   } else if (step.kind == Kind::kCopy) {
-    if (same_elements(reads_[0], writes_[0])) return {};
-    worker_.copy(reads_[0], step.reads[0].meta().device(), writes_[0], device);
+    if (same_elements(reads[0], writes[0])) return {};
+    worker_.copy(reads[0], step.reads[0].meta().device(), writes[0], device);
   } else {
     SmallVector<boxing::Move, 1> moves;
-    for (size_t i = 0; i < reads_.size(); ++i) {
-      moves.push_back({prepared.routes[i].get(), reads_[i], writes_[i], run});
+    for (size_t i = 0; i < reads.size(); ++i) {
+      moves.push_back({prepared.routes[i].get(), reads[i], writes[i], run});
     }
     const Scoped site(this_thread.known_site, step.site);
     if (is_async) return worker_.start_transfer(moves, step.op);

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "graph/runtime/bound_plan.h"
 #include "graph/runtime/chunk.h"
 #include "graph/runtime/gpu_schedule.h"
@@ -9,6 +7,16 @@
 #include "worker/worker.h"
 
 namespace plait::graph {
+
+/// What a run leaves to its caller, who holds the optimizers' counts and the loss scale.
+struct Outcome {
+  std::vector<Tensor> results;
+  /// Whether a norm of the gradients was not finite, if any update depends on one.
+  std::optional<bool> overflowed;
+  bool has_updated = false;
+  /// The new values of the counts that have advanced, each with its index in the plan's scalars.
+  std::vector<std::pair<int, Scalar>> counts;
+};
 
 /// Runs a plan. Its first run allocates its chunk, and the later ones only their outputs.
 class Executor {
@@ -24,19 +32,24 @@ class Executor {
   /// False once a tensor that the graph uses has been given other memory or another layout.
   bool is_current(bool trains) const;
 
-  /// Sees the outputs so far, and says whether the update of that number is to run.
-  using MayUpdate = std::function<bool(int update, const std::vector<Tensor>& outputs)>;
-  /// `numbers` fill the run-time slots.
-  std::vector<Tensor> run(const std::vector<Tensor>& inputs, std::span<const Scalar> numbers = {},
-                          const MayUpdate& may_update = {});
+  /// `scalars` has the value of each of the plan's scalar inputs. The caller checks its conditions.
+  Outcome run(const std::vector<Tensor>& inputs, std::span<const plan::Number> scalars = {});
 
  private:
-  /// What is looked up for a step before the first run.
+  /// All that a step needs but its addresses and its numbers, which it fills in as it runs. Steps
+  /// that differ only in those share one, so that it stays in the cache.
   struct Prepared {
     const Op* op = nullptr;
+    Attrs attrs;
     std::vector<RoutePtr> routes;
+    std::vector<View> reads, writes;
+    std::vector<Scalar> scalars;
   };
 
+  /// Returns all the outputs, the norms too.
+  std::vector<Tensor> run_sections(const std::vector<Tensor>& inputs,
+                                   std::span<const Scalar> numbers);
+  Prepared prepare(const plan::Step& step);
   void prepare_steps();
   void locate_chunk();
   TensorId identify_run(const std::vector<Tensor>& inputs, std::span<const Scalar> numbers);
@@ -58,11 +71,8 @@ class Executor {
   std::optional<ByDevice<std::byte*>> chunk_data_;
   std::vector<std::byte*> addresses_;
   std::vector<Section> sections_;
-  std::vector<Prepared> prepared_;
+  std::vector<std::shared_ptr<Prepared>> prepared_;
   std::vector<Scalar> slots_;
-  /// Those of the step that is running. They are kept so that no step allocates.
-  std::vector<View> reads_, writes_;
-  std::vector<Scalar> scalars_;
   /// Null if no step is for a GPU.
   std::unique_ptr<GpuSchedule> gpu_schedule_;
 };

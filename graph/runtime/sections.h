@@ -4,7 +4,7 @@
 
 namespace plait::graph {
 
-/// A run of steps that is an optimizer's update, which the host may skip, or that lies between two.
+/// A run of steps that is an optimizer's update, which an overflow skips, or that lies between two.
 struct Section {
   static constexpr int kNoUpdate = -1;
 

@@ -1,7 +1,7 @@
 // Making a plan ready to run, and running it.
 
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -14,7 +14,7 @@
 #include "graph/report/report.h"
 #include "graph/runtime/executor.h"
 #include "graph/runtime/load.h"
-#include "python/binding/binding.h"
+#include "python/binding/scalars.h"
 
 namespace plait::python {
 namespace {
@@ -41,7 +41,7 @@ Object<"list[tuple[Any, ...]]"> tensors_of(const plan::Fragment& fragment) {
 using ChunkPtr = std::shared_ptr<graph::Chunk>;
 
 void compile(Executor* self, Capture& capture, const graph::Passes& passes, const nb::dict& tensors,
-             const nb::dict& starts, int numbers, ChunkPtr chunk) {
+             const nb::dict& starts, ChunkPtr chunk) {
   std::vector<graph::Named> named;
   named.reserve(tensors.size());
   for (const auto& [name, tensor] : tensors) {
@@ -52,7 +52,6 @@ void compile(Executor* self, Capture& capture, const graph::Passes& passes, cons
   }
   graph::BoundPlan bound =
       graph::bind_trace(capture, graph::compile(capture.worker(), capture.tape(), passes), named);
-  bound.plan->numbers = numbers;
   new (self) Executor(capture.worker(), std::move(bound), std::move(chunk));
 }
 
@@ -90,6 +89,15 @@ Object<"dict[str, Tensor]"> variables_of(const Executor& self,
   return tensors;
 }
 
+Object<"tuple[list[Tensor], bool | None, bool, list[tuple[int, float]]]"> run(
+    Executor& self, TensorList inputs, const nb::list& scalars) {
+  const graph::Outcome outcome = self.run(inputs, read_numbers(scalars));
+  nb::list counts;
+  for (const auto& [index, value] : outcome.counts)
+    counts.append(nb::make_tuple(index, to_python(value)));
+  return nb::make_tuple(outcome.results, outcome.overflowed, outcome.has_updated, counts);
+}
+
 void bind_executor(nb::module_& module) {
   nb::class_<graph::Chunk>(module, "Chunk").def(nb::init<>());
   nb::class_<Executor>(module, "Executor")
@@ -100,13 +108,7 @@ void bind_executor(nb::module_& module) {
       .def("generators", [](const Executor& self) { return self.bound().generators; })
       .def("accepts", [](const Executor& self, TensorList inputs) { return self.accepts(inputs); })
       .def("is_current", &Executor::is_current, "trains"_a)
-      .def(
-          "run",
-          [](Executor& self, TensorList inputs, const std::vector<Scalar>& numbers,
-             const Executor::MayUpdate& may_update) {
-            return self.run(inputs, numbers, may_update);
-          },
-          "inputs"_a, "numbers"_a, "may_update"_a.none())
+      .def("run", run, "The members of graph::Outcome.")
       .def(
           "memory", [](const Executor& self) -> Object<"tuple[int, int, int, int]"> {
             const graph::MemoryReport report = graph::report_memory(self.fragment());

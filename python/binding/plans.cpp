@@ -1,5 +1,7 @@
 // A plan as data: its bytes, and what it says of itself.
 
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -8,7 +10,8 @@
 #include "graph/compile.h"
 #include "graph/runtime/load.h"
 #include "plan/file.h"
-#include "python/binding/binding.h"
+#include "plan/validate.h"
+#include "python/binding/scalars.h"
 #include "worker/comm/pod.h"
 #include "worker/dry_run/dry_run.h"
 #include "worker/tensor/views.h"
@@ -81,9 +84,21 @@ plan::Plan read_plan(nb::handle data) {
   return plan::from_bytes({bytes.c_str(), bytes.size()});
 }
 
+void set_scalars(plan::Plan& self, const plan::Scalars& scalars,
+                 const std::vector<std::pair<std::vector<int>, std::optional<int>>>& updates,
+                 int norms) {
+  self.numbers = static_cast<int>(scalars.numbers.size());
+  self.scalars = scalars;
+  self.updates.clear();
+  for (const auto& [optimizers, norm] : updates) self.updates.push_back({optimizers, norm});
+  self.norms = norms;
+  plan::validate_scalars(self);
+}
+
 }  // namespace
 
 void bind_plan(nb::module_& module) {
+  bind_scalars(module);
   using plan::Plan;
   nb::class_<Plan>(module, "Plan", "One rank's compiled graph as plain data.")
       .def("__init__", [](Plan* self, nb::handle data) { new (self) Plan(read_plan(data)); })
@@ -98,6 +113,10 @@ void bind_plan(nb::module_& module) {
       .def_rw("id", &Plan::id)
       .def_ro("world_size", &Plan::world_size)
       .def_ro("numbers", &Plan::numbers)
+      .def("set_scalars", set_scalars, "scalars"_a, "updates"_a, "norms"_a, "See plan/plan.h.")
+      .def_prop_ro(
+          "scalars", [](const Plan& self) { return self.scalars; }, "A copy.")
+      .def_prop_ro("trains", [](const Plan& self) { return !self.updates.empty(); })
       .def_prop_ro("rank", [](const Plan& self) { return self.fragment.rank; })
       .def_prop_ro("ranks", ranks_of)
       .def_prop_ro("is_pure", is_pure)

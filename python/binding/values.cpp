@@ -172,7 +172,7 @@ bool read_scalar(nb::handle object, Scalar& scalar) noexcept {
     int overflow = 0;
     scalar = static_cast<int64_t>(PyLong_AsLongLongAndOverflow(number, &overflow));
     return overflow == 0;
-  } else if (std::string_view(Py_TYPE(number)->tp_name) == "Varying") {
+  } else if (std::string_view(Py_TYPE(number)->tp_name) == "SymbolicScalar") {
     const nb::object pair = nb::steal(PyObject_CallMethod(number, "_value_and_index", nullptr));
     if (!pair) PyErr_Clear();
     if (!pair || !read_scalar(PyTuple_GET_ITEM(pair.ptr(), 0), scalar)) return false;

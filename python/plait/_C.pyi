@@ -822,6 +822,38 @@ def take_from_first_rank(arg: Sequence[Tensor], /) -> None: ...
 
 def share_memory(arg0: Sequence[Tensor], arg1: Sequence[Tensor], /) -> list[bool]: ...
 
+class Scalars:
+    """See plan/scalars.h. An `add_` method returns an index."""
+
+    def __init__(self) -> None: ...
+
+    def add_input(self, source: str, optimizer: int, index: int, key: str, item: int, fallback: bool | int | float | None) -> int: ...
+
+    def add_constant(self, arg: bool | int | float, /) -> int: ...
+
+    def add_operation(self, arg0: str, arg1: Sequence[int], /) -> int: ...
+
+    def add_number(self, arg: int, /) -> int: ...
+
+    def add_condition(self, arg0: int, arg1: bool | int | float, /) -> int: ...
+
+    def add_count(self, arg0: int, arg1: int, arg2: str, arg3: int, /) -> int: ...
+
+    @property
+    def inputs(self) -> list[tuple[str, int, int, str, int, float | None]]: ...
+
+    @property
+    def counts(self) -> list[tuple[int, int, str]]: ...
+
+    @property
+    def numbers(self) -> list[int]: ...
+
+    def inputs_of(self, arg: int, /) -> list[int]: ...
+
+    def unmet(self, arg: list, /) -> list[int]: ...
+
+def apply_to_numbers(arg0: str, arg1: list, /) -> Any: ...
+
 class Plan:
     """One rank's compiled graph as plain data."""
 
@@ -855,6 +887,16 @@ class Plan:
     @property
     def numbers(self) -> int: ...
 
+    def set_scalars(self, scalars: Scalars, updates: Sequence[tuple[Sequence[int], int | None]], norms: int) -> None:
+        """See plan/plan.h."""
+
+    @property
+    def scalars(self) -> Scalars:
+        """A copy."""
+
+    @property
+    def trains(self) -> bool: ...
+
     @property
     def rank(self) -> int: ...
 
@@ -887,7 +929,7 @@ class Chunk:
 
 class Executor:
     @overload
-    def __init__(self, arg0: Capture, arg1: Passes, arg2: dict, arg3: dict, arg4: int, arg5: Chunk, /) -> None:
+    def __init__(self, arg0: Capture, arg1: Passes, arg2: dict, arg3: dict, arg4: Chunk, /) -> None:
         """Compiles, with all the ranks of the graph."""
 
     @overload
@@ -905,7 +947,8 @@ class Executor:
 
     def is_current(self, trains: bool) -> bool: ...
 
-    def run(self, inputs: Sequence[Tensor], numbers: Sequence[bool | int | float], may_update: Callable[[int, Sequence[Tensor]], bool] | None) -> list[Tensor]: ...
+    def run(self, arg0: Sequence[Tensor], arg1: list, /) -> tuple[list[Tensor], bool | None, bool, list[tuple[int, float]]]:
+        """The members of graph::Outcome."""
 
     def memory(self) -> tuple[int, int, int, int]: ...
 

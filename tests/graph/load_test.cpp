@@ -46,7 +46,7 @@ void set_axis(plan::Step& step, int axis) {
 Tensor run(Worker& worker, const plan::Plan& plan) {
   const Tensor x = counting(worker, {4, 2}, kRows);
   Executor executor(worker, load(worker, plan, {.values = {{"w", to_local(x).dense_copy()}}}));
-  return executor.run({x}).at(0);
+  return executor.run({x}).results.at(0);
 }
 
 template <class Spoil>

@@ -425,20 +425,14 @@ def test_a_trained_part_of_a_weight_loads_only_with_its_optimizer_or_with_no_mod
         (("tensors", 0, 0, 0), 99),
         (("tensors", 0, 0, 0), 0.5),
         (("tensors", 0, 2, 0), -1),
-        (("counts",), []),
-        (("counts", 0, 0, 0), -1),
-        (("counts", 0, 1), []),
         (("weights", 0), -1),
         (("weights", 0), 2**70),
         (("weights", 0), True),
         (("weights",), None),
-        (("formulas",), [[0], [0]]),
-        (("formulas", 0, 0), -1),
-        (("formulas", 1, -1), 2),
-        (("patterns", 0), ["sqrt", 2]),
-        (("patterns", 0), ["add", 1, ["setting", 0, 1, "lr"]]),
-        (("patterns", 0), ["state", 1, 0, "step", 0]),
-        (("conditions",), [[["nope"], 1]]),
+        (("fixed",), [[["nope"], 1]]),
+        (("fixed",), [[["attribute"], 1]]),
+        (("fixed",), [[["setting", 0, -1, "lr"], 1]]),
+        (("training", "parameters", 0), []),
         (("frozen",), None),
         (("training", "parameters", 0, 0, 0), "model.wdight"),
         (("training", "scaler"), "Ruler"),
@@ -446,17 +440,61 @@ def test_a_trained_part_of_a_weight_loads_only_with_its_optimizer_or_with_no_mod
 )
 def test_a_faulty_host_part_with_a_sound_checksum_is_refused(path, value):
     state = copied(called(regression("Adam"), 3).runtime_state_dict())
+    assert_refused_with(state, path, value, regression("Adam", seed=1))
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        (("counts",), []),
+        (("counts", 0, 0, 0), -1),
+        (("counts", 0, 1), []),
+        (("formulas",), [[0], [0]]),
+        (("formulas", 0, 0), -1),
+        (("formulas", 1, -1), 2),
+        (("patterns", 0), ["sqrt", 2]),
+        (("patterns", 0), ["add", 2]),
+        (("patterns", 0), ["add", 1, ["setting", 0, 1, "lr"]]),
+        (("patterns", 0), ["state", 1, 0, "step", 0]),
+        (("conditions",), [[["nope"], 1]]),
+    ],
+)
+def test_faulty_formulas_of_an_older_plan_are_refused(path, value):
+    state = flow.load(VERSION_1 / "adam-in-json.safetensors")
+    assert_refused_with(state, path, value, regression("Adam", seed=1, amsgrad=True))
+
+
+def assert_refused_with(state, path, value, holder):
     plan = saving.plan_in(state)
     place = host = json.loads(plan.host)
     for key in path[:-1]:
         place = place[key]
     place[path[-1]] = value
     plan.host = json.dumps(host)
-    holder = regression("Adam", seed=1)
     for graph in (holder, nn.Graph()):
         with pytest.raises(PlanError, match="damaged"):
             loaded(saving.for_rank(state, plan), graph)
     assert_same(holder.model.weight, linear(1).weight)
+
+
+@pytest.mark.parametrize("name", ["adam", "adam-in-json"])
+def test_files_with_counts_and_a_loss_scale(name):
+    """Each has taken one step of the eager loop below. The older keeps its formulas in JSON."""
+    model = nn.Linear(4, 2)
+    model.weight.data.copy_(flow.arange(8.0).reshape(2, 4) / 8 - 0.3)
+    model.bias.data.copy_(flow.tensor([0.5, -0.25]))
+    optimizer = flow.optim.Adam(model.parameters(), lr=0.1, amsgrad=True)
+    graph = nn.Graph(enable_get_runtime_state_dict=True)
+    graph.load_runtime_state_dict(flow.load(VERSION_1 / f"{name}.safetensors"))
+    for step in range(6):
+        optimizer.zero_grad()
+        (loss := model(rows(3)).square().mean()).backward()
+        optimizer.step()
+        if step > 0:
+            assert graph(rows(3)).item() == pytest.approx(loss.item(), 1e-5)
+        if step == 2:
+            graph = loaded(graph.runtime_state_dict())
+    assert graph.state_dict()["System-Train-DynamicLossScale-scale"].item() == 4 * 2**3
 
 
 def test_files_of_version_1():

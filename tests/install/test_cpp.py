@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -185,6 +186,109 @@ def test_a_stored_plan_with_one_checksum_is_served(start, tmp_path):
         flow.load(file)
 
 
+class Training(Forward):
+    def build(self, x):
+        loss = (self.model(x) - 1).square().mean()
+        loss.backward()
+        return loss
+
+
+def training(kind, schedule=None, **settings):
+    flow.manual_seed(0)
+    graph = Training(nn.Linear(4, 2))
+    optimizer = getattr(flow.optim, kind)(graph.model.parameters(), lr=0.0625, **settings)
+    graph.add_optimizer(optimizer, lr_sch=schedule and schedule(optimizer))
+    return graph
+
+
+def assert_trains_alike(job, graph, steps):
+    assert job.status == 0, job.err
+    expected = {f"loss {n}": [graph(flow.tensor(batch(3))).item()] for n in range(steps)}
+    for name, tensor in graph.runtime_state_dict()["states"].items():
+        expected[name] = tensor.numpy().ravel().tolist()
+    scaler = graph._parts.scaler
+    assert scores_in(job.out) == expected | {"loss scale": [scaler.get_scale() if scaler else 1]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("SGD", {"momentum": 0.9, "dampening": 0.3}),
+        ("AdamW", {}),
+        ("Adam", {"amsgrad": True}),
+        ("Adagrad", {"lr_decay": 0.1}),
+    ],
+)
+def test_training_goes_on_and_skips_the_steps_that_overflow(start, tmp_path, kind, settings):
+    graph = training(kind, **settings)
+    graph.config.enable_amp(True)
+    graph.set_grad_scaler(scaler := flow.amp.GradScaler(2.0**19, growth_interval=2))
+    save(graph, tmp_path, 3)
+    assert scaler.get_scale() == 2.0**18
+    job = start(1, "train", tmp_path, 12)
+    assert_trains_alike(job, graph, 12)
+    losses = scores_in(job.out)
+    assert losses["loss 0"] == losses["loss 1"] != losses["loss 11"]
+
+
+def test_the_caller_takes_the_place_of_a_scheduler(start, tmp_path):
+    graph = training("Adam", lambda optimizer: flow.optim.lr_scheduler.StepLR(optimizer, 1, 0.5))
+    save(graph, tmp_path, 3, 5)
+    job = start(1, "train", tmp_path, 3)
+    assert job.status == 1 and "scheduler StepLR, which runs only in Python" in job.err
+    job = start(1, "train", tmp_path, 3, -1)
+    assert job.status == 1 and "must be finite and not negative" in job.err
+    assert_trains_alike(start(1, "train", tmp_path, 3, 2**-6, 2**-7, 2**-8), graph, 3)
+
+
+def test_a_rate_that_takes_another_branch_is_refused(start, tmp_path):
+    class Branching(Training):
+        def build(self, x):
+            return super().build(x * 2 if optimizer.param_groups[0]["lr"] > 0.01 else x)
+
+    graph = Branching(nn.Linear(4, 2))
+    graph.add_optimizer(optimizer := flow.optim.SGD(graph.model.parameters(), lr=0.1))
+    save(graph, tmp_path, 3)
+    job = start(1, "train", tmp_path, 2, 0.05, 0.005)
+    assert job.status == 1 and "compiled for other values of its lr" in job.err
+    assert list(scores_in(job.out)) == ["loss 0"]
+
+
+def test_a_pipeline_trains_as_in_python(start, tmp_path):
+    (script := tmp_path / "pipeline.py").write_text(f"""
+import plait as flow
+from plait import nn
+
+stages = [flow.placement("cpu", [rank]) for rank in (0, 1)]
+
+class Step(nn.Graph):
+    def __init__(self):
+        super().__init__(enable_get_runtime_state_dict=True)
+        self.first, self.last = (flow.shard(nn.Linear(4, 4), stage) for stage in stages)
+        self.add_optimizer(flow.optim.Adam([*self.first.parameters(), *self.last.parameters()]))
+        self.set_grad_scaler(flow.amp.GradScaler(4, growth_interval=2))
+
+    def build(self, x):
+        loss = self.last(self.first(x).to_global(stages[1])).square().mean()
+        loss.backward()
+        return loss
+
+step, rank = Step(), flow.env.get_rank()
+x = flow.tensor({batch(3).tolist()}, placement=stages[0], sbp=flow.sbp.broadcast)
+step(x)
+flow.save(step.runtime_state_dict(), f"{tmp_path}/rank-{{rank}}.safetensors")
+for number in range(4):
+    loss = step(x).item()
+    if rank == 0:
+        print(f"loss {{number}}:", loss)
+""")
+    launch = sys.executable, "-m", "plait.distributed.launch", "--env", "OMP_NUM_THREADS=1"
+    expected = scores_in(run(*launch, "-n", "2", script)) | {"loss scale": [16]}
+    job = start(2, "train", tmp_path, 4)
+    assert job.status == 0, job.err
+    assert len(expected) == 5 and scores_in(job.out).items() >= expected.items()
+
+
 def with_a_changed_bit(folder):
     file = save(Forward(nn.Linear(4, 2)), folder, 1)
     data = bytearray(file.read_bytes())
@@ -192,17 +296,24 @@ def with_a_changed_bit(folder):
     file.write_bytes(data)
 
 
-def of_training(folder):
-    class Train(Forward):
-        def build(self, x):
-            loss = self.model(x).sum()
-            loss.backward()
-            return loss
+def of_older_training(folder):
+    shutil.copy(ROOT / "tests/graph/data/v1/training.safetensors", folder / "rank-0.safetensors")
 
-    model = nn.Linear(4, 2)
-    graph = Train(model)
-    graph.add_optimizer(flow.optim.SGD(model.parameters(), lr=0.1))
-    save(graph, folder, 1)
+
+def without_optimizer_state(folder):
+    file = save(training("Adam"), folder, 1)
+    flow.save({key: x for key, x in flow.load(file).items() if key != "training"}, file)
+
+
+def of_a_changing_float(folder):
+    class Scaled(Forward):
+        def build(self, x, scale):
+            return self.model(x) * scale
+
+    graph = Scaled(nn.Linear(4, 2))
+    for scale in 1.5, 2.5:
+        graph(flow.tensor(batch(1)), scale)
+    save(graph, folder)
 
 
 def of_two_modes(folder):
@@ -217,7 +328,9 @@ def of_two_modes(folder):
 
 BAD_FILES = {
     "its checksum does not match": with_a_changed_bit,
-    "it is a training graph": of_training,
+    "it is a training graph in an older form": of_older_training,
+    "not saved with the state of its optimizers": without_optimizer_state,
+    "a float that changes from call to call": of_a_changing_float,
     "has 2 plans for float32 (1, 4)": of_two_modes,
     "neither held nor saved with it": lambda folder: save(
         Forward(nn.Linear(4, 2)), folder, 1, with_eager=False

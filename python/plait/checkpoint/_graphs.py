@@ -36,4 +36,4 @@ def go_on_from(graph: Graph, calls: int) -> None:
     """The last step of a load. No plan may take the loaded state for new."""
     graph._parts.calls.count = calls
     for plan in graph._plans.values():
-        plan.numbers.progress.has_updated = True
+        plan.scalars.progress.has_updated = True

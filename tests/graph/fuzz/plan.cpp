@@ -55,7 +55,11 @@ void run(Worker& worker, const plan::Plan& plan, int byte) {
   for (int buffer : plan.fragment.inputs) {
     inputs.push_back(filled(worker, plan.fragment.buffers[buffer].meta, byte));
   }
-  executor.run(inputs, std::vector<Scalar>(plan.numbers, byte));
+  const std::vector<plan::Number> scalars(plan.scalars.inputs.size(), byte);
+  for (int expression : plan::unmet(plan.scalars, plan::evaluate(plan.scalars, scalars))) {
+    plan::inputs_of(plan.scalars, expression);
+  }
+  executor.run(inputs, scalars);
 }
 
 void try_plan(std::string_view message) {

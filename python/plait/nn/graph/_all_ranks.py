@@ -21,8 +21,8 @@ from plait.nn.graph._io import saving
 from plait.nn.graph._io.job_plan import JobPlan, Part
 from plait.nn.graph._report.memory import MemoryReport
 from plait.nn.graph._report.outline import Memory
-from plait.nn.graph._runtime.formulas import Progress
 from plait.nn.graph._runtime.plan import Plan
+from plait.nn.graph._runtime.scalars import Progress
 
 
 @contextlib.contextmanager

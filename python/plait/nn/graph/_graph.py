@@ -212,7 +212,7 @@ class Graph:
         with self._turn(call):
             plan = self._plan_for(call)
             result = plan.run(call.tensors)
-            self._parts.calls.count += bool(plan.sections) or not self.training
+            self._parts.calls.count += plan.trains or not self.training
             return result
 
     def _compile_ahead(self, *args: Any) -> None:

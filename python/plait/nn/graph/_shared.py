@@ -7,7 +7,7 @@ import dataclasses
 from plait import _C
 from plait._tensor import Tensor
 from plait.nn.graph._components import Components
-from plait.nn.graph._runtime.formulas import Progress
+from plait.nn.graph._runtime.scalars import Progress
 
 
 @dataclasses.dataclass(eq=False)

@@ -9,16 +9,14 @@ from typing import Any
 from plait import _C
 from plait._ops.creation import zeros
 from plait._tensor import Tensor
-from plait.amp import GradScaler
 from plait.autograd import no_grad
 from plait.nn.graph._components import Components
 from plait.nn.graph._io import saving, training
 from plait.nn.graph._io.host import Host
 from plait.nn.graph._io.saving import CONSTANTS, STATES, PlanError
-from plait.nn.graph._runtime.formulas import Numbers, reads_argument
 from plait.nn.graph._runtime.guards import Guards, is_constant
 from plait.nn.graph._runtime.plan import Plan
-from plait.nn.graph._runtime.update import Update, held_state
+from plait.nn.graph._runtime.scalars import Scalars
 from plait.nn.graph._shared import SharedState
 from plait.sbp import broadcast
 
@@ -82,8 +80,8 @@ class _Loader:
         frozen = [names[id(p)] for p in parts.trained() if not p.requires_grad]
         if parts.optimizers and (differing := sorted(set(frozen) ^ self._host.frozen)):
             raise PlanError(f"it differs from the graph in whether it trains {_some(differing)}")
-        if self._saved is None:
-            self._check_conditions(Numbers(parts, shared.progress))
+        if self._saved is None and (changes := self._scalars().changes()):
+            raise PlanError(f"it was compiled for another value of {changes[0].name}")
         self._generators = [_C.Generator() for _ in self._entry.get("generators", [])]
         for generator, state in zip(
             self._generators, self._entry.get("generators", []), strict=True
@@ -116,22 +114,19 @@ class _Loader:
             extra = [name for name in own if name in unknown]
             raise PlanError(f"it has other variables than the graph: it lacks {_some(extra)}")
 
-    def _check_conditions(self, numbers: Numbers) -> None:
-        for formula, value in self._host.conditions:
-            if not reads_argument(formula) and (now := numbers.assume(formula)) != value:
-                raise PlanError(
-                    f"it was compiled for other settings of the optimizer: {formula} was "
-                    f"{value!r}, and is {now!r}"
-                )
+    def _scalars(self) -> Scalars:
+        scalars = Scalars(self._parts, self._shared.progress, self._host.scalars)
+        for source, value in self._host.fixed:
+            scalars.fix(source, value)
+        return scalars
 
     def _find_held(self) -> None:
         """What the graph has of the plan's variables."""
         parts, shared, host = self._parts, self._shared, self._host
         held = {name: self._weights.get(name) for name in host.weights}
-        self._state_names = [name for entries in host.tensors for name in entries.values]
-        for optimizer, entries in zip(parts.optimizers, host.tensors, strict=False):
-            found = held_state(optimizer, entries.parameters_in(optimizer), entries.names)
-            held.update(zip(entries.values, found, strict=True))
+        self._state_names = [name for state in host.states for name in state.variables]
+        for optimizer, state in zip(parts.optimizers, host.states, strict=False):
+            held.update(zip(state.variables, state.held_by(optimizer)(), strict=True))
 
         self._constants = list(set(host.variables).difference(host.weights, self._state_names))
         attributes = parts.tree().attributes()
@@ -190,29 +185,19 @@ class _Loader:
         elif is_first:
             shared.progress.has_updated = bool(self._held_state)
 
-        numbers = Numbers(parts, shared.progress)
-        numbers.formulas = host.numbers
-        for formula, value in host.conditions:
-            if reads_argument(formula):
-                numbers.require(formula, value)
-            else:
-                numbers.assume(formula)
-        rows = zip(parts.optimizers, host.tensors, host.counts, strict=True)
-        updates = [Update(each, numbers, tensors, counts) for each, tensors, counts in rows]
-        for update in updates:
-            update.adopt_state([variables[name] for name in update.tensors.values])
-        scaler = parts.scaler if updates and isinstance(parts.scaler, GradScaler) else None
+        scalars = self._scalars()
+        for optimizer, state in zip(parts.optimizers, host.states, strict=True):
+            state.give_to(optimizer, variables, scalars)
         stepped = range(len(parts.schedulers)) if host.schedulers is None else host.schedulers
         schedulers = [parts.schedulers[n] for n in stepped if n < len(parts.schedulers)]
         # A graph may be given a scheduler that the saved one did not have.
-        schedulers += parts.given_schedulers() if host.sections and not schedulers else []
+        schedulers += parts.given_schedulers() if executor.plan.trains and not schedulers else []
         return Plan(
             executor,
-            numbers,
+            scalars,
             self._guards(),
-            updates,
-            host.sections,
-            scaler,
+            host.states,
+            parts.scaler,
             schedulers,
             host.arguments,
             host.varying,
@@ -268,7 +253,7 @@ def load(
 def warm_up(plan: Plan) -> None:
     """Runs on zeros, if that leaves no trace, so that the first real call is as fast as any."""
     compiled = plan.executor.plan
-    if not compiled.is_pure or plan.updates or plan.varying:
+    if not compiled.is_pure or plan.states or plan.varying:
         return
     inputs = [
         zeros(shape, dtype=dtype, placement=placement, sbp=sbps)
@@ -277,4 +262,4 @@ def warm_up(plan: Plan) -> None:
         for shape, dtype, device, placement, sbps in compiled.inputs
     ]
     with suppress(IndexError, RuntimeError):  # Zeros may be no valid index or divisor.
-        plan.executor.run(inputs, plan.numbers.values(), None)
+        plan.executor.run(inputs, plan.scalars.inputs())

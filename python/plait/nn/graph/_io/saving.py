@@ -71,7 +71,7 @@ def _entry(plan: Plan, key: str, left_out: Collection[str]) -> dict[str, Any]:
 
 
 def _state_names(plan: Plan) -> list[str]:
-    return [label for update in plan.updates for label in update.tensors.values]
+    return [label for state in plan.states for label in state.variables]
 
 
 def without_values(plan: Plan) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def entries_of(graph: Graph, plans: list[Plan], with_eager: bool) -> list[dict[s
         elsewhere.update(plan.weights, _state_names(plan))
         has_constants = has_constants or plan is graph._plans.first
     if parts.optimizers and trains_alone:
-        has_updated = any(plan.numbers.progress.has_updated for plan in plans)
+        has_updated = any(plan.scalars.progress.has_updated for plan in plans)
         entries[0]["training"] = training.saved(parts, has_updated)
     return entries
 

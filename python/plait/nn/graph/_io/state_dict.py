@@ -13,7 +13,7 @@ from plait._ops.creation import full
 from plait._tensor import Tensor
 from plait.amp import GradScaler
 from plait.nn.graph._components import Components
-from plait.nn.graph._runtime.update import STATE_NAMES
+from plait.nn.graph._runtime.optimizers import STATE_NAMES
 from plait.nn.modules import _state_dict
 from plait.nn.modules.module import Module
 from plait.sbp import broadcast

@@ -17,7 +17,7 @@ from plait._core.pytree import with_children
 from plait._io import json_tree
 from plait._tensor import Tensor
 from plait.nn.graph._runtime.guards import is_constant
-from plait.nn.graph._runtime.varying import Varying
+from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.modules.module import Module
 from plait.optim.lr_scheduler import LRScheduler
 from plait.optim.optimizer import Optimizer
@@ -28,7 +28,7 @@ class Result:
 
 
 _SEQUENCES = (tuple, list, deque)
-_NEVER_OPENED = (Module, Optimizer, LRScheduler, ModuleType, type, Tensor, Result, Varying)
+_NEVER_OPENED = (Module, Optimizer, LRScheduler, ModuleType, type, Tensor, Result, SymbolicScalar)
 _Outer = tuple[int, ...]
 """The ids of the objects that a value lies in."""
 
@@ -111,7 +111,9 @@ def with_results(returned: Any, outputs: Iterator[Tensor]) -> Any:
 
 def with_plain_numbers(returned: Any) -> Any:
     """A run-time number among the results becomes a condition of the plan."""
-    return _mapped(returned, lambda leaf, _: leaf._assumed() if type(leaf) is Varying else leaf)
+    return _mapped(
+        returned, lambda leaf, _: leaf._assumed() if type(leaf) is SymbolicScalar else leaf
+    )
 
 
 def object_attributes(arguments: Any) -> dict[str, Any]:

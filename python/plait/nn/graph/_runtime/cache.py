@@ -47,7 +47,7 @@ class PlanCache:
                 plan.serve(call)
             if plan.key != call.key:
                 continue
-            plan.numbers.arguments[:] = call.floats
+            plan.scalars.arguments[:] = call.floats
             other_floats, changes = plan.other_floats(call), plan.changes(of_graph)
             if not other_floats and not changes:
                 if plan is not self._plans[-1]:

@@ -13,15 +13,14 @@ from plait import _C
 from plait._core import autocast
 from plait._ops.assembly import cat
 from plait._tensor import Tensor
-from plait.amp import GradScaler
 from plait.autograd import no_grad, set_grad_enabled
 from plait.nn.graph._runtime import arguments as _arguments
 from plait.nn.graph._runtime.cache import VaryingFloats
-from plait.nn.graph._runtime.formulas import Progress
 from plait.nn.graph._runtime.guards import Guards, is_same
-from plait.nn.graph._runtime.plan import Plan, Section
-from plait.nn.graph._runtime.update import Entries, Update
-from plait.nn.graph._runtime.varying import Varying
+from plait.nn.graph._runtime.optimizers import StateTensors
+from plait.nn.graph._runtime.plan import Plan
+from plait.nn.graph._runtime.scalars import Input, Progress
+from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.graph._trace import effects, micro_batches
 from plait.nn.graph._trace import zero as _zero
 from plait.nn.graph._trace.micro_batches import Group
@@ -84,8 +83,8 @@ class Compiler:
         sums = self._find_batch_sums()
         with self._tracing() as (tracer, inputs):
             run = self._trace(tracer, inputs, sums)
-            updates = self._updates(tracer, run.step, state)
-        capture, numbers = tracer.capture, tracer.numbers
+            states = self._states(tracer, run.step, state)
+        capture, scalars, step = tracer.capture, tracer.scalars, run.step
 
         passes = _C.Passes()
         for name in parts.config.disabled_passes - {"bucket_gradients"}:
@@ -100,31 +99,29 @@ class Compiler:
         others = {name: x for name, x in (attributes | constants).items() if name not in named}
         new = {id(tensor): start for tensor, start in self._progress.unfilled}
         starts = {name: new[id(tensor)] for name, tensor in state.items() if id(tensor) in new}
-        executor = _C.Executor(
-            capture, passes, named | others, starts, len(numbers.formulas), chunk
-        )
+        executor = _C.Executor(capture, passes, named | others, starts, chunk)
+        updates = [([number], norm) for number, norm in step.sections]
+        executor.plan.set_scalars(scalars.stored, updates, len(step.norms))
 
         if is_first:
             captured = [name for name in executor.plan.variable_names if name not in named]
             constants = shared.constants = executor.variables(captured)
-        for update in updates:
-            update.adopt_state([state[name] for name in update.tensors.values])
+        for optimizer, tensors in zip(parts.optimizers, states, strict=True):
+            tensors.give_to(optimizer, state, scalars)
         if self._others:
             base = shared.base.tree()
             for module in base.modules:
                 run.guards.add_module(base.paths[id(module)], module)
-        step = run.step
         found = [each for each in dict.fromkeys(step.schedulers) if each not in parts.schedulers]
         parts.schedulers += found
         parts.found_in_build += found
         left = [each for each in parts.given_schedulers() if each not in step.schedulers]
         plan = Plan(
             executor,
-            numbers,
+            scalars,
             run.guards,
-            updates,
-            [Section([n], None if at is None else at - len(step.norms)) for n, at in step.sections],
-            parts.scaler if step.norms and isinstance(parts.scaler, GradScaler) else None,
+            states,
+            parts.scaler,
             step.schedulers + left if step.sections else [],
             call.outline(self._varying_arguments),
             self._varying_arguments,
@@ -152,13 +149,13 @@ class Compiler:
             "schedulers": schedulers,
         }
 
-    def _updates(self, tracer: Tracer, step: Step, state: dict[str, Tensor]) -> list[Update]:
+    def _states(self, tracer: Tracer, step: Step, state: dict[str, Tensor]) -> list[StateTensors]:
         stepped = {number for number, _ in step.sections}
         return [
-            step.twins[number].traced_update(tracer.capture, self._names, state)
+            step.twins[number].finish(tracer.capture, self._names, state)
             if number in stepped
-            else Update(optimizer, tracer.numbers, Entries([], [], []), Entries([], [], []))
-            for number, optimizer in enumerate(self._parts.optimizers)
+            else StateTensors([], [], [])
+            for number in range(len(self._parts.optimizers))
         ]
 
     @contextlib.contextmanager
@@ -168,7 +165,7 @@ class Compiler:
             capture = tracer.capture
             if is_probe:
                 capture.start_probe()
-            tracer.numbers.arguments[:] = self._call.floats
+            tracer.scalars.arguments[:] = self._call.floats
             capture.name_variables(self._weights)
             inputs = [capture.add_input(x) for x in self._call.tensors]
             for parameter in parts.trained():
@@ -255,12 +252,15 @@ class Compiler:
 
     def _run(self, tracer: Tracer, inputs: list[Tensor], share: Share) -> _Run:
         """Runs `build` once, and then whatever it leaves of a training step."""
-        parts, graph, numbers = self._parts, self._graph, tracer.numbers
-        floats = {n: Varying(numbers, ("argument", n)) for n in self._varying_arguments}
+        parts, graph, scalars = self._parts, self._graph, tracer.scalars
+        floats = {
+            n: SymbolicScalar.of(scalars, Input("argument", place=n))
+            for n in self._varying_arguments
+        }
         arguments = self._call.replaced(inputs, floats)
         members = parts.tree()
         step = Step(tracer, parts, share)
-        reads = Reads(numbers, members.paths, self._others, self._varying.attributes, step.stand_in)
+        reads = Reads(scalars, members.paths, self._others, self._varying.attributes, step.stand_in)
         tracer.gathered.enter()
         tracer.capture.set_phase(_C.Phase.forward)
         with tracer.following(reads, step):

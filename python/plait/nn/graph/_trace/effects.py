@@ -10,7 +10,7 @@ from plait import _C
 from plait._tensor import Tensor
 from plait.nn.graph._runtime import arguments
 from plait.nn.graph._runtime.guards import MISSING, TABLES, has_contents, is_same
-from plait.nn.graph._runtime.varying import Varying
+from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.graph._trace.reads import Container, Reads, Seen
 
 Replaced = list[tuple[str, Tensor, Tensor]]
@@ -128,7 +128,7 @@ class Effects:
             for key in seen.written if seen.now is not seen.real else ():
                 value = seen.now.get(key, MISSING)
                 if value is not MISSING and value is not seen.before.get(key, MISSING):
-                    seen.real[key] = value._value() if type(value) is Varying else value
+                    seen.real[key] = value._value() if type(value) is SymbolicScalar else value
 
 
 def write_back(replaced: Replaced) -> None:

@@ -16,7 +16,6 @@ import numpy as np
 
 from plait._tensor import Tensor
 from plait.amp import _Scaler
-from plait.nn.graph._runtime.formulas import Numbers
 from plait.nn.graph._runtime.guards import (
     MISSING,
     TABLES,
@@ -26,7 +25,8 @@ from plait.nn.graph._runtime.guards import (
     is_constant,
     is_same,
 )
-from plait.nn.graph._runtime.varying import Varying
+from plait.nn.graph._runtime.scalars import Scalars
+from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.graph._trace import bytecode, interception
 from plait.nn.modules.module import Module
 from plait.nn.parameter import Parameter
@@ -34,7 +34,7 @@ from plait.optim.lr_scheduler import LRScheduler
 from plait.optim.optimizer import Optimizer
 
 _IMMUTABLE_TYPE = 1 << 8
-_UNGUARDED = (Tensor, Varying, Optimizer, _Scaler)
+_UNGUARDED = (Tensor, SymbolicScalar, Optimizer, _Scaler)
 _MODULE_INTERNALS = frozenset({*TABLES, "_hooks", "_non_persistent_buffers_set"})
 
 
@@ -82,7 +82,7 @@ class Reads:
 
     def __init__(
         self,
-        numbers: Numbers,
+        scalars: Scalars,
         paths: Mapping[int, str],
         others: Mapping[int, Tensor],
         varying: Collection[tuple[int, str]],
@@ -90,7 +90,7 @@ class Reads:
     ) -> None:
         """`others` take the place of the modules' tensors with those ids. The float attributes in
         `varying` become run-time numbers. `stand_in` answers for optimizers and schedulers."""
-        self._numbers, self._paths, self._others = numbers, paths, others
+        self._scalars, self._paths, self._others = scalars, paths, others
         self._varying, self._stand_in = varying, stand_in
         self.is_recording = False
         self.seen: dict[int, Seen] = {}
@@ -173,8 +173,8 @@ class Reads:
     def _note_attribute(self, seen: Seen, name: str, value: Any) -> Any:
         path = f"{seen.path}.{name}"
         if isinstance(value, float) and (id(seen.real), name) in self._varying:
-            formula = self._numbers.add_attribute(path, self._reader(seen, name))
-            return Varying(self._numbers, formula)
+            source = self._scalars.add_attribute(path, self._reader(seen, name))
+            return SymbolicScalar.of(self._scalars, source)
         if isinstance(value, list | collections.deque) and bytecode.only_appends(sys._getframe(4)):
             self._container(value, path, seen.is_state)
         elif name not in seen.read:

@@ -18,8 +18,9 @@ from plait.amp import GradScaler, _Scaler, unscale_gradients
 from plait.autograd import enable_grad, no_grad
 from plait.nn.graph._components import Components
 from plait.nn.graph._runtime.guards import MISSING
-from plait.nn.graph._runtime.update import Twin
-from plait.nn.graph._runtime.varying import Varying
+from plait.nn.graph._runtime.optimizers import TracedOptimizer
+from plait.nn.graph._runtime.scalars import Input
+from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.modules.module import Module
 from plait.nn.parallel.distributed import _is_averaged
 from plait.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -58,7 +59,7 @@ class Step:
         self._tracer, self._capture, self._parts, self._share = tracer, tracer.capture, parts, share
         self._trained = parts.trained()
         self._numbers = {id(each): number for number, each in enumerate(parts.optimizers)}
-        self.twins: dict[int, Twin] = {}
+        self.twins: dict[int, TracedOptimizer] = {}
         self.sections: list[tuple[int, int | None]] = []
         """For each update, the number of its optimizer, and of the norm that may cancel it."""
         self.norms: list[Tensor] = []
@@ -162,7 +163,7 @@ class Step:
         return self._parts.scaler is not None and self._parts.scaler.is_enabled()
 
     def loss_scale(self) -> Any:
-        return Varying(self._tracer.numbers, ("loss scale",))
+        return SymbolicScalar.of(self._tracer.scalars, Input("loss scale"))
 
     def _check_scaler(self, scaler: _Scaler) -> None:
         if self._parts.scaler is None:
@@ -209,11 +210,11 @@ class Step:
             raise Discovery(optimizer)
         return number
 
-    def _twin(self, number: int) -> Twin:
+    def _twin(self, number: int) -> TracedOptimizer:
         if number not in self.twins:
             with self._tracer.unrecorded():
                 optimizer = self._parts.optimizers[number]
-                self.twins[number] = Twin(optimizer, number, self._tracer.numbers)
+                self.twins[number] = TracedOptimizer(optimizer, number, self._tracer.scalars)
         return self.twins[number]
 
     def stand_in(self, target: Optimizer | LRScheduler, name: str) -> Any:

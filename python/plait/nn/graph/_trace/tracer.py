@@ -14,8 +14,8 @@ from plait.autograd import no_grad
 from plait.nn.graph._components import Components
 from plait.nn.graph._config import GraphModule
 from plait.nn.graph._runtime import arguments, threads
-from plait.nn.graph._runtime.formulas import Numbers, Progress
-from plait.nn.graph._runtime.varying import Varying
+from plait.nn.graph._runtime.scalars import Input, Progress, Scalars
+from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.graph._trace import effects as _effects
 from plait.nn.graph._trace.reads import Reads
 from plait.nn.graph._trace.step import Step
@@ -38,7 +38,7 @@ class Tracer:
 
     def __init__(self, name: str, parts: Components, progress: Progress, accumulates: bool) -> None:
         self.progress = progress
-        self.numbers = Numbers(parts, progress)
+        self.scalars = Scalars(parts, progress)
         self._config, self._paths = parts.config, parts.tree().paths
         self._accumulates, self._lent = accumulates, parts.lent
         self._running = threads.Running(name)
@@ -102,8 +102,8 @@ class Tracer:
         lent: _Kind = self._lent.get(id(own), (own, own))[1]
         return lent
 
-    def first_update(self) -> Varying:
-        return Varying(self.numbers, ("first update",))
+    def first_update(self) -> SymbolicScalar:
+        return SymbolicScalar.of(self.scalars, Input("first update"))
 
     # Writes
 
