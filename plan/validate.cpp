@@ -82,7 +82,7 @@ void validate_chunk(const Fragment& fragment) {
 }
 
 /// The rounds of one rank, played against the others'.
-struct Player {
+struct RankRounds {
   std::span<const Message> left;
   /// The sizes of this round's unmatched messages, by peer and direction.
   std::map<std::pair<int, bool>, std::deque<int64_t>> open;
@@ -145,21 +145,21 @@ void validate_scalars(const Plan& plan) {
 }
 
 void validate_messages(std::span<const int> ranks, std::span<const std::vector<Message>> messages) {
-  std::map<int, Player> players;
-  for (size_t i = 0; i < ranks.size(); ++i) players[ranks[i]].left = messages[i];
+  std::map<int, RankRounds> rounds_by_rank;
+  for (size_t i = 0; i < ranks.size(); ++i) rounds_by_rank[ranks[i]].left = messages[i];
   std::vector<int> ready(ranks.begin(), ranks.end());
   while (!ready.empty()) {
     const int rank = ready.back();
     ready.pop_back();
-    Player& me = players[rank];
+    RankRounds& me = rounds_by_rank[rank];
     if (!me.open.empty() || me.left.empty()) continue;
     me.start_round();
     for (auto mine = me.open.begin(); mine != me.open.end();) {
       const auto [peer, is_send] = mine->first;
-      if (!players.contains(peer) || peer == rank) {
+      if (!rounds_by_rank.contains(peer) || peer == rank) {
         fail("invalid plan: rank {} has a message for {}, which is not a peer", rank, peer);
       }
-      auto& theirs = players[peer].open;
+      auto& theirs = rounds_by_rank[peer].open;
       const auto match = theirs.find({rank, !is_send});
       while (match != theirs.end() && !match->second.empty() && !mine->second.empty()) {
         if (match->second.front() != mine->second.front()) {
@@ -174,9 +174,9 @@ void validate_messages(std::span<const int> ranks, std::span<const std::vector<M
     }
     ready.push_back(rank);
   }
-  for (const auto& [rank, player] : players) {
-    if (player.open.empty()) continue;
-    const auto [peer, is_send] = player.open.begin()->first;
+  for (const auto& [rank, rounds] : rounds_by_rank) {
+    if (rounds.open.empty()) continue;
+    const auto [peer, is_send] = rounds.open.begin()->first;
     fail("invalid plan: rank {} would wait for ever to {} rank {}", rank,
          is_send ? "send to" : "receive from", peer);
   }

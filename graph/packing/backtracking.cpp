@@ -34,15 +34,15 @@ Backtracking::Backtracking(const PackingProblem& problem, Clock::time_point dead
 
 void Backtracking::improve(Packing& best) {
   // The bound itself is often the easiest to meet, since wrong moves fail soonest under it.
-  const auto gain = static_cast<int64_t>((best.peak - problem_.bound) * kLargestGain * dice_());
+  const auto gain = static_cast<int64_t>((best.peak - problem_.bound) * kLargestGain * random_());
   capacity_ = searches_ % 3 == 0 ? problem_.bound : best.peak - 1 - gain;
   moves_left_ = kLengths[searches_++ % kLengths.size()] * std::ssize(buffers_);
   for (StepState& step : steps_) step.failures = step.failures / failure_weight_ + kFewestFailures;
   failure_weight_ = 1;
-  const double size_exponent = dice_();
+  const double size_exponent = random_();
   for (size_t i = 0; i < buffers_.size(); ++i) {
     const auto [first, end, size] = problem_.buffers[i];
-    buffers_[i].urgency = (end - first) * std::pow(size, size_exponent) * (2 + dice_());
+    buffers_[i].urgency = (end - first) * std::pow(size, size_exponent) * (2 + random_());
   }
 
   std::vector<int32_t> all(buffers_.size());

@@ -60,7 +60,7 @@ class Backtracking {
 
   const PackingProblem& problem_;
   Clock::time_point deadline_;
-  Dice dice_;
+  Random random_;
   int64_t searches_ = 0, moves_left_ = 0, capacity_ = 0;
   double failure_weight_ = 1;
   std::vector<BufferState> buffers_;

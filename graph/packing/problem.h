@@ -29,7 +29,7 @@ struct Packing {
 };
 
 /// Numbers from 0 to below 1. Unlike the standard distributions, they are the same everywhere.
-class Dice {
+class Random {
  public:
   double operator()() { return static_cast<double>(engine_()) * 0x1p-32; }
 

@@ -6,8 +6,8 @@
 namespace plait::graph {
 namespace {
 
-// Blame piles up until it says nothing, and would overflow in the end.
-constexpr int64_t kPassesToForget = 256;
+// The weights grow until they say nothing, and would overflow in the end.
+constexpr int64_t kPassesToReset = 256;
 // Weights are whole numbers, so that a difference of their running sums is exact.
 constexpr double kIdleWeight = 16, kFullWeight = 1 << 14, kMaxWeight = 1U << 31;
 
@@ -21,7 +21,7 @@ Reordering::Reordering(const PackingProblem& problem)
       last_{std::vector<int64_t>(problem.buffers.size())} {}
 
 void Reordering::improve(Packing& best) {
-  if (passes_++ % kPassesToForget == 0) forget();
+  if (passes_++ % kPassesToReset == 0) reset_weights();
   std::vector<int64_t> before(weights_.size() + 1);
   std::partial_sum(weights_.begin(), weights_.end(), before.begin() + 1);
   std::vector<double> urgency = factors_;
@@ -31,10 +31,10 @@ void Reordering::improve(Packing& best) {
   }
   last_.peak = skyline_.pack(urgency, last_.offsets);
   if (best.offsets.empty() || last_.peak < best.peak) best = last_;
-  if (best.peak > problem_.bound) blame(std::midpoint(problem_.bound, best.peak));
+  if (best.peak > problem_.bound) raise_weights(std::midpoint(problem_.bound, best.peak));
 }
 
-void Reordering::forget() {
+void Reordering::reset_weights() {
   // A gap costs nothing at a step with room to spare, so the fullest steps weigh by far the most.
   for (size_t step = 0; step < weights_.size(); ++step) {
     const double fullness = static_cast<double>(problem_.load[step]) / problem_.bound;
@@ -46,13 +46,13 @@ void Reordering::forget() {
   }
 }
 
-void Reordering::blame(int64_t target) {
+void Reordering::raise_weights(int64_t target) {
   std::vector<int64_t> excess(weights_.size() + 1);
   for (size_t i = 0; i < factors_.size(); ++i) {
     const auto [first, end, size] = problem_.buffers[i];
     const int64_t above = std::min(size, last_.offsets[i] + size - target);
     if (above <= 0) continue;
-    factors_[i] *= 1 + 2 * dice_();
+    factors_[i] *= 1 + 2 * random_();
     excess[first] += above;
     excess[end] -= above;
   }

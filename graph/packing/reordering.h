@@ -20,12 +20,12 @@ class Reordering {
   void improve(Packing& best);
 
  private:
-  void forget();
-  void blame(int64_t target);
+  void reset_weights();
+  void raise_weights(int64_t target);
 
   const PackingProblem& problem_;
   Skyline skyline_;
-  Dice dice_;
+  Random random_;
   int64_t passes_ = 0;
   std::vector<int64_t> weights_;  // of each step
   std::vector<double> factors_;   // of each buffer

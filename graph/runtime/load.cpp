@@ -13,14 +13,14 @@ namespace {
 
 constexpr const char* kLoading = "the loading of a plan";
 
-struct Claim {
+struct RankReport {
   uint64_t id = 0;
   Digest digest = 0, stamp = 0;
   FixedString refusal;
 };
 
-void agree(Worker& worker, const Placement& group, const Claim& mine) {
-  const std::vector<Claim> all = all_gather_pod(worker, kLoading, group, mine);
+void agree(Worker& worker, const Placement& group, const RankReport& mine) {
+  const std::vector<RankReport> all = all_gather_pod(worker, kLoading, group, mine);
   for (size_t i = 0; i < all.size(); ++i) {
     if (const std::string refusal = all[i].refusal.str(); !refusal.empty()) {
       fail<ValueError>("rank {} cannot load its part: {}", group.ranks()[i], refusal);
@@ -40,7 +40,7 @@ class Binder {
  public:
   Binder(Worker& worker, const plan::Plan& plan, const Sources& sources)
       : worker_(worker), plan_(plan), fragment_(plan.fragment), sources_(sources) {
-    for (const plan::Variable& variable : plan.variables) ++home_of(variable).members;
+    for (const plan::Variable& variable : plan.variables) ++backing_of(variable).members;
   }
 
   void check() {
@@ -54,7 +54,7 @@ class Binder {
     for (const plan::Variable& variable : plan_.variables) {
       if (const Tensor* value = value_for(variable)) {
         check_value(variable, *value);
-      } else if (!home_of(variable).storage && !variable.start) {
+      } else if (!backing_of(variable).storage && !variable.start) {
         fail("it needs the variable {:?}, which is neither held nor saved with it", variable.name);
       }
     }
@@ -66,7 +66,7 @@ class Binder {
     for (const plan::Variable& variable : plan_.variables) {
       const Tensor* held = held_for(variable);
       if (held != nullptr) bound.assumptions.emplace_back(*held, variable.operand.type);
-      const bool is_in_held = home_of(variable).holder != nullptr;
+      const bool is_in_held = backing_of(variable).holder != nullptr;
       bound.variables.push_back(held != nullptr ? held->alias()
                                 : is_in_held    ? Tensor()
                                                 : make(variable));
@@ -85,7 +85,7 @@ class Binder {
 
  private:
   /// What is known of a variable's buffer.
-  struct Home {
+  struct Backing {
     int members = 0;
     /// The bytes that the steps reach.
     int64_t first = INT64_MAX, end = 0;
@@ -95,7 +95,7 @@ class Binder {
     int64_t start = 0;
   };
 
-  Home& home_of(const plan::Variable& variable) { return homes_[variable.operand.buffer]; }
+  Backing& backing_of(const plan::Variable& variable) { return backings_[variable.operand.buffer]; }
 
   static const Tensor* find_in(const TensorsByName& tensors, const plan::Variable& variable) {
     const auto found = tensors.find(variable.name);
@@ -105,12 +105,12 @@ class Binder {
   const Tensor* value_for(const plan::Variable& one) const { return find_in(sources_.values, one); }
 
   void note_use(const plan::Operand& operand) {
-    if (!homes_.contains(operand.buffer)) return;
+    if (!backings_.contains(operand.buffer)) return;
     const auto [first, end] = operand.type->extent;
     if (first == end) return;
-    Home& home = homes_[operand.buffer];
-    home.first = std::min(home.first, operand.offset + first);
-    home.end = std::max(home.end, operand.offset + end);
+    Backing& backing = backings_[operand.buffer];
+    backing.first = std::min(backing.first, operand.offset + first);
+    backing.end = std::max(backing.end, operand.offset + end);
   }
 
   static bool has_data(const Tensor& tensor) {
@@ -130,20 +130,20 @@ class Binder {
     }
     if (fragment_.buffers[variable.operand.buffer].is_written)
       check_writable(kLoading, held, false);
-    Home& home = home_of(variable);
-    const bool is_placed = home.holder != nullptr;
+    Backing& backing = backing_of(variable);
+    const bool is_placed = backing.holder != nullptr;
     if (is_placed && !has_data(held)) return;
     const Buffer& memory = held->storage->buffer;
     const int64_t start = has_data(held) ? view.data - memory.data() - variable.operand.offset : 0;
-    const bool was_empty = is_placed && !has_data(*held_for(*home.holder));
-    if (is_placed && (home.storage != held->storage || (!was_empty && home.start != start))) {
+    const bool was_empty = is_placed && !has_data(*held_for(*backing.holder));
+    if (is_placed && (backing.storage != held->storage || (!was_empty && backing.start != start))) {
       fail("its variables {:?} and {:?} lie in one block of memory, but the graph's do not",
-           home.holder->name, variable.name);
+           backing.holder->name, variable.name);
     }
     if (is_placed && !was_empty) return;
-    home.holder = &variable;
-    home.storage = held->storage;
-    home.start = start;
+    backing.holder = &variable;
+    backing.storage = held->storage;
+    backing.start = start;
   }
 
   void check_value(const plan::Variable& variable, const Tensor& value) const {
@@ -167,15 +167,16 @@ class Binder {
       const plan::Variable* variable;
     };
     std::vector<Span> spans;
-    spans.reserve(homes_.size());
-    for (const auto& [buffer, home] : homes_) {
-      if (home.holder == nullptr || home.first >= home.end) continue;
-      const Buffer& memory = home.storage->buffer;
-      if (home.start + home.first < 0 || home.start + home.end > memory.nbytes()) {
-        fail("it uses memory around its variable {:?} that the graph's lacks", home.holder->name);
+    spans.reserve(backings_.size());
+    for (const auto& [buffer, backing] : backings_) {
+      if (backing.holder == nullptr || backing.first >= backing.end) continue;
+      const Buffer& memory = backing.storage->buffer;
+      if (backing.start + backing.first < 0 || backing.start + backing.end > memory.nbytes()) {
+        fail("it uses memory around its variable {:?} that the graph's lacks",
+             backing.holder->name);
       }
-      spans.push_back({memory.data() + (home.start + home.first),
-                       memory.data() + (home.start + home.end), home.holder});
+      spans.push_back({memory.data() + (backing.start + backing.first),
+                       memory.data() + (backing.start + backing.end), backing.holder});
     }
     std::ranges::sort(spans, std::less(), &Span::first);
     const Span *furthest = nullptr, *furthest_written = nullptr;
@@ -200,27 +201,27 @@ class Binder {
   }
 
   Tensor make(const plan::Variable& variable) {
-    Home& home = home_of(variable);
+    Backing& backing = backing_of(variable);
     const plan::Buffer& buffer = fragment_.buffers[variable.operand.buffer];
     const Tensor* value = value_for(variable);
     const View& view = variable.operand.view();
-    const bool adopts = value != nullptr && home.members == 1 && !buffer.is_written &&
+    const bool adopts = value != nullptr && backing.members == 1 && !buffer.is_written &&
                         variable.operand.offset == 0 && view.is_contiguous() &&
                         value->view().is_contiguous() && value->view().nbytes() == buffer.nbytes;
     const DeviceType device = buffer.nbytes > 0 ? buffer.meta.device() : DeviceType::kCpu;
     if (adopts && value->device() == device) {
       // A storage of its own, so that it has a history of its own.
-      home.storage = std::make_shared<Storage>(
+      backing.storage = std::make_shared<Storage>(
           worker_.allocator(device),
           std::span(value->view().data, static_cast<size_t>(buffer.nbytes)), (*value)->storage);
-      home.storage->write_ban = (*value)->storage->write_ban;
-    } else if (!home.storage) {
-      home.storage = std::make_shared<Storage>(worker_.allocator(device), buffer.nbytes);
+      backing.storage->write_ban = (*value)->storage->write_ban;
+    } else if (!backing.storage) {
+      backing.storage = std::make_shared<Storage>(worker_.allocator(device), buffer.nbytes);
     }
     const bool is_empty = !is_held(variable.meta(), fragment_.rank) || view.numel() == 0;
-    std::byte* data = home.storage->buffer.data() + (is_empty ? 0 : variable.operand.offset);
-    Tensor tensor =
-        Tensor::on_storage(worker_, variable.meta(), home.storage, variable.operand.type->at(data));
+    std::byte* data = backing.storage->buffer.data() + (is_empty ? 0 : variable.operand.offset);
+    Tensor tensor = Tensor::on_storage(worker_, variable.meta(), backing.storage,
+                                       variable.operand.type->at(data));
     // A rank outside the graph has the digest, but an id of its own.
     tensor->creation_id = {mix(fragment_.digest, digest_of(variable.name)), plan_.id};
     if (value != nullptr) {
@@ -236,7 +237,7 @@ class Binder {
   const plan::Fragment& fragment_;
   const Sources& sources_;
   /// By buffer.
-  std::map<int, Home> homes_;
+  std::map<int, Backing> backings_;
 };
 
 void check_rank(Worker& worker, plan::Plan& plan) {
@@ -307,7 +308,7 @@ BoundPlan load(Worker& worker, plan::Plan stored, const Sources& sources) {
 void refuse_load(Worker& worker, const Placement& group, std::string_view reason) {
   if (!group || !group.contains(worker.rank())) return;
   const FixedString refusal(reason.empty() ? "no reason was given" : reason);
-  all_gather_pod(worker, kLoading, group, Claim{.refusal = refusal});
+  all_gather_pod(worker, kLoading, group, RankReport{.refusal = refusal});
 }
 
 }  // namespace plait::graph

@@ -72,7 +72,7 @@ void bind_autograd(nb::module_& module);
 void bind_comm(nb::module_& module);
 void bind_job(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
-void bind_members(nb::module_& module);
+void bind_dict_entries(nb::module_& module);
 void bind_capture(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_graph(nb::module_& module);

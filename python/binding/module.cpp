@@ -108,7 +108,7 @@ NB_MODULE(_C, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_comm(module);
   bind_job(module);
   bind_checkpoint(module);
-  bind_members(module);
+  bind_dict_entries(module);
   bind_capture(module);
   bind_plan(module);
   bind_graph(module);

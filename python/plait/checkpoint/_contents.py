@@ -14,8 +14,8 @@ from plait._io.loading import is_held_here
 from plait._io.replicas import LocalReplicas
 from plait._ops.layouts import PARTIAL_SUM, summed_sbps
 from plait._tensor import Tensor
-from plait.checkpoint._graphs import parts_of
 from plait.nn import Graph, Module
+from plait.nn.graph._io.state_dict import graph_members
 from plait.nn.modules._state_dict import ExtraState
 from plait.nn.parallel.distributed import _sharing_buffers
 from plait.optim import Optimizer
@@ -93,7 +93,7 @@ def flatten(state: Mapping[str, Any]) -> tuple[json_tree.Node, dict[str, Tensor]
         if not is_stateful(value):
             return None
         if is_plain(value, Graph):
-            own = parts_of(value)
+            own = graph_members(value)
         else:
             own = (
                 value.state_dict(keep_vars=True) if is_plain(value, Module) else value.state_dict()

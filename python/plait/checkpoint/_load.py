@@ -12,11 +12,11 @@ from plait._core.undo_log import undone_on_failure
 from plait._io.loading import snapshot
 from plait._job import collectives
 from plait.checkpoint._contents import check_state
-from plait.checkpoint._graphs import go_on_from
 from plait.checkpoint._index import CheckpointError
 from plait.checkpoint._match import Changes, Later, Matcher
 from plait.checkpoint._reader import Reader
 from plait.checkpoint._save import wait_for_earlier_save
+from plait.nn.graph._io.state_dict import go_on_from
 from plait.nn.modules._state_dict import ExtraState
 from plait.optim._state_dict import shared_settings
 

@@ -16,11 +16,11 @@ from plait._io.replicas import LocalReplicas
 from plait._ops.layouts import empty_beside
 from plait._tensor import Tensor
 from plait.checkpoint._contents import PARAMETERS, WITH_EXTRA_STATE, is_plain, is_stateful
-from plait.checkpoint._graphs import TRAINING, parts_of
 from plait.checkpoint._index import CheckpointError
 from plait.checkpoint._optimizers import NewTensor, SavedOptimizer, pair_parameters
 from plait.checkpoint._reader import Block, Reader
 from plait.nn import Graph, Module
+from plait.nn.graph._io.state_dict import TRAINING, graph_members
 from plait.nn.modules._state_dict import ExtraState, Targets
 from plait.optim import Optimizer
 from plait.optim._state_dict import empty_state
@@ -178,7 +178,7 @@ class Matcher:
 
     def _match_graph(self, graph: Graph, node: Node, path: Path) -> None:
         """Only the weights pass between a graph that trains and one that does not."""
-        parts, saved = parts_of(graph), self._members(node, path)
+        parts, saved = graph_members(graph), self._members(node, path)
         training, saved_training = parts.pop(TRAINING, None), saved.pop(TRAINING, None)
         self._match_members(parts, saved, path)
         if training is None or saved_training is None:

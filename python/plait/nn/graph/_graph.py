@@ -457,21 +457,13 @@ class Graph:
         That has keys such as `model.0.weight-m`, and the count of calls.
         """
         state = collections.OrderedDict() if destination is None else destination
-        state.update((name, module.state_dict()) for name, module in self._parts.modules.items())
-        for path, tensor in self._parts.loose.items():
-            top, _, name = path.partition(".")
-            state.setdefault(top, collections.OrderedDict())[name] = tensor.detach()
-        if self.training and self._parts.calls.count:
-            state.update(_state_dict.training_state(self._parts, self._parts.calls.count))
+        state.update(_state_dict.state_dict_of(self))
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Carries on from a `state_dict`, in the layouts that the parameters have now."""
         self.config._check_open("load_state_dict")
-        calls = self._parts.calls.count = _state_dict.load(self._parts, state_dict, strict)
-        for scheduler in self._parts.schedulers:
-            for _ in range(scheduler.last_epoch, calls):
-                scheduler.step()
+        _state_dict.load(self._parts, state_dict, strict)
 
     def __repr__(self) -> str:
         lines = [f"{self.name}(training={self.training}, plans={len(self._plans)})"]

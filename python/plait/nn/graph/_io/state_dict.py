@@ -1,10 +1,15 @@
-"""A graph's state dict: its modules' state dicts, and flat entries for what training adds."""
+"""A graph's weights and training state, for a checkpoint and for its state dict.
+
+`graph_members` says what the state consists of. A checkpoint saves and loads those objects as they
+are, so that the plans go on with the tensors they have. A state dict has OneFlow's flat names.
+"""
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plait import _C
 from plait._core.undo_log import undone_on_failure
@@ -13,17 +18,61 @@ from plait._ops.creation import full
 from plait._tensor import Tensor
 from plait.amp import GradScaler
 from plait.nn.graph._components import Components
-from plait.nn.graph._runtime.optimizers import STATE_NAMES
+from plait.nn.graph._runtime.optimizers import STATE_NAMES, state_name
 from plait.nn.modules import _state_dict
 from plait.nn.modules.module import Module
 from plait.sbp import broadcast
 
+if TYPE_CHECKING:
+    from plait.nn.graph._graph import Graph
+
+TRAINING = "System-Train"
 STEP_KEY = "System-Train-TrainStep"
 _SCALER_PREFIX = "System-Train-DynamicLossScale-"
 _UPDATES_KEY = "System-Train-UpdateStep"
 
 
-def training_state(parts: Components, calls: int) -> dict[str, Tensor]:
+def graph_members(graph: Graph) -> dict[str, Any]:
+    """Its modules by name and, under `TRAINING`, all that trains them."""
+    parts = graph._parts
+    found: dict[str, Any] = dict(parts.modules)
+    for path, tensor in parts.loose.items():
+        top, _, name = path.partition(".")
+        if top in parts.modules and found[top] is parts.modules[top]:
+            found[top] = parts.modules[top]._load_targets()
+        found.setdefault(top, {})[name] = tensor
+    if not graph.training:
+        return found
+    # A plan that has not run has yet to give its new state any values.
+    for plan in graph._plans.values():
+        plan.fill_new_state()
+    training: dict[str, Any] = {"calls": parts.calls.count}
+    for kind, members in ("optimizer", parts.optimizers), ("scheduler", parts.schedulers):
+        training |= {f"{kind}_{number}": each for number, each in enumerate(members)}
+    if isinstance(parts.scaler, GradScaler):
+        training["scaler"] = parts.scaler
+    return found | {TRAINING: training}
+
+
+def go_on_from(graph: Graph, calls: int) -> None:
+    """The last step of loading its members. No plan may take the loaded state for new."""
+    graph._parts.calls.count = calls
+    for plan in graph._plans.values():
+        plan.scalars.progress.has_updated = True
+
+
+def state_dict_of(graph: Graph) -> dict[str, Any]:
+    parts, training = graph._parts, graph_members(graph).get(TRAINING, {})
+    state = {name: module.state_dict() for name, module in parts.modules.items()}
+    for path, tensor in parts.loose.items():
+        top, _, name = path.partition(".")
+        state.setdefault(top, OrderedDict())[name] = tensor.detach()
+    return (
+        state | _flat_training_state(parts, training["calls"]) if training.get("calls") else state
+    )
+
+
+def _flat_training_state(parts: Components, calls: int) -> dict[str, Any]:
     is_global = any(parameter.is_global for parameter in parts.trained())
     layout: Any = {"placement": _C.placement.all("cpu"), "sbp": broadcast} if is_global else {}
     entries = {STEP_KEY: full((1,), calls, **layout)}
@@ -34,8 +83,7 @@ def training_state(parts: Components, calls: int) -> dict[str, Tensor]:
             updates = max(updates, state.get("step", 0))
             for name, value in state.items():
                 if isinstance(value, Tensor):
-                    key = f"{names[id(parameter)]}-{STATE_NAMES.get(name, name)}"
-                    entries[key] = value.detach()
+                    entries[state_name(names[id(parameter)], name)] = value.detach()
     # Skipped and eager steps part the optimizers' count from that of the calls.
     if updates not in (0, calls):
         entries[_UPDATES_KEY] = full((1,), updates, **layout)
@@ -65,8 +113,7 @@ def _load_modules(
     _state_dict.load("the graph", targets, sources, strict)
 
 
-def load(parts: Components, saved: Mapping[str, Any], strict: bool) -> int:
-    """Returns the count of calls."""
+def load(parts: Components, saved: Mapping[str, Any], strict: bool) -> None:
     flat = {key: value for key, value in saved.items() if key not in parts.modules}
     calls = int(flat.pop(STEP_KEY).item()) if STEP_KEY in flat else 0
     updates = int(flat.pop(_UPDATES_KEY).item()) if _UPDATES_KEY in flat else calls
@@ -100,4 +147,7 @@ def load(parts: Components, saved: Mapping[str, Any], strict: bool) -> int:
         _load_modules({k: v for k, v in parts.modules.items() if k in saved}, saved, strict, undos)
     for parameter, name, value in states:
         owners[id(parameter)].state[parameter].update({name: value, "step": updates})
-    return calls
+    parts.calls.count = calls
+    for scheduler in parts.schedulers:
+        for _ in range(scheduler.last_epoch, calls):
+            scheduler.step()

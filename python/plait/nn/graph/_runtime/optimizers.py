@@ -23,9 +23,11 @@ STATE_NAMES = {
     "square_avg": "mean_square",
     "grad_avg": "mean_gradient",
 }
-
-
 _NO_SETTINGS = frozenset({"params", "param_names", "initial_lr"})
+
+
+def state_name(parameter: str, key: str) -> str:
+    return f"{parameter}-{STATE_NAMES.get(key, key)}"
 
 
 def _stand_in(scalars: Scalars, source: Input, value: Any) -> Any:
@@ -90,13 +92,13 @@ class TracedOptimizer:
     def __init__(self, real: Optimizer, number: int, scalars: Scalars) -> None:
         self._real, self._number, self._scalars = real, number, scalars
         self.parameters = real._parameters()
-        twin = self.optimizer = object.__new__(type(real))
-        vars(twin).update(vars(real))
-        twin.state = defaultdict(dict)
+        copy = self.optimizer = object.__new__(type(real))
+        vars(copy).update(vars(real))
+        copy.state = defaultdict(dict)
         for index, parameter in enumerate(self.parameters):
             state = real.state.get(parameter, {})
-            twin.state[parameter] = _TracedState(scalars, Input("state", number, index), state)
-        twin.param_groups = [
+            copy.state[parameter] = _TracedState(scalars, Input("state", number, index), state)
+        copy.param_groups = [
             {
                 name: value
                 if name in ("params", "param_names")
@@ -105,7 +107,7 @@ class TracedOptimizer:
             }
             for index, group in enumerate(real.param_groups)
         ]
-        self._settings = [dict(each) for each in (vars(twin), *twin.param_groups)]
+        self._settings = [dict(each) for each in (vars(copy), *copy.param_groups)]
         attributes, groups = vars(real), vars(real)["param_groups"]
         names = [name for name, value in attributes.items() if is_constant(value)]
         scalars.watch(lambda: [attributes.get(name) for name in names])
@@ -113,13 +115,13 @@ class TracedOptimizer:
         scalars.watch(lambda: [len(group.keys() - _NO_SETTINGS) for group in groups])
 
     def check_settings_are_unchanged(self) -> None:
-        twin = self.optimizer
-        for before, now in zip(self._settings, (vars(twin), *twin.param_groups), strict=True):
+        copy = self.optimizer
+        for before, now in zip(self._settings, (vars(copy), *copy.param_groups), strict=True):
             for name, value in now.items():
                 if not is_same(before.get(name, MISSING), value):
                     raise RuntimeError(
                         f"the graph called at {_C.user_line()} changes {name!r} of its "
-                        f"{type(twin).__name__}, but build runs only when the graph is compiled; "
+                        f"{type(copy).__name__}, but build runs only when the graph is compiled; "
                         "set it between the calls, or keep it in the optimizer's state"
                     )
 
@@ -132,7 +134,7 @@ class TracedOptimizer:
         for index, parameter in enumerate(self.parameters):
             for name, value in self.optimizer.state[parameter].items():
                 if isinstance(value, Tensor):
-                    label = f"{names[id(parameter)]}-{STATE_NAMES.get(name, name)}"
+                    label = state_name(names[id(parameter)], name)
                     if label in variables:  # Two optimizers have this parameter.
                         label += f"-{self._number}"
                     if not capture.name_variable(value, label):

@@ -29,7 +29,7 @@ bool all_entries(const nb::list& containers, Visit visit) {
 
 }  // namespace
 
-void bind_members(nb::module_& module) {
+void bind_dict_entries(nb::module_& module) {
   module.def(
       "entries_of", [](const nb::list& containers) -> Object<"list[Any]"> {
         nb::list entries;
