@@ -213,7 +213,7 @@ class Graph:
             plan = self._plan_for(call)
             result = plan.run(call.tensors)
             self._parts.calls.count += plan.trains or not self.training
-            return result
+            return call.finish(result)
 
     def _compile_ahead(self, *args: Any) -> None:
         """All of a call but the run."""

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import inspect
 from collections import OrderedDict, deque, namedtuple
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import suppress
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from plait import _C
 from plait._core import autocast
 from plait._core.global_mode import current_global_mode
 from plait._core.pytree import with_children
 from plait._io import json_tree
 from plait._tensor import Tensor
-from plait.nn.graph._runtime.guards import is_constant
+from plait.nn.graph._runtime.guards import WHOLE, changed_keys, contents_of, is_constant, put
 from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.modules.module import Module
 from plait.optim.lr_scheduler import LRScheduler
@@ -87,12 +89,14 @@ def _mapped(tree: Any, convert: Callable[[Any, _Outer], Any], outer: _Outer = ()
     items, outer = (None, outer) if isinstance(tree, Tensor | Result) else _open(tree, outer)
     if items is None:
         return convert(tree, outer)
-    items = {key: _mapped(item, convert, outer) for key, item in items.items()}
+    new = {key: _mapped(item, convert, outer) for key, item in items.items()}
     if isinstance(tree, (dict, *_SEQUENCES)):
-        return with_children(tree, items)
+        return with_children(tree, new)
+    if isinstance(tree, functools.partial):
+        return type(tree)(new["func"], *new["args"], **new["keywords"])
     made = copy.copy(tree)
-    for key, item in items.items():
-        object.__setattr__(made, key, item)
+    for key in changed_keys(items, new):
+        object.__setattr__(made, key, new[key])
     return made
 
 
@@ -116,9 +120,51 @@ def with_plain_numbers(returned: Any) -> Any:
     )
 
 
-def object_attributes(arguments: Any) -> dict[str, Any]:
-    """All that the objects among the arguments hold, by path."""
-    return {".".join(map(str, path[1:])): x for path, x, outer in _leaves(arguments) if outer}
+def _containers_in(tree: Any) -> list[Any]:
+    """The dicts, lists and deques that no object holds, the outer ones first."""
+    if not isinstance(tree, (dict, *_SEQUENCES)):
+        return []
+    items = tree.values() if isinstance(tree, dict) else tree
+    inner = [each for item in items for each in _containers_in(item)]
+    return inner if isinstance(tree, tuple) else [tree, *inner]
+
+
+class _WithStores(NamedTuple):
+    result: Any
+    stores: list[tuple[int, list[Any], list[Any]]]
+    """The number of a container among the arguments, the keys of a dict, and the new items."""
+
+
+class Copies:
+    """The copies that `build` gets of its arguments.
+
+    What it stores in a dict or a list, such as a cache of keys and values, each call stores in the
+    caller's. What it only removes, the caller keeps. An object must stay as it is.
+    """
+
+    def __init__(self, arguments: Any) -> None:
+        self._arguments, self._attributes = arguments, self._attributes_in(arguments)
+        self._before = [(each, contents_of(each)) for each in _containers_in(arguments)]
+
+    @staticmethod
+    def _attributes_in(arguments: Any) -> dict[str, Any]:
+        return {".".join(map(str, path[1:])): x for path, x, outer in _leaves(arguments) if outer}
+
+    def with_stores(self, result: Any) -> Any:
+        """For `Call.finish` to take apart."""
+        for name in changed_keys(self._attributes, self._attributes_in(self._arguments)):
+            raise RuntimeError(
+                f"the build of the graph called at {_C.user_line()} changes its argument {name}, "
+                "of which it has only a copy; write to the tensor in place, or return the new value"
+            )
+        stores = []
+        for number, (now, before) in enumerate(self._before):
+            if isinstance(now, dict):
+                if keys := [key for key in changed_keys(before, now) if key in now]:
+                    stores.append((number, keys, [now[key] for key in keys]))
+            elif len(now) > len(before) or not set(map(id, now)) <= set(map(id, before)):
+                stores.append((number, [], list(now)))
+        return _WithStores(result, stores) if stores else result
 
 
 class _Identity:
@@ -173,6 +219,16 @@ class Call:
 
         return _mapped(self.arguments, convert)
 
+    def finish(self, returned: Any) -> Any:
+        """Stores in the arguments what `build` stored in its copies, and gives its result."""
+        if type(returned) is not _WithStores:
+            return returned
+        containers = _containers_in(self.arguments)
+        for number, keys, items in returned.stores:
+            for key, item in zip(keys, items, strict=True) if keys else [(WHOLE, items)]:
+                put(containers[number], key, item)
+        return returned.result
+
     def outline(self, varying: Collection[int] = ()) -> Any:
         """The structure and the constants, as JSON that another process would make too."""
         return _outline_of(self.replaced(self.tensors, dict.fromkeys(varying, ...)))
@@ -216,6 +272,8 @@ def stored(result: Any) -> Any:
     """What `build` returned, as JSON. Containers of other classes become plain ones."""
     if isinstance(result, Result):
         return ["tensor"]
+    if isinstance(result, _WithStores):
+        return ["stores", *map(stored, result)]
     if isinstance(result, dict):
         kind = "ordered" if isinstance(result, OrderedDict) else "dict"
         return [kind, [stored(key) for key in result], [stored(item) for item in result.values()]]
@@ -232,6 +290,8 @@ def restored(node: Any) -> Any:
     match node:
         case ["tensor"]:
             return Result()
+        case ["stores", result, stores]:
+            return _WithStores(restored(result), restored(stores))
         case ["dict" | "ordered" as kind, keys, items]:
             pairs = zip(map(restored, keys), map(restored, items), strict=True)
             return dict(pairs) if kind == "dict" else OrderedDict(pairs)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from plait.nn.graph._runtime.arguments import Call
+from plait.nn.graph._runtime.guards import put
 from plait.nn.graph._runtime.plan import Plan
 
 MOST_PLANS = 64
@@ -17,7 +18,7 @@ class VaryingFloats:
     """The floats that have been seen to change, which the next trace takes at run time."""
 
     arguments: set[int] = dataclasses.field(default_factory=set)
-    attributes: set[tuple[int, str]] = dataclasses.field(default_factory=set)
+    attributes: set[tuple[int, Any]] = dataclasses.field(default_factory=set)
     are_refused: bool = False
     """`build` failed with such a number, so it gets plain floats."""
 
@@ -42,6 +43,7 @@ class PlanCache:
     def find(self, call: Call, of_graph: Mapping[str, Any], can_compile: bool) -> Plan | None:
         """A plan that will never serve again is dropped, before another takes more memory."""
         self.last_change = None
+        lasting: set[str] = set()
         for plan in self._plans[::-1]:
             if plan.key is None and _fits(plan, call):
                 plan.serve(call)
@@ -53,12 +55,17 @@ class PlanCache:
                 if plan is not self._plans[-1]:
                     self._plans.remove(plan)
                     self._plans.append(plan)
+                for assignment in plan.guards.assignments:
+                    put(*assignment)
                 return plan
             if changes:
                 self.last_change = self.last_change or changes[0].name
             self.varying.arguments.update(other_floats)
             self.varying.attributes.update(x.float_place for x in changes if x.float_place)
-            if can_compile and not all(change.may_come_back for change in changes):
+            lasting.update(change.name for change in changes if not change.may_come_back)
+        # The plans for other arguments go too, or they would keep a module that was replaced.
+        for plan in self.values() if can_compile and lasting else []:
+            if any(x.name in lasting and not x.may_come_back for x in plan.changes(of_graph)):
                 self._drop(plan)
         return None
 

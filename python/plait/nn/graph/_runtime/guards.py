@@ -5,7 +5,9 @@ from __future__ import annotations
 import enum
 import itertools
 import operator
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,8 @@ from plait import _C, _device
 from plait.nn.modules.module import Module
 
 MISSING: Any = object()
+WHOLE: Any = object()
+"""The key for all that a container holds."""
 TABLES = ("_parameters", "_buffers", "_modules")
 _CONSTANTS = (
     *(type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic),
@@ -33,33 +37,58 @@ def is_same(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and is_constant(old) and repr(old) == repr(new))
 
 
+def value_at(holder: Any, key: Any) -> Any:
+    """An entry of a dict, or an attribute of anything else."""
+    try:
+        return dict.get(holder, key, MISSING) if isinstance(holder, dict) else getattr(holder, key)
+    except (AttributeError, ValueError):  # The latter is for an empty cell.
+        return MISSING
+
+
+def put(holder: Any, key: Any, value: Any) -> None:
+    """The reverse of `value_at`; or with WHOLE, of `contents_of`."""
+    if key is not WHOLE:
+        if value is not MISSING:
+            (operator.setitem if isinstance(holder, dict | list) else setattr)(holder, key, value)
+        elif value_at(holder, key) is not MISSING:
+            (operator.delitem if isinstance(holder, dict) else delattr)(holder, key)
+    elif isinstance(holder, np.ndarray):
+        holder[...] = np.frombuffer(value[1], holder.dtype).reshape(holder.shape)
+    else:
+        holder.clear()
+        (holder.update if isinstance(holder, dict | set) else holder.extend)(value)
+
+
+def changed_keys(before: Mapping[Any, Any], now: Mapping[Any, Any]) -> list[Any]:
+    keys = {**before, **now}
+    return [key for key in keys if not is_same(before.get(key, MISSING), now.get(key, MISSING))]
+
+
 def contents_of(container: Any) -> Any:
     """What `has_contents` compares a list, a set, a dict or an array with."""
     if isinstance(container, np.ndarray):
         return container.shape, container.tobytes()
-    if isinstance(container, dict):
-        return [*itertools.chain.from_iterable(container.items())]
-    return list(container)
+    return dict(container.items()) if isinstance(container, dict) else list(container)
 
 
 def has_contents(container: Any, contents: Any) -> bool:
     now = contents_of(container)
     if isinstance(container, np.ndarray):
         return bool(now == contents)
-    return len(now) == len(contents) and (
-        all(map(operator.is_, contents, now)) or all(map(is_same, contents, now))
-    )
+    if isinstance(container, dict):
+        now, contents = [*now, *now.values()], [*contents, *contents.values()]
+    return len(now) == len(contents) and all(map(is_same, contents, now))
 
 
 class Change(NamedTuple):
     name: str
     may_come_back: bool
     """It is a flag or a number, so the plan may serve again."""
-    float_place: tuple[int, str] | None = None
-    """If a float has become another, the id of its dict and its key there."""
+    float_place: tuple[int, Any] | None = None
+    """If a float has become another, the id of its holder and its key there."""
 
 
-def _change(name: str, old: Any, new: Any, place: tuple[int, str] | None = None) -> Change:
+def _change(name: str, old: Any, new: Any, place: tuple[int, Any] | None = None) -> Change:
     are_floats = isinstance(old, float) and isinstance(new, float)
     return Change(name, is_constant(old) and is_constant(new), place if are_floats else None)
 
@@ -71,23 +100,22 @@ class _Lookups:
         self._find = find
         self.names: list[str] = []
         self.holders: list[Any] = []
-        self.keys: list[str] = []
+        self.keys: list[Any] = []
         self.values: list[Any] = []
 
-    def add(self, name: str, holder: Any, key: str, value: Any) -> None:
+    def add(self, name: str, holder: Any, key: Any, value: Any) -> None:
         self.names.append(name)
         self.holders.append(holder)
         self.keys.append(key)
         self.values.append(value)
 
-    def _now(self) -> Iterator[Any]:
-        return map(self._find, self.holders, self.keys, itertools.repeat(MISSING))
-
     def changes(self) -> Iterator[Change]:
-        if all(map(operator.is_, self._now(), self.values)):
-            return
-        for index, (old, new) in enumerate(zip(self.values, self._now(), strict=True)):
-            if is_same(old, new):
+        now = map(self._find, self.holders, self.keys, itertools.repeat(MISSING))
+        with suppress(ValueError):  # A cell has been emptied.
+            if all(map(operator.is_, now, self.values)):
+                return
+        for index, old in enumerate(self.values):
+            if is_same(old, new := value_at(self.holders[index], self.keys[index])):
                 self.values[index] = new
             else:
                 place = id(self.holders[index]), self.keys[index]
@@ -102,42 +130,62 @@ class Guards:
         self.attributes = _Lookups(getattr)
         self.of_graph: dict[str, Any] = {}
         """Its attributes by name. A reference to its dict would be a cycle."""
-        self.containers: list[tuple[str, Any, Any]] = []
-        self._paths: list[str] = []
-        self._tables: list[dict[str, Any]] = []
-        self._members: list[Any] = []
+        self.assignments: list[tuple[Any, Any, Any]] = []
+        """The constants that `build` left behind, and so each call does: arguments of `put`."""
+        self._contents: list[tuple[str, Any, Any]] = []
+        self._containers: list[Any] = []
+        self._items: list[Any] | None = None
+        """Those of all the containers, if these were last found as they should be."""
+        self._others: list[tuple[str, Any, Any]] = []
+        """The containers of which a look at the items' addresses does not tell."""
+        self._tables: set[int] = set()
+
+    def add_container(self, name: str, container: Any, contents: Any) -> None:
+        if isinstance(container, np.ndarray | OrderedDict):
+            self._others.append((name, container, contents))
+        else:
+            self._contents.append((name, container, contents))
+            self._containers.append(container)
+            self._items = None
 
     def add_module(self, path: str, module: Module) -> None:
-        """Its parameters, buffers, children and hooks, as they are now."""
+        """Its class, parameters, buffers, children and hooks, as they are now."""
         attributes = object.__getattribute__(module, "__dict__")
-        tables = [attributes[name] for name in TABLES]
-        self._paths += [path] * len(tables)
-        self._tables += tables
-        self._members += _C.entries_of(tables)
+        self.attributes.add(f"the class of {path}", module, "__class__", type(module))
+        for table in (attributes[name] for name in TABLES):
+            self._tables.add(id(table))
+            self.add_container(path, table, dict(table))
         name, hooks = f"the hooks of {path}", attributes["_hooks"]
         self.entries.add(name, attributes, "_hooks", hooks)
         for listed in hooks.by_kind.values() if hooks is not None else []:
-            self.containers.append((name, listed, contents_of(listed)))
+            self.add_container(name, listed, list(listed))
 
-    def _changed_members(self) -> Iterator[Change]:
-        items = iter(self._members)
-        for path, table in zip(self._paths, self._tables, strict=True):
-            was = {}
-            while (key := next(items)) is not table:
-                was[key] = next(items)
-            names = [key for key in was | table if was.get(key) is not table.get(key)]
-            if names or list(was) != list(table):
-                yield Change(".".join([path, *names[:1]]), False)
+    def _changes_in(self, containers: list[tuple[str, Any, Any]]) -> Iterator[Change]:
+        for name, container, old in containers:
+            if has_contents(container, old):
+                continue
+            now = contents_of(container)
+            keys = changed_keys(old, now) if isinstance(old, dict) else []
+            if not keys or id(container) in self._tables:
+                yield Change(".".join([name, *keys[:1]]), False)
+                continue
+            for key in keys:
+                values = old.get(key, MISSING), now.get(key, MISSING)
+                yield _change(f"{name}[{key!r}]", *values, (id(container), key))
+
+    def compare_items(self) -> list[Change]:
+        """The slow way, after which equal containers are known by their items' addresses."""
+        items, changes = _C.entries_of(self._containers), [*self._changes_in(self._contents)]
+        self._items = self._items if changes else items
+        return changes
 
     def changes(self, of_graph: Mapping[str, Any]) -> list[Change]:
         """Empty if the plan holds. `of_graph` are the graph's attributes."""
         found = [*self.entries.changes(), *self.attributes.changes()]
-        if not _C.have_entries(self._tables, self._members):
-            found += self._changed_members()
+        found += self._changes_in(self._others)
+        if self._items is None or not _C.have_entries(self._containers, self._items):
+            found += self.compare_items()
         for key, old in self.of_graph.items():
             if not is_same(old, new := of_graph.get(key, MISSING)):
                 found.append(_change(f"self.{key}", old, new, (id(of_graph), key)))
-        for name, container, contents in self.containers:
-            if not has_contents(container, contents):
-                found.append(Change(name, False))
         return found

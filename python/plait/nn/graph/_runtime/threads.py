@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -10,7 +11,8 @@ from collections.abc import Callable
 from plait import _C
 from plait._core import tracing
 
-_PATIENCE_SECONDS = 3
+_PATIENCE_SECONDS = 30
+_PATIENCE_IN_THREADING_SECONDS = 3
 _POLL_SECONDS = 0.02
 
 
@@ -33,10 +35,16 @@ class Running:
         self._is_over.set()
 
     def is_stalled(self) -> bool:
-        """A `build` that has made no op for so long is taken to be waiting for another thread."""
+        """A `build` that has made no op for so long is taken to be waiting for another thread.
+
+        That is likely if it is in a join, an event or a queue, and not if it may be reading a file.
+        """
         if (steps := self.count_steps()) != self._steps:
             self._steps, self._since = steps, time.monotonic()
-        return time.monotonic() - self._since > _PATIENCE_SECONDS
+        frame = sys._current_frames().get(self.thread)
+        is_waiting = frame is None or frame.f_globals is vars(threading)
+        patience = _PATIENCE_IN_THREADING_SECONDS if is_waiting else _PATIENCE_SECONDS
+        return time.monotonic() - self._since > patience
 
     def wait(self) -> None:
         """For a thread that is about to use a tensor which the trace has."""

@@ -16,7 +16,6 @@ from plait._tensor import Tensor
 from plait.autograd import no_grad, set_grad_enabled
 from plait.nn.graph._runtime import arguments as _arguments
 from plait.nn.graph._runtime.cache import VaryingFloats
-from plait.nn.graph._runtime.guards import Guards, is_same
 from plait.nn.graph._runtime.optimizers import StateTensors
 from plait.nn.graph._runtime.plan import Plan
 from plait.nn.graph._runtime.scalars import Input, Progress
@@ -24,7 +23,7 @@ from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.graph._trace import effects, micro_batches
 from plait.nn.graph._trace import zero as _zero
 from plait.nn.graph._trace.micro_batches import Group
-from plait.nn.graph._trace.reads import Reads
+from plait.nn.graph._trace.reads import Reads, Seen
 from plait.nn.graph._trace.step import Share, Step
 from plait.nn.graph._trace.tracer import Tracer
 
@@ -40,8 +39,7 @@ class _Run:
     """With marks in place of the tensors."""
     results: list[Tensor]
     step: Step
-    guards: Guards
-    settings: dict[str, dict[str, Any]]
+    effects: effects.Effects
 
 
 class Compiler:
@@ -55,6 +53,8 @@ class Compiler:
         self._names = dict(zip(map(id, self._weights.values()), self._weights, strict=True))
         self._cut = micro_batches.Cut(call.tensors, parts.config.micro_batches)
         self._varying_arguments = sorted(varying.arguments & set(range(len(call.floats))))
+        self._earlier: dict[int, Seen] = {}
+        """In a second trace, the objects as the first has left them."""
         # The plans that are compiled before the first update share it, whichever of them runs it.
         self._progress = Progress() if shared.progress.has_updated else shared.progress
 
@@ -85,6 +85,9 @@ class Compiler:
             run = self._trace(tracer, inputs, sums)
             states = self._states(tracer, run.step, state)
         capture, scalars, step = tracer.capture, tracer.scalars, run.step
+        if run.effects.needs_another_trace():
+            run.effects.compare(self._trace_again(run.effects, sums))
+        guards = run.effects.keep()
 
         passes = _C.Passes()
         for name in parts.config.disabled_passes - {"bucket_gradients"}:
@@ -111,7 +114,7 @@ class Compiler:
         if self._others:
             base = shared.base.tree()
             for module in base.modules:
-                run.guards.add_module(base.paths[id(module)], module)
+                guards.add_module(base.paths[id(module)], module)
         found = [each for each in dict.fromkeys(step.schedulers) if each not in parts.schedulers]
         parts.schedulers += found
         parts.found_in_build += found
@@ -119,7 +122,7 @@ class Compiler:
         plan = Plan(
             executor,
             scalars,
-            run.guards,
+            guards,
             states,
             parts.scaler,
             step.schedulers + left if step.sections else [],
@@ -130,8 +133,22 @@ class Compiler:
             constants,
         )
         plan.serve(call)
-        plan.describe = self._describer(plan, run.settings)
+        plan.describe = self._describer(plan, run.effects.reads.settings())
         return plan
+
+    def _trace_again(self, first: effects.Effects, sums: Any) -> effects.Effects | Exception:
+        """What the next call would do with the values that `build` has changed."""
+        self._earlier, unfilled = first.reads.seen, list(self._progress.unfilled)
+        try:
+            with self._tracing() as (tracer, inputs):
+                first.lend_caches(tracer.capture)
+                return self._trace(tracer, inputs, sums).effects
+        except (_C.ConsistencyError, _C.PeerError):
+            raise
+        except Exception as error:
+            return error
+        finally:
+            self._progress.unfilled[:] = unfilled
 
     def _describer(self, plan: Plan, settings: Any) -> Callable[[], dict[str, Any]]:
         parts, names = self._parts, self._names
@@ -261,6 +278,7 @@ class Compiler:
         members = parts.tree()
         step = Step(tracer, parts, share)
         reads = Reads(scalars, members.paths, self._others, self._varying.attributes, step.stand_in)
+        reads.earlier = self._earlier
         tracer.gathered.enter()
         tracer.capture.set_phase(_C.Phase.forward)
         with tracer.following(reads, step):
@@ -269,26 +287,25 @@ class Compiler:
                 step.complete()
                 if not step.has_finished:
                     tracer.end_forward()
+                reads.stop()
+                tracer.effects.sort()
             except BaseException:
                 reads.stop()
                 tracer.effects.undo()
                 raise
-        guards = reads.finished_guards(tracer.capture.has_met)
-        if share.updates:
-            tracer.effects.keep()
-        else:
+        if self._earlier or not share.updates:
             tracer.effects.undo()
         # With its model in eval mode, a build may leave the training out.
         is_given = any(each not in parts.found_in_build for each in parts.optimizers)
         if is_given and not step.loss_count and all(each.training for each in members.modules):
             raise RuntimeError(f"{graph.name} has an optimizer, so its build must call backward()")
-        return _Run(returned, results, step, guards, reads.settings())
+        return _Run(returned, results, step, tracer.effects)
 
     def _run_build(
         self, tracer: Tracer, arguments: Any, modules: list[Any]
     ) -> tuple[Any, list[Tensor]]:
         config, build = self._parts.config, self._graph.build
-        held = _arguments.object_attributes(arguments)
+        copies = _arguments.Copies(arguments)
         dtype = config.autocast_dtype
         precision = contextlib.nullcontext() if dtype is None else autocast.everywhere(dtype)
         roots = {"build": build} | self._call.named_leaves(build)
@@ -297,7 +314,7 @@ class Compiler:
             returned = build(*arguments[0], **arguments[1])
         with tracer.unrecorded():
             tracer.check_no_write_is_lost()
-            _check_objects_are_unchanged(held, _arguments.object_attributes(arguments))
+            returned = copies.with_stores(returned)
             results = []
             for x in _arguments.tensors_in(returned):
                 value = tracer.capture.as_it_is_now(x)
@@ -309,15 +326,5 @@ class Compiler:
             if replaced or (tracer.step.has_finished and not tracer.step.sections):
                 results = [x.clone() for x in results]
             effects.write_back(replaced)
-            tracer.effects.check()
             marked = _arguments.with_tensors(returned, itertools.repeat(_arguments.Result()))
             return _arguments.with_plain_numbers(marked), results
-
-
-def _check_objects_are_unchanged(before: dict[str, Any], now: dict[str, Any]) -> None:
-    for name in before | now:
-        if not is_same(before.get(name), now.get(name)):
-            raise RuntimeError(
-                f"the build of the graph called at {_C.user_line()} changes its argument {name}, "
-                "of which it has only a copy; write to the tensor in place, or return the new value"
-            )

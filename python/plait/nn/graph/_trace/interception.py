@@ -6,6 +6,7 @@ A class gets these methods only while a graph is traced, so eager code pays noth
 from __future__ import annotations
 
 import collections
+import sys
 from typing import Any
 
 from plait._core import tracing
@@ -22,7 +23,7 @@ def _install(kind: type) -> None:
         tracer = tracing.state.tracer
         if tracer is None or not tracer.reads.is_recording:
             return get_plainly(self, name)
-        return tracer.reads.get(self, name, get_plainly)
+        return tracer.reads.get(self, name, get_plainly, sys._getframe(1))
 
     def set_(self: Any, name: str, value: Any) -> None:
         tracer = tracing.state.tracer

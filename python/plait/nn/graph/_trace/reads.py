@@ -1,4 +1,8 @@
-"""Notes the Python values that a `build` reads, from which its plan's guards are made."""
+"""Notes the Python values that a `build` uses, from which its plan's guards are made.
+
+The attributes of most objects are intercepted. For variables, dicts, classes and Python modules,
+which cannot be, the bytecode of the user's functions tells which entries matter.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +10,16 @@ import argparse
 import collections
 import dataclasses
 import functools
-import sys
+import pickle
+import random
 import weakref
-from collections.abc import Callable, Collection, Mapping
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from plait import _C
 from plait._tensor import Tensor
 from plait.amp import _Scaler
 from plait.nn.graph._runtime.guards import (
@@ -21,31 +27,46 @@ from plait.nn.graph._runtime.guards import (
     TABLES,
     Guards,
     contents_of,
-    has_contents,
     is_constant,
-    is_same,
+    put,
+    value_at,
 )
 from plait.nn.graph._runtime.scalars import Scalars
 from plait.nn.graph._runtime.symbolic import SymbolicScalar
-from plait.nn.graph._trace import bytecode, interception
+from plait.nn.graph._trace import interception, user_code
+from plait.nn.graph._trace.bytecode import Use, uses_in
+from plait.nn.graph._trace.user_code import is_library
 from plait.nn.modules.module import Module
 from plait.nn.parameter import Parameter
 from plait.optim.lr_scheduler import LRScheduler
 from plait.optim.optimizer import Optimizer
 
 _IMMUTABLE_TYPE = 1 << 8
-_UNGUARDED = (Tensor, SymbolicScalar, Optimizer, _Scaler)
+_UNGUARDED = (SymbolicScalar, Optimizer, _Scaler)
 _MODULE_INTERNALS = frozenset({*TABLES, "_hooks", "_non_persistent_buffers_set"})
-
-
-def _is_library(module_name: Any) -> bool:
-    """Whether code from there reads no setting that a user would change between two calls."""
-    package = str(module_name).partition(".")[0]
-    return package in ("plait", "numpy") or package in sys.stdlib_module_names
+_CONTAINERS = (list, set, dict, collections.deque, np.ndarray)
+_WRAPPERS = (SimpleNamespace, collections.UserDict, collections.UserList, collections.ChainMap)
+_RANDOM = (random.Random, np.random.RandomState, np.random.Generator)
 
 
 def _is_data_descriptor(kind: type, name: str) -> bool:
     return hasattr(type(getattr(kind, name, None)), "__set__")
+
+
+def _is_blind(use: Use, value: Any) -> bool:
+    """Whether the code gains nothing from the value, as with a log or a count of traces."""
+    if use.action == "append":
+        return isinstance(value, list | set | collections.deque)
+    return use.action == "store" or (use.action == "count" and type(value) in (int, list))
+
+
+def position_of(source: Any) -> Any:
+    """Of a source of random numbers or an iterator. One that does not tell is always elsewhere."""
+    if isinstance(source, random.Random) and type(source) is not random.SystemRandom:
+        return source.getstate()
+    if isinstance(source, np.random.RandomState | np.random.Generator):
+        return pickle.dumps(source)
+    return object()
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,13 +83,31 @@ class Seen:
     now: dict[str, Any]
     """For a module a copy of `real`, so that no other thread sees what `build` assigns."""
     read: set[str] = dataclasses.field(default_factory=set)
-    """The attributes that were read before they were written."""
+    """The attributes whose value from before the trace was read."""
     written: set[str] = dataclasses.field(default_factory=set)
+    counted: set[str] = dataclasses.field(default_factory=set)
+    """Those that were added to, so that what is written follows from the earlier value."""
+
+
+@dataclasses.dataclass(eq=False)
+class Place:
+    """A variable, an entry of a dict, or an attribute that is not intercepted."""
+
+    name: str
+    holder: Any
+    key: Any
+    old: Any
+    is_state: bool
+    is_read: bool = False
+    is_stored: bool = False
+    """Code that assigns to it has been found. Any other change is another thread's."""
+    varying: SymbolicScalar | None = None
+    """What stands there in place of a float, until the trace stops."""
 
 
 @dataclasses.dataclass(eq=False)
 class Container:
-    """A list, a set, a dict or an array that the trace has met."""
+    """A list, a set, a dict or an array that the trace has met as a whole."""
 
     target: Any
     name: str
@@ -85,21 +124,31 @@ class Reads:
         scalars: Scalars,
         paths: Mapping[int, str],
         others: Mapping[int, Tensor],
-        varying: Collection[tuple[int, str]],
+        varying: Collection[tuple[int, Any]],
         stand_in: Callable[[Any, str], Any],
     ) -> None:
-        """`others` take the place of the modules' tensors with those ids. The float attributes in
-        `varying` become run-time numbers. `stand_in` answers for optimizers and schedulers."""
+        """`others` take the place of the modules' tensors with those ids. The floats at the places
+        in `varying` become run-time numbers. `stand_in` answers for optimizers and schedulers."""
         self._scalars, self._paths, self._others = scalars, paths, others
         self._varying, self._stand_in = varying, stand_in
         self.is_recording = False
+        self.earlier: Mapping[int, Seen] = {}
+        """The modules are taken to be as this run has left them."""
         self.seen: dict[int, Seen] = {}
+        self.places: dict[tuple[int, Any], Place] = {}
         self.containers: dict[int, Container] = {}
-        self.guards = Guards()
+        self.sources: dict[int, tuple[str, Any, Any]] = {}
+        """Iterators and sources of random numbers, between their names and their positions."""
+        self._guards = Guards()
         self._graph: Any = None
+        self._calls = user_code.Calls()
         self._ignored: dict[int, Any] = {}
-        self._lookups: dict[tuple[int, str], tuple[str, Any, Any]] = {}
         self._kinds: list[type] = []
+        self._tensors: dict[int, tuple[str, Tensor]] = {}
+        self._namespaces: dict[int, tuple[str, Any]] = {}
+        """The user's classes and Python modules."""
+        self._attribute_uses: dict[str, list[Use]] = {}
+        """All that the user's code does with an attribute of that name, of whichever object."""
 
     def start(self, graph: Any, modules: list[Module], roots: Mapping[str, Any]) -> None:
         for kind in (Module, Optimizer, LRScheduler):
@@ -111,27 +160,45 @@ class Reads:
         for name, value in roots.items():
             self._note(value, name, is_state=False)
         self.is_recording = True
+        self._calls.start(self._unrecorded(self._note_code), self._unrecorded(self._note_function))
 
     def stop(self) -> None:
+        self._calls.stop()
         self.is_recording = False
         while self._kinds:
             interception.stop(self._kinds.pop())
+        for place in self.places.values():
+            now = None if place.varying is None else value_at(place.holder, place.key)
+            if type(now) is SymbolicScalar:
+                put(place.holder, place.key, place.old if now is place.varying else now._value())
+
+    def _unrecorded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            was_recording, self.is_recording = self.is_recording, False
+            try:
+                return function(*args)
+            finally:
+                self.is_recording = was_recording
+
+        return run
 
     def _intercept(self, kind: type) -> None:
         if not issubclass(kind, tuple(self._kinds)):
             interception.start(kind)
             self._kinds.append(kind)
 
-    def get(self, target: Any, name: str, get_plainly: Callable[[Any, str], Any]) -> Any:
+    # Intercepted attributes
+
+    def get(self, target: Any, name: str, get_plainly: Callable[..., Any], frame: FrameType) -> Any:
         self.is_recording = False
         try:
-            value = self._read(target, name)
+            value = self._read(target, name, frame)
         finally:
             self.is_recording = True
         return get_plainly(target, name) if value is MISSING else value
 
     def set(self, target: Any, name: str, value: Any, set_plainly: Callable[..., None]) -> None:
-        seen = self._seen_as(target)
+        seen = self._unrecorded(self._seen_as)(target)
         if seen is not None:
             seen.written.add(name)
         if seen is None or seen.now is seen.real or _is_data_descriptor(type(target), name):
@@ -144,47 +211,59 @@ class Reads:
 
     def _seen_as(self, target: Any) -> Seen | None:
         if id(target) not in self.seen and issubclass(type(target), Module):
-            was_recording, self.is_recording = self.is_recording, False
             self._see(target, type(target).__name__, is_state=True)
-            self.is_recording = was_recording
         return self.seen.get(id(target))
 
-    def _read(self, target: Any, name: str) -> Any:
+    def _read(self, target: Any, name: str, frame: FrameType) -> Any:
         """MISSING leaves the answer to the object."""
+        is_users = not is_library(frame.f_globals.get("__name__"))
+        use = uses_in(frame.f_code).attributes.get(frame.f_lasti) if is_users else None
+        use = use if use is not None and use.name == name else Use(name)
         if issubclass(type(target), Optimizer | LRScheduler):
             if (value := self._stand_in(target, name)) is not MISSING:
                 return value
             if name == "param_groups":
                 self._note(vars(target).get(name), name, is_state=True)
+            elif is_users and isinstance(target, Optimizer) and name in vars(target):
+                self._use(vars(target), use, f"{type(target).__name__}.{name}")
         if (seen := self._seen_as(target)) is None:
             return MISSING
         is_module = seen.now is not seen.real
         if name == "__dict__" and not is_module and target is not self._graph:
             self._note(seen.real, seen.path, seen.is_state)
+        elif name == "__dict__" and is_users and is_module:
+            for key in seen.now.keys() - _MODULE_INTERNALS - seen.written:
+                self._note_attribute(seen, Use(key), seen.now[key])
         if name.startswith("__"):
             return seen.now if name == "__dict__" and is_module else MISSING
         value = seen.now.get(name, MISSING)
-        if name not in seen.written and not (is_module and name in _MODULE_INTERNALS):
-            value = self._note_attribute(seen, name, value)
+        is_new = name in seen.written and name not in seen.counted
+        if not is_new and not (is_module and name in _MODULE_INTERNALS):
+            value = self._note_attribute(seen, use, value)
         return (
             MISSING if value is not MISSING and _is_data_descriptor(type(target), name) else value
         )
 
-    def _note_attribute(self, seen: Seen, name: str, value: Any) -> Any:
+    def _note_attribute(self, seen: Seen, use: Use, value: Any) -> Any:
+        name, kind = use.name, type(seen.target)
         path = f"{seen.path}.{name}"
-        if isinstance(value, float) and (id(seen.real), name) in self._varying:
-            source = self._scalars.add_attribute(path, self._reader(seen, name))
-            return SymbolicScalar.of(self._scalars, source)
-        if isinstance(value, list | collections.deque) and bytecode.only_appends(sys._getframe(4)):
-            self._container(value, path, seen.is_state)
-        elif name not in seen.read:
+        is_varying = (id(seen.real), name) in self._varying and name not in seen.written
+        if isinstance(value, float) and is_varying and use.action != "count":
+            return SymbolicScalar.of(
+                self._scalars, self._scalars.add_attribute(path, self._reader(seen, name))
+            )
+        found = getattr(kind, name, MISSING) if value is MISSING else value
+        if not self._follow(found, use, path, seen.is_state and value is not MISSING):
+            if use.action == "count":
+                seen.counted.add(name)
+            if use.action != "count" or not seen.is_state:
+                return value
+        if name not in seen.read:
             seen.read.add(name)
-            self._note(value, path, seen.is_state)
-            kind = type(seen.target)
             if value is MISSING:
-                self._look_up(kind, name, f"{kind.__name__}.{name}")
+                self._use(kind, use._replace(action="read"), f"{kind.__name__}.{name}")
             if name in getattr(kind, "__slots__", ()):
-                self._look_up(seen.target, name, path)
+                self._use(seen.target, use, path)
         return value
 
     def _reader(self, seen: Seen, name: str) -> Callable[[], Any]:
@@ -193,17 +272,98 @@ class Reads:
         graph: Any = weakref.ref(self._graph)
         return lambda: vars(graph()).get(name)
 
-    def _look_up(self, holder: Any, key: str, name: str) -> Any:
-        """Guards an entry of a dict, or an attribute that is not in the dict of its object."""
-        find = dict.get if type(holder) is dict else getattr
-        if (id(holder), key) in self._lookups:
-            return self._lookups[id(holder), key][2]
-        value = find(holder, key, MISSING)
-        # A class method is bound anew each time.
-        if find(holder, key, MISSING) is value:
-            self._lookups[id(holder), key] = name, holder, value
-        self._note(value.fget if isinstance(value, property) else value, name, is_state=False)
-        return value
+    # What the bytecode shows
+
+    def _note_code(self, frame: FrameType) -> None:
+        code = frame.f_code
+        uses = uses_in(code)
+        for use in uses.variables:
+            if use.name not in code.co_freevars:
+                self._use(frame.f_globals, use, use.name)
+        for use in (*uses.attributes.values(), *uses.strings):
+            if use not in (known := self._attribute_uses.setdefault(use.name, [])):
+                known.append(use)
+                for name, namespace in list(self._namespaces.values()):
+                    self._use_in_namespace(name, namespace, use)
+
+    def _note_function(self, function: FunctionType) -> None:
+        if not self._calls.add(function) or is_library(function.__globals__.get("__name__")):
+            return
+        name, cells = function.__name__, user_code.cells_of(function)
+        defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).values())
+        self._note(defaults, f"the defaults of {name}", is_state=False)
+        self._note_namespace(function, name)
+        for use in uses_in(function.__code__).variables:
+            if use.name in cells:
+                self._use(cells[use.name], use._replace(name="cell_contents"), use.name)
+            else:
+                self._use(function.__globals__, use, use.name)
+
+    def _note_namespace(self, namespace: Any, name: str) -> None:
+        if id(namespace) not in self._namespaces and vars(namespace):
+            self._namespaces[id(namespace)] = name, namespace
+            for uses in list(self._attribute_uses.values()):
+                for use in list(uses):
+                    self._use_in_namespace(name, namespace, use)
+
+    def _use_in_namespace(self, name: str, namespace: Any, use: Use) -> None:
+        owners = namespace.__mro__ if isinstance(namespace, type) else [namespace]
+        value = next((vars(x)[use.name] for x in owners if use.name in vars(x)), MISSING)
+        # A method is found when it runs, and through the object that it is called on.
+        is_method = isinstance(namespace, type) and hasattr(type(value), "__get__")
+        if value is not MISSING and not is_method and not use.name.startswith("__"):
+            self._use(namespace, use, f"{name}.{use.name}")
+
+    def _use(self, holder: Any, use: Use, name: str, is_state: bool = False) -> None:
+        """Notes the place in `holder` where a use starts, and those that it goes on to."""
+        key = use.name
+        if (place := self.places.get((id(holder), key))) is None:
+            place = Place(name, holder, key, value_at(holder, key), is_state)
+            # A class method is bound anew each time.
+            if value_at(holder, key) is place.old:
+                self.places[id(holder), key] = place
+        is_stored = not use.steps and use.action in ("store", "count")
+        place.is_stored |= is_stored
+        old = place.old.fget if isinstance(place.old, property) else place.old
+        place.is_read |= self._follow(old, use, name, is_state) or (
+            is_state and use.action == "count"
+        )
+        is_varying = isinstance(old, float) and (id(holder), key) in self._varying
+        if is_varying and not place.is_stored and place.varying is None:
+
+            def read() -> Any:
+                return old if type(now := value_at(holder, key)) is SymbolicScalar else now
+
+            place.varying = SymbolicScalar.of(
+                self._scalars, self._scalars.add_attribute(name, read)
+            )
+            put(holder, key, place.varying)
+
+    def _follow(self, value: Any, use: Use, name: str, is_state: bool) -> bool:
+        """Takes the steps of a use from a value, and says whether that value is read."""
+        if not use.steps:
+            if not _is_blind(use, value):
+                self._note(value, name, is_state)
+                return True
+            if isinstance(value, _CONTAINERS):
+                self._container(value, name, is_state)
+            return False
+        (is_attribute, key), rest = use.steps[0], use._replace(steps=use.steps[1:])
+        name_then = f"{name}.{key}" if is_attribute else f"{name}[{key!r}]"
+        if is_attribute and isinstance(value, SimpleNamespace) and key in vars(value):
+            self._use(vars(value), rest._replace(name=key), name_then, is_state)
+        elif not is_attribute and getattr(type(value), "__getitem__", None) is dict.__getitem__:
+            self._use(value, rest._replace(name=key), name_then, is_state)
+        elif is_attribute and (value is np or value is np.random or value is random):
+            self._follow(getattr(value, key, None), rest, name_then, is_state)
+        elif type(value) is list and not rest.steps and use.action != "read" and not is_state:
+            is_blind = key in range(len(value)) and _is_blind(use, value[key])
+            (self._container if is_blind else self._note)(value, name, is_state)
+        elif not (isinstance(value, np.ndarray) and key in ("shape", "ndim", "dtype", "size")):
+            self._note(value, name, is_state)
+        return True
+
+    # Values
 
     def _note(self, value: Any, name: str, is_state: bool) -> None:
         """Follows what can change inside a value that was read."""
@@ -212,63 +372,75 @@ class Reads:
             value, name = pending.pop()
             if value is MISSING or is_constant(value) or issubclass(type(value), _UNGUARDED):
                 continue
-            if isinstance(value, SimpleNamespace):
+            if isinstance(value, _WRAPPERS):
                 value = vars(value)
-            if isinstance(value, list | set | dict | collections.deque | np.ndarray):
+            if isinstance(value, _CONTAINERS):
                 container = self._container(value, name, is_state)
                 was_read, container.is_read = container.is_read, True
                 if was_read or isinstance(value, np.ndarray):
                     continue
+                value = container.contents
+                if isinstance(value, dict):
+                    self._note_floats(container)
             if isinstance(value, dict):
-                pending += [(item, f"{name}[{key!r}]") for key, item in value.items()]
-            elif isinstance(value, list | set | tuple | frozenset | collections.deque):
+                pending += [
+                    (x, f"{name}[{key!r}]") for key, x in value.items() if not is_constant(x)
+                ]
+            elif isinstance(value, list | tuple | frozenset):
                 items = enumerate(value)
                 pending += [(x, f"{name}[{i}]") for i, x in items if not is_constant(x)]
-            elif callable(value) and not isinstance(value, Module):
-                self._note_callable(value, name)
-            else:
-                self._see(value, name, is_state)
+            elif id(value) not in self._ignored:
+                self._note_object(value, name, is_state)
+
+    def _note_floats(self, container: Container) -> None:
+        for holder, key in self._varying:
+            if holder == id(container.target) and key in container.contents:
+                name = f"{container.name}[{key!r}]"
+                self._use(container.target, Use(key), name, container.is_state)
+
+    def _note_object(self, value: Any, name: str, is_state: bool) -> None:
+        if isinstance(value, Tensor):
+            self._tensors[id(value)] = name, value
+        elif isinstance(value, type | ModuleType):
+            if not is_library(value.__module__ if isinstance(value, type) else value.__name__):
+                self._note_namespace(value, value.__name__)
+        elif isinstance(value, _RANDOM) or (
+            isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools")
+        ):
+            self.sources.setdefault(id(value), (name, value, position_of(value)))
+        elif callable(value) and not isinstance(value, Module):
+            self._note_callable(value, name)
+        else:
+            self._see(value, name, is_state)
 
     def _note_callable(self, value: Any, name: str) -> None:
-        if id(value) in self._ignored or isinstance(value, type):
-            return
-        parts: tuple[Any, ...] = ()
-        if isinstance(value, MethodType):
-            parts = value.__func__, value.__self__
-        elif isinstance(value, functools.partial):
-            parts = value.func, value.args, value.keywords
-        elif not isinstance(value, FunctionType):
-            self._see(value, name, is_state=False)
-            parts = (type(value).__call__,) if id(value) in self.seen else ()
-        self._ignored[id(value)] = value
-        self._note(parts, name, is_state=False)
         if isinstance(value, FunctionType):
-            self._note(getattr(value, "__wrapped__", None), name, is_state=False)
-            if not _is_library(value.__globals__.get("__name__")):
-                self._note_outer_variables(value)
-
-    def _note_outer_variables(self, function: FunctionType) -> None:
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        for name, *attributes in sorted(bytecode.outer_names(function.__code__)):
-            try:
-                if name in cells:
-                    value = self._look_up(cells[name], "cell_contents", name)
-                else:
-                    value = self._look_up(function.__globals__, name, name)
-            except ValueError:  # The cell is still empty.
-                continue
-            # Settings are also kept in Python modules and in classes.
-            for attribute in attributes:
-                if not isinstance(value, ModuleType | type) or _is_library(
-                    value.__name__ if isinstance(value, ModuleType) else value.__module__
-                ):
-                    break
-                name = f"{name}.{attribute}"
-                value = self._look_up(value, attribute, name)
+            parts: tuple[Any, ...] = (getattr(value, "__wrapped__", None),)
+        elif isinstance(value, functools.partial):
+            parts = value.func, *value.args, value.keywords
+        elif isinstance(value, MethodType):
+            parts = value.__func__, value.__self__
+        else:
+            self._see(value, name, is_state=False)
+            owner = (
+                getattr(value, "__self__", None)
+                if type(value).__flags__ & _IMMUTABLE_TYPE
+                else None
+            )
+            parts = (owner,) if isinstance(owner, _RANDOM) else ()
+        self._ignored[id(value)] = value
+        for part in parts:
+            self._note(part, name, is_state=False)
+        if isinstance(value, FunctionType):
+            self._note_function(value)
 
     def _container(self, value: Any, name: str, is_state: bool) -> Container:
         if id(value) not in self.containers:
-            self.containers[id(value)] = Container(value, name, is_state, contents_of(value))
+            contents = contents_of(value)
+            for place in self.places.values() if self._varying else ():
+                if place.varying is not None and place.holder is value:
+                    contents[place.key] = place.old
+            self.containers[id(value)] = Container(value, name, is_state, contents)
         return self.containers[id(value)]
 
     def _see(self, target: Any, path: str, is_state: bool) -> None:
@@ -276,54 +448,73 @@ class Reads:
         if id(target) in self.seen or id(target) in self._ignored:
             return
         real = getattr(target, "__dict__", {})
-        if isinstance(target, Module):
-            return self._see_module(target, self._paths.get(id(target), path), real)
         is_followed = isinstance(target, LRScheduler | argparse.Namespace) or target is self._graph
-        if is_followed or not (kind.__flags__ & _IMMUTABLE_TYPE or _is_library(kind.__module__)):
+        if isinstance(target, Module):
+            self._see_module(target, self._paths.get(id(target), path), real)
+        elif is_followed or not (kind.__flags__ & _IMMUTABLE_TYPE or is_library(kind.__module__)):
             self._intercept(kind)
             self.seen[id(target)] = Seen(target, path, is_state, real, dict(real), real)
+        self._note_object(kind, "", is_state=False)
 
     def _see_module(self, module: Module, path: str, real: dict[str, Any]) -> None:
         if "_hooks" not in real:  # It is being made, in `build`.
             self._ignored[id(module)] = module
             return
-        self.guards.add_module(path, module)
-        before, now = dict(real), dict(real)
+        self._guards.add_module(path, module)
+        start = self.earlier[id(module)].now if id(module) in self.earlier else real
+        before, now = dict(start), dict(start)
         for table in TABLES:
-            before[table] = {key: self._others.get(id(x), x) for key, x in real[table].items()}
+            before[table] = {key: self._others.get(id(x), x) for key, x in start[table].items()}
             now[table] = dict(before[table])
         self.seen[id(module)] = Seen(module, path, True, real, before, now)
         for hooks in real["_hooks"].by_kind.values() if real["_hooks"] is not None else []:
             self._container(hooks, f"the hooks of {path}", is_state=False)
-            self._note(tuple(hook.function for hook in hooks), f"a hook of {path}", is_state=False)
+            for hook in hooks:
+                self._note(hook.function, f"a hook of {path}", is_state=False)
 
-    def finished_guards(self, has_met: Callable[[Tensor], bool]) -> Guards:
-        """Leaves out what `build` itself has changed outside its modules, such as a counter.
+    # The outcome
 
-        A tensor that it has used and replaced stays, so that the next call does not go on with it.
-        """
-
-        def is_guarded(old: Any, new: Any) -> bool:
-            return is_same(old, new) or (isinstance(old, Tensor) and has_met(old))
-
-        guards = self.guards
+    def guards(self, left_out: Collection[tuple[int, Any]]) -> Guards:
+        """After the capture has stopped. `left_out` has ids of holders, each with a key."""
+        guards = self._guards
         for seen in self.seen.values():
             for key in seen.read:
-                old = seen.before.get(key, MISSING)
-                if not is_guarded(old, seen.now.get(key, MISSING)):
+                if (id(seen.now), key) in left_out:
                     continue
+                first = seen if seen.now is seen.real else self.earlier.get(id(seen.target), seen)
+                old = first.before.get(key, MISSING)
                 if seen.target is self._graph:
                     guards.of_graph[key] = old
                 else:
                     guards.entries.add(f"{seen.path}.{key}", seen.real, key, old)
-        for (_, key), (name, holder, old) in self._lookups.items():
-            is_dict = type(holder) is dict
-            if is_guarded(old, (dict.get if is_dict else getattr)(holder, key, MISSING)):
-                (guards.entries if is_dict else guards.attributes).add(name, holder, key, old)
+        for where, place in self.places.items():
+            if place.is_read and place.varying is None and where not in left_out:
+                lookups = guards.entries if isinstance(place.holder, dict) else guards.attributes
+                lookups.add(place.name, place.holder, place.key, place.old)
+        varying = [where for where, place in self.places.items() if place.varying is not None]
         for each in self.containers.values():
-            if each.is_read and has_contents(each.target, each.contents):
-                guards.containers.append((each.name, each.target, each.contents))
+            loose = {key for holder, key in (*left_out, *varying) if holder == id(each.target)}
+            if each.is_read and not loose:
+                guards.add_container(each.name, each.target, each.contents)
+            elif each.is_read and isinstance(each.target, dict):
+                guards.add_container(each.name, each.target.keys(), list(each.contents))
+                for key in each.contents.keys() - loose:
+                    name = f"{each.name}[{key!r}]"
+                    guards.entries.add(name, each.target, key, each.contents[key])
+        self._guard_tensors(guards)
+        guards.compare_items()
         return guards
+
+    def _guard_tensors(self, guards: Guards) -> None:
+        tensors = list(self._tensors.values())
+        for seen in self.seen.values():
+            for table in ("_parameters", "_buffers") if seen.now is not seen.real else ():
+                held = seen.real[table].items()
+                tensors += [(f"{seen.path}.{key}", x) for key, x in held if x is not None]
+        for name, tensor in tensors:
+            for key in ("requires_grad", *vars(tensor)):
+                if key in self._attribute_uses and not _C.is_traced(tensor):
+                    guards.attributes.add(f"{name}.{key}", tensor, key, getattr(tensor, key))
 
     def settings(self) -> dict[str, dict[str, Any]]:
         """The flags, numbers and strings that it read of the graph's modules, by their paths."""
