@@ -334,9 +334,8 @@ class Reads:
             def read() -> Any:
                 return old if type(now := value_at(holder, key)) is SymbolicScalar else now
 
-            place.varying = SymbolicScalar.of(
-                self._scalars, self._scalars.add_attribute(name, read)
-            )
+            source = self._scalars.add_attribute(name, read)
+            place.varying = SymbolicScalar.of(self._scalars, source)
             put(holder, key, place.varying)
 
     def _follow(self, value: Any, use: Use, name: str, is_state: bool) -> bool:

@@ -39,7 +39,7 @@ class Calls:
         self._base = sys._getframe(2)
         known: set[CodeType] = set()
 
-        def trace(frame: FrameType, event: str, argument: Any) -> Any:
+        def trace(frame: FrameType, event: Any, argument: Any) -> Any:
             if not is_library(frame.f_globals.get("__name__")) and not self._is_imported(frame):
                 if frame.f_code not in known:
                     known.add(frame.f_code)
@@ -50,8 +50,8 @@ class Calls:
             if earlier is None:
                 return None
             # A debugger or a coverage tool goes on working. The latter puts itself back in place.
-            of_lines = earlier(frame, event, argument)
-            sys.settrace(trace)
+            own, of_lines = sys.gettrace(), earlier(frame, event, argument)
+            sys.settrace(own)
             return of_lines
 
         sys.settrace(trace)
