@@ -57,32 +57,6 @@ Digest agree_on_steps(Worker& worker, const Tape& tape, const Placement& group) 
                          table_by_rank(group.ranks(), entries));
 }
 
-plan::Fragment own_part(Tape& tape, int rank) {
-  plan::Fragment fragment{.rank = rank,
-                          .buffers = std::move(tape.buffers),
-                          .inputs = tape.inputs,
-                          .outputs = tape.outputs};
-  std::set<int> own_checkpoints;
-  for (Entry& entry : tape.entries) {
-    for (const plan::Operand& written : entry.step.writes) {
-      fragment.buffers[written.buffer].is_written = true;
-    }
-    if (!entry.runs_here) continue;
-    const int index = static_cast<int>(fragment.steps.size());
-    entry.for_each_operand([&](const plan::Operand& operand, bool) {
-      plan::Buffer& buffer = fragment.buffers[operand.buffer];
-      if (!buffer.is_used()) buffer.first = index;
-      buffer.end = index + 1;
-    });
-    if (entry.checkpoint >= 0 && entry.micro_batch == 0) own_checkpoints.insert(entry.checkpoint);
-    plan::Step& step = fragment.steps.emplace_back(std::move(entry.step));
-    step.phase = entry.phase;
-    step.micro_batch = entry.micro_batch;
-  }
-  for (int index : own_checkpoints) fragment.checkpoints.push_back(tape.checkpoints[index]);
-  return fragment;
-}
-
 std::vector<DryRun::BlockOperand> block_operands(const Tape& tape, plan::Fragment& fragment) {
   std::vector<DryRun::BlockOperand> found;
   int index = 0;
@@ -203,21 +177,8 @@ void check_together(Worker& worker, const plan::Fragment& fragment, const Placem
 plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes) {
   const Placement group = ranks_of(tape.buffers, worker.rank());
   const Digest digest = agree_on_steps(worker, tape, group);
-  // An accumulator's zeroing was recorded where it was first needed.
-  const auto is_early = [](const Entry& entry) { return entry.phase == Phase::kPrologue; };
-  if (!std::ranges::is_partitioned(tape.entries, is_early)) {
-    std::stable_partition(tape.entries.begin(), tape.entries.end(), is_early);
-  }
-  if (passes.drop_dead_steps) drop_dead_steps(tape);
-  if (passes.recompute) recompute_checkpoints(tape);
-  if (passes.interleave_stages) interleave_stages(tape);
-
-  std::vector<plan::Turn> schedule = schedule_of(tape);
-  plan::Fragment fragment = own_part(tape, worker.rank());
+  plan::Fragment fragment = run_passes(tape, worker.rank(), passes);
   fragment.digest = digest;
-  fragment.schedule = std::move(schedule);
-  if (passes.work_in_place) work_in_place(fragment);
-  place_in_chunk(fragment, passes.reuse_memory);
   plan::validate_memory(fragment);
   const plan::Footprint mine = footprint_of(fragment);
   fragment.footprints = group ? all_gather_pod(worker, kCompiling, group, mine) : std::vector{mine};

@@ -1,30 +1,46 @@
 #pragma once
 
-// No pass changes a result.
+// The compiler's passes. pipeline.cpp runs them in order. Switching one off changes no result.
 
 #include "graph/trace/tape.h"
 
 namespace plait::graph {
 
 struct Passes {
-  bool drop_dead_steps = true;
-  bool recompute = true;
-  bool interleave_stages = true;
-  bool work_in_place = true;
-  bool reuse_memory = true;
+  std::set<std::string, std::less<>> disabled;
+
+  bool is_on(std::string_view name) const { return !disabled.contains(name); }
 };
+
+/// The names of those that may be switched off.
+std::vector<std::string> optional_passes();
+
+/// Runs the passes over the tape, takes the part of `rank`, and runs the passes over that.
+plan::Fragment run_passes(Tape& tape, int rank, const Passes& passes);
+
+/// Repeats each body for its micro-batches, and puts the prologue first.
+void unroll_micro_batches(Tape& tape);
+
+/// Adds up the sums that every micro-batch divides by, before the first of them starts.
+void find_totals_first(Tape& tape);
+
+/// Lets gradients that are reduced alike share a transfer.
+void bucket_gradients(Tape& tape);
 
 /// Drops the kernels whose results reach no output and no variable.
 void drop_dead_steps(Tape& tape);
 
 /// Makes the backward pass compute again what a checkpoint computed, with the same random draws.
-void recompute_checkpoints(Tape& tape);
+void recompute(Tape& tape);
 
 /// Orders the micro-batches so that each pipeline stage alternates forward and backward passes.
 void interleave_stages(Tape& tape);
 
 /// The order in which each stage takes its passes.
 std::vector<plan::Turn> schedule_of(const Tape& tape);
+
+/// The steps that `rank` takes part in, and the steps at which each buffer is live there.
+plan::Fragment own_part(Tape& tape, int rank);
 
 /// Lets an elementwise op or an all-reduce write over an input that dies there.
 void work_in_place(plan::Fragment& fragment);

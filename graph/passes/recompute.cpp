@@ -2,6 +2,7 @@
 #include <set>
 
 #include "graph/passes/passes.h"
+#include "graph/passes/uses.h"
 
 namespace plait::graph {
 namespace {
@@ -19,21 +20,22 @@ struct Usage {
   bool is_read_backward = false;
 };
 
-std::vector<Usage> find_usage(Tape& tape) {
+std::vector<Usage> find_usage(const Tape& tape) {
+  const Uses uses(tape);
   std::vector<Usage> usage(tape.buffers.size());
-  for (int index = 0; index < std::ssize(tape.entries); ++index) {
-    Entry& entry = tape.entries[index];
-    entry.for_each_operand([&](const plan::Operand& operand, bool is_written) {
-      Usage& use = usage[operand.buffer];
-      if (is_written && use.last_write == kNone) use.made_in = entry.checkpoint;
-      if (is_written && entry.phase != Phase::kUpdate) use.last_write = index;
-      if (entry.phase == Phase::kBackward && !is_written) {
+  for (int buffer = 0; buffer < std::ssize(usage); ++buffer) {
+    Usage& use = usage[buffer];
+    use.escapes = tape.buffers[buffer].role != plan::Role::kChunk;
+    for (const auto [index, writes] : uses.of(buffer)) {
+      const Entry& entry = tape.entries[index];
+      if (writes && use.last_write == kNone) use.made_in = entry.checkpoint;
+      if (writes && entry.phase != Phase::kUpdate) use.last_write = index;
+      if (entry.phase == Phase::kBackward && !writes) {
         use.is_read_backward = true;
       } else if (entry.checkpoint != use.made_in) {
         use.escapes = true;
       }
-      if (tape.buffers[operand.buffer].role != plan::Role::kChunk) use.escapes = true;
-    });
+    }
   }
   return usage;
 }
@@ -76,8 +78,7 @@ class Recomputation {
         if (!drops(operand.buffer) && !is_written) return;
         const auto [twin, is_new] = twins.try_emplace(operand.buffer, 0);
         if (is_new) {
-          twin->second = tape_.add_buffer_like(operand.buffer);
-          tape_.buffers.back().name += "-again";
+          twin->second = tape_.add_buffer_like(operand.buffer, "-again");
           tape_.buffers.back().role = plan::Role::kChunk;
         }
         if (drops(operand.buffer)) renamed[operand.buffer] = twin->second;
@@ -120,7 +121,7 @@ class Recomputation {
 
 }  // namespace
 
-void recompute_checkpoints(Tape& tape) {
+void recompute(Tape& tape) {
   if (tape.checkpoints.empty()) return;
   std::vector<Usage> usage = find_usage(tape);
   std::vector<std::vector<int>> steps(tape.checkpoints.size());

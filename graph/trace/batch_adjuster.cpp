@@ -140,13 +140,13 @@ void BatchAdjuster::end_call(const RecordedCall& call, std::span<Tensor> results
   ++calls_made_[site];
 }
 
-/// The unrolling moves the additions of all micro-batches ahead of the first copy.
+/// `find_totals_first` moves the additions of all micro-batches ahead of the first copy.
 void BatchAdjuster::replace_by_total(const CallSite& site, const Tensor& sum) {
   const Scoped no_grad(this_thread.grad_enabled, false);
   Tensor& total = totals_[{site, calls_made_[site]}];
   if (!total) {
     total = capture_.add_accumulator(sum.meta(), "total-" + std::to_string(totals_.size() - 1));
-    total_buffers_.insert(capture_.buffer_of(total));
+    capture_.tape().totals.insert(capture_.buffer_of(total));
   }
   call_into({total}, *capture_.worker().ops().add, {total, sum});
   ops::assign(sum, total);

@@ -37,9 +37,6 @@ class BatchAdjuster {
   /// scaling of the sums inside it.
   double gradient_scale(int function, const Tensor& output) const;
 
-  /// Whether the buffer adds up a sum of all micro-batches.
-  bool is_total(int buffer) const { return total_buffers_.contains(buffer); }
-
  private:
   bool follows_calls() const;
   CallSite site_of(const char* name) const;
@@ -55,7 +52,7 @@ class BatchAdjuster {
   std::unordered_set<const Storage*> parameters_;
   /// Micro-batches of all sizes add to the same one.
   std::map<std::pair<CallSite, size_t>, Tensor> totals_;
-  std::unordered_set<int> total_buffers_, estimate_buffers_, scaling_functions_;
+  std::unordered_set<int> estimate_buffers_, scaling_functions_;
   std::vector<Scalar> scalars_;
   int function_ = -1;
   bool is_adjusting_ = false;

@@ -94,6 +94,7 @@ void Capture::stop() {
   }
   before_.clear();
   collected_.clear();
+  gathered_ = {};
   collected_by_leaf_.clear();
 }
 
@@ -238,6 +239,7 @@ Entry& Capture::append(Kind kind, const char* op, const Tensor& result) {
             .placement = result.placement(),
             .phase = phase_,
             .micro_batch = micro_batch_,
+            .reduces_gradient = is_reducing_gradients_,
             .checkpoint = is_checkpointed ? static_cast<int>(tape_.checkpoints.size()) - 1 : -1});
 }
 

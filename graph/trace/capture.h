@@ -1,11 +1,11 @@
 #pragma once
 
-#include <set>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "graph/trace/batch_adjuster.h"
 #include "graph/trace/tape.h"
+#include "graph/trace/zero.h"
 #include "worker/dispatch/recorder.h"
 
 namespace plait::graph {
@@ -67,11 +67,13 @@ class Capture : public Recorder {
   void enter_checkpoint();
   void leave_checkpoint() { --checkpoint_depth_; }
 
-  /// The gradients of all leaves are taken away as they arrive. That of `parameter` gets this name,
-  /// and at once `layout` if that is given.
-  void describe_gradient(const Tensor& parameter, const std::string& name,
-                         std::optional<Layout> layout);
-  /// Gives the gradients to their leaves. With `keeps_them`, more micro-batches will add to them.
+  /// ZeRO has split `parameter`, which lay as `whole`.
+  void use_zero(const Tensor& parameter, const Layout& whole, int stage);
+
+  /// Finishes the reductions of these tensors' gradients.
+  void reduce_gradients(std::span<const Tensor> parameters);
+  /// The gradients of all leaves are taken away as they arrive, and this gives them back.
+  /// With `keeps_them`, more micro-batches will add to them.
   void return_gradients(bool keeps_them);
   /// The hooks that wait for a finished gradient.
   bool has_gradient_hooks() const;
@@ -79,10 +81,12 @@ class Capture : public Recorder {
   /// Zeros at the start of each run, to which every micro-batch may add.
   Tensor add_accumulator(const Meta& meta, const std::string& name);
 
-  /// Around a run of `build` for the micro-batches of one size. `inputs` has those of each of them,
-  /// and the run has read the first. Gives each result for each micro-batch, or nothing if it is
-  /// computed once a call. Only the last such run keeps the steps that are not repeated.
-  void begin_body(int micro_batch);
+  /// Starts a run of `build`, and ends its forward and backward passes.
+  void begin_body();
+  void end_forward();
+  /// Ends a run for the micro-batches of one size. `inputs` has those of each of them, and the run
+  /// has read the first. Gives each result for each micro-batch, or nothing if it is computed once
+  /// a call. Only the last such run keeps the steps that are not repeated.
   std::vector<std::vector<Tensor>> end_body(std::span<const std::vector<Tensor>> inputs,
                                             std::span<const Tensor> results, bool is_last);
 
@@ -121,7 +125,8 @@ class Capture : public Recorder {
   };
   struct Collected {
     Tensor leaf;
-    std::string name;
+    /// Its own, which ZeRO may replace for a while.
+    const Storage* storage;
     std::optional<Layout> layout;
     std::vector<Tensor> parts;
     /// Whether a part has come since the hooks ran.
@@ -139,14 +144,13 @@ class Capture : public Recorder {
   void collect_gradient(const Tensor& leaf, const GradSlot* own_slot);
   void take_gradient(Collected& collected);
   void drop_gradients();
-  void repeat_body(std::span<const Entry> body, int micro_batch, std::vector<int>& renamed);
 
   Worker& worker_;
   uint32_t trace_;
   Tape tape_;
   Phase phase_ = Phase::kPrologue;
-  bool accumulates_, is_returning_gradients_ = false;
-  int checkpoint_depth_ = 0, micro_batch_ = 0, first_micro_batch_ = 0;
+  bool accumulates_, is_returning_gradients_ = false, is_reducing_gradients_ = false;
+  int checkpoint_depth_ = 0, micro_batch_ = 0, micro_batches_ = 0;
   ptrdiff_t body_start_ = 0;
   BatchAdjuster adjuster_{*this};
   uintptr_t next_address_;
@@ -160,8 +164,7 @@ class Capture : public Recorder {
   std::vector<std::unique_ptr<Collected>> collected_;
   std::unordered_map<const TensorState*, Collected*> collected_by_leaf_;
   std::vector<int> gradient_buffers_;
-  /// Those of the micro-batches' inputs.
-  std::set<int> piece_buffers_;
+  GatheredParameters gathered_;
 };
 
 }  // namespace plait::graph

@@ -10,7 +10,7 @@
 namespace plait::graph {
 
 void Capture::collect_gradient(const Tensor& leaf, const GradSlot* own_slot) {
-  Collected& collected = *collected_.emplace_back(new Collected{leaf});
+  Collected& collected = *collected_.emplace_back(new Collected{leaf, leaf->storage.get()});
   collected_by_leaf_[leaf.operator->()] = &collected;
   GradSlot& slot = grad_slot(leaf);
   slot.after_accumulation.add([this, &collected](const Tensor&) { take_gradient(collected); });
@@ -28,13 +28,16 @@ void Capture::collect_gradient(const Tensor& leaf, const GradSlot* own_slot) {
   }
 }
 
-void Capture::describe_gradient(const Tensor& parameter, const std::string& name,
-                                std::optional<Layout> layout) {
+void Capture::use_zero(const Tensor& parameter, const Layout& whole, int stage) {
   sync_view(parameter);
   const auto found = collected_by_leaf_.find(parameter.operator->());
-  if (found == collected_by_leaf_.end()) return;
-  found->second->name = name;
-  found->second->layout = std::move(layout);
+  if (stage >= 2 && found != collected_by_leaf_.end()) found->second->layout = parameter.layout();
+  if (stage < 3) gathered_.gather(parameter, whole);
+}
+
+void Capture::reduce_gradients(std::span<const Tensor> parameters) {
+  const Scoped reducing(is_reducing_gradients_, true);
+  for (const Tensor& parameter : parameters) settle_grads({&parameter, 1});
 }
 
 Tensor Capture::add_accumulator(const Meta& meta, const std::string& name) {
@@ -60,7 +63,9 @@ void Capture::take_gradient(Collected& collected) {
     }
     auto total = std::ranges::find(collected.parts, part.meta(), &Tensor::meta);
     if (total == collected.parts.end()) {
-      total = collected.parts.insert(total, add_accumulator(part.meta(), collected.name + "-grad"));
+      const int variable = known_buffer(collected.storage);
+      const std::string name = variable == plan::kNoBuffer ? "" : tape_.buffers[variable].name;
+      total = collected.parts.insert(total, add_accumulator(part.meta(), name + "-grad"));
       gradient_buffers_.push_back(buffer_of(*total));
     }
     call_into({*total}, *worker_.ops().add, {*total, part});

@@ -3,6 +3,9 @@
 // What a trace records, and what the passes rewrite. Every rank has the steps of all global
 // tensors, also those that it takes no part in, so a pass makes the same choices on all of them.
 
+#include <map>
+#include <set>
+
 #include "plan/fragment.h"
 #include "worker/tensor/generator.h"
 #include "worker/tensor/tensor.h"
@@ -11,7 +14,7 @@ namespace plait::graph {
 
 using plan::Phase;
 
-inline constexpr int kNoRound = -1;
+inline constexpr int kNoBody = -1;
 
 struct Entry {
   plan::Step step;
@@ -22,8 +25,10 @@ struct Entry {
   Phase phase = Phase::kForward;
   /// In an update, the number of that update.
   int micro_batch = 0;
-  /// For an addition to a total of all micro-batches, how many such totals come before that one.
-  int round = kNoRound;
+  /// The body that it is part of, which several micro-batches repeat.
+  int body = kNoBody;
+  /// It is part of the reduction of a gradient, which may share a transfer with others.
+  bool reduces_gradient = false;
   /// An index into the tape's checkpoints, or -1.
   int checkpoint = -1;
   /// Zero unless all ranks must have this very step.
@@ -31,15 +36,21 @@ struct Entry {
   /// In a dry run, the operands that are blocks of a larger region; see DryRun::BlockOperand.
   std::vector<std::pair<int, std::shared_ptr<const ViewChain>>> blocks;
 
-  template <class Visit>
-  void for_each_operand(Visit visit) {
+  /// Calls `visit(operand, is_written)` for its reads and then its writes.
+  void for_each_operand(auto visit) { visit_operands(step, visit); }
+  void for_each_operand(auto visit) const { visit_operands(step, visit); }
+
+ private:
+  static void visit_operands(auto& step, auto visit) {
     for (auto* operands : {&step.reads, &step.writes}) {
-      for (plan::Operand& operand : *operands) {
+      for (auto& operand : *operands) {
         if (operand.buffer != plan::kNoBuffer) visit(operand, operands == &step.writes);
       }
     }
   }
 };
+
+inline std::string micro_batch_suffix(int micro_batch) { return "/" + std::to_string(micro_batch); }
 
 struct Draw {
   Generator generator;
@@ -53,9 +64,25 @@ struct Tape {
   std::vector<plan::Checkpoint> checkpoints;
   std::vector<Draw> draws;
 
-  int add_buffer_like(int buffer) {
-    buffers.push_back(plan::Buffer(buffers[buffer]));
+  /// `build` is traced once for each size of micro-batch, which makes a body. For each micro-batch
+  /// of that size, this maps the body's input and result buffers to its own.
+  std::vector<std::vector<std::map<int, int>>> bodies;
+  /// The buffers that hold a micro-batch's part of an input, and those that add up a sum of all
+  /// micro-batches.
+  std::set<int> pieces, totals;
+
+  int add_buffer_like(int buffer, std::string_view suffix) {
+    plan::Buffer twin = buffers[buffer];
+    twin.name += suffix;
+    buffers.push_back(std::move(twin));
     return static_cast<int>(buffers.size()) - 1;
+  }
+
+  void keep_in_order(std::span<const int> indices) {
+    std::vector<Entry> kept;
+    kept.reserve(indices.size());
+    for (int index : indices) kept.push_back(std::move(entries[index]));
+    entries = std::move(kept);
   }
 };
 

@@ -1,6 +1,7 @@
 // Tracing a graph.
 
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -79,13 +80,8 @@ void bind_micro_batches(nb::module_& module, nb::class_<Capture>& capture) {
            [](Capture& self, int function, const Tensor& output) {
              return self.adjuster().gradient_scale(function, output);
            })
-      .def(
-          "begin_body",
-          [](Capture& self, int micro_batch, const BatchSums* sums) {
-            self.begin_body(micro_batch);
-            if (sums != nullptr) self.adjuster().start_adjusting(*sums);
-          },
-          "micro_batch"_a, "sums"_a.none())
+      .def("adjust",
+           [](Capture& self, const BatchSums& sums) { self.adjuster().start_adjusting(sums); })
       .def("end_body",
            [](Capture& self, const std::vector<std::vector<Tensor>>& inputs, TensorList results,
               bool is_last) { return self.end_body(inputs, results, is_last); });
@@ -102,12 +98,10 @@ void bind_capture(nb::module_& module) {
       .value("epilogue", graph::Phase::kEpilogue)
       .value("update", graph::Phase::kUpdate);
   nb::class_<graph::Passes>(module, "Passes")
-      .def(nb::init<>())
-      .def_rw("drop_dead_steps", &graph::Passes::drop_dead_steps)
-      .def_rw("recompute", &graph::Passes::recompute)
-      .def_rw("interleave_stages", &graph::Passes::interleave_stages)
-      .def_rw("work_in_place", &graph::Passes::work_in_place)
-      .def_rw("reuse_memory", &graph::Passes::reuse_memory);
+      .def("__init__", [](graph::Passes* self, const std::vector<std::string>& disabled) {
+        new (self) graph::Passes{{disabled.begin(), disabled.end()}};
+      });
+  module.def("optional_passes", graph::optional_passes);
   nb::class_<Capture> capture(
       module, "Capture",
       "Records this thread's work from now until `stop`; see graph/trace/capture.h.");
@@ -151,14 +145,13 @@ void bind_capture(nb::module_& module) {
            })
       .def("enter_checkpoint", &Capture::enter_checkpoint)
       .def("leave_checkpoint", &Capture::leave_checkpoint)
-      .def(
-          "describe_gradient",
-          [](Capture& self, const Tensor& parameter, const std::string& name, Sbps sbp) {
-            std::optional<Layout> layout;
-            if (!sbp.is_none()) layout = read_layout(parameter.placement(), sbp);
-            self.describe_gradient(parameter, name, layout);
-          },
-          "parameter"_a, "name"_a, "sbp"_a.none())
+      .def("begin_body", &Capture::begin_body)
+      .def("end_forward", &Capture::end_forward)
+      .def("use_zero",
+           [](Capture& self, const Tensor& parameter, Sbps whole, int stage) {
+             self.use_zero(parameter, read_layout(parameter.placement(), whole), stage);
+           })
+      .def("reduce_gradients", [](Capture& self, TensorList all) { self.reduce_gradients(all); })
       .def("return_gradients", &Capture::return_gradients, "keeps_them"_a)
       .def("has_gradient_hooks", &Capture::has_gradient_hooks)
       .def("run_gradient_hooks", &Capture::run_gradient_hooks);
@@ -166,9 +159,10 @@ void bind_capture(nb::module_& module) {
   module.def("wait_for_other_traces", wait_for_other_traces);
   module.def("sum_over_ranks", [](TensorList addends) { return graph::sum_over_ranks(addends); });
   module.def("take_from_first_rank", [](TensorList all) { graph::take_from_first_rank(all); });
-  module.def("share_memory", [](TensorList parameters, TensorList held) {
-    return graph::share_memory(parameters, held);
+  module.def("choose_zero_axes", [](TensorList parameters, TensorList held) {
+    return graph::choose_zero_axes(parameters, held);
   });
+  module.def("split_for_zero", graph::split_for_zero);
 }
 
 }  // namespace plait::python

@@ -11,9 +11,6 @@
 namespace plait {
 namespace {
 
-/// Bounds the memory that a bucket holds twice. Past this size a transfer's fixed cost is nothing.
-constexpr int64_t kBucketBytes = 32 << 20;
-
 /// Gives a boxed tensor its id, and records where it came from.
 void name_result(const Tensor& result, TensorId source_id, const char* op) {
   result->creation_id = {mix(source_id.structure, result.layout().digest()), source_id.value};

@@ -14,6 +14,9 @@ Tensor box_for_reading(const Tensor& source, const boxing::Route& route, const c
 /// `source` itself if it lies that way, or else boxed for reading. Gradients pass through.
 Tensor in_layout(const Tensor& source, const Layout& layout, const char* op);
 
+/// Bounds the memory that a bucket holds twice. Past this size a transfer's fixed cost is nothing.
+inline constexpr int64_t kBucketBytes = 32 << 20;
+
 /// Replaces each tensor by itself in its target layout. Those that move alike travel together, and
 /// one that nothing else can see is reduced where it lies.
 void box_in_buckets(std::span<Tensor> tensors, std::span<const Layout> targets, const char* op);

@@ -15,7 +15,7 @@ from plait.nn.graph._module_tree import ModuleTree
 from plait.nn.modules.module import Module
 from plait.optim.lr_scheduler import LRScheduler
 from plait.optim.optimizer import Optimizer
-from plait.sbp import split
+from plait.sbp import broadcast
 
 
 @dataclasses.dataclass
@@ -104,9 +104,17 @@ class Components:
                 self.config._modules.setdefault(twin, copy.copy(settings))
 
     def split_for_zero(self, parameter: Tensor, mesh_axis: int) -> None:
-        sbps = list(parameter.sbp)
-        sbps[mesh_axis] = split(0)
         self.unsplit[id(parameter)] = parameter.sbp
-        grad, parameter.grad = parameter.grad, None
-        parameter._set_data(parameter.to_global(sbp=sbps))
-        parameter.grad = grad
+        _C.split_for_zero(parameter, mesh_axis)
+
+    def apply_zero(self) -> None:
+        large = [
+            parameter
+            for parameter in self.trained()
+            if parameter.is_global and parameter.ndim > 0 and id(parameter) not in self.unsplit
+            if parameter.numel() >= self.config.zero_min_size and broadcast in parameter.sbp
+        ]
+        held = [*self.named_tensors().values(), *self.tree().attributes().values()]
+        for parameter, axis in zip(large, _C.choose_zero_axes(large, held), strict=True):
+            if axis is not None:
+                self.split_for_zero(parameter, axis)

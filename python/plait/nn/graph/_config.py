@@ -8,15 +8,6 @@ from typing import ClassVar
 from plait import _C
 from plait.nn.modules.module import Module
 
-_PASSES = (
-    "bucket_gradients",
-    "drop_dead_steps",
-    "interleave_stages",
-    "recompute",
-    "reuse_memory",
-    "work_in_place",
-)
-
 
 class GraphConfig:
     """`graph.config`. Set it before the graph's first call."""
@@ -102,8 +93,9 @@ class GraphConfig:
         - `reuse_memory` packs the chunk.
         """
         self._begin_setting("disable_passes")
-        if unknown := set(names) - set(_PASSES):
-            raise ValueError(f"there is no pass {min(unknown)!r}; there are {', '.join(_PASSES)}")
+        known = sorted(_C.optional_passes())
+        if unknown := set(names) - set(known):
+            raise ValueError(f"there is no pass {min(unknown)!r}; there are {', '.join(known)}")
         self.disabled_passes |= set(names)
 
     def _hint(self, mode: bool = True) -> None:

@@ -21,7 +21,6 @@ from plait.nn.graph._runtime.plan import Plan
 from plait.nn.graph._runtime.scalars import Input, Progress
 from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.graph._trace import effects, micro_batches
-from plait.nn.graph._trace import zero as _zero
 from plait.nn.graph._trace.micro_batches import Group
 from plait.nn.graph._trace.reads import Reads, Seen
 from plait.nn.graph._trace.step import Share, Step
@@ -62,7 +61,7 @@ class Compiler:
         """The first plan of a base graph gives the others its constants."""
         parts, shared = self._parts, self._shared
         if parts.config.zero_stage:
-            _zero.split_parameters(parts)
+            parts.apply_zero()
         # State follows a parameter that has moved; that is not to be traced.
         with no_grad():
             for optimizer in parts.optimizers:
@@ -89,9 +88,7 @@ class Compiler:
             run.effects.compare(self._trace_again(run.effects, sums))
         guards = run.effects.keep()
 
-        passes = _C.Passes()
-        for name in parts.config.disabled_passes - {"bucket_gradients"}:
-            setattr(passes, name, False)
+        passes = _C.Passes(list(parts.config.disabled_passes))
         constants = {} if is_first else shared.constants
         named = self._weights | self._inherited | state
         attributes = {
@@ -186,10 +183,8 @@ class Compiler:
             capture.name_variables(self._weights)
             inputs = [capture.add_input(x) for x in self._call.tensors]
             for parameter in parts.trained():
-                splits = parts.config.zero_stage >= 2 and id(parameter) in parts.unsplit
-                sbps = parameter.sbp if splits else None
-                capture.describe_gradient(parameter, self._names[id(parameter)], sbps)
-            tracer.gathered = _zero.Gathered(parts)
+                if (whole := parts.unsplit.get(id(parameter), None)) and parameter.is_global:
+                    capture.use_zero(parameter, whole, parts.config.zero_stage)
             yield tracer, inputs
 
     def _probe(self, group: Group | None) -> _C.Probe:
@@ -245,7 +240,8 @@ class Compiler:
         by_group = []
         for group, pieces, found in zip(cut.groups, batches, sums, strict=True):
             is_last, weight = group is cut.groups[-1], group.rows / cut.rows
-            capture.begin_body(group.first, found)
+            if found is not None:
+                capture.adjust(found)
             share = Share(weight, found.loss_has_rows if found else (), True, is_last)
             run = self._run(tracer, cut.with_pieces(inputs, pieces[0]), share)
             results = run.results
@@ -279,8 +275,7 @@ class Compiler:
         step = Step(tracer, parts, share)
         reads = Reads(scalars, members.paths, self._others, self._varying.attributes, step.stand_in)
         reads.earlier = self._earlier
-        tracer.gathered.enter()
-        tracer.capture.set_phase(_C.Phase.forward)
+        tracer.capture.begin_body()
         with tracer.following(reads, step):
             try:
                 returned, results = self._run_build(tracer, arguments, members.modules)

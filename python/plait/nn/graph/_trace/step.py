@@ -132,9 +132,7 @@ class Step:
             self.has_finished = True
             with tracer.scope("gradients"):
                 capture.return_gradients(keeps_them=not self._share.updates)
-                is_bucketed = "bucket_gradients" not in self._parts.config.disabled_passes
-                for group in [self._trained] if is_bucketed else [[x] for x in self._trained]:
-                    _C.settle_grads(group)
+                capture.reduce_gradients(self._trained)
                 capture.run_gradient_hooks()
                 self._average_replicas()
                 if self._scales_for_build():

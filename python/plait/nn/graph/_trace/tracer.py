@@ -19,7 +19,6 @@ from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.graph._trace import effects as _effects
 from plait.nn.graph._trace.reads import Reads
 from plait.nn.graph._trace.step import Step
-from plait.nn.graph._trace.zero import Gathered
 from plait.nn.modules.module import Module
 from plait.nn.parallel.distributed import _shares_buffers
 
@@ -30,11 +29,10 @@ class Tracer:
     """Between `__enter__` and `__exit__`, this thread's ops are recorded and not run."""
 
     capture: _C.Capture
-    # These four are set anew for each run of `build`.
+    # These three are set anew for each run of `build`.
     reads: Reads
     effects: _effects.Effects
     step: Step
-    gathered: Gathered
 
     def __init__(self, name: str, parts: Components, progress: Progress, accumulates: bool) -> None:
         self.progress = progress
@@ -59,7 +57,7 @@ class Tracer:
         self._running.count_steps = int
         self._running.__exit__()
         # The cycles through these would keep the graph's tensors until the next collection.
-        for name in ("reads", "effects", "step", "gathered"):
+        for name in ("reads", "effects", "step"):
             vars(self).pop(name, None)
 
     @contextmanager
@@ -124,8 +122,8 @@ class Tracer:
     def end_forward(self) -> None:
         """Each micro-batch has left its state, and the parameters are the optimizer's again."""
         _effects.write_back(self.take_back_assignments())
-        self.set_phase(_C.Phase.epilogue)
-        self.gathered.leave()
+        self._phase = _C.Phase.epilogue, 0
+        self.capture.end_forward()
 
     def note_copy_for_view(self, copy: Tensor) -> None:
         """An index tensor with no axes gives a view in eager mode, where its value is known."""

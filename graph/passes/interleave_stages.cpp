@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "graph/passes/passes.h"
+#include "graph/passes/uses.h"
 
 namespace plait::graph {
 namespace {
@@ -23,11 +24,12 @@ bool is_stage_work(const Entry& entry) {
 }  // namespace
 
 void interleave_stages(Tape& tape) {
-  std::vector<int64_t> times, read_at(tape.buffers.size()), written_at(tape.buffers.size());
+  const Uses uses(tape);
+  std::vector<int64_t> times;
   times.reserve(tape.entries.size());
   const Entry* previous = nullptr;
   int64_t slot = 0;
-  for (Entry& entry : tape.entries) {
+  for (const Entry& entry : tape.entries) {
     int64_t time = entry.phase >= Phase::kEpilogue ? INT64_MAX : 4 * int64_t{entry.micro_batch};
     if (entry.phase == Phase::kForward || entry.phase == Phase::kBackward) {
       if (previous != nullptr && previous->micro_batch != entry.micro_batch) {
@@ -42,24 +44,15 @@ void interleave_stages(Tape& tape) {
       time += 2 * slot + entry.leaves_placement;
     }
     // A step never moves ahead of one that it depends on.
-    entry.for_each_operand([&](const plan::Operand& operand, bool is_written) {
-      time = std::max({time, written_at[operand.buffer], is_written ? read_at[operand.buffer] : 0});
-    });
-    entry.for_each_operand([&](const plan::Operand& operand, bool is_written) {
-      int64_t& last = (is_written ? written_at : read_at)[operand.buffer];
-      last = std::max(last, time);
-    });
+    for (int earlier : uses.predecessors(static_cast<int>(times.size()))) {
+      time = std::max(time, times[earlier]);
+    }
     times.push_back(time);
   }
-  if (std::ranges::is_sorted(times)) return;
-
-  std::vector<size_t> order(times.size());
+  std::vector<int> order(times.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](size_t index) { return times[index]; });
-  std::vector<Entry> entries;
-  entries.reserve(order.size());
-  for (size_t index : order) entries.push_back(std::move(tape.entries[index]));
-  tape.entries = std::move(entries);
+  std::ranges::stable_sort(order, {}, [&](int index) { return times[index]; });
+  tape.keep_in_order(order);
 }
 
 std::vector<plan::Turn> schedule_of(const Tape& tape) {

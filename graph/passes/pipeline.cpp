@@ -1,0 +1,57 @@
+// Every pass of the compiler, in order.
+
+#include "graph/passes/passes.h"
+
+namespace plait::graph {
+namespace {
+
+template <class Program>
+struct Pass {
+  const char* name;
+  void (*run)(Program&);
+  bool is_optional = true;
+};
+
+/// These see the steps of all ranks, and so make the same choices on each.
+constexpr Pass<Tape> kTapePasses[] = {
+    {"unroll_micro_batches", unroll_micro_batches, false},
+    {"find_totals_first", find_totals_first, false},
+    {"bucket_gradients", bucket_gradients},
+    {"drop_dead_steps", drop_dead_steps},
+    {"recompute", recompute},
+    {"interleave_stages", interleave_stages},
+};
+
+/// These see one rank's own steps.
+constexpr Pass<plan::Fragment> kFragmentPasses[] = {
+    {"work_in_place", work_in_place},
+};
+
+template <class Program>
+void run_each(std::span<const Pass<Program>> list, const Passes& passes, Program& program) {
+  for (const Pass<Program>& pass : list) {
+    if (passes.is_on(pass.name)) pass.run(program);
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> optional_passes() {
+  std::vector<std::string> names;
+  for (const Pass<Tape>& pass : kTapePasses) {
+    if (pass.is_optional) names.emplace_back(pass.name);
+  }
+  for (const Pass<plan::Fragment>& pass : kFragmentPasses) names.emplace_back(pass.name);
+  names.emplace_back("reuse_memory");
+  return names;
+}
+
+plan::Fragment run_passes(Tape& tape, int rank, const Passes& passes) {
+  run_each<Tape>(kTapePasses, passes, tape);
+  plan::Fragment fragment = own_part(tape, rank);
+  run_each<plan::Fragment>(kFragmentPasses, passes, fragment);
+  place_in_chunk(fragment, passes.is_on("reuse_memory"));
+  return fragment;
+}
+
+}  // namespace plait::graph
