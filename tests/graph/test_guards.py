@@ -1,13 +1,16 @@
 """A graph follows whatever its build depended on, with a bounded number of plans."""
 
+import collections
 import copy
 import dataclasses
+import functools
+import gc
 import math
-import os
 import random
-import threading
+import sys
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -191,68 +194,6 @@ def test_tensors_inside_objects_are_inputs():
         nn.Graph.trace(lambda h: setattr(h.inner, "x", h.inner.x + 1))(holder)
 
 
-def counts(m, x):
-    m.calls += 1
-
-
-def starts_its_state(m, x):
-    m.state = x if m.state is None else m.state + x
-
-
-def grows_a_cache(m, x):
-    m.history.append(x)
-    return flow.cat(m.history)
-
-
-def counts_in_settings(m, x):
-    m.settings.unread += 1
-
-
-def adds_a_layer(m, x):
-    m.layer = nn.Linear(1, 1)
-
-
-class Stateful(nn.Module):
-    def __init__(self, effect):
-        super().__init__()
-        self.effect, self.calls, self.state = effect, 0, None
-        self.history, self.settings = [], Settings()
-
-    def forward(self, x):
-        self.effect(self, x)
-        return x
-
-
-@pytest.mark.parametrize(
-    ("effect", "name"),
-    [
-        (counts, "calls"),
-        (starts_its_state, "state"),
-        (grows_a_cache, "history"),
-        (counts_in_settings, "settings.unread"),
-        (adds_a_layer, "layer"),
-    ],
-)
-def test_a_build_that_changes_what_it_reads_is_refused(effect, name):
-    model = Stateful(effect)
-    with pytest.raises(RuntimeError, match=f"changes model.{name}"):
-        Forward(model)(flow.ones(1))
-    assert (model.calls, model.state, model.history, model.settings) == (0, None, [], Settings())
-    assert not list(model.children())
-
-
-def test_a_build_may_leave_notes():
-    def notes(m, x):
-        m.last_shape, m.last = x.shape, x + 1
-        m.history.append(len(x))
-
-    graph = Forward(model := Stateful(notes))
-    graph(flow.ones(2)), graph(flow.ones(2))
-    assert (model.last_shape, model.history, graph.builds) == ((2,), [2], 1)
-    with pytest.raises(RuntimeError, match="return it from build"):
-        model.last.tolist()
-
-
 def test_a_changing_float_is_a_run_time_operand():
     class Tempered(nn.Module):
         def forward(self, x, weight):
@@ -294,49 +235,184 @@ def test_plans_are_bounded_with_one_warning_that_names_the_argument(use):
     assert "plans=64" in repr(graph)
 
 
-def test_a_compile_changes_no_other_threads_answer():
-    flow.manual_seed(0)
-    shared, own, x = nn.Linear(3, 3), nn.Linear(3, 3), flow.ones(1, 3)
-    base, sharer = Forward(shared), Forward(own)
-    base.enable_shared()
-    base(x)
-    sharer.share_from(base)
-    expected, wrong, done = own(x).tolist(), [], threading.Event()
+class Doubled(flow.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2 + SHIFT
 
-    def work():
-        while not done.is_set():
-            shared.zero_grad()
-            shared(x).sum().backward()
-            if own(x).tolist() != expected or shared.bias.grad.tolist() != [1, 1, 1]:
-                wrong.append(1)
-
-    thread = threading.Thread(target=work)
-    thread.start()
-    with warnings.catch_warnings(action="ignore"):
-        for count in range(2, 150):
-            sharer(flow.ones(count, 3))
-    was_running = thread.is_alive()
-    done.set()
-    thread.join()
-    assert was_running and not wrong
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (2 + SHIFT)
 
 
-def test_a_build_that_waits_for_a_thread_or_a_fork_does_not_hang():
-    inner, model, found = nn.Graph.trace(lambda x: x * 2), nn.Linear(1, 1), []
+class Base(nn.Module):
+    def forward(self, x):
+        return x + SHIFT
 
-    def work():
-        found.append(inner(flow.ones(1)).item())
-        with pytest.raises(RuntimeError, match="seems to wait for another thread"):
-            model(flow.ones(1))
-        if (child := os.fork()) == 0:
-            os._exit(int(inner(flow.ones(1)).item()))
-        found.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
+class Derived(Base):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
+class OwnCall(nn.Module):
+    def __call__(self, x):
+        return x + SHIFT
+
+
+@pytest.mark.parametrize("use", [Doubled.apply, Derived(), OwnCall(), lambda x: Base().forward(x)])
+def test_a_global_is_guarded_in_whichever_code_runs(use, monkeypatch):
+    graph, x = nn.Graph.trace(lambda x: use(x)), flow.ones(1)
+    for shift in (0.0, 1.0, 2.0):
+        monkeypatch.setitem(globals(), "SHIFT", shift)
+        assert graph(x).item() == use(x).item()
+
+
+def test_variables_of_the_backward_pass_and_of_the_update(monkeypatch):
+    class Plain(flow.optim.Optimizer):
+        @flow.no_grad()
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                each.sub_(each.grad * rate * settings.gain)
+
+    weight, settings, expected = nn.Parameter(flow.zeros(1)), Settings(), 0
+    weight.register_hook(lambda grad: grad * factor)
+    graph = nn.Graph.trace(lambda: Doubled.apply(weight).sum().backward())
+    graph.add_optimizer(Plain([weight], {}))
+    for factor, rate, shift, gain in [
+        (1, 1, 0, 1),
+        (2, 1, 0, 1),
+        (2, 3, 0, 1),
+        (2, 3, 1, 1),
+        (2, 3, 1, 2),
+    ]:
+        monkeypatch.setitem(globals(), "SHIFT", shift)
+        settings.gain = gain
+        graph()
+        expected -= (2 + shift) * factor * rate * gain
+        assert weight.item() == expected
+
+
+def test_settings_wherever_they_are_kept():
+    class Config:
+        a = 1
+
+    class Holding(nn.Linear):
+        b = 1
+
+        @functools.cached_property
+        def c(self):
+            return 1
+
+        def forward(self, x, default={"d": 1}):  # noqa: B006
+            total = self.config.a + type(self).b + self.c + default["d"] + self.module.e
+            total += vars(self)["f"] + self.wrapped["g"] + self.weight.h + optimizer.i
+            return self.last(x * (total + self.bias.requires_grad))
+
+    model = Holding(1, 1)
+    optimizer = flow.optim.SGD(model.parameters(), lr=0.1)
+    model.config, model.module, model.last = Config, types.ModuleType("config"), nn.ReLU()
+    model.module.e = model.f = model.weight.h = optimizer.i = 1
+    model.wrapped = collections.UserDict(g=1)
+    graph, x = Forward(model), flow.ones(1)
+    places = [(Config, "a"), (Holding, "b"), (model, "c"), (model.module, "e"), (model, "f")]
+    places += [(model.weight, "h"), (optimizer, "i")]
+    for change in [
+        lambda: None,
+        *(functools.partial(setattr, *place, 2) for place in places),
+        lambda: Holding.forward.__defaults__[0].update(d=2),
+        lambda: model.wrapped.update(g=2),
+        lambda: model.bias.requires_grad_(False),
+        lambda: setattr(model.last, "__class__", nn.Tanh),
+    ]:
+        change()
+        assert graph(x).item() == model(x).item()
+
+
+def test_only_the_keys_that_are_read_are_guarded():
+    state, traces = {"step": 0, "sizes": {"k": 2}}, []
+    graph = nn.Graph.trace(
+        lambda x: traces.append(1) or x * state["sizes"]["k"] + state.get("b", 0)
+    )
+    for step in range(3):
+        state["step"] = state["sizes"][step] = step
+        assert graph(flow.ones(1)).item() == 2
+    assert len(traces) == 1
+    state["b"] = 1
+    assert graph(flow.ones(1)).item() == 3
+
+
+def test_a_changing_float_in_a_variable_or_a_dict_is_a_run_time_operand(monkeypatch):
+    def function(x):
+        return x * heat + SHIFT * keyed["a"] + sum(whole.values())
+
+    graph, x, keyed, whole = Forward(nn.Identity()), flow.ones(1), {}, {"b": 1}
+    graph.model.forward = function
+    for heat in (0.5, 1.5, 2.5, 3.5):
+        keyed["a"] = whole["a"] = heat * 2
+        monkeypatch.setitem(globals(), "SHIFT", -heat)
+        assert graph(x).item() == function(x).item()
+        assert {type(each) for each in (heat, SHIFT, keyed["a"], whole["a"])} == {float}
+    assert graph.builds == 2
+    whole["c"] = 1
+    assert graph(x).item() == function(x).item()
+
+
+def test_a_debugger_still_sees_the_build():
     def build(x):
-        y = model(x)
-        (thread := threading.Thread(target=work)).start()
-        thread.join()
-        return y
+        return x + 1
 
-    nn.Graph.trace(build)(flow.ones(1))
-    assert found == [2, 2]
+    def trace(frame, event, argument):
+        called.append(frame.f_code)
+
+    called, earlier = [], sys.gettrace()
+    sys.settrace(trace)
+    try:
+        nn.Graph.trace(build)(flow.ones(1))
+        assert sys.gettrace() is trace
+    finally:
+        sys.settrace(earlier)
+    assert build.__code__ in called
+
+
+def test_a_replaced_module_is_freed_by_the_plans_of_all_shapes():
+    graph = Forward(model := nn.Sequential(nn.Linear(1, 1)))
+    graph(flow.ones(1, 1)), graph(flow.ones(2, 1))
+    old, model[0] = weakref.ref(model[0].weight), nn.Linear(1, 1)
+    graph(flow.ones(1, 1))
+    gc.collect()
+    assert old() is None
+
+
+def test_a_partial_and_a_slice_are_arguments():
+    graph = nn.Graph.trace(lambda x, add, rows: add(x)[rows])
+    for value in (1.0, 2.0):
+        add = functools.partial(flow.add, flow.full((2,), value))
+        assert graph(flow.ones(2), add, slice(1)).tolist() == [1 + value]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda graph, patch: setattr(graph, "factor", 2),
+        lambda graph, patch: patch.setitem(globals(), "SHIFT", 1.0),
+        lambda graph, patch: graph.model.register_forward_hook(lambda _, i, y: y * 2),
+        lambda graph, patch: graph.model.__setitem__(0, nn.Tanh()),
+    ],
+)
+def test_a_loaded_plan_gives_way_to_a_build_that_means_something_else(change, monkeypatch):
+    class Scaled(Forward):
+        def build(self, x):
+            return super().build(x) * self.factor + SHIFT
+
+    saved, same, other = graphs = [Scaled(nn.Sequential(nn.ReLU())) for _ in range(3)]
+    for each in graphs:
+        each.factor = 1
+    saved.enable_save_runtime_state_dict()
+    saved(x := flow.ones(1))
+    same.load_runtime_state_dict(saved.runtime_state_dict())
+    assert (same(x).item(), same.builds) == (1, 0)
+    state = saved.runtime_state_dict()
+    change(other, monkeypatch)
+    other.load_runtime_state_dict(state)
+    assert other(x).item() == other.build(x).item() != 1

@@ -417,8 +417,9 @@ class Graph:
         if dry_run.skips_loading(self._has_build()):
             return
         state_dict = job_plan.own_part(state_dict)
+        own = vars(self) if self._has_build() else None
         with call_order.alone():
-            for plan in loader.load(self._parts, self._shared, state_dict, self._shares_chunk):
+            for plan in loader.load(self._parts, self._shared, state_dict, self._shares_chunk, own):
                 name = plan.executor.plan.name
                 if self._plans.first is None:
                     self._name = name

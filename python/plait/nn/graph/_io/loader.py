@@ -64,8 +64,8 @@ class _Loader:
         self._stamp = f"{stamp} {self._saved and self._saved['calls']}"
         self._unsplit: list[tuple[Tensor, Tensor]] = []
 
-    def prepare(self) -> None:
-        parts, shared = self._parts, self._shared
+    def prepare(self, of_graph: Mapping[str, Any] | None) -> None:
+        parts, shared, self._of_graph = self._parts, self._shared, of_graph
         self._stored.check_world_size()
         inherited = shared.inherited_by(parts)
         own, _ = shared.weights_of(parts, inherited)
@@ -218,13 +218,23 @@ class _Loader:
             for name, value in settings.items():
                 if name in held and is_constant(value):
                     guards.entries.add(f"{path}.{name}", held, name, value)
+        if saved is not None and self._of_graph is not None:
+            modules = {parts.tree().paths[id(each)]: each for each in parts.tree().modules}
+            guards.add_saved_settings(saved, modules, self._of_graph)
         return guards
 
 
 def load(
-    parts: Components, shared: SharedState, state_dict: Any, shares_chunk: bool
+    parts: Components,
+    shared: SharedState,
+    state_dict: Any,
+    shares_chunk: bool,
+    of_graph: Mapping[str, Any] | None,
 ) -> Iterator[Plan]:
-    """Each plan of the dict. Nothing is changed unless all of them can be read."""
+    """Each plan of the dict. Nothing is changed unless all of them can be read.
+
+    `of_graph` are the attributes of a graph that has a `build`.
+    """
     try:
         entries = saving.entries_in(state_dict)
         with _refusing_together(entries[0]):
@@ -235,7 +245,7 @@ def load(
                 with no_grad():
                     with _refusing_together(entry):
                         loader = _Loader(parts, shared, entry, stored, str(len(entries)))
-                        loader.prepare()
+                        loader.prepare(of_graph)
                     chunk = shared.chunk if shares_chunk else _C.Chunk()
                     plan = loader.load(chunk, number == 0 and parts is shared.base)
             except BaseException:

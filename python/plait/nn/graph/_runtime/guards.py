@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 import operator
+import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -19,6 +20,8 @@ MISSING: Any = object()
 WHOLE: Any = object()
 """The key for all that a container holds."""
 TABLES = ("_parameters", "_buffers", "_modules")
+# Among a saved plan's settings, no module and no attribute can have these names.
+CODE, OF_GRAPH, GLOBALS = ".code", ".graph", ".globals of "
 _CONSTANTS = (
     *(type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic),
     *(_C.dtype, _C.placement, _C.sbp, _device.device),
@@ -78,6 +81,13 @@ def has_contents(container: Any, contents: Any) -> bool:
     if isinstance(container, dict):
         now, contents = [*now, *now.values()], [*contents, *contents.values()]
     return len(now) == len(contents) and all(map(is_same, contents, now))
+
+
+def code_of(module: Module) -> str:
+    """The names of its class and of its hooks, which are the same in another process."""
+    hooks = vars(module)["_hooks"]
+    functions = [x.function for each in hooks.by_kind.values() for x in each] if hooks else []
+    return " ".join(getattr(x, "__name__", type(x).__name__) for x in (type(module), *functions))
 
 
 class Change(NamedTuple):
@@ -159,6 +169,21 @@ class Guards:
         self.entries.add(name, attributes, "_hooks", hooks)
         for listed in hooks.by_kind.values() if hooks is not None else []:
             self.add_container(name, listed, list(listed))
+
+    def add_saved_settings(
+        self, saved: Mapping[str, Any], modules: Mapping[str, Module], of_graph: Mapping[str, Any]
+    ) -> None:
+        """For a loaded plan of a graph that has a `build`, which may mean something else here."""
+        for path, settings in saved.items():
+            python_module = sys.modules.get(path.removeprefix(GLOBALS))
+            for key, value in settings.items():
+                if path == OF_GRAPH and key in of_graph:
+                    self.of_graph[key] = value
+                elif path.startswith(GLOBALS) and hasattr(python_module, key):
+                    self.entries.add(key, vars(python_module), key, value)
+                elif key == CODE and path in modules:
+                    now = {key: code_of(modules[path])}
+                    self.entries.add(f"the class or the hooks of {path}", now, key, value)
 
     def _changes_in(self, containers: list[tuple[str, Any, Any]]) -> Iterator[Change]:
         for name, container, old in containers:

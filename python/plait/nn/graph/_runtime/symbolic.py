@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 from plait import _C
@@ -12,7 +13,8 @@ def _arithmetic(name: str, *, reflected: bool = False) -> Any:
     def method(self: SymbolicScalar, other: Any) -> Any:
         if not isinstance(other, int | float):
             return NotImplemented
-        return self._applied(name, *((other, self) if reflected else (self, other)))
+        result = self._applied(name, *((other, self) if reflected else (self, other)))
+        return result._value() if self._is_elsewhere() else result
 
     return method
 
@@ -36,6 +38,7 @@ class SymbolicScalar:
     def __init__(self, scalars: Scalars, expression: int, value: Any) -> None:
         self._scalars, self.expression, self._traced_value = scalars, expression, value
         self._number: int | None = None
+        self._thread = threading.get_ident()
 
     @staticmethod
     def of(scalars: Scalars, wanted: Input) -> SymbolicScalar:
@@ -46,11 +49,20 @@ class SymbolicScalar:
     def __class__(self) -> type:
         return float
 
+    def _is_elsewhere(self) -> bool:
+        """Another thread may find it in a variable, and takes it for a plain number."""
+        return threading.get_ident() != self._thread
+
     def _constant(self, value: float) -> SymbolicScalar:
         value = float(value) if abs(value) >= 2**63 else value
         return SymbolicScalar(self._scalars, self._scalars.stored.add_constant(value), value)
 
     def _applied(self, name: str, *operands: Any) -> SymbolicScalar:
+        if self._is_elsewhere():
+            values = [x._traced_value if type(x) is SymbolicScalar else x for x in operands]
+            result = SymbolicScalar(self._scalars, 0, _C.apply_to_numbers(name, values))
+            result._thread = self._thread
+            return result
         symbols = [x if type(x) is SymbolicScalar else self._constant(x) for x in operands]
         expression = self._scalars.stored.add_operation(name, [x.expression for x in symbols])
         value = _C.apply_to_numbers(name, [x._traced_value for x in symbols])
@@ -67,13 +79,14 @@ class SymbolicScalar:
 
     def _value_and_index(self) -> tuple[Any, int]:
         """The binding calls this when the number is given to an op."""
-        if self._number is None:
+        if self._number is None and not self._is_elsewhere():
             self._number = self._scalars.stored.add_number(self.expression)
-        return self._value(), self._number
+        return self._value(), self._number or 0
 
     def _assumed(self) -> Any:
         """Its value. The plan holds only while that stays the same."""
-        self._scalars.stored.add_condition(self.expression, self._value())
+        if not self._is_elsewhere():
+            self._scalars.stored.add_condition(self.expression, self._value())
         return self._value()
 
     def __bool__(self) -> bool:

@@ -58,12 +58,16 @@ def _plain(value: Any) -> Any:
     return value._value() if type(value) is SymbolicScalar else value
 
 
-def _refusal(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"the build of the graph called at {_C.user_line()} changes {name}, which a later call "
-        "would read, but build runs only when the graph is compiled. Change it between the calls, "
-        "or keep it in a buffer that exists before the first"
-    )
+class FrozenStateError(RuntimeError):
+    """`build` changes a value that a later call would read."""
+
+    @classmethod
+    def of(cls, name: str) -> FrozenStateError:
+        return cls(
+            f"the build of the graph called at {_C.user_line()} changes {name}, which a later call "
+            "would read, but build runs only when the graph is compiled. Change it between the "
+            "calls, or keep it in a buffer that exists before the first"
+        )
 
 
 class Effects:
@@ -127,10 +131,10 @@ class Effects:
             if not olds or len(olds) != len(news):
                 continue
             # A buffer may also be a cache, which is made anew for a longer input.
-            is_buffer = edit.kind == "_buffers" and (
-                edit.old.shape == edit.new.shape or not self._is_cache(edit)
-            )
-            if is_buffer or edit.kind == "_parameters" or self._has_used(olds):
+            is_resized = edit.kind == "_buffers" and edit.old.shape != edit.new.shape
+            if is_resized and _C.is_traced(edit.new) and self._is_cache(edit):
+                continue
+            if edit.kind in TABLES or self._has_used(olds):
                 pairs = zip(olds, news, strict=True)
                 replaced += [(edit.name, old, new) for old, new in pairs if old is not new]
                 put(edit.holder, edit.key, edit.old)
@@ -151,7 +155,7 @@ class Effects:
         groups: dict[int, list[_Edit]] = {}
         for edit in edits:
             if edit.kind in ("_parameters", "_modules"):
-                raise _refusal(edit.name)
+                raise FrozenStateError.of(edit.name)
             groups.setdefault(owners.get(id(edit.holder), id(edit.holder)), []).append(edit)
         for group in groups.values():
             caches = [*filter(self._is_cache, group)] if any(x.is_read for x in group) else []
@@ -162,7 +166,7 @@ class Effects:
                 elif not edit.is_read or (len(olds) == len(news) > 0 and not self._has_used(olds)):
                     self._unread.add(edit.where)
                 elif edit.is_state and edit.kind not in ("item", "place"):
-                    raise _refusal(edit.name)
+                    raise FrozenStateError.of(edit.name)
                 else:
                     self._kept.append(edit)
         for name, source, before in self.reads.sources.values():
@@ -192,9 +196,11 @@ class Effects:
             raise
 
     def _compare(self, second: Effects | Exception) -> None:
+        if isinstance(second, FrozenStateError):
+            raise second
         if isinstance(second, Exception):
             edits = sorted(self._kept + self._caches, key=lambda x: not arguments.tensors_in(x.new))
-            raise _refusal(edits[0].name if edits else self._advanced[0][0]) from second
+            raise FrozenStateError.of(edits[0].name if edits else self._advanced[0][0]) from second
         for name, source, position in self._advanced:
             if position_of(source) != position:
                 raise RuntimeError(
@@ -204,10 +210,10 @@ class Effects:
                 )
         for name, stand_in, version in self._stand_ins:
             if stand_in._version != version:
-                raise _refusal(name)
+                raise FrozenStateError.of(name)
         for edit in second._kept + second._caches:
             if edit.is_state or second._digest != self._digest:
-                raise _refusal(edit.name)
+                raise FrozenStateError.of(edit.name)
             second._unread.add(edit.where)
             if edit.kind == "item":  # It is most likely a log.
                 continue
@@ -230,7 +236,8 @@ class Effects:
         for each in self.reads.containers.values():
             # Other threads may append to the same log.
             is_own = each.is_state or each.name.startswith(("self.", "the hooks of"))
-            if (is_own or each.is_read) and not has_contents(each.target, each.contents):
+            is_log = not (is_own or each.is_read) and len(each.target) != len(each.contents)
+            if not is_log and not has_contents(each.target, each.contents):
                 put(each.target, WHOLE, each.contents)
 
     def keep(self) -> Guards:

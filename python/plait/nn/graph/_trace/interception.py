@@ -21,7 +21,7 @@ def _install(kind: type) -> None:
 
     def get(self: Any, name: str) -> Any:
         tracer = tracing.state.tracer
-        if tracer is None or not tracer.reads.is_recording:
+        if tracer is None:
             return get_plainly(self, name)
         return tracer.reads.get(self, name, get_plainly, sys._getframe(1))
 

@@ -23,9 +23,13 @@ from plait import _C
 from plait._tensor import Tensor
 from plait.amp import _Scaler
 from plait.nn.graph._runtime.guards import (
+    CODE,
+    GLOBALS,
     MISSING,
+    OF_GRAPH,
     TABLES,
     Guards,
+    code_of,
     contents_of,
     is_constant,
     put,
@@ -190,11 +194,16 @@ class Reads:
     # Intercepted attributes
 
     def get(self, target: Any, name: str, get_plainly: Callable[..., Any], frame: FrameType) -> Any:
-        self.is_recording = False
+        is_users = not is_library(frame.f_globals.get("__name__"))
+        # An optimizer's step is not recorded, but for what the user's code there reads elsewhere.
+        if not self.is_recording and (not is_users or issubclass(type(target), Optimizer)):
+            return get_plainly(target, name)
+        was_recording, self.is_recording = self.is_recording, False
         try:
-            value = self._read(target, name, frame)
+            use = uses_in(frame.f_code).attributes.get(frame.f_lasti) if is_users else None
+            value = self._read(target, use if use and use.name == name else Use(name), is_users)
         finally:
-            self.is_recording = True
+            self.is_recording = was_recording
         return get_plainly(target, name) if value is MISSING else value
 
     def set(self, target: Any, name: str, value: Any, set_plainly: Callable[..., None]) -> None:
@@ -214,11 +223,9 @@ class Reads:
             self._see(target, type(target).__name__, is_state=True)
         return self.seen.get(id(target))
 
-    def _read(self, target: Any, name: str, frame: FrameType) -> Any:
+    def _read(self, target: Any, use: Use, is_users: bool) -> Any:
         """MISSING leaves the answer to the object."""
-        is_users = not is_library(frame.f_globals.get("__name__"))
-        use = uses_in(frame.f_code).attributes.get(frame.f_lasti) if is_users else None
-        use = use if use is not None and use.name == name else Use(name)
+        name = use.name
         if issubclass(type(target), Optimizer | LRScheduler):
             if (value := self._stand_in(target, name)) is not MISSING:
                 return value
@@ -516,13 +523,21 @@ class Reads:
                     guards.attributes.add(f"{name}.{key}", tensor, key, getattr(tensor, key))
 
     def settings(self) -> dict[str, dict[str, Any]]:
-        """The flags, numbers and strings that it read of the graph's modules, by their paths."""
+        """What a saved plan depends on: the flags, numbers and strings that it read.
+
+        Those of a module go by its path, and the others as `add_saved_settings` expects them.
+        """
+        found: dict[str, dict[str, Any]] = {}
+        for seen in self.seen.values():
+            read = {key: seen.before.get(key) for key in sorted(seen.read)}
+            if id(seen.target) in self._paths:
+                found[seen.path] = read | {CODE: code_of(seen.target)}
+            elif seen.target is self._graph:
+                found[OF_GRAPH] = read
+        for x in self.places.values():
+            if x.is_read and not x.is_stored and value_at(x.holder, "__builtins__") is not MISSING:
+                found.setdefault(f"{GLOBALS}{value_at(x.holder, '__name__')}", {})[x.key] = x.old
         return {
-            seen.path: {
-                key: value
-                for key in sorted(seen.read)
-                if type(value := seen.before.get(key, MISSING)) in (bool, int, float, str)
-            }
-            for seen in self.seen.values()
-            if id(seen.target) in self._paths
+            path: {key: x for key, x in each.items() if type(x) in (bool, int, float, str)}
+            for path, each in found.items()
         }
