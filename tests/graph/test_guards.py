@@ -358,6 +358,17 @@ def test_a_changing_float_in_a_variable_or_a_dict_is_a_run_time_operand(monkeypa
     assert graph(x).item() == function(x).item()
 
 
+def test_a_changing_float_in_a_hook_on_a_parameter():
+    weight, expected = nn.Parameter(flow.zeros(1)), 0
+    weight.register_hook(lambda grad: grad * factor)
+    graph = nn.Graph.trace(lambda: weight.sum().backward())
+    graph.add_optimizer(flow.optim.SGD([weight], lr=1))
+    for factor in (0.5, 1.5, 2.5, 3.5):
+        graph()
+        assert weight.item() == (expected := expected - factor)
+    assert "plans=2" in repr(graph)
+
+
 def test_a_debugger_still_sees_the_build():
     def build(x):
         return x + 1

@@ -147,6 +147,7 @@ def with_the_last_input(m, x, last=[]):  # noqa: B006
         (with_the_last_input, "changes the defaults of with_the_last_input"),
         (lambda m, x: x * m.ramp(), "changes model.ramp.total"),
         (lambda m, x: x * next(m.numbers), "draws from model.numbers"),
+        (lambda m, x: x * next(m.stream), "draws from model.stream"),
         (lambda m, x: x if random.random() < 2 else -x, "draws from random.random"),
         (lambda m, x: x * np.random.rand(), "draws from np.random.rand"),
         (lambda m, x: x * m.rng.random(), "draws from model.rng"),
@@ -154,6 +155,7 @@ def with_the_last_input(m, x, last=[]):  # noqa: B006
 )
 def test_state_that_a_later_call_would_read_is_refused(function, message):
     sources = {"numbers": itertools.count(), "rng": np.random.default_rng(0)}
+    sources["stream"] = (n for n in range(9))
     model = Calling(function, state=None, count=0, ramp=Ramp(), **sources)
     graph = Forward(model)
     with pytest.raises(RuntimeError, match=message):

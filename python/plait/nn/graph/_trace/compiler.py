@@ -21,6 +21,7 @@ from plait.nn.graph._runtime.plan import Plan
 from plait.nn.graph._runtime.scalars import Input, Progress
 from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.graph._trace import effects, micro_batches
+from plait.nn.graph._trace.guarding import settings_of
 from plait.nn.graph._trace.micro_batches import Group
 from plait.nn.graph._trace.reads import Reads, Seen
 from plait.nn.graph._trace.step import Share, Step
@@ -130,7 +131,7 @@ class Compiler:
             constants,
         )
         plan.serve(call)
-        plan.describe = self._describer(plan, run.effects.reads.settings())
+        plan.describe = self._describer(plan, settings_of(run.effects.reads))
         return plan
 
     def _trace_again(self, first: effects.Effects, sums: Any) -> effects.Effects | Exception:

@@ -32,6 +32,7 @@ from plait.nn.graph._runtime.guards import (
     value_at,
 )
 from plait.nn.graph._runtime.symbolic import SymbolicScalar
+from plait.nn.graph._trace.guarding import guards_of
 from plait.nn.graph._trace.reads import Reads, position_of
 
 Replaced = list[tuple[str, Tensor, Tensor]]
@@ -223,7 +224,7 @@ class Effects:
                 stacklevel=2,
             )
         if second._digest == self._digest and not self._caches:
-            self._guards = second.reads.guards(second._unread)
+            self._guards = guards_of(second.reads, second._unread)
 
     def undo(self) -> None:
         """After a run of `build` that was not the last, or that failed."""
@@ -242,7 +243,7 @@ class Effects:
 
     def keep(self) -> Guards:
         """Gives the modules what `build` only assigned. A tensor among that raises when used."""
-        guards = self._guards or self.reads.guards(self._unread)
+        guards = self._guards or guards_of(self.reads, self._unread)
         for edit in self._kept if self._guards is None else ():
             if not arguments.tensors_in(edit.new):
                 guards.assignments.append((edit.holder, edit.key, _plain(edit.new)))

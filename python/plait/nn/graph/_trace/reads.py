@@ -10,26 +10,23 @@ import argparse
 import collections
 import dataclasses
 import functools
+import itertools
+import operator
 import pickle
 import random
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
-from types import FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from plait import _C
 from plait._tensor import Tensor
 from plait.amp import _Scaler
 from plait.nn.graph._runtime.guards import (
-    CODE,
-    GLOBALS,
     MISSING,
-    OF_GRAPH,
     TABLES,
     Guards,
-    code_of,
     contents_of,
     is_constant,
     put,
@@ -70,7 +67,13 @@ def position_of(source: Any) -> Any:
         return source.getstate()
     if isinstance(source, np.random.RandomState | np.random.Generator):
         return pickle.dumps(source)
-    return object()
+    if isinstance(source, GeneratorType):
+        frame = source.gi_frame
+        values = [] if frame is None else list(frame.f_locals.values())
+        return frame and frame.f_lasti, list(map(id, values)), values
+    if isinstance(source, itertools.count):
+        return repr(source)
+    return operator.length_hint(source) if hasattr(source, "__length_hint__") else object()
 
 
 @dataclasses.dataclass(eq=False)
@@ -133,7 +136,7 @@ class Reads:
     ) -> None:
         """`others` take the place of the modules' tensors with those ids. The floats at the places
         in `varying` become run-time numbers. `stand_in` answers for optimizers and schedulers."""
-        self._scalars, self._paths, self._others = scalars, paths, others
+        self._scalars, self.paths, self._others = scalars, paths, others
         self._varying, self._stand_in = varying, stand_in
         self.is_recording = False
         self.earlier: Mapping[int, Seen] = {}
@@ -143,21 +146,22 @@ class Reads:
         self.containers: dict[int, Container] = {}
         self.sources: dict[int, tuple[str, Any, Any]] = {}
         """Iterators and sources of random numbers, between their names and their positions."""
-        self._guards = Guards()
-        self._graph: Any = None
+        self.guards = Guards()
+        """So far only those of the modules' members."""
+        self.graph: Any = None
         self._calls = user_code.Calls()
         self._ignored: dict[int, Any] = {}
         self._kinds: list[type] = []
-        self._tensors: dict[int, tuple[str, Tensor]] = {}
+        self.tensors: dict[int, tuple[str, Tensor]] = {}
         self._namespaces: dict[int, tuple[str, Any]] = {}
         """The user's classes and Python modules."""
-        self._attribute_uses: dict[str, list[Use]] = {}
+        self.attribute_uses: dict[str, list[Use]] = {}
         """All that the user's code does with an attribute of that name, of whichever object."""
 
     def start(self, graph: Any, modules: list[Module], roots: Mapping[str, Any]) -> None:
         for kind in (Module, Optimizer, LRScheduler):
             self._intercept(kind)
-        self._graph = graph
+        self.graph = graph
         self._see(graph, "self", is_state=False)
         for module in modules:
             self._see(module, "", is_state=True)
@@ -236,7 +240,7 @@ class Reads:
         if (seen := self._seen_as(target)) is None:
             return MISSING
         is_module = seen.now is not seen.real
-        if name == "__dict__" and not is_module and target is not self._graph:
+        if name == "__dict__" and not is_module and target is not self.graph:
             self._note(seen.real, seen.path, seen.is_state)
         elif name == "__dict__" and is_users and is_module:
             for key in seen.now.keys() - _MODULE_INTERNALS - seen.written:
@@ -274,9 +278,9 @@ class Reads:
         return value
 
     def _reader(self, seen: Seen, name: str) -> Callable[[], Any]:
-        if seen.target is not self._graph:
+        if seen.target is not self.graph:
             return functools.partial(seen.real.get, name)
-        graph: Any = weakref.ref(self._graph)
+        graph: Any = weakref.ref(self.graph)
         return lambda: vars(graph()).get(name)
 
     # What the bytecode shows
@@ -288,7 +292,7 @@ class Reads:
             if use.name not in code.co_freevars:
                 self._use(frame.f_globals, use, use.name)
         for use in (*uses.attributes.values(), *uses.strings):
-            if use not in (known := self._attribute_uses.setdefault(use.name, [])):
+            if use not in (known := self.attribute_uses.setdefault(use.name, [])):
                 known.append(use)
                 for name, namespace in list(self._namespaces.values()):
                     self._use_in_namespace(name, namespace, use)
@@ -309,7 +313,7 @@ class Reads:
     def _note_namespace(self, namespace: Any, name: str) -> None:
         if id(namespace) not in self._namespaces and vars(namespace):
             self._namespaces[id(namespace)] = name, namespace
-            for uses in list(self._attribute_uses.values()):
+            for uses in list(self.attribute_uses.values()):
                 for use in list(uses):
                     self._use_in_namespace(name, namespace, use)
 
@@ -406,7 +410,7 @@ class Reads:
 
     def _note_object(self, value: Any, name: str, is_state: bool) -> None:
         if isinstance(value, Tensor):
-            self._tensors[id(value)] = name, value
+            self.tensors[id(value)] = name, value
         elif isinstance(value, type | ModuleType):
             if not is_library(value.__module__ if isinstance(value, type) else value.__name__):
                 self._note_namespace(value, value.__name__)
@@ -454,9 +458,9 @@ class Reads:
         if id(target) in self.seen or id(target) in self._ignored:
             return
         real = getattr(target, "__dict__", {})
-        is_followed = isinstance(target, LRScheduler | argparse.Namespace) or target is self._graph
+        is_followed = isinstance(target, LRScheduler | argparse.Namespace) or target is self.graph
         if isinstance(target, Module):
-            self._see_module(target, self._paths.get(id(target), path), real)
+            self._see_module(target, self.paths.get(id(target), path), real)
         elif is_followed or not (kind.__flags__ & _IMMUTABLE_TYPE or is_library(kind.__module__)):
             self._intercept(kind)
             self.seen[id(target)] = Seen(target, path, is_state, real, dict(real), real)
@@ -466,7 +470,7 @@ class Reads:
         if "_hooks" not in real:  # It is being made, in `build`.
             self._ignored[id(module)] = module
             return
-        self._guards.add_module(path, module)
+        self.guards.add_module(path, module)
         start = self.earlier[id(module)].now if id(module) in self.earlier else real
         before, now = dict(start), dict(start)
         for table in TABLES:
@@ -477,67 +481,3 @@ class Reads:
             self._container(hooks, f"the hooks of {path}", is_state=False)
             for hook in hooks:
                 self._note(hook.function, f"a hook of {path}", is_state=False)
-
-    # The outcome
-
-    def guards(self, left_out: Collection[tuple[int, Any]]) -> Guards:
-        """After the capture has stopped. `left_out` has ids of holders, each with a key."""
-        guards = self._guards
-        for seen in self.seen.values():
-            for key in seen.read:
-                if (id(seen.now), key) in left_out:
-                    continue
-                first = seen if seen.now is seen.real else self.earlier.get(id(seen.target), seen)
-                old = first.before.get(key, MISSING)
-                if seen.target is self._graph:
-                    guards.of_graph[key] = old
-                else:
-                    guards.entries.add(f"{seen.path}.{key}", seen.real, key, old)
-        for where, place in self.places.items():
-            if place.is_read and place.varying is None and where not in left_out:
-                lookups = guards.entries if isinstance(place.holder, dict) else guards.attributes
-                lookups.add(place.name, place.holder, place.key, place.old)
-        varying = [where for where, place in self.places.items() if place.varying is not None]
-        for each in self.containers.values():
-            loose = {key for holder, key in (*left_out, *varying) if holder == id(each.target)}
-            if each.is_read and not loose:
-                guards.add_container(each.name, each.target, each.contents)
-            elif each.is_read and isinstance(each.target, dict):
-                guards.add_container(each.name, each.target.keys(), list(each.contents))
-                for key in each.contents.keys() - loose:
-                    name = f"{each.name}[{key!r}]"
-                    guards.entries.add(name, each.target, key, each.contents[key])
-        self._guard_tensors(guards)
-        guards.compare_items()
-        return guards
-
-    def _guard_tensors(self, guards: Guards) -> None:
-        tensors = list(self._tensors.values())
-        for seen in self.seen.values():
-            for table in ("_parameters", "_buffers") if seen.now is not seen.real else ():
-                held = seen.real[table].items()
-                tensors += [(f"{seen.path}.{key}", x) for key, x in held if x is not None]
-        for name, tensor in tensors:
-            for key in ("requires_grad", *vars(tensor)):
-                if key in self._attribute_uses and not _C.is_traced(tensor):
-                    guards.attributes.add(f"{name}.{key}", tensor, key, getattr(tensor, key))
-
-    def settings(self) -> dict[str, dict[str, Any]]:
-        """What a saved plan depends on: the flags, numbers and strings that it read.
-
-        Those of a module go by its path, and the others as `add_saved_settings` expects them.
-        """
-        found: dict[str, dict[str, Any]] = {}
-        for seen in self.seen.values():
-            read = {key: seen.before.get(key) for key in sorted(seen.read)}
-            if id(seen.target) in self._paths:
-                found[seen.path] = read | {CODE: code_of(seen.target)}
-            elif seen.target is self._graph:
-                found[OF_GRAPH] = read
-        for x in self.places.values():
-            if x.is_read and not x.is_stored and value_at(x.holder, "__builtins__") is not MISSING:
-                found.setdefault(f"{GLOBALS}{value_at(x.holder, '__name__')}", {})[x.key] = x.old
-        return {
-            path: {key: x for key, x in each.items() if type(x) in (bool, int, float, str)}
-            for path, each in found.items()
-        }

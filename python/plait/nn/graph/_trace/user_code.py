@@ -47,6 +47,8 @@ class Calls:
                     on_code(frame)
                 for closure in self._new_closures(frame):
                     on_closure(closure)
+                    # Python writes `f_locals` back to the cells, so it must not be out of date.
+                    _ = frame.f_locals
             if earlier is None:
                 return None
             # A debugger or a coverage tool goes on working. The latter puts itself back in place.
