@@ -73,7 +73,14 @@ const Op& kLayerNormGrad = define({
     .saves = {.inputs = 0b011, .outputs = 0b110},
     .gradient =
         [](G g) {
-          return call_all(kLayerNormGrad, {g.dy, g.in[0], g.in[1], g.out[1], g.out[2]});
+          const bool widens = wants_float32(g, 1) || wants_float32(g, 2);
+          const auto wide = [&](const Tensor& x) { return widens ? cast(x, DType::kFloat32) : x; };
+          Tensors grads = call_all(kLayerNormGrad,
+                                   {wide(g.dy), wide(g.in[0]), wide(g.in[1]), g.out[1], g.out[2]});
+          for (size_t i = 0; widens && i < grads.size(); ++i) {
+            grads[i] = g.when(i, [&] { return cast(grads[i], g.input_metas[i].dtype()); });
+          }
+          return grads;
         },
 });
 

@@ -1,6 +1,7 @@
 // The part of Capture that collects the gradients of a trace.
 
 #include "graph/trace/capture.h"
+#include "ops/registry.h"
 #include "worker/autograd/autograd.h"
 #include "worker/dispatch/interpreter.h"
 #include "worker/layout/redistribute.h"
@@ -8,12 +9,31 @@
 #include "worker/worker.h"
 
 namespace plait::graph {
+namespace {
+
+/// A partial sum keeps its float32 parts, and is rounded when it has been reduced.
+Tensor rounded(Tensor total, DType dtype) {
+  if (total.dtype() == dtype) return total;
+  if (!total.layout().has_partial()) return total.worker().ops().cast(total, dtype);
+  const Meta meta = Meta(total.shape(), dtype, total.layout()).with_float32_parts();
+  Tensor parts = Tensor::on_storage(total.worker(), meta, total->storage, total.view());
+  parts->view_chain = total->view_chain;
+  parts->creation_id = total->creation_id;
+  return parts;
+}
+
+}  // namespace
 
 void Capture::collect_gradient(const Tensor& leaf, const GradSlot* own_slot) {
   Collected& collected = *collected_.emplace_back(new Collected{leaf, leaf->storage.get()});
   collected_by_leaf_[leaf.operator->()] = &collected;
   GradSlot& slot = grad_slot(leaf);
   slot.after_accumulation.add([this, &collected](const Tensor&) { take_gradient(collected); });
+  if (accumulates_ && is_16_bit_float(leaf.dtype()) &&
+      worker_.decisions().partial_sums() == PartialSums::kFloat32) {
+    slot.takes_float32 = true;
+    slot.outputs.push_back(leaf.meta());  // A hook is given this dtype.
+  }
   if (own_slot == nullptr) return;
   for (const auto& [key, hook] : own_slot->hooks.snapshot()) {
     // A hook is to see the gradient of the whole batch.
@@ -61,6 +81,9 @@ void Capture::take_gradient(Collected& collected) {
       collected.parts.push_back(std::move(part));
       continue;
     }
+    if (grad_slot(collected.leaf).takes_float32 && part.dtype() != DType::kFloat32) {
+      part = call(ops::find("to_single"), {part});
+    }
     auto total = std::ranges::find(collected.parts, part.meta(), &Tensor::meta);
     if (total == collected.parts.end()) {
       const int variable = known_buffer(collected.storage);
@@ -84,7 +107,8 @@ void Capture::return_gradients(bool keeps_them) {
   for (const auto& collected : collected_) {
     for (Tensor& part : collected->parts) {
       Tensors grads;
-      grads.push_back(keeps_them ? part.alias() : std::move(part));
+      grads.push_back(
+          rounded(keeps_them ? part.alias() : std::move(part), collected->leaf.dtype()));
       grad_slot(collected->leaf).apply(std::move(grads), {});
     }
     if (!keeps_them) collected->parts.clear();

@@ -139,6 +139,28 @@ def gradients_over_a_split_batch():
                 assert_array_equal(gradient(layer, dtype, split(0), is_graph), expected, name)
 
 
+@scenario(4)
+def micro_batches_add_up_gradients_in_float32():
+    def local(array, dtype, sbp=None):
+        return flow.tensor(array, dtype=dtype)
+
+    def trained(layer, dtype, make, micro_batches, zero=0):
+        weight = nn.Parameter(make(np.eye(2), dtype))
+        graph = nn.Graph.trace(lambda x, dy: (layer(x, weight).double() * dy).sum().backward())
+        graph.add_optimizer(flow.optim.SGD([weight], lr=1))
+        graph.config.set_gradient_accumulation_steps(micro_batches)
+        if zero:
+            graph.config.enable_zero(stage=zero, shard_min_size=1)
+        graph(*(make(each, dtype, split(0)) for each in (np.ones((6, 2)), ROWS.T * 256)))
+        return weight.numpy()
+
+    for name, layer in LAYERS.items():
+        for dtype in HALVES:
+            expected = flow.tensor(trained(layer, flow.float64, local, 1)).to(dtype).numpy()
+            for how in (local, 2), (local, 6), (placed, 3), *((placed, 2, z) for z in (1, 2, 3)):
+                assert_array_equal(trained(layer, dtype, *how), expected, f"{name} {dtype} {how}")
+
+
 def reductions(trace):
     """The bytes of each all-reduce, as rank 0 saw them."""
     sizes = [each.nbytes for each in trace.events if each.kind == "all_reduce"]

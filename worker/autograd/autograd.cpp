@@ -110,6 +110,7 @@ Tensors GradSlot::apply(Tensors grads, std::span<const uint8_t>) {
   const Tensor tensor = Tensor::from_watch(owner);
   if (!tensor || !tensor.requires_grad()) return {};
   Tensor& arrived = grads[0];
+  if (takes_float32 && (grad || pending)) arrived = worker.ops().cast(arrived, tensor.dtype());
   if (arrived.layout() == tensor.layout()) {
     add_to_grad(*this, std::move(arrived));
   } else if (!pending) {

@@ -115,6 +115,8 @@ class GradSlot : public Node {
   Hooks<void(const Tensor& owner)> after_accumulation;
   /// Set while it retains the gradient of a tensor that is no leaf.
   std::function<void()> stop_retaining;
+  /// Set on a 16-bit leaf whose gradients are taken away as they arrive, to be added up in float32.
+  bool takes_float32 = false;
 };
 
 GradSlot& grad_slot(const Tensor& tensor);

@@ -21,6 +21,11 @@ Node::Wants wants_of(const Decision& decision, const Tensor& input) {
   return takes_partial ? Node::Wants::kSplitOrPartial : Node::Wants::kLikeOutput;
 }
 
+bool is_summed_in_float32(const Edge& edge) {
+  const auto* slot = dynamic_cast<const GradSlot*>(edge.node.get());
+  return slot != nullptr && slot->takes_float32;
+}
+
 Tensor restore(const SavedTensor& saved, const Edge& edge) {
   if (!saved) return {};
   if (!this_thread.grad_enabled) return saved.get();
@@ -60,7 +65,7 @@ OpNode::OpNode(std::shared_ptr<const Decision> decision, std::span<const Tensor>
 
 bool OpNode::leads_to_float32(const Edge& edge) {
   const auto* node = dynamic_cast<const OpNode*>(edge.node.get());
-  return node != nullptr && node->takes_float32_;
+  return node != nullptr ? node->takes_float32_ : is_summed_in_float32(edge);
 }
 
 bool OpNode::carries_float32(std::span<const Tensor> inputs) const {
@@ -101,14 +106,16 @@ Tensors OpNode::apply(Tensors grads, std::span<const uint8_t> needs) {
   for (size_t i = 0; i < saved_outputs_.size(); ++i) {
     out.push_back(restore(saved_outputs_[i], i == 0 ? Edge{shared_from_this(), 0} : Edge{}));
   }
-  // The dtype of an input's meta tells a product or a linear op which one its gradient is to have.
+  // The dtype of an input's meta tells an op that adds up many numbers which one its gradient
+  // may have.
   std::span<const Meta> metas = decision_->inputs;
   std::vector<Meta> widened;
   for (size_t i = 0; i < metas.size(); ++i) {
     if (!is_16_bit_float(metas[i].dtype())) continue;
-    if (!takes_float32_ && !(op.precision == Precision::k16Bits && leads_to_float32(next[i]))) {
-      continue;
-    }
+    const bool widens = takes_float32_ ||
+                        (op.precision != Precision::kWidestInput && leads_to_float32(next[i])) ||
+                        (op.passes_partial_to_leaf && is_summed_in_float32(next[i]));
+    if (!widens) continue;
     if (widened.empty()) widened.assign(metas.begin(), metas.end());
     widened[i] = Meta(metas[i].shape(), DType::kFloat32, metas[i].layout());
   }
