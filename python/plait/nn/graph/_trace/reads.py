@@ -58,7 +58,7 @@ def _is_blind(use: Use, value: Any) -> bool:
     """Whether the code gains nothing from the value, as with a log or a count of traces."""
     if use.action == "append":
         return isinstance(value, list | set | collections.deque)
-    return use.action == "store" or (use.action == "count" and type(value) in (int, list))
+    return use.action == "store" or (use.action == "count" and type(value) in (int, float, list))
 
 
 def position_of(source: Any) -> Any:
