@@ -17,3 +17,7 @@ for number, expression in enumerate(CASES):
     except RuntimeError:  # It needs a value, or mixes local and global tensors.
         continue
     Path(sys.argv[1], f"seed-{number}").write_bytes(plan.to_bytes()[HEADER_BYTES:])
+
+# No sample call has run-time scalars or an update.
+training = flow.load(Path(__file__).parents[1] / "data" / "v1" / "adam.safetensors")["exe_plan"]
+Path(sys.argv[1], "seed-training").write_bytes(training.numpy().tobytes()[HEADER_BYTES:])
