@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose
 
 import plait as flow
 from plait import nn
+from support.graph_training import Forward
 
 SHIFT = 0.0
 
@@ -46,16 +47,6 @@ class Net(nn.Module):
         x = (x.flip(0) if self.options["flip"] else x)[:, self.columns] ** self.extra.power
         x = x if self.adapter is None else x + self.adapter(x)
         return x.clamp(min=self.floor) + getattr(self, "late", 0.0)
-
-
-class Forward(nn.Graph):
-    def __init__(self, model):
-        super().__init__()
-        self.model, self.builds = model, 0
-
-    def build(self, *args):
-        self.builds += 1
-        return self.model(*args)
 
 
 def random_change(rng):

@@ -10,22 +10,13 @@ import pytest
 
 import plait as flow
 from plait import nn
+from support.graph_training import Forward
 
 
 @dataclasses.dataclass
 class Settings:
     gain: float = 1.0
     unread: int = 0
-
-
-class Forward(nn.Graph):
-    def __init__(self, model):
-        super().__init__()
-        self.model, self.builds = model, 0
-
-    def build(self, *args):
-        self.builds += 1
-        return self.model(*args)
 
 
 def counts(m, x):

@@ -10,16 +10,7 @@ import pytest
 import plait as flow
 from plait import nn
 from plait.nn.graph._runtime import threads
-
-
-class Forward(nn.Graph):
-    def __init__(self, model):
-        super().__init__()
-        self.model, self.builds = model, 0
-
-    def build(self, *args):
-        self.builds += 1
-        return self.model(*args)
+from support.graph_training import Forward
 
 
 def test_a_compile_changes_no_other_threads_answer():

@@ -120,3 +120,13 @@ def graph_losses(options, disabled=()):
     return np.array(
         [graph(flow.tensor(batch, **layout)).numpy().reshape(-1) for batch in batches()]
     )
+
+
+class Forward(nn.Graph):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.builds = model, 0
+
+    def build(self, *args):
+        self.builds += 1
+        return self.model(*args)
