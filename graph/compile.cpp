@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "graph/report/report.h"
+#include "graph/trace/replicas.h"
 #include "plan/validate.h"
 #include "worker/comm/pod.h"
 #include "worker/dry_run/dry_run.h"
@@ -175,7 +176,13 @@ void check_together(Worker& worker, const plan::Fragment& fragment, const Placem
 }
 
 plan::Fragment compile(Worker& worker, Tape& tape, const Passes& passes) {
-  const Placement group = ranks_of(tape.buffers, worker.rank());
+  // One data-parallel replica may meet a new shape while the others run a plan that they have.
+  const auto is_local = [](const Entry& entry) {
+    return entry.digest == 0 || std::string_view(entry.step.op) == kDataParallel;
+  };
+  tape.may_compile_alone &= std::ranges::all_of(tape.entries, is_local);
+  const Placement group =
+      tape.may_compile_alone ? Placement() : ranks_of(tape.buffers, worker.rank());
   const Digest digest = agree_on_steps(worker, tape, group);
   plan::Fragment fragment = run_passes(tape, worker.rank(), passes);
   fragment.digest = digest;

@@ -87,7 +87,8 @@ void list_variables(const Capture& capture, std::span<const Named> names, BoundP
   }
 }
 
-uint64_t agree_on_id(Worker& worker, const plan::Fragment& fragment) {
+uint64_t agree_on_id(Worker& worker, const plan::Fragment& fragment, bool is_alone) {
+  if (is_alone) return fragment.digest >> 1;
   uint64_t id = 0;
   if (getentropy(&id, sizeof id) != 0) fail("the system gives no random number for a plan's id");
   id >>= 1;  // A saved dict holds it as a signed integer.
@@ -106,7 +107,7 @@ BoundPlan bind_trace(const Capture& capture, plan::Fragment fragment,
                   .generators = {worker.generator()},
                   .assumptions = capture.assumptions()};
   plan::Plan& plan = *bound.plan;
-  plan.id = agree_on_id(worker, fragment);
+  plan.id = agree_on_id(worker, fragment, capture.tape().may_compile_alone);
   plan.world_size = worker.config().world_size;
   plan.machines = std::clamp(worker.config().node_count, 1, plan.world_size);
   plan.fragment = std::move(fragment);

@@ -7,6 +7,7 @@
 
 #include "control/rank/timeline.h"
 #include "core/error.h"
+#include "graph/trace/replicas.h"
 #include "kernels/elementwise.h"
 #include "kernels/joined_updates.h"
 #include "ops/functions.h"
@@ -336,6 +337,8 @@ Event Executor::run_step(size_t index, TensorId run, bool is_async) {
     if (same_elements(reads[0], writes[0])) return {};
     worker_.copy(reads[0], step.reads[0].meta().device(), writes[0], device);
   } else {
+    // Replicas may run different plans, for inputs of different shapes.
+    if (std::string_view(step.op) == kDataParallel) run = {fragment_.digest, 0};
     SmallVector<boxing::Move, 1> moves;
     for (size_t i = 0; i < reads.size(); ++i) {
       moves.push_back({prepared.routes[i].get(), reads[i], writes[i], run});

@@ -61,7 +61,7 @@ bool BatchAdjuster::follows_calls() const {
 CallSite BatchAdjuster::site_of(const char* name) const {
   const Site* site = capture_.worker().site();
   if (site == nullptr) return {name, this_thread.scope};
-  return {name, this_thread.scope, site->file, site->line};
+  return {name, this_thread.scope, site->file, site->call, site->line};
 }
 
 ProbedCall::Operand BatchAdjuster::operand(const Tensor& tensor) const {
@@ -77,10 +77,12 @@ void BatchAdjuster::note_move(const Tensor& source, const Tensor& target) {
       {.kind = ProbedCall::Kind::kMove, .inputs = {operand(source)}, .outputs = {operand(target)}});
 }
 
-void BatchAdjuster::note_use(ProbedCall::Kind kind, const Tensor& tensor) {
+void BatchAdjuster::note_use(ProbedCall::Kind kind, std::span<const Tensor> tensors) {
   if (!probe_) return;
   const CallSite site{kind == ProbedCall::Kind::kLoss ? "(loss)" : "(result)"};
-  probe_->push_back({.kind = kind, .site = site, .inputs = {operand(tensor)}});
+  ProbedCall use{.kind = kind, .site = site};
+  for (const Tensor& tensor : tensors) use.inputs.push_back(operand(tensor));
+  probe_->push_back(std::move(use));
 }
 
 void BatchAdjuster::note_call(const CallSite& site, const RecordedCall& call,
@@ -130,9 +132,15 @@ void BatchAdjuster::end_call(const RecordedCall& call, std::span<Tensor> results
   if (const Adjustment* adjustment = adjustment_at(site)) {
     const Scoped own_calls(is_adjusting_, true);
     if (adjustment->sum == Adjustment::Sum::kTotal) {
-      replace_by_total(site, results[0]);
+      replace_by_total(site, adjustment->total, results[0]);
     } else if (adjustment->sum == Adjustment::Sum::kScaled) {
-      results[0] = results[0] * sums_->scale;
+      const auto is_result = [&](const Tensor& x) { return x->storage == results[0]->storage; };
+      const Tensor scaled = results[0] * sums_->scale;
+      if (std::ranges::any_of(call.inputs, is_result)) {
+        ops::assign(results[0], scaled);
+      } else {
+        results[0] = scaled;
+      }
       scaling_functions_.insert(function_);
     }
     if (adjustment->is_estimate) estimate_buffers_.insert(capture_.buffer_of(results[0]));
@@ -141,15 +149,15 @@ void BatchAdjuster::end_call(const RecordedCall& call, std::span<Tensor> results
 }
 
 /// `find_totals_first` moves the additions of all micro-batches ahead of the first copy.
-void BatchAdjuster::replace_by_total(const CallSite& site, const Tensor& sum) {
+void BatchAdjuster::replace_by_total(const CallSite& site, size_t number, const Tensor& sum) {
   const Scoped no_grad(this_thread.grad_enabled, false);
-  Tensor& total = totals_[{site, calls_made_[site]}];
+  Tensor& total = totals_[{site, number}];
   if (!total) {
     total = capture_.add_accumulator(sum.meta(), "total-" + std::to_string(totals_.size() - 1));
     capture_.tape().totals.insert(capture_.buffer_of(total));
   }
-  call_into({total}, *capture_.worker().ops().add, {total, sum});
-  ops::assign(sum, total);
+  call_into({total}, *capture_.worker().ops().add, {total, ops::reshape(sum, total.shape())});
+  ops::assign(sum, ops::reshape(total, sum.shape()));
 }
 
 double BatchAdjuster::gradient_scale(int function, const Tensor& output) const {

@@ -24,8 +24,8 @@ class BatchAdjuster {
   void note_parameter(const Tensor& parameter) { parameters_.insert(parameter->storage.get()); }
   bool is_parameter(const Tensor& x) const { return parameters_.contains(x->storage.get()); }
   void note_move(const Tensor& source, const Tensor& target);
-  /// `kind` is a loss or a result.
-  void note_use(ProbedCall::Kind kind, const Tensor& tensor);
+  /// `kind` is a loss, which may have its gradient with it, or a result.
+  void note_use(ProbedCall::Kind kind, std::span<const Tensor> tensors);
 
   std::span<const Scalar> begin_call(const char* name, std::span<const Scalar> scalars);
   void end_call(const RecordedCall& call, std::span<Tensor> results);
@@ -43,7 +43,7 @@ class BatchAdjuster {
   const Adjustment* adjustment_at(const CallSite& site);
   ProbedCall::Operand operand(const Tensor& tensor) const;
   void note_call(const CallSite& site, const RecordedCall& call, std::span<const Tensor> results);
-  void replace_by_total(const CallSite& site, const Tensor& sum);
+  void replace_by_total(const CallSite& site, size_t number, const Tensor& sum);
 
   Capture& capture_;
   std::optional<Probe> probe_;

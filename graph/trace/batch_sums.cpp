@@ -33,7 +33,7 @@ struct Input {
 /// A call of the micro-batch's probe, and what is known of its result.
 struct Value {
   const ProbedCall *call = nullptr, *twin = nullptr;
-  size_t occurrence = 0;
+  size_t occurrence = 0, whole_occurrence = 0;
   std::vector<Input> inputs;
   Dependence dependence = Dependence::kFixed;
   bool is_sum = false;
@@ -48,7 +48,9 @@ struct Value {
   /// A total that it needs would take the forward passes of all micro-batches.
   bool needs_model_first = false;
   Demand demand = Demand::kNothing;
-  bool is_adjusted = false;
+  bool is_adjusted = false, is_total = false;
+  /// In a loop over the rows, it depends on how many there are, or on where chunks end.
+  bool depends_on_loop = false;
   /// An integer sum, which is scaled once it has become a float.
   bool awaits_scaling = false;
 };
@@ -70,12 +72,19 @@ bool is_affine_in(const ProbedCall& call, size_t input) {
   return is_product(call) || (call.op != nullptr && has(call.op->rule.linear, input));
 }
 
-bool has_other_scalars(const Value& value) {
+bool have_other_scalars(const ProbedCall& own, const ProbedCall& whole) {
   const auto same = [](Scalar a, Scalar b) {
     return a.slot() >= 0 || a.as_double() == b.as_double() || std::isnan(a.as_double());
   };
-  return value.twin != nullptr &&
-         !std::ranges::equal(value.call->scalars, value.twin->scalars, same);
+  return !std::ranges::equal(own.scalars, whole.scalars, same);
+}
+
+bool has_other_scalars(const Value& value) {
+  return value.twin != nullptr && have_other_scalars(*value.call, *value.twin);
+}
+
+bool has_rows(const ProbedCall::Operand& own, const ProbedCall::Operand& whole) {
+  return own.shape.product() != whole.shape.product();
 }
 
 class Analysis {
@@ -90,6 +99,8 @@ class Analysis {
       Value& value = values_[index];
       link_inputs(value);
       classify(value);
+      if (value.dependence == Dependence::kOwn) see_through_squared_root(value);
+      found_.pairs_rows |= pairs_rows(value);
       for (const ProbedCall::Operand& output : value.call->outputs) writers_[output.buffer] = index;
     }
     demand_losses_and_means();
@@ -101,28 +112,75 @@ class Analysis {
   }
 
  private:
+  using Calls = std::vector<const ProbedCall*>;
+
   /// A loop over the rows makes more calls for the whole batch. Those stay without a twin.
   void pair_calls(const Probe& whole, const Probe& part) {
-    std::map<CallSite, std::vector<const ProbedCall*>> twins;
+    std::map<CallSite, Calls> twins;
+    std::map<CallSite, std::vector<Value*>> own_calls;
     for (const ProbedCall& call : whole) twins[call.site].push_back(&call);
     for (size_t index = 0; index < part.size(); ++index) {
       values_[index].call = &part[index];
+      own_calls[part[index].site].push_back(&values_[index]);
       std::vector<Adjustment>& there = found_.adjustments[part[index].site];
       values_[index].occurrence = there.size();
       there.emplace_back();
     }
-    for (Value& value : values_) {
-      const std::vector<const ProbedCall*>& there = twins[value.call->site];
-      if (value.call->kind == Kind::kMove) continue;  // Layouts may differ, and ranks do.
-      if (there.size() != found_.adjustments[value.call->site].size()) continue;
-      const ProbedCall* twin = there[value.occurrence];
-      if (twin->inputs.size() == value.call->inputs.size()) value.twin = twin;
+    for (const auto& [site, own] : own_calls) {
+      if (own[0]->call->kind == Kind::kMove) continue;  // Layouts may differ, and ranks do.
+      const Calls& there = twins[site];
+      if (own.size() == there.size()) {
+        for (size_t i = 0; i < own.size(); ++i) pair(*own[i], there, i);
+      } else {
+        pair_around_loop(own, there);
+      }
     }
+  }
+
+  static void pair(Value& value, const Calls& there, size_t index) {
+    if (there[index]->inputs.size() == value.call->inputs.size()) value.twin = there[index];
+    value.whole_occurrence = index;
+  }
+
+  /// The loop's line may also make a call on all the rows, before or after the loop.
+  void pair_around_loop(const std::vector<Value*>& own, const Calls& there) const {
+    const auto is_scaled = [&](size_t part, size_t whole) {
+      return std::abs(static_cast<double>(part) * found_.scale - static_cast<double>(whole)) < 1e-3;
+    };
+    for (Value* value : own) {
+      const ProbedCall& call = *value->call;
+      value->depends_on_loop =
+          there.empty() || have_other_scalars(call, *there[0]) ||
+          (is_named(call, {"div", "divide_by"}) && !is_scaled(own.size(), there.size()));
+      value->whole_occurrence = there.size();
+    }
+    if (there.empty() || own[0]->call->inputs.empty()) return;
+    for (auto [value, index] : {std::pair{own[0], size_t{0}}, {own.back(), there.size() - 1}}) {
+      const auto size = [](const ProbedCall* call) { return call->inputs[0].shape.product(); };
+      if (!is_scaled(size(value->call), size(there[index]))) continue;
+      pair(*value, there, index);
+      value->depends_on_loop = false;
+    }
+  }
+
+  /// Called for a tensor without rows that a loop over them has made.
+  static Dependence after_loop(Value& last) {
+    if (last.twin != nullptr || last.depends_on_loop || !is_named(*last.call, {"add", "sub"})) {
+      return Dependence::kOwn;
+    }
+    last.is_sum = true;
+    last.can_be_exact = !last.call->tracks_gradient;
+    return last.dependence = Dependence::kSums;
   }
 
   const Value& source_of(const Input& input) const {
     static const Value from_outside;
     return input.source == kNone ? from_outside : values_[input.source];
+  }
+
+  bool is_filled(const Input& input, double number) const {
+    const ProbedCall* call = source_of(input).call;
+    return call != nullptr && is_named(*call, {"fill"}) && call->scalars[0].as_double() == number;
   }
 
   Input input_from(int buffer) const {
@@ -131,7 +189,7 @@ class Analysis {
     return {writer->second, values_[writer->second].dependence};
   }
 
-  void link_inputs(Value& value) const {
+  void link_inputs(Value& value) {
     const ProbedCall& call = *value.call;
     for (size_t i = 0; i < call.inputs.size(); ++i) {
       const bool is_read = call.op == nullptr || !has(call.op->rule.meta_only, i);
@@ -140,16 +198,22 @@ class Analysis {
       value.reads_parameter |= is_read && call.inputs[i].is_parameter;
       value.is_differentiable |= is_read && call.inputs[i].is_parameter;
       if (value.twin == nullptr || !is_read) continue;
-      const bool has_rows = call.inputs[i].shape != value.twin->inputs[i].shape;
-      if (has_rows && input.dependence == Dependence::kFixed) input.dependence = Dependence::kRows;
-      // It is a view of some of the rows.
-      if (!has_rows && input.dependence == Dependence::kRows) input.dependence = Dependence::kOwn;
+      if (has_rows(call.inputs[i], value.twin->inputs[i])) {
+        if (input.dependence == Dependence::kFixed) input.dependence = Dependence::kRows;
+      } else if (input.dependence == Dependence::kRows) {
+        input.dependence = after_loop(values_[input.source]);
+      }
     }
     if (call.writes_part) value.inputs.push_back(input_from(call.outputs[0].buffer));
     for (size_t i = 0; i < value.inputs.size(); ++i) {
       Input& input = value.inputs[i];
-      input.is_affine = is_affine_in(call, i);
-      input.is_factor = is_named(call, {"mul", "div"});
+      // A guard against NaN, or a clamp, leaves the loss as it is unless it takes effect.
+      input.is_affine = is_affine_in(call, i) ||
+                        (is_named(call, {"where"}) && input.dependence == Dependence::kOwn);
+      input.is_factor = is_named(call, {"mul", "div"}) ||
+                        (is_named(call, {"index", "gather", "index_select", "embedding"}) &&
+                         !source_of(input).reads_parameter);
+      value.depends_on_loop |= value.twin == nullptr && source_of(input).depends_on_loop;
       value.reads_parameter |= source_of(input).reads_parameter;
       value.is_differentiable |= source_of(input).is_differentiable;
       value.needs_model_first |= source_of(input).needs_model_first;
@@ -162,18 +226,29 @@ class Analysis {
   }
 
   /// Whether it adds up one axis of rows. Two such axes would be pairs of rows.
-  static bool sums_rows(const Value& value) {
+  bool sums_rows(const Value& value) const {
+    if (is_named(*value.call, {"scatter_add", "index_add"})) return is_filled(value.inputs[2], 0);
     bool sums = false;
     for (size_t i = 0; i < value.call->inputs.size(); ++i) {
       const ProbedCall::Operand& own = value.call->inputs[i];
       const Dims& whole = value.twin->inputs[i].shape;
-      if (whole.size() != own.shape.size()) return false;
+      // A single row has lost its axis to `squeeze`.
+      if (whole.size() != own.shape.size()) return !value.twin->inputs[i].summed.empty();
       const auto count = std::ranges::count_if(
           own.summed, [&](int64_t axis) { return own.shape[axis] != whole[axis]; });
       if (count > 1) return false;
       sums |= count == 1;
     }
     return sums;
+  }
+
+  bool pairs_rows(const Value& value) const {
+    if (value.twin == nullptr || value.call->outputs.empty()) return false;
+    const auto size_in = [](const ProbedCall* call) {
+      return static_cast<double>(call->outputs[0].shape.product());
+    };
+    return size_in(value.twin) > size_in(value.call) * found_.scale * found_.scale - 0.5 &&
+           size_in(value.call) > 0;
   }
 
   bool is_exact_factor(const Input& input) const {
@@ -191,12 +266,12 @@ class Analysis {
     const bool reads_rows = has_input(value, Dependence::kRows);
     const bool is_coupled =
         std::ranges::any_of(value.inputs, [&](const Input& input) { return couples(input); });
-    bool has_rows = reads_rows;
+    bool writes_rows = reads_rows;
     if (value.twin != nullptr && !call.outputs.empty()) {
-      has_rows = call.outputs[0].shape != value.twin->outputs[0].shape ||
-                 (call.writes_part && value.inputs.back().dependence == Dependence::kRows);
+      writes_rows = has_rows(call.outputs[0], value.twin->outputs[0]) ||
+                    (call.writes_part && value.inputs.back().dependence == Dependence::kRows);
     }
-    if (has_rows) {
+    if (writes_rows) {
       value.dependence = Dependence::kRows;
       const bool is_elementwise = call.op == nullptr || call.op->map != nullptr;
       value.is_coupled = is_coupled && (is_elementwise || is_named(call, {"cast"}));
@@ -217,6 +292,22 @@ class Analysis {
           !(is_product(call) && std::ranges::count_if(value.inputs, varies) > 1);
     } else if (has_input(value, Dependence::kSums)) {
       classify_function_of_sums(value);
+    }
+  }
+
+  /// The square of a norm is affine in the sum under the root.
+  void see_through_squared_root(Value& square) {
+    const int source = square.inputs.empty() ? kNone : square.inputs[0].source;
+    if (!is_named(*square.call, {"mul"}) || source == kNone || source != square.inputs[1].source) {
+      return;
+    }
+    Value* root = &values_[source];
+    if (is_named(*root->call, {"where"}) && root->inputs[2].source != kNone) {
+      root = &values_[root->inputs[2].source];
+    }
+    if (is_named(*root->call, {"sqrt"}) ||
+        (is_named(*root->call, {"pow"}) && is_filled(root->inputs[1], 0.5))) {
+      square.adds_terms = root->adds_terms = root->inputs[0].is_affine = true;
     }
   }
 
@@ -319,6 +410,15 @@ class Analysis {
   void adjust(Value& value) {
     const ProbedCall& call = *value.call;
     Adjustment& adjustment = found_.adjustments[call.site][value.occurrence];
+    const auto is_total_or_fixed = [&](const Input& input) {
+      return input.dependence == Dependence::kFixed || source_of(input).is_total;
+    };
+    value.is_total = value.is_sum ? value.demand == Demand::kExact
+                                  : value.dependence == Dependence::kSums && !value.is_mean &&
+                                        std::ranges::all_of(value.inputs, is_total_or_fixed);
+    if (call.kind == Kind::kResult) {
+      found_.result_is_total.push_back(value.is_total && !value.is_differentiable);
+    }
     bool is_whole = value.demand != Demand::kNothing && value.dependence != Dependence::kOwn;
     if (call.is_backward) {
       is_whole = whole_functions_.contains(call.function);
@@ -334,6 +434,7 @@ class Analysis {
     const auto awaits = [&](const Input& input) { return source_of(input).awaits_scaling; };
     if (value.is_sum && value.demand == Demand::kExact) {
       adjustment.sum = Adjustment::Sum::kTotal;
+      adjustment.total = value.whole_occurrence;
     } else if (!call.is_backward && (value.is_sum || std::ranges::any_of(value.inputs, awaits))) {
       value.awaits_scaling = call.kind == Kind::kMove || !call.outputs[0].is_floating;
       if (!value.awaits_scaling) adjustment.sum = Adjustment::Sum::kScaled;

@@ -21,7 +21,7 @@ namespace plait::graph {
 
 /// Where a call was made. The calls of two traces are paired by this and by their order there.
 struct CallSite {
-  std::string_view op, module, file;
+  std::string_view op, module, file, function;
   int line = 0;
 
   auto operator<=>(const CallSite&) const = default;
@@ -32,7 +32,7 @@ struct ProbedCall {
   enum class Kind : uint8_t {
     kOp,
     kMove,    ///< A copy or a transfer, which keeps the value.
-    kLoss,    ///< A backward pass starts from its input.
+    kLoss,    ///< A backward pass starts from its input, with the second as the gradient.
     kResult,  ///< `build` returns its input.
   };
   struct Operand {
@@ -64,6 +64,8 @@ struct Adjustment {
   enum class Sum : uint8_t { kOwn, kScaled, kTotal };
 
   Sum sum = Sum::kOwn;
+  /// Which of the whole batch's calls at its site makes the total. That holds for all sizes.
+  size_t total = 0;
   /// Those of the whole batch, or none to keep its own.
   std::vector<Scalar> scalars;
   /// Whether the result is affine in scaled sums.
@@ -78,6 +80,10 @@ struct BatchSums {
   std::vector<bool> loss_has_rows;
   /// For each result, whether it is a loss or a mean, which counts by its micro-batch's rows.
   std::vector<bool> result_is_weighted;
+  /// For each result, whether it is a count that every micro-batch has for the whole batch.
+  std::vector<bool> result_is_total;
+  /// Whether some tensor has two axes of rows, as when each row is compared with all.
+  bool pairs_rows = false;
 };
 
 BatchSums find_batch_sums(const Probe& whole, const Probe& part, double scale);

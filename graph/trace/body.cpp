@@ -15,7 +15,9 @@ namespace {
 /// What the entries so far have done with a buffer.
 struct Use {
   bool differs_by_micro_batch = false;
-  bool is_written_by_body = false;
+  /// It follows from totals, and from nothing else of the batch.
+  bool is_total = false;
+  bool is_written_by_body = false, counts_totals = false;
   bool is_written_once = false, is_read_once = false;
 };
 
@@ -39,15 +41,33 @@ void extend_body(const Tape& tape, std::span<Entry> entries, std::vector<Use>& u
   for (Entry& entry : entries) {
     if (entry.phase == Phase::kPrologue) continue;
     bool differs = false, follows_gradients = false, uses_state = draws(entry);
+    bool reads_total = false, reads_counter = false;
+    const int target = entry.step.writes[0].buffer;
+    const bool writes_state = tape.buffers[target].role == plan::Role::kVariable;
+    const bool copies_total = std::ranges::any_of(entry.step.reads, [&](const plan::Operand& x) {
+      return tape.totals.contains(x.buffer) && !tape.totals.contains(target);
+    });
     entry.for_each_operand([&](const plan::Operand& used, bool is_written) {
       const Use& use = uses[used.buffer];
       follows_gradients |= use.is_written_once || (is_written && use.is_read_once);
+      reads_total |= use.is_total;
+      reads_counter |= use.counts_totals;
       if (tape.buffers[used.buffer].role == plan::Role::kChunk) {
-        differs |= use.differs_by_micro_batch;
+        differs |= use.differs_by_micro_batch && !use.is_total && !copies_total;
       } else {
         uses_state |= is_written || use.is_written_by_body;
       }
     });
+    // State that counts a total, such as the tokens seen, must not count it for each micro-batch.
+    if (is_in_body(entry) && writes_state && reads_total && !differs) {
+      entry.phase = Phase::kEpilogue;
+      uses[target].counts_totals = true;
+    } else if (is_in_body(entry) && reads_counter) {
+      fail(
+          "with micro-batches, {} at {} uses state to which a sum of the whole batch was added; "
+          "add that after the backward pass",
+          entry.step.op, entry.step.site);
+    }
     if (!is_in_body(entry) && differs && (follows_gradients || entry.phase == Phase::kUpdate)) {
       fail(
           "with micro-batches, {} at {} combines a value of one micro-batch with the finished "
@@ -55,7 +75,8 @@ void extend_body(const Tape& tape, std::span<Entry> entries, std::vector<Use>& u
           entry.step.op, entry.step.site);
     }
     const bool was_in_body = is_in_body(entry);
-    if (entry.phase == Phase::kEpilogue && (differs || !(follows_gradients || uses_state))) {
+    const bool can_be_in_body = differs || copies_total || !(follows_gradients || uses_state);
+    if (entry.phase == Phase::kEpilogue && can_be_in_body) {
       entry.phase = Phase::kCollect;
     }
     entry.for_each_operand([&](const plan::Operand& used, bool is_written) {
@@ -64,6 +85,7 @@ void extend_body(const Tape& tape, std::span<Entry> entries, std::vector<Use>& u
         (is_written ? use.is_written_once : use.is_read_once) = true;
       } else if (is_written) {
         use.is_written_by_body = true;
+        use.is_total = (copies_total || reads_total) && !differs;
         use.differs_by_micro_batch |= differs || (was_in_body && uses_state);
       }
     });

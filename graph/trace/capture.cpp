@@ -109,8 +109,9 @@ void Capture::lift(const Tensor& tensor) {
   // The trace's gradients are its own, and end at what existed before it.
   const std::shared_ptr<GradSlot> slot = std::exchange(tensor->grad_slot, {});
   if (std::exchange(tensor->edge, {}).node) tensor->requires_grad = false;
-  if (tensor.requires_grad()) {
-    collect_gradient(tensor, slot.get());
+  if (tensor.requires_grad()) collect_gradient(tensor, slot.get());
+  // A frozen weight makes a sum a loss too, but a vector of statistics does not.
+  if (tensor.requires_grad() || (is_floating(tensor.dtype()) && tensor.shape().size() > 1)) {
     adjuster_.note_parameter(tensor);
   }
   // A view is made again from its base, as it would be on a later call.

@@ -24,7 +24,7 @@ std::vector<Tensor> broadcast_from(std::span<const Tensor> locals, bool takes_fi
     globals.push_back(from_region(worker, region, Meta(local.shape(), local.dtype(), source), {}));
     targets.push_back(Layout::broadcast(all));
   }
-  box_in_buckets(globals, targets, "DistributedDataParallel");
+  box_in_buckets(globals, targets, kDataParallel);
   for (Tensor& global : globals) global = to_local(global);
   return globals;
 }

@@ -6,6 +6,9 @@
 
 namespace plait::graph {
 
+/// The op that their transfers name.
+inline constexpr const char* kDataParallel = "DistributedDataParallel";
+
 /// The sums over all ranks of these local tensors, in buckets. A trace records them.
 std::vector<Tensor> sum_over_ranks(std::span<const Tensor> addends);
 

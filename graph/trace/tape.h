@@ -70,6 +70,8 @@ struct Tape {
   /// The buffers that hold a micro-batch's part of an input, and those that add up a sum of all
   /// micro-batches.
   std::set<int> pieces, totals;
+  /// False for a plan that may be saved, which needs an id that all its ranks have.
+  bool may_compile_alone = false;
 
   int add_buffer_like(int buffer, std::string_view suffix) {
     plan::Buffer twin = buffers[buffer];

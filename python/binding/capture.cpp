@@ -67,13 +67,19 @@ void bind_micro_batches(nb::module_& module, nb::class_<Capture>& capture) {
              new (self) BatchSums(graph::find_batch_sums(whole.calls, part.calls, scale));
            })
       .def_ro("loss_has_rows", &BatchSums::loss_has_rows)
-      .def_ro("result_is_weighted", &BatchSums::result_is_weighted);
+      .def_ro("result_is_weighted", &BatchSums::result_is_weighted)
+      .def_ro("result_is_total", &BatchSums::result_is_total)
+      .def_ro("pairs_rows", &BatchSums::pairs_rows);
   capture.def("start_probe", [](Capture& self) { self.adjuster().start_probe(); })
       .def("take_probe", [](Capture& self) { return Probe{self.adjuster().take_probe()}; })
       .def("note_loss",
-           [](Capture& self, const Tensor& x) { self.adjuster().note_use(Use::kLoss, x); })
+           [](Capture& self, const std::vector<Tensor>& x) {
+             self.adjuster().note_use(Use::kLoss, x);
+           })
       .def("note_result",
-           [](Capture& self, const Tensor& x) { self.adjuster().note_use(Use::kResult, x); })
+           [](Capture& self, const Tensor& x) {
+             self.adjuster().note_use(Use::kResult, {&x, 1});
+           })
       .def("set_function",
            [](Capture& self, int function) { return self.adjuster().set_function(function); })
       .def("gradient_scale",
@@ -132,6 +138,7 @@ void bind_capture(nb::module_& module) {
       .def("depends_on_call", &Capture::depends_on_call)
       .def("count_steps", [](const Capture& self) { return self.tape().entries.size(); })
       .def("digest_of_steps", digest_of_steps)
+      .def("allow_compiling_alone", [](Capture& self) { self.tape().may_compile_alone = true; })
       .def("set_phase", &Capture::set_phase, "phase"_a, "micro_batch"_a = 0)
       .def("enter_scope",
            [](Capture&, std::string_view path) {

@@ -178,6 +178,8 @@ class GradScaler(_Scaler):
 
     def load_state_dict(self, state_dict: Mapping[str, float]) -> None:
         """Carries on from a `state_dict`, which may be PyTorch's."""
+        if not state_dict and not self._enabled:  # That of PyTorch's scaler, when it is disabled.
+            return
         steps = state_dict["_growth_tracker" if "_growth_tracker" in state_dict else "good_steps"]
         self._scale, self._good_steps = float(state_dict["scale"]), int(steps)
 

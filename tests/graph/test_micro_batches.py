@@ -74,6 +74,28 @@ def class_weights(y):
     return flow.tensor([1.0, 5.0, 0.5], **layout)
 
 
+def chunked(model, y, labels):
+    loss = y.new_zeros(()) if y.is_local else y.new_zeros((), sbp=broadcast)
+    for scores, wanted in zip(y.split(2), labels.split(2), strict=True):
+        loss += F.cross_entropy(scores, wanted, reduction="sum")
+    return loss / mask(labels).sum()
+
+
+def by_class(model, y, labels):
+    sums = class_weights(y).new_zeros(CLASSES).scatter_add(0, labels.clamp(min=0), rows(y, labels))
+    return sums.sum() / mask(labels).sum()
+
+
+def balanced(model, y, labels):
+    classes = labels.clamp(min=0)
+    return (rows(y, labels) / (F.one_hot(classes, CLASSES).sum(0) + 1)[classes]).sum()
+
+
+def length_as_tensor(model, y, labels):
+    layout = {"placement": y.placement, "sbp": broadcast} if y.is_global else {}
+    return y.square().sum() / flow.tensor(len(y), **layout)
+
+
 LOSSES = {
     "cross entropy": lambda m, y, t: F.cross_entropy(y, t),
     "class weights": lambda m, y, t: F.cross_entropy(y, t, class_weights(y), label_smoothing=0.1),
@@ -104,6 +126,18 @@ LOSSES = {
     "function": lambda m, y, t: FusedMean.apply(y),
     "masked function": lambda m, y, t: FusedMaskedMean.apply(y.square().sum(1), mask(t)),
     "custom op": lambda m, y, t: total_square(y) / mask(t).sum(),
+    "no NaN": lambda m, y, t: flow.nan_to_num(F.cross_entropy(y, t)),
+    "capped": lambda m, y, t: F.cross_entropy(y, t).clamp(max=100),
+    "squeezed": lambda m, y, t: y[:, :1].squeeze().square().sum(),
+    "squeezed mask": lambda m, y, t: rows(y, t).sum() / mask(t)[:, None].squeeze().sum(),
+    "loop": lambda m, y, t: sum(row.square().mean() for row in y),
+    "loop and count": lambda m, y, t: sum(row.square().sum() for row in y) / mask(t).sum(),
+    "loop of shares": lambda m, y, t: sum(row.square().sum() / len(y) for row in y),
+    "chunked": chunked,
+    "squared norm": lambda m, y, t: y.norm() ** 2,
+    "by class": by_class,
+    "balanced": balanced,
+    "length as a tensor": length_as_tensor,
 }
 
 COUPLING = {
@@ -226,7 +260,11 @@ def test_a_loss_that_couples_rows_acts_on_each_micro_batch(name, sizes):
 
 def test_losses_by_row_are_averaged_and_a_given_gradient_is_not():
     x, labels = map(flow.tensor, batch(5))
-    for seed, scale in [(lambda y: None, 1 / 5), (flow.ones_like, 1)]:
+    for seed, scale in [
+        (lambda y: None, 1 / 5),
+        (flow.ones_like, 1),
+        (lambda y: flow.ones_like(y) / len(y), 1 / 5),
+    ]:
         local, model = network(), network()
         graph_of(model, lambda x, t, m=model, s=seed: (y := rows(m(x), t)).backward(s(y)), 2)(
             x, labels
@@ -260,8 +298,24 @@ def test_metrics_the_norm_and_inputs_that_go_whole():
     assert_same_weights(model, local)
 
 
-def test_an_evaluation_gives_the_loss_of_the_whole_batch():
-    model, (x, labels) = network(), map(flow.tensor, batch(7))
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("count", [8, 7])
+def test_a_divisor_is_counted_and_returned_once(count, in_place):
+    model, (x, labels) = network(), map(flow.tensor, batch(count))
+    model.register_buffer("seen", flow.zeros(()))
+
+    def step(x, labels):
+        tokens = (labels >= 0).sum()
+        model.seen = model.seen.add_(tokens) if in_place else model.seen + tokens
+        (rows(model(x), labels).sum() / tokens).backward()
+        return tokens
+
+    assert graph_of(model, step, 3)(x, labels).sum().item() == model.seen.item() == 4
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_an_evaluation_gives_the_loss_of_the_whole_batch(is_frozen):
+    model, (x, labels) = network().requires_grad_(not is_frozen), map(flow.tensor, batch(7))
     for name in ("cross entropy", "summed", "masked", "by length"):
         graph = nn.Graph.trace(lambda x, t, loss=LOSSES[name]: loss(model, model(x), t))
         graph.config.set_gradient_accumulation_steps(3)
@@ -308,8 +362,12 @@ def test_what_micro_batches_cannot_do_is_refused():
         graph_of(model, mixes, 2)(x)
     with pytest.raises(RuntimeError, match="every backward pass must come before"):
         graph_of(model, goes_on, 2)(x)
-    with pytest.raises(RuntimeError, match="inputs of 3 and 4 rows"):
+    with pytest.raises(RuntimeError, match="Inputs of 3 and 4 rows"):
         graph_of(model, lambda x, other: None, 2)(x, flow.ones(3))
+    with pytest.raises(RuntimeError, match="combines each row with all the rows"):
+        graph_of(model, lambda x, table: (model(x) @ table.T).sum().backward(), 2)(
+            x, flow.ones(6, CLASSES)
+        )
     with pytest.warns(UserWarning, match="not for the whole batch"):
         graph_of(model, lambda x, t: model(x.view(2, 4)).mean().backward(), 2)(x, labels)
 

@@ -1,5 +1,9 @@
 """One function, written as for PyTorch, gives the same training eagerly and as a graph's build."""
 
+import contextlib
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -229,30 +233,122 @@ def test_what_only_the_host_can_do_is_refused():
     assert optimizer.param_groups[0]["lr"] == 0.1
 
 
-@scenario(2)
-def a_data_parallel_model_is_averaged_in_a_graph():
-    def make(seed):
-        flow.manual_seed(seed)
-        return nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+def weights(model):
+    return np.concatenate([each.numpy().ravel() for each in model.parameters()])
 
+
+@pytest.mark.parametrize("is_told", [False, True])
+def test_a_step_that_looks_at_the_grad_mode_follows_each_call(is_told):
     def train(compile_it):
-        model = nn.parallel.DistributedDataParallel(make(flow.env.get_rank()))
+        model = network()
         optimizer = flow.optim.SGD(model.parameters(), lr=0.1)
 
         def step(x):
             optimizer.zero_grad()
-            (model(x) - x[:, :1]).square().mean().backward()
+            loss = model(x).square().mean()
+            if loss.requires_grad:
+                loss.register_hook(lambda grad: grad * 2)
+                loss.backward()
+                optimizer.step()
+
+        step = nn.Graph.trace(step) if compile_it else step
+        if compile_it and is_told:
+            step.add_optimizer(optimizer)
+        for number in range(4):
+            with flow.set_grad_enabled(number % 2 == 1):
+                step(flow.tensor(rows(number)))
+        return weights(model)
+
+    assert_allclose(train(True), train(False), 1e-5, 1e-6)
+
+
+def test_a_new_optimizer_and_scaler_take_the_place_of_the_old():
+    def train(compile_it):
+        model, held, gone = network(), {}, []
+
+        def step(x):
+            held["optimizer"].zero_grad()
+            held["scaler"].scale(model(x).square().mean()).backward()
+            held["scaler"].step(held["optimizer"])
+            held["scaler"].update()
+
+        step = nn.Graph.trace(step) if compile_it else step
+        for number in range(4):
+            held["optimizer"] = flow.optim.Adam(model.parameters(), eps=1e-3)
+            held["scaler"] = flow.amp.GradScaler()
+            gone.append(weakref.ref(held["optimizer"]))
+            step(flow.tensor(rows(number)))
+        gc.collect()
+        assert [each() for each in gone[:-1]] == [None] * 3
+        return weights(model)
+
+    assert_allclose(train(True), train(False), 1e-5, 1e-6)
+
+
+def test_a_graph_refuses_to_save_what_a_new_one_could_not_load(tmp_path):
+    graphs = [graph_of(Loop(), is_told=False) for _ in range(2)]
+    graphs[0].enable_save_runtime_state_dict()
+    graphs[0](flow.tensor(rows(1)), 1.0)
+    with pytest.raises(RuntimeError, match="save the model and that object themselves"):
+        graphs[0].state_dict()
+    with pytest.raises(RuntimeError, match="save the model and that object themselves"):
+        flow.checkpoint.save(tmp_path / "saved", {"graph": graphs[0]})
+    with pytest.raises(nn.graph.PlanError, match="add_optimizer"):
+        graphs[1].load_runtime_state_dict(graphs[0].runtime_state_dict())
+
+
+def test_what_would_differ_from_the_eager_loop_is_refused():
+    loop, x = Loop(), flow.tensor(rows(1))
+
+    def accumulates(x, is_last):
+        loop.model(x).mean().backward()
+        if is_last:
+            loop.optimizer.step()
+
+    def reads_the_next_rate(x):
+        loop.step(x, 1.0)
+        return x * loop.scheduler.get_last_lr()[0]
+
+    graph = nn.Graph.trace(accumulates)
+    graph.add_optimizer(loop.optimizer)
+    graph(x, True)
+    with pytest.raises(RuntimeError, match="in some calls only"):
+        graph(x, False)
+    with pytest.raises(RuntimeError, match="is a parameter that it trains"):
+        graph(loop.model[0].weight, True)
+    with pytest.raises(RuntimeError, match=r"get_last_lr .* would be out of date"):
+        nn.Graph.trace(reads_the_next_rate)(x)
+
+
+@scenario(2)
+def a_data_parallel_model_is_averaged_in_a_graph():
+    """The first layer is clipped but not trained, and one rank alone meets a new shape."""
+    rank = flow.env.get_rank()
+
+    def make(seed):
+        flow.manual_seed(seed)
+        return nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+
+    def train(compile_it, syncs):
+        model = nn.parallel.DistributedDataParallel(make(rank) if syncs else network(rank))
+        optimizer = flow.optim.SGD(list(model.parameters())[2:], lr=0.1)
+
+        def step(x):
+            model.zero_grad()
+            with contextlib.nullcontext() if syncs else model.no_sync():
+                (model(x) - x[:, :1]).square().mean().backward()
             nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             optimizer.step()
 
         step = nn.Graph.trace(step) if compile_it else step
         for number in range(3):
-            step(flow.tensor(rows(2 * number + flow.env.get_rank())))
+            step(flow.tensor(rows(2 * number + rank, 6 - number * rank)))
         return model.state_dict()
 
-    expected = train(False)
-    for name, value in train(True).items():
-        assert_allclose(value.numpy(), expected[name].numpy(), 1e-4, 1e-6, err_msg=name)
+    for syncs in (True, False):
+        expected = train(False, syncs)
+        for name, value in train(True, syncs).items():
+            assert_allclose(value.numpy(), expected[name].numpy(), 1e-4, 1e-6, err_msg=name)
 
 
 @scenario(2)

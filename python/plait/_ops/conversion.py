@@ -43,6 +43,12 @@ def copy_of_array(op: str, array: NDArray[Any], dtype: _C.dtype | None) -> Tenso
         _check_array_dtype(op, array)
     if dtype is None:
         dtype = _TENSOR_TYPES[array.dtype.newbyteorder("=")]
+    # Micro-batches can tell a number that follows from the batch's size only if an op gets it.
+    if tracing.state.tracer is not None and array.ndim == 0 and dtype in NUMPY_TYPES:
+        result = _C.empty((), dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            _C.fill_(result, array.astype(NUMPY_TYPES[dtype]).item())
+        return result
     with tracing.paused(), np.errstate(over="ignore", invalid="ignore"):
         result = _C.empty(array.shape, dtype if dtype in NUMPY_TYPES else _C.dtype.float32)
         if not _C.is_fake(result):

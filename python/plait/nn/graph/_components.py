@@ -34,6 +34,10 @@ class Components:
     scaler: _Scaler | None = None
     found_in_build: list[Any] = dataclasses.field(default_factory=list)
     """Those of the three above that the graph was not given. Only `build` makes use of them."""
+    is_stepped_by_build: dict[int, bool] = dataclasses.field(default_factory=dict)
+    """For each optimizer that the graph was given, by its number."""
+    ignores_no_grad: bool = False
+    """`build` runs a backward pass even in a call under `no_grad`."""
     lent: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
     """A sharer's own optimizers, schedulers and scaler by id, each with that which replaced it."""
     calls: Calls = dataclasses.field(default_factory=Calls)
@@ -45,18 +49,37 @@ class Components:
 
     def take_in(self, found: Optimizer | _Scaler | None) -> None:
         """Makes the graph train with what its `build` uses; with None, only its backward pass."""
+        self.ignores_no_grad |= found is None and not _C.is_grad_enabled()
         self.config.training = True
         if isinstance(found, Optimizer):
             self.optimizers.append(found)
         elif found is not None:
+            self.forget([self.scaler])
             self.scaler = found
         self.found_in_build += [] if found is None else [found]
 
-    def forget_found(self, kept: int) -> None:
-        """After a compile that failed."""
-        forgotten, self.found_in_build[kept:] = self.found_in_build[kept:], []
+    def forget_replaced(self, found: object, earlier: list[Any]) -> bool:
+        """Lets go of the `earlier` optimizers that have the same parameters as `found`."""
+        trained = set(found._parameters()) if isinstance(found, Optimizer) else None
+        old = [x for x in self.optimizers if x in earlier and set(x._parameters()) == trained]
+        self.forget([*old, *(each for each in self.schedulers if each.optimizer in old)])
+        return bool(old)
+
+    def forget(self, forgotten: list[Any]) -> None:
+        self.found_in_build[:] = [each for each in self.found_in_build if each not in forgotten]
+        self.schedulers[:] = [each for each in self.schedulers if each not in forgotten]
         self.optimizers[:] = [each for each in self.optimizers if each not in forgotten]
         self.scaler = None if self.scaler in forgotten else self.scaler
+
+    def check_holds_its_training(self) -> None:
+        """A new graph would not know these objects until its first call, too late for a load."""
+        if self.found_in_build:
+            kind = type(self.found_in_build[0]).__name__
+            raise RuntimeError(
+                f"the graph's build uses its own {kind}, so the graph cannot save or load its "
+                "state; save the model and that object themselves, or give it to the graph with "
+                "add_optimizer() or set_grad_scaler()"
+            )
 
     def given_schedulers(self) -> list[LRScheduler]:
         return [each for each in self.schedulers if each not in self.found_in_build]
@@ -88,6 +111,7 @@ class Components:
                 [[names.get(id(p)) for p in group["params"]] for group in each.param_groups]
                 for each in self.optimizers
             ],
+            "is_found_in_build": any(each in self.found_in_build for each in self.optimizers),
             "scaler": self.scaler
             and ("GradScaler" if isinstance(self.scaler, GradScaler) else "StaticGradScaler"),
         }

@@ -291,16 +291,20 @@ class Graph:
 
     def _compile(self, args: Any, kwargs: Any) -> Plan:
         parts, call = self._parts, Call(args, kwargs)
-        was_training, found = self.training, len(parts.found_in_build)
+        was_training, earlier = self.training, list(parts.found_in_build)
+        is_shared = self._is_shareable or self._shared.base is not parts
         try:
             while True:
                 try:
                     plan = self._compile_with_floats(call)
                     break
                 except Discovery as discovery:
+                    # Plans know their optimizers by number.
+                    if not is_shared and parts.forget_replaced(discovery.found, earlier):
+                        self._plans.clear()
                     parts.take_in(discovery.found)
         except BaseException:
-            parts.forget_found(found)
+            parts.forget([each for each in parts.found_in_build if each not in earlier])
             self.config.training = was_training
             raise
         self._count_plan(plan, f"{self.name}.{self._plan_count}" if self._plan_count else self.name)
@@ -417,9 +421,8 @@ class Graph:
         if dry_run.skips_loading(self._has_build()):
             return
         state_dict = job_plan.own_part(state_dict)
-        own = vars(self) if self._has_build() else None
         with call_order.alone():
-            for plan in loader.load(self._parts, self._shared, state_dict, self._shares_chunk, own):
+            for plan in loader.load(self, state_dict):
                 name = plan.executor.plan.name
                 if self._plans.first is None:
                     self._name = name

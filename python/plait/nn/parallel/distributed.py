@@ -27,12 +27,14 @@ _replicas: weakref.WeakKeyDictionary[Module, weakref.ref[_Replica]] = weakref.We
 _sharing_buffers: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
-def _is_averaged(parameter: Tensor) -> bool:
-    """Whether the gradient of `parameter` is averaged over the ranks, if it is trained."""
-    replicas = [replica for each in _replicas.values() if (replica := each()) is not None]
-    return any(parameter in replica.members for replica in replicas) or any(
-        parameter is each for module in _replicas for each in module.parameters()
-    )
+def _replicated_parameters(*, syncs: bool) -> list[Tensor]:
+    """Those of the data-parallel modules that are outside `no_sync`, or of those inside it."""
+    return [
+        parameter
+        for module, reference in _replicas.items()
+        if (replica := reference()) is not None and replica._syncs() == syncs
+        for parameter in module.parameters()
+    ]
 
 
 def _shares_buffers(module: Module) -> bool:

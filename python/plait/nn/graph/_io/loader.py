@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plait import _C
 from plait._ops.creation import zeros
@@ -19,6 +19,9 @@ from plait.nn.graph._runtime.plan import Plan
 from plait.nn.graph._runtime.scalars import Scalars
 from plait.nn.graph._shared import SharedState
 from plait.sbp import broadcast
+
+if TYPE_CHECKING:
+    from plait.nn.graph._graph import Graph
 
 _MALFORMED = (AttributeError, IndexError, KeyError, OverflowError, RecursionError, TypeError)
 
@@ -65,7 +68,13 @@ class _Loader:
         self._unsplit: list[tuple[Tensor, Tensor]] = []
 
     def prepare(self, of_graph: Mapping[str, Any] | None) -> None:
+        """`of_graph` are the attributes of a graph that has a `build`."""
         parts, shared, self._of_graph = self._parts, self._shared, of_graph
+        if of_graph and self._host.training.get("is_found_in_build") and parts is shared.base:
+            raise PlanError(
+                "it trains with an optimizer that its build found by itself, which a load cannot "
+                "reach; give that to the graph with add_optimizer(), and save the plan again"
+            )
         self._stored.check_world_size()
         inherited = shared.inherited_by(parts)
         own, _ = shared.weights_of(parts, inherited)
@@ -224,17 +233,9 @@ class _Loader:
         return guards
 
 
-def load(
-    parts: Components,
-    shared: SharedState,
-    state_dict: Any,
-    shares_chunk: bool,
-    of_graph: Mapping[str, Any] | None,
-) -> Iterator[Plan]:
-    """Each plan of the dict. Nothing is changed unless all of them can be read.
-
-    `of_graph` are the attributes of a graph that has a `build`.
-    """
+def load(graph: Graph, state_dict: Any) -> Iterator[Plan]:
+    """Each plan of the dict. Nothing is changed unless all of them can be read."""
+    parts, shared = graph._parts, graph._shared
     try:
         entries = saving.entries_in(state_dict)
         with _refusing_together(entries[0]):
@@ -245,8 +246,8 @@ def load(
                 with no_grad():
                     with _refusing_together(entry):
                         loader = _Loader(parts, shared, entry, stored, str(len(entries)))
-                        loader.prepare(of_graph)
-                    chunk = shared.chunk if shares_chunk else _C.Chunk()
+                        loader.prepare(vars(graph) if graph._has_build() else None)
+                    chunk = shared.chunk if graph._shares_chunk else _C.Chunk()
                     plan = loader.load(chunk, number == 0 and parts is shared.base)
             except BaseException:
                 if loader is not None:

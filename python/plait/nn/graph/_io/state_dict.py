@@ -35,6 +35,7 @@ _UPDATES_KEY = "System-Train-UpdateStep"
 def graph_members(graph: Graph) -> dict[str, Any]:
     """Its modules by name and, under `TRAINING`, all that trains them."""
     parts = graph._parts
+    parts.check_holds_its_training()
     found: dict[str, Any] = dict(parts.modules)
     for path, tensor in parts.loose.items():
         top, _, name = path.partition(".")

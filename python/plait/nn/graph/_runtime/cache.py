@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from plait import _C
 from plait.nn.graph._runtime.arguments import Call
 from plait.nn.graph._runtime.guards import put
 from plait.nn.graph._runtime.plan import Plan
@@ -47,7 +48,7 @@ class PlanCache:
         for plan in self._plans[::-1]:
             if plan.key is None and _fits(plan, call):
                 plan.serve(call)
-            if plan.key != call.key:
+            if plan.key != call.key or plan.grad_mode not in (None, _C.is_grad_enabled()):
                 continue
             plan.scalars.arguments[:] = call.floats
             other_floats, changes = plan.other_floats(call), plan.changes(of_graph)
@@ -68,6 +69,9 @@ class PlanCache:
             if any(x.name in lasting and not x.may_come_back for x in plan.changes(of_graph)):
                 self._drop(plan)
         return None
+
+    def clear(self) -> None:
+        self._plans, self.first = [], None
 
     def _drop(self, plan: Plan) -> None:
         self._plans.remove(plan)

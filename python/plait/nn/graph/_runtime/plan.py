@@ -39,6 +39,8 @@ class Plan:
     """The shared ones when it was made, which it may use."""
     describe: Callable[[], dict[str, Any]] | None = None
     """The rest of what a load needs to know, unless the executor's plan holds it already."""
+    grad_mode: bool | None = None
+    """Whether gradients are enabled in its calls, if that matters."""
     key: Any = None
     """That of its calls. A loaded plan has none until a call has matched it."""
     floats: dict[int, str] = dataclasses.field(default_factory=dict)

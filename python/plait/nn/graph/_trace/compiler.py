@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from plait import _C
-from plait._core import autocast
+from plait._core import autocast, dry_run
 from plait._ops.assembly import cat
 from plait._tensor import Tensor
 from plait.autograd import no_grad, set_grad_enabled
@@ -53,6 +53,11 @@ class Compiler:
         self._names = dict(zip(map(id, self._weights.values()), self._weights, strict=True))
         self._cut = micro_batches.Cut(call.tensors, parts.config.micro_batches)
         self._varying_arguments = sorted(varying.arguments & set(range(len(call.floats))))
+        # What decides whether to run a backward pass may look at `requires_grad`.
+        code = getattr(graph.build, "__code__", None)
+        may_train = parts.config.training or "backward" in getattr(code, "co_names", ())
+        self._grad_mode = _C.is_grad_enabled() if may_train and not parts.ignores_no_grad else None
+        self._has_grad = may_train and self._grad_mode is not False
         self._earlier: dict[int, Seen] = {}
         """In a second trace, the objects as the first has left them."""
         # The plans that are compiled before the first update share it, whichever of them runs it.
@@ -61,6 +66,11 @@ class Compiler:
     def compile(self, chunk: _C.Chunk, is_first: bool) -> Plan:
         """The first plan of a base graph gives the others its constants."""
         parts, shared = self._parts, self._shared
+        if not set(self._call.tensors).isdisjoint(parts.trained()):
+            raise RuntimeError(
+                f"an input of the graph called at {_C.user_line()} is a parameter that it trains, "
+                "but inputs get no gradients; let build take it from a module or a closure"
+            )
         if parts.config.zero_stage:
             parts.apply_zero()
         # State follows a parameter that has moved; that is not to be traced.
@@ -131,6 +141,7 @@ class Compiler:
             constants,
         )
         plan.serve(call)
+        plan.grad_mode = self._grad_mode
         plan.describe = self._describer(plan, settings_of(run.effects.reads))
         return plan
 
@@ -180,6 +191,8 @@ class Compiler:
             capture = tracer.capture
             if is_probe:
                 capture.start_probe()
+            if not self._graph._is_saveable and dry_run.script is None:
+                capture.allow_compiling_alone()
             tracer.scalars.arguments[:] = self._call.floats
             capture.name_variables(self._weights)
             inputs = [capture.add_input(x) for x in self._call.tensors]
@@ -204,7 +217,12 @@ class Compiler:
         cut = self._cut
         if cut.rows == 1 or not cut.places:
             return [None] * len(cut.groups)
-        probes = [self._probe(group) for group in cut.groups]
+        try:
+            probes = [self._probe(group) for group in cut.groups]
+        except Exception as error:
+            if len(cut.lengths) > 1:
+                error.add_note(cut.advice())
+            raise
         try:
             whole = self._probe(None)
         except (_C.ConsistencyError, _C.PeerError):
@@ -217,7 +235,13 @@ class Compiler:
             )
             return [None] * len(cut.groups)
         pairs = zip(probes, cut.groups, strict=True)
-        return [_C.BatchSums(whole, probe, cut.rows / group.rows) for probe, group in pairs]
+        sums = [_C.BatchSums(whole, probe, cut.rows / group.rows) for probe, group in pairs]
+        if len(cut.lengths) > 1 and any(each.pairs_rows for each in sums):
+            raise RuntimeError(
+                f"the graph called at {_C.user_line()} combines each row with all the rows of an "
+                f"input, which a micro-batch does not have. {cut.advice()}"
+            )
+        return [*sums]
 
     def _trace(self, tracer: Tracer, inputs: list[Tensor], sums: list[_C.BatchSums | None]) -> _Run:
         capture, cut = tracer.capture, self._cut
@@ -259,6 +283,10 @@ class Compiler:
             else result
             for result, *pieces in zip(results, *by_group, strict=True)
         ]
+        totals = sums[-1].result_is_total if sums[-1] is not None else []
+        for output, result, is_total in zip(outputs, results, totals, strict=False):
+            if is_total and output is not result:  # Counts add up, so only the first keeps it.
+                output[len(result) if result.ndim else 1 :] = 0
         for index, (place, version) in enumerate(zip(cut.places, versions, strict=True)):
             if batches[0][0][index]._version != version:
                 inputs[place].copy_(cat([each[index] for each in itertools.chain(*batches)]))
@@ -273,7 +301,7 @@ class Compiler:
         }
         arguments = self._call.replaced(inputs, floats)
         members = parts.tree()
-        step = Step(tracer, parts, share)
+        step = Step(tracer, parts, share, self._has_grad)
         reads = Reads(scalars, members.paths, self._others, self._varying.attributes, step.stand_in)
         reads.earlier = self._earlier
         tracer.capture.begin_body()
@@ -293,7 +321,8 @@ class Compiler:
             tracer.effects.undo()
         # With its model in eval mode, a build may leave the training out.
         is_given = any(each not in parts.found_in_build for each in parts.optimizers)
-        if is_given and not step.loss_count and all(each.training for each in members.modules):
+        trains = self._has_grad and all(each.training for each in members.modules)
+        if is_given and trains and not step.loss_count:
             raise RuntimeError(f"{graph.name} has an optimizer, so its build must call backward()")
         return _Run(returned, results, step, tracer.effects)
 
@@ -306,7 +335,7 @@ class Compiler:
         precision = contextlib.nullcontext() if dtype is None else autocast.everywhere(dtype)
         roots = {"build": build} | self._call.named_leaves(build)
         tracer.reads.start(self._graph, modules, roots)
-        with set_grad_enabled(config.training), precision:
+        with set_grad_enabled(self._has_grad), precision:
             returned = build(*arguments[0], **arguments[1])
         with tracer.unrecorded():
             tracer.check_no_write_is_lost()

@@ -29,13 +29,12 @@ class Cut:
         sizes = [x.shape[0] if x.ndim and count > 1 else 1 for x in inputs]
         # One row broadcasts, as a mask's does, so it goes whole to each micro-batch.
         self.places = [place for place, size in enumerate(sizes) if size > 1]
-        lengths = sorted({sizes[place] for place in self.places})
+        self.lengths = lengths = sorted({sizes[place] for place in self.places})
         self.rows = math.gcd(*lengths) or 1
         if self.rows < min(count, min(lengths, default=1)):
             raise RuntimeError(
-                f"inputs of {' and '.join(map(str, lengths))} rows, at {_C.user_line()}, do not "
-                f"divide alike into {count} micro-batches; put a tensor that is no part of the "
-                "batch in a module, or give it a first axis of 1"
+                f"the inputs at {_C.user_line()} do not divide alike into {count} micro-batches. "
+                f"{self.advice()}"
             )
         # With no rows to divide, each micro-batch takes the inputs as they are.
         size, larger = divmod(self.rows, count) if any(x.ndim for x in inputs) else (1, 0)
@@ -45,6 +44,12 @@ class Cut:
             Group(larger, count - larger, larger * (size + 1), size),
         ]
         self.groups = [group for group in groups if group.length and group.rows]
+
+    def advice(self) -> str:
+        return (
+            f"Inputs of {' and '.join(map(str, self.lengths))} rows are all cut into parts; "
+            "put a tensor that is no part of the batch in a module, or give it a first axis of 1"
+        )
 
     def pieces(
         self, capture: _C.Capture, inputs: list[Tensor], groups: Sequence[Group]

@@ -22,7 +22,7 @@ from plait.nn.graph._runtime.optimizers import TracedOptimizer
 from plait.nn.graph._runtime.scalars import Input
 from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.modules.module import Module
-from plait.nn.parallel.distributed import _is_averaged
+from plait.nn.parallel.distributed import _replicated_parameters
 from plait.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from plait.optim.optimizer import Optimizer
 
@@ -33,6 +33,11 @@ if TYPE_CHECKING:
 _NEEDS_OPTIMIZER = (
     "a graph's build may run a backward pass only after add_optimizer(), or if it calls the "
     "optimizer's step(): gradients do not last from call to call"
+)
+_STEPS_SOMETIMES = (
+    "build calls an optimizer's step() in some calls only, but a graph steps one from "
+    "add_optimizer() in every call. To add up gradients, use set_gradient_accumulation_steps(); to "
+    "choose which optimizer steps, leave add_optimizer() out"
 )
 
 
@@ -55,7 +60,7 @@ class Share:
 
 
 class Step:
-    def __init__(self, tracer: Tracer, parts: Components, share: Share) -> None:
+    def __init__(self, tracer: Tracer, parts: Components, share: Share, has_grad: bool) -> None:
         self._tracer, self._capture, self._parts, self._share = tracer, tracer.capture, parts, share
         self._trained = parts.trained()
         self._numbers = {id(each): number for number, each in enumerate(parts.optimizers)}
@@ -67,18 +72,23 @@ class Step:
         """Those that `build` steps itself."""
         self.replicas: list[Module] = []
         """The modules whose buffers follow those of rank 0."""
+        # A `no_sync` around the call does not count, since the plan serves other calls too.
+        self._paused_outside = _replicated_parameters(syncs=False)
+        self._averaged: list[Tensor] = []
+        self.has_grad = has_grad
         self.loss_count = 0
         self.has_finished = self.is_updating = False
         self._is_in_backward = self._has_new_gradients = False
-        self._scales_itself = self._has_updated_scale = False
+        self._scales_itself = self._has_updated_scale = self._has_met_scaler = False
         self._unscaled: dict[int, int | None] = {}
 
     # The backward pass
 
     @contextmanager
     def backward_pass(self) -> Iterator[None]:
-        if not self._parts.config.training:
+        if not (self._parts.config.training and self.has_grad):
             raise Discovery(None)
+        self._averaged = self._paused_outside + _replicated_parameters(syncs=True)
         if self.has_finished and self._share.accumulates:
             raise RuntimeError(
                 f"with micro-batches, every backward pass must come before the first use of a "
@@ -110,7 +120,7 @@ class Step:
         for root, grad in zip(roots, grads, strict=True):
             if not root.requires_grad and not self._parts.optimizers:
                 raise RuntimeError(_NEEDS_OPTIMIZER)
-            self._capture.note_loss(root)
+            self._capture.note_loss([root] if grad is None else [root, grad])
             has_rows = any(share.loss_has_rows[self.loss_count : self.loss_count + 1])
             self.loss_count += 1
             if grad is None:
@@ -143,7 +153,7 @@ class Step:
         """Does what the hooks of `DistributedDataParallel` do in an eager backward pass."""
         if _C.world_size() == 1:
             return
-        grads = {x: x.grad for x in self._trained if x.is_local and _is_averaged(x)}
+        grads = {x: x.grad for x in self._averaged if x.is_local and self._capture.has_met(x)}
         shares = {x: grad / _C.world_size() for x, grad in grads.items() if grad is not None}
         for parameter, total in zip(shares, _C.sum_over_ranks([*shares.values()]), strict=True):
             parameter.grad = total
@@ -164,10 +174,12 @@ class Step:
         return SymbolicScalar.of(self._tracer.scalars, Input("loss scale"))
 
     def _check_scaler(self, scaler: _Scaler) -> None:
-        if self._parts.scaler is None:
-            raise Discovery(scaler)
-        if self._tracer.lent(scaler) is not self._parts.scaler:
+        own = self._parts.scaler
+        if self._tracer.lent(scaler) is not own:
+            if own is None or (own in self._found() and not self._has_met_scaler):
+                raise Discovery(scaler)
             raise RuntimeError(f"a graph has one scaler, and that at {_C.user_line()} is another")
+        self._has_met_scaler = True
 
     def scale_of(self, scaler: _Scaler, is_for_loss: bool) -> Any:
         self._check_scaler(scaler)
@@ -218,6 +230,11 @@ class Step:
     def stand_in(self, target: Optimizer | LRScheduler, name: str) -> Any:
         """What `build` gets for an attribute of an optimizer or a scheduler, or MISSING."""
         if isinstance(target, LRScheduler):
+            if name in ("get_last_lr", "last_epoch") and target in self.schedulers:
+                raise RuntimeError(
+                    f"in a graph, a scheduler's step() takes effect after the call, so {name} at "
+                    f"{_C.user_line()} would be out of date; read it before that, or outside build"
+                )
             is_step = name == "step"
             return (lambda *args: self._step_scheduler(target, args)) if is_step else MISSING
         number = self._numbers.get(id(self._tracer.lent(target)))
@@ -274,7 +291,12 @@ class Step:
         if not stepped and all(parameter.grad is None for parameter in self._trained):
             raise RuntimeError("the loss does not depend on any parameter of the optimizer")
         for optimizer in given:
-            if (number := self._number_of(optimizer)) not in stepped:
+            number = self._number_of(optimizer)
+            if parts.is_stepped_by_build.setdefault(number, number in stepped) != (
+                number in stepped
+            ):
+                raise RuntimeError(_STEPS_SOMETIMES)
+            if number not in stepped:
                 if parts.scaler is not None and self._scales_itself:
                     self.unscale(parts.scaler, optimizer)
                 self._update(number, self._unscaled.get(number))
