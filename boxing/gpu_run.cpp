@@ -76,9 +76,9 @@ View pieces_of(const View& whole, int axis, int64_t count) {
 }
 
 /// Collectives on one group, which NCCL gets together.
-class Batch {
+class GpuBatch {
  public:
-  Batch(Stream& stream, const Cause& cause, int rank)
+  GpuBatch(Stream& stream, const Cause& cause, int rank)
       : stream_(stream), cause_(cause), rank_(rank) {}
 
   void add(Move& move, const Collective& collective) {
@@ -156,7 +156,7 @@ class Batch {
 Event run_on_gpu(Transport& transport, Stream& stream, std::span<Move> moves, const Cause& cause,
                  Reduction reduction) {
   NcclTransport& nccl = transport.nccl(*stream.device());
-  Batch batch(stream, cause, nccl.rank());
+  GpuBatch batch(stream, cause, nccl.rank());
   std::vector<Move> others;
   std::vector<Move*> originals;
   for (Move& move : moves) {

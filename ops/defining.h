@@ -51,4 +51,11 @@ inline void check_slice(const ShapeCall& c, int64_t count, int64_t size) {
   }
 }
 
+inline void drop_reduced_axes(const ShapeCall& c) {
+  for (int64_t axis : c.attrs.axes) {
+    c.factors.outputs[0][axis] = Factors::kNone;
+    c.output_shape()[axis] = 1;
+  }
+}
+
 }  // namespace plait::ops

@@ -7,13 +7,6 @@
 namespace plait::ops {
 namespace {
 
-void drop_reduced_axes(const ShapeCall& c) {
-  for (int64_t axis : c.attrs.axes) {
-    c.factors.outputs[0][axis] = Factors::kNone;
-    c.output_shape()[axis] = 1;
-  }
-}
-
 /// None is linear: partial sums of narrow integers wrap, and so have to be added up first.
 const Op& widening(const char* name, Reduction kind, void (*refine)(const ShapeCall&),
                    void (*kernel)(K)) {

@@ -13,13 +13,6 @@ void check_not_empty(const ShapeCall& c) {
   }
 }
 
-void drop_reduced_axes(const ShapeCall& c) {
-  for (int64_t axis : c.attrs.axes) {
-    c.factors.outputs[0][axis] = Factors::kNone;
-    c.output_shape()[axis] = 1;
-  }
-}
-
 const Op& reduction(const char* name, Reduction kind, Saves saves, Tensors (*gradient)(G)) {
   const bool needs_elements = kind == Reduction::kMax || kind == Reduction::kMin;
   return define({

@@ -6,7 +6,7 @@
 namespace plait::graph {
 namespace {
 
-using Kind = ProbedCall::Kind;
+using CallKind = ProbedCall::Kind;
 constexpr int kNone = -1;
 
 /// How a value depends on the batch.
@@ -65,7 +65,7 @@ bool is_product(const ProbedCall& call) {
 
 /// A rule's `linear` says less than this, since it also rules out rounding each addend.
 bool is_affine_in(const ProbedCall& call, size_t input) {
-  if (call.kind != Kind::kOp || input >= call.inputs.size()) return true;
+  if (call.kind != CallKind::kOp || input >= call.inputs.size()) return true;
   if (is_named(call, {"div"})) return input == 0;
   if (is_named(call, {"where"})) return input > 0;
   if (is_named(call, {"cast"})) return call.outputs[0].is_floating;
@@ -127,7 +127,7 @@ class Analysis {
       there.emplace_back();
     }
     for (const auto& [site, own] : own_calls) {
-      if (own[0]->call->kind == Kind::kMove) continue;  // Layouts may differ, and ranks do.
+      if (own[0]->call->kind == CallKind::kMove) continue;  // Layouts may differ, and ranks do.
       const Calls& there = twins[site];
       if (own.size() == there.size()) {
         for (size_t i = 0; i < own.size(); ++i) pair(*own[i], there, i);
@@ -346,12 +346,12 @@ class Analysis {
   /// Other results, such as a count of right answers, stay each micro-batch's own.
   void demand_losses_and_means() {
     const bool trains = std::ranges::any_of(
-        values_, [](const Value& value) { return value.call->kind == Kind::kLoss; });
+        values_, [](const Value& value) { return value.call->kind == CallKind::kLoss; });
     for (Value& value : values_) {
-      if (value.call->kind == Kind::kLoss) {
+      if (value.call->kind == CallKind::kLoss) {
         value.demand = Demand::kEstimate;
         found_.loss_has_rows.push_back(value.dependence == Dependence::kRows);
-      } else if (value.call->kind == Kind::kResult) {
+      } else if (value.call->kind == CallKind::kResult) {
         const ProbedCall::Operand& result = value.call->inputs[0];
         const bool is_weighted = result.is_floating && result.shape.product() == 1 &&
                                  (value.is_mean || value.is_differentiable) &&
@@ -416,7 +416,7 @@ class Analysis {
     value.is_total = value.is_sum ? value.demand == Demand::kExact
                                   : value.dependence == Dependence::kSums && !value.is_mean &&
                                         std::ranges::all_of(value.inputs, is_total_or_fixed);
-    if (call.kind == Kind::kResult) {
+    if (call.kind == CallKind::kResult) {
       found_.result_is_total.push_back(value.is_total && !value.is_differentiable);
     }
     bool is_whole = value.demand != Demand::kNothing && value.dependence != Dependence::kOwn;
@@ -436,7 +436,7 @@ class Analysis {
       adjustment.sum = Adjustment::Sum::kTotal;
       adjustment.total = value.whole_occurrence;
     } else if (!call.is_backward && (value.is_sum || std::ranges::any_of(value.inputs, awaits))) {
-      value.awaits_scaling = call.kind == Kind::kMove || !call.outputs[0].is_floating;
+      value.awaits_scaling = call.kind == CallKind::kMove || !call.outputs[0].is_floating;
       if (!value.awaits_scaling) adjustment.sum = Adjustment::Sum::kScaled;
     }
     if (has_other_scalars(value)) adjustment.scalars = value.twin->scalars;

@@ -6,7 +6,7 @@
 namespace plait {
 namespace {
 
-thread_local KeptGradients* innermost = nullptr;
+thread_local KeptGradients* current_pass = nullptr;
 
 bool is_stale(const Tensor& owner) {
   return owner->grad_slot && owner->grad_slot->grad && owner->grad_slot->pending;
@@ -35,7 +35,7 @@ void settle_on_one_placement(const std::vector<Tensor>& owners, const Placement&
 
 }  // namespace
 
-KeptGradients::KeptGradients() : current_(innermost, this) {}
+KeptGradients::KeptGradients() : current_(current_pass, this) {}
 
 KeptGradients::~KeptGradients() {
   for (const Tensor& owner : owners_) {
@@ -44,7 +44,7 @@ KeptGradients::~KeptGradients() {
 }
 
 void KeptGradients::note(const Tensor& owner) {
-  if (innermost != nullptr) innermost->owners_.push_back(owner);
+  if (current_pass != nullptr) current_pass->owners_.push_back(owner);
 }
 
 void KeptGradients::settle() { settle_kept_grads(std::exchange(owners_, {})); }
