@@ -26,7 +26,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kPulse = 500ms, kRetryPause = 2000ms;
+constexpr auto kHeartbeat = 500ms, kRetryPause = 2000ms;
 /// When one node has failed, the others get this long to say why and to end by themselves.
 constexpr auto kLastOutputLimit = 3s;
 
@@ -240,8 +240,8 @@ class SshLauncher {
   }
 
   void keep_time(Clock::time_point now) {
-    if (now > pulsed_at_ + kPulse) {
-      pulsed_at_ = now;
+    if (now > heartbeat_at_ + kHeartbeat) {
+      heartbeat_at_ = now;
       order(0);
     }
     if (end_at_ && now >= *end_at_ && !kill_at_) end_nodes(SIGTERM);
@@ -289,7 +289,7 @@ class SshLauncher {
   std::vector<Node> nodes_;
   std::optional<int> status_;
   int stopped_by_ = 0;
-  Clock::time_point pulsed_at_;
+  Clock::time_point heartbeat_at_;
   std::optional<Clock::time_point> end_at_, kill_at_;
   OutputForwarder forwarder_;
 };

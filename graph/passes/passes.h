@@ -1,6 +1,6 @@
 #pragma once
 
-// The compiler's passes. pipeline.cpp runs them in order. Switching one off changes no result.
+// The compiler's passes. pipeline.cpp runs them in order. No optional one changes a result.
 
 #include "graph/trace/tape.h"
 

@@ -41,7 +41,9 @@ std::vector<std::string> optional_passes() {
   for (const Pass<Tape>& pass : kTapePasses) {
     if (pass.is_optional) names.emplace_back(pass.name);
   }
-  for (const Pass<plan::Fragment>& pass : kFragmentPasses) names.emplace_back(pass.name);
+  for (const Pass<plan::Fragment>& pass : kFragmentPasses) {
+    if (pass.is_optional) names.emplace_back(pass.name);
+  }
   names.emplace_back("reuse_memory");
   return names;
 }

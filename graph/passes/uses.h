@@ -4,8 +4,9 @@
 
 namespace plait::graph {
 
-/// Who writes and who reads each buffer of a tape. Every pass works from this, and makes it again
-/// after it has changed the entries. It takes a buffer as a whole, whatever part a view covers.
+/// Who writes and who reads each buffer of a tape. A pass over it works from this, and makes it
+/// again after it has changed the entries. It takes a buffer as a whole, whatever part a view
+/// covers.
 class Uses {
  public:
   struct Use {

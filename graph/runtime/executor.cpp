@@ -253,7 +253,7 @@ std::vector<Tensor> Executor::run_sections(const std::vector<Tensor>& inputs,
   locate_chunk();
   const Scoped running(chunk_.is_in_use(), true);
   const Scoped no_grad(this_thread.grad_enabled, false);
-  std::vector<Tensor> packed;
+  std::vector<Tensor> dense;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const int buffer = fragment_.inputs[i];
     sync_view(inputs[i]);
@@ -263,7 +263,7 @@ std::vector<Tensor> Executor::run_sections(const std::vector<Tensor>& inputs,
     }
     const Tensor input = stored_as(inputs[i], fragment_.buffers[buffer].meta);
     const bool is_usable = input.view().is_contiguous() && !fragment_.buffers[buffer].is_written;
-    addresses_[buffer] = packed.emplace_back(is_usable ? input : input.dense_copy()).view().data;
+    addresses_[buffer] = dense.emplace_back(is_usable ? input : input.dense_copy()).view().data;
   }
   fill_slots(numbers);
   const TensorId run = identify_run(inputs, numbers);
@@ -290,8 +290,8 @@ std::vector<Tensor> Executor::run_sections(const std::vector<Tensor>& inputs,
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!fragment_.buffers[fragment_.inputs[i]].is_written) continue;
-    packed[i]->creation_id = run;
-    ops::assign(inputs[i], packed[i]);
+    dense[i]->creation_id = run;
+    ops::assign(inputs[i], dense[i]);
   }
   return outputs;
 }

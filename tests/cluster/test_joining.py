@@ -15,7 +15,7 @@ from support.jobs import PATIENCE, PLAIT, free_port
 
 
 def is_dropped(connection):
-    """Reads to the end, which must come with nothing but a challenge and a ruling before it."""
+    """Reads to the end, which must come with nothing but a challenge and its reply before it."""
     connection.settimeout(PATIENCE)
     received = b""
     with connection, contextlib.suppress(ConnectionResetError):

@@ -76,7 +76,7 @@ def collectives_and_data_parallel_training():
 
 @scenario(4)
 def casts():
-    run_scenarios("global_tensors/test_casts.py")
+    run_scenarios("global_tensors/test_redistribute.py")
 
 
 @scenario(4)

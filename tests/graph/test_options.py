@@ -12,14 +12,7 @@ from support.graph_training import eager_losses, graph_losses
 from support.on_ranks import as_test, scenario
 
 EXACT = ["dp", "tp", "pp", "accumulate", "checkpoint", "zero1", "zero2", "zero3"]
-PASSES = [
-    "bucket_gradients",
-    "drop_dead_steps",
-    "interleave_stages",
-    "recompute",
-    "reuse_memory",
-    "work_in_place",
-]
+PASSES = flow._C.optional_passes()
 expected_losses = functools.cache(eager_losses)
 
 

@@ -64,7 +64,6 @@ def assert_same(a, b):
 
 
 def test_plans_for_two_shapes_load_in_a_new_process_of_that_size_only(launch, tmp_path):
-    """siliconflow/onediff#452."""
     base, sharer = Forward(model := linear()), Forward(model)
     base.enable_shared()
     sharer.share_from(called(base, 3))

@@ -41,7 +41,7 @@ def rows(count, **layout):
     return flow.tensor(np.random.default_rng(count).normal(size=(count, 4)), **layout).float()
 
 
-def family(model, counts, make=Forward, **layout):
+def shared_graphs(model, counts, make=Forward, **layout):
     graphs = [make(model) for _ in counts]
     graphs[0].enable_shared()
     for graph, count in zip(graphs, counts, strict=True):
@@ -68,7 +68,7 @@ def test_shapes_in_build_follow_the_input():
             return y.reshape(y.shape[1], y.shape[0]), flow.randn(x.shape[0], 2)
 
     model = network()
-    graphs = family(model, [3, 6, 1], Reshaping)
+    graphs = shared_graphs(model, [3, 6, 1], Reshaping)
     for graph, count in [*zip(graphs, [3, 6, 1], strict=True)][::-1] * 2:
         y, noise = graph(rows(count))
         assert_allclose(y.numpy(), model(rows(count)).numpy().reshape(3, count), 1e-5, 1e-6)
@@ -81,7 +81,7 @@ def test_a_build_that_makes_other_ops_is_compiled_afresh():
             return self.model(x).relu() if len(x) > 4 else self.model(x * 2)
 
     model = network()
-    small, large = family(model, [2, 8], Branching)
+    small, large = shared_graphs(model, [2, 8], Branching)
     assert_gives(small, lambda x: model(x * 2), rows(2))
     assert_gives(large, lambda x: model(x).relu(), rows(8))
 
@@ -89,7 +89,7 @@ def test_a_build_that_makes_other_ops_is_compiled_afresh():
 def test_the_chunk_is_that_of_the_largest_and_sharers_outlive_the_base():
     model = network()
     before = held()
-    base, large, small = family(model, [100, 400, 50])
+    base, large, small = shared_graphs(model, [100, 400, 50])
     assert held() - before == large.memory_report().chunk > base.memory_report().chunk
     watched = weakref.ref(base)
     del base, large
@@ -121,7 +121,7 @@ def test_a_later_shape_needs_no_more_memory_than_it_would_alone():
 def test_a_sharer_with_a_module_of_its_own_uses_the_weights_of_the_base():
     model, other = network(), network(1)
     untouched = other(rows(5)).numpy()
-    (base,) = family(model, [3])
+    (base,) = shared_graphs(model, [3])
     sharer = Forward(other)
     sharer.share_from(base)
     for _ in range(2):
@@ -263,7 +263,7 @@ def call_from_threads(graphs, inputs, expected, delays):
 
 def test_threads():
     model, counts = network(), [30, 200, 70, 300]
-    graphs = [*family(model, counts[:3]), Forward(model)]
+    graphs = [*shared_graphs(model, counts[:3]), Forward(model)]
     graphs[3].share_from(graphs[0])
     inputs = [rows(count) for count in counts]
     call_from_threads(graphs, inputs, [model(x).numpy() for x in inputs], [0] * 4)
@@ -280,7 +280,7 @@ def threads_that_start_in_another_order_on_each_rank():
         def build(self, x):
             return self.model(x).to_global(sbp=broadcast)
 
-    base, sharer = family(model, counts[:2], Whole, **layout)
+    base, sharer = shared_graphs(model, counts[:2], Whole, **layout)
     late = Whole(model)
     late.share_from(base)
     inputs = [rows(count, **layout) * (i + 1) for i, count in enumerate(counts)]

@@ -135,8 +135,9 @@ void Communicators::abort_all(const std::string& reason) {
   std::vector<std::jthread> aborts;
   aborts.reserve(open_.size());
   for (auto& entry : open_) {
-    aborts.emplace_back(
-        [this, doomed = std::exchange(entry.second, nullptr)] { library_->abort(doomed); });
+    aborts.emplace_back([this, communicator = std::exchange(entry.second, nullptr)] {
+      library_->abort(communicator);
+    });
   }
 }
 

@@ -188,7 +188,8 @@ def save(
 
     Partial sums are added up first; no other tensor data is sent. A replica or a tied weight is
     written once, by the holder with the least to write. Rank 0 builds the index from a message of
-    each rank. The next save deletes what a killed one left, and leaves other files alone.
+    each rank, and in a load every rank parses all of it, which limits the size of a job. The next
+    save deletes what a killed one left, and leaves other files alone.
     """
     if dry_run.skips_saving(path):
         skipped = PendingSave(_folder.Attempt(Path(path), "", []))

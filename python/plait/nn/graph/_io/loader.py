@@ -262,7 +262,7 @@ def load(graph: Graph, state_dict: Any) -> Iterator[Plan]:
 
 
 def warm_up(plan: Plan) -> None:
-    """Runs on zeros, if that leaves no trace, so that the first real call is as fast as any."""
+    """Runs on zeros, if that changes nothing, so that the first real call is as fast as any."""
     compiled = plan.executor.plan
     if not compiled.is_pure or plan.states or plan.varying:
         return
