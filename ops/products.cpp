@@ -23,8 +23,9 @@ void multiply(const KernelCall& c, const View& a, const View& b) {
 struct Product {
   const Op &plain, &to_single;
 
-  Tensor gradient(G g, size_t input, const Tensor& a, const Tensor& b, Dims axes = {}) const {
-    return call(wants_float32(g, input) ? to_single : plain, {a, b}, {.axes = std::move(axes)});
+  Tensor gradient(G g, size_t input, const Tensor& a, const Tensor& b,
+                  const Dims& axes = {}) const {
+    return call(wants_float32(g, input) ? to_single : plain, {a, b}, {.axes = axes});
   }
 };
 

@@ -24,6 +24,8 @@ struct CallSite {
   std::string_view op, module, file, function;
   int line = 0;
 
+  // The check takes the 0 in the generated comparison for a pointer.
+  // NOLINTNEXTLINE(modernize-use-nullptr)
   auto operator<=>(const CallSite&) const = default;
 };
 
