@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from numpy.typing import NDArray
 
 from plait import _C
-from plait import ops as prim
 from plait._ops.conversion import copy_of_array, numpy
 
 if TYPE_CHECKING:
@@ -22,13 +21,6 @@ def leaf_of_type(cls: type[_T], source: Tensor, requires_grad: bool) -> _T:
     _C.TensorBase.__init__(result, source)
     result.requires_grad = requires_grad
     return result
-
-
-def independent_copy(x: _T) -> _T:
-    """A leaf with the type, the layout and the values of `x`."""
-    if not x.is_leaf:
-        raise RuntimeError("deepcopy: this tensor is part of a graph; copy its detach() instead")
-    return leaf_of_type(type(x), prim.clone(x.detach()), x.requires_grad)
 
 
 def reduce(x: Tensor) -> tuple[Any, ...]:

@@ -165,9 +165,12 @@ class Tensor(Methods):
         tracing.before_using_gradient(self)
         self._grad = grad
 
-    def _zero_grad(self) -> None:
+    def _clear_grad(self, set_to_none: bool) -> None:
         tracing.before_using_gradient(self)
-        super()._zero_grad()
+        if set_to_none:
+            self._grad = None
+        else:
+            self._zero_grad()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Sets `requires_grad`, and returns the tensor."""
@@ -253,7 +256,12 @@ class Tensor(Methods):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if _C.is_traced(self) and tracing.state.tracer is None:
             return self  # A graph's build has left it in a module, and it has no values to copy.
-        result = memo[id(self)] = _pickling.independent_copy(self)
+        if not self.is_leaf:
+            raise RuntimeError(
+                "deepcopy: this tensor is part of a graph; copy its detach() instead"
+            )
+        values = prim.clone(self.detach())
+        result = memo[id(self)] = _pickling.leaf_of_type(type(self), values, self.requires_grad)
         vars(result).update(copy.deepcopy(vars(self), memo))
         if self._has_grad:
             result.grad = copy.deepcopy(self.grad, memo)

@@ -3,7 +3,6 @@
 import os
 
 from plait import _C
-from plait._core.placement import all_devices
 
 __all__ = ["all_device_placement", "get_local_rank", "get_node_size", "get_rank", "get_world_size"]
 
@@ -33,4 +32,4 @@ def get_node_size() -> int:
 
 def all_device_placement(device_type: str) -> _C.placement:
     """Every rank of the job, in a line."""
-    return all_devices(device_type)
+    return _C.placement.all(device_type)

@@ -7,6 +7,7 @@ import plait as flow
 from checkpoint.states import shared_folder, values
 from plait import checkpoint, nn
 from plait.checkpoint import CheckpointError
+from plait.nn.graph._runtime.arguments import Call
 from support.graph_training import Step, batches, configured, eager_losses
 from support.on_ranks import as_test, scenario
 
@@ -55,7 +56,7 @@ def test_it_goes_on_from_the_save_with_the_plan_that_it_has(tmp_path, later_loss
 
 def test_a_plan_that_has_not_run_keeps_the_loaded_state(tmp_path, later_losses):
     graph = fresh(seed=1)
-    graph._compile_ahead(flow.ones(4, 3))
+    graph._plan_for(Call((flow.ones(4, 3),), {}))
     checkpoint.load(tmp_path, {"graph": graph})
     assert losses(graph, 3) == later_losses
 

@@ -17,7 +17,7 @@ from checkpoint.states import B, P, S, flip, on, shards_in, shared_folder, value
 from plait import checkpoint
 from plait._io import durable
 from plait.checkpoint import CheckpointError
-from plait.checkpoint._index import CHUNK_BYTES
+from plait.safetensors._checksums import CHUNK_BYTES
 from support.on_ranks import as_test, scenario
 
 ALL, MESH = [0, 1, 2, 3], [[0, 1], [2, 3]]

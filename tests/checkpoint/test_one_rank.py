@@ -13,7 +13,7 @@ from checkpoint.states import PLAIN, flip, shards_in, train, training, values
 from plait import _C, checkpoint
 from plait.checkpoint import CheckpointError
 from plait.checkpoint._index import INDEX_NAME
-from plait.checkpoint._reader import Block, touched_chunks
+from plait.safetensors._checksums import Block, touched_chunks
 from support.jobs import PLAIT
 
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,7 @@ _REPEATS = 3
 
 
 def _gpus() -> str:
-    try:
-        _C.check_gpu()
-    except RuntimeError as error:
-        return f"not usable: {error}"
+    _C.check_gpu()
     return f"{flow.cuda.device_count()} x {flow.cuda.get_device_name()}"
 
 
@@ -27,10 +25,7 @@ def _nccl() -> str:
     if not flow.cuda.is_available():
         return "not usable: it needs a GPU"
     version = ctypes.c_int()
-    try:
-        ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
-    except OSError as error:
-        return f"not usable: {error}"
+    ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
     return f"usable, version {version.value // 10000}.{version.value // 100 % 100}"
 
 
@@ -38,19 +33,20 @@ def _mpi() -> str:
     plug_in = Path(_C.__file__).with_name("libplait_mpi.so")
     if not plug_in.exists():
         return "not usable: plait was built where MPI's headers were not found"
-    try:
-        ctypes.CDLL(str(plug_in))
-    except OSError as error:
-        return f"not usable: {error}"
+    ctypes.CDLL(str(plug_in))
     return "usable under mpirun or srun, with PLAIT_TRANSPORT=mpi"
 
 
 def _shared_memory() -> str:
-    try:
-        os.close(_C.memory_file())
-    except RuntimeError as error:
-        return f"not usable: {error}"
+    os.close(_C.memory_file())
     return "usable"
+
+
+def _tried(describe: Callable[[], str]) -> str:
+    try:
+        return describe()
+    except (OSError, RuntimeError) as error:
+        return f"not usable: {error}"
 
 
 def _description() -> str:
@@ -60,11 +56,11 @@ def _description() -> str:
         f"NumPy {np.__version__}, Linux {platform.release()}",
         "cpu": f"{platform.machine()}, {'AVX-512' if instructions == 'AVX3' else instructions}, "
         f"{_C.core_share()} usable cores",
-        "gpu": _gpus(),
-        "shm": _shared_memory(),
+        "gpu": _tried(_gpus),
+        "shm": _tried(_shared_memory),
         "tcp": "usable",
-        "mpi": _mpi(),
-        "nccl": _nccl(),
+        "mpi": _tried(_mpi),
+        "nccl": _tried(_nccl),
     }
     title = f"node {_C.machines()[flow.env.get_rank()]} ({platform.node()})\n"
     return title + "".join(f"  {name:10}{fact}\n" for name, fact in facts.items())

@@ -21,13 +21,3 @@ def skips_saving(path: object) -> bool:
     if script is not None:
         print(f"plait plan: a dry run does not save {path}", file=sys.stderr)
     return script is not None
-
-
-def skips_loading(has_build: bool) -> bool:
-    """A dry run compiles a graph afresh, even if the script gives it a saved plan."""
-    if script is not None and not has_build:
-        raise RuntimeError(
-            "load_runtime_state_dict: a dry run compiles a graph's build, and this one has none; "
-            "`plait inspect FILE` shows a saved plan"
-        )
-    return script is not None

@@ -26,9 +26,6 @@ class _Options:
     sci_mode: bool | None = None
 
 
-_options = _Options()
-
-
 def set_printoptions(
     precision: int | None = None,
     threshold: float | None = None,
@@ -45,8 +42,8 @@ def set_printoptions(
     }
     for name, value in given.items():
         if value is not None:
-            setattr(_options, name, value)
-    _options.sci_mode = sci_mode
+            setattr(_Options, name, value)
+    _Options.sci_mode = sci_mode
 
 
 def _number_style(values: NDArray[Any]) -> tuple[Callable[[Any], str], int]:
@@ -56,20 +53,20 @@ def _number_style(values: NDArray[Any]) -> tuple[Callable[[Any], str], int]:
     measured = values[np.isfinite(values) & (values != 0)].astype(np.float64)
     sizes = np.abs(measured) if measured.size else np.ones(1)
     smallest, largest = float(sizes.min()), float(sizes.max())
-    scientific = _options.sci_mode
+    scientific = _Options.sci_mode
     if scientific is None:
         scientific = largest > 1000 * smallest or largest > 1e8 or smallest < 1e-4
     if scientific:
-        pattern = f".{_options.precision}e"
+        pattern = f".{_Options.precision}e"
     else:
-        pattern = "#.0f" if (measured == np.ceil(measured)).all() else f".{_options.precision}f"
+        pattern = "#.0f" if (measured == np.ceil(measured)).all() else f".{_Options.precision}f"
     width = max((len(format(value, pattern)) for value in measured.tolist()), default=1)
     return lambda value: format(value, pattern), width
 
 
 def _body(values: NDArray[Any]) -> str:
-    edge = _options.edgeitems
-    is_cut = [values.size > _options.threshold and size > 2 * edge for size in values.shape]
+    edge = _Options.edgeitems
+    is_cut = [values.size > _Options.threshold and size > 2 * edge for size in values.shape]
     for axis, size in enumerate(values.shape):
         if is_cut[axis]:
             values = values.take([*range(edge), *range(size - edge, size)], axis)
@@ -84,7 +81,7 @@ def _body(values: NDArray[Any]) -> str:
         if is_cut[axis]:
             parts.insert(edge, " ..." if is_row else "...")
         if is_row:
-            count = max(1, (_options.linewidth - indent) // (width + 2))
+            count = max(1, (_Options.linewidth - indent) // (width + 2))
             parts = [", ".join(parts[i : i + count]) for i in range(0, len(parts), count)]
         gap = "\n" * max(1, values.ndim - 1 - axis)
         return "[" + f",{gap}{' ' * (indent + 1)}".join(parts) + "]"
@@ -113,7 +110,7 @@ def _notes(x: Tensor) -> list[str]:
 def _with_notes(text: str, notes: Sequence[str]) -> str:
     for note in notes:
         column = len(text) - text.rfind("\n") + 1
-        fits = column + len(note) + 2 <= _options.linewidth
+        fits = column + len(note) + 2 <= _Options.linewidth
         text += f", {note}" if fits else f",\n{' ' * len(_PREFIX)}{note}"
     return text + ")"
 

@@ -13,7 +13,7 @@ from plait import _C
 from plait._core import tracing
 from plait._io.loading import Mapped, Saved, is_held_here, region_index, slabs
 from plait._job import collectives
-from plait._ops.layouts import BROADCAST
+from plait._ops.layouts import BROADCAST, ranks_holding
 from plait._tensor import Tensor
 
 _T = TypeVar("_T")
@@ -50,9 +50,7 @@ class LocalReplicas:
 def is_collective(values: Iterable[object]) -> bool:
     """Whether more than one rank holds the global tensors and the replicas among these."""
     tensors, local_replicas = [x for x in values if isinstance(x, Tensor)], LocalReplicas()
-    placements = {each.placement for each in tensors if each.is_global}
-    ranks = {rank for each in placements for rank in each.ranks.flat}
-    return len(ranks) > 1 or any(each in local_replicas for each in tensors)
+    return len(ranks_holding(tensors)) > 1 or any(each in local_replicas for each in tensors)
 
 
 def _replica_group(tensor: Tensor) -> list[int] | None:
@@ -127,13 +125,15 @@ def check_equal(op: str, tensors: Mapping[str, Tensor]) -> None:
     _compare(op, checksums, f"which hold replicas of it; {REMEDY}")
 
 
-def prepare_load(op: str, is_shared: bool, prepare: Callable[[], tuple[Loads, _T]]) -> _T:
+def prepare_load(
+    op: str, is_shared: bool, prepare: Callable[[], tuple[Loads, _T]]
+) -> tuple[Loads, _T]:
     """Runs `prepare`, and checks that its loads can be carried out and leave replicas equal.
 
     With `is_shared` all ranks call it, and all raise what one does.
     """
 
-    def check() -> tuple[dict[str, Any], _T]:
+    def check() -> tuple[dict[str, Any], tuple[Loads, _T]]:
         loads, result = prepare()
         checksums, local_replicas = {}, LocalReplicas()
         for name, (target, source) in loads.items():
@@ -142,7 +142,7 @@ def prepare_load(op: str, is_shared: bool, prepare: Callable[[], tuple[Loads, _T
                 is_global = isinstance(source, Tensor) and source.is_global
                 key = f"the global {name!r}" if is_global else repr(name)
                 checksums[key] = _replica_checksum(target, source)
-        return checksums, result
+        return checksums, (loads, result)
 
     if not is_shared:
         return check()[1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -59,6 +59,16 @@ def placed_beside(like: Tensor, whole: Tensor) -> Tensor:
 def is_split_along(x: Tensor, axes: Collection[int]) -> bool:
     """Whether any of these axes, counted from the start, is cut among ranks."""
     return x.is_global and any(sbp.split_axis in axes for sbp in x.sbp)
+
+
+def ranks_holding(tensors: Iterable[Tensor]) -> tuple[int, ...]:
+    """Those of the global tensors' placements, in order."""
+    placements = {tensor.placement for tensor in tensors if tensor.is_global}
+    return tuple(sorted({int(rank) for each in placements for rank in each.ranks.flat}))
+
+
+def replicated_on(x: Tensor, placement: _C.placement) -> Tensor:
+    return _C.global_to_global(x, placement, [BROADCAST] * placement.ranks.ndim, None, False)
 
 
 def summed_sbps(x: Tensor) -> list[_C.sbp]:

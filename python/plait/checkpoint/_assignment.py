@@ -34,13 +34,6 @@ class Report(NamedTuple):
         return Report(path, state, random, holdings)
 
 
-class Assignment(NamedTuple):
-    """The index, and for each rank the tensors that it writes: the stored name to its own."""
-
-    contents: Index
-    duties: list[dict[str, str]]
-
-
 def merged(nodes: list[json_tree.Node]) -> json_tree.Node:
     """One tree from one of each rank. Only the parts that differ are kept for each rank."""
     if len({json_tree.to_text(node) for node in nodes}) == 1:
@@ -107,8 +100,11 @@ def _check_local_replicas(name: str, holdings: dict[int, Holding]) -> None:
             )
 
 
-def assign_writers(reports: list[Report], tag: str) -> Assignment:
-    """Stores replicas once, equal local tensors once, and unequal local ones for each rank."""
+def assign_writers(reports: list[Report], tag: str) -> tuple[Index, list[dict[str, str]]]:
+    """The index, and for each rank the tensors that it writes: the stored name to its own.
+
+    It stores replicas once, equal local tensors once, and unequal local ones for each rank.
+    """
     by_name: defaultdict[str, dict[int, Holding]] = defaultdict(dict)
     for rank, report in enumerate(reports):
         if report.path != reports[0].path:
@@ -143,4 +139,4 @@ def assign_writers(reports: list[Report], tag: str) -> Assignment:
     # Every rank writes a file, if only an empty one: it is the sign that the rank has finished.
     files = [shard_name(tag, rank) for rank in range(len(reports))]
     state, random = merged([r.state for r in reports]), merged([r.random for r in reports])
-    return Assignment(Index(CHUNK_BYTES, files, assigner.tensors, state, random), assigner.duties)
+    return Index(CHUNK_BYTES, files, assigner.tensors, state, random), assigner.duties

@@ -10,9 +10,9 @@ from pathlib import Path
 from plait._io import durable, json_tree
 from plait.checkpoint._folder import is_own
 from plait.checkpoint._index import CheckpointError
-from plait.checkpoint._reader import Block, Reader
+from plait.checkpoint._reader import Reader
 from plait.safetensors import open_file
-from plait.safetensors._checksums import METADATA, ChecksummedHeader
+from plait.safetensors._checksums import METADATA, Block, ChecksummedHeader
 from plait.safetensors._format import lay_out
 from plait.safetensors._write import bytes_of
 

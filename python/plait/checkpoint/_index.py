@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from plait import _C
 from plait._io import json_tree
-from plait.safetensors._checksums import CHUNK_BYTES as CHUNK_BYTES
 from plait.safetensors._checksums import Counts
 from plait.safetensors._read import map_file
 

@@ -18,7 +18,7 @@ from plait._tensor import Tensor
 from plait.checkpoint._contents import PARAMETERS, WITH_EXTRA_STATE, is_plain, is_stateful
 from plait.checkpoint._index import CheckpointError
 from plait.checkpoint._optimizers import NewTensor, SavedOptimizer, pair_parameters
-from plait.checkpoint._reader import Block, Reader
+from plait.checkpoint._reader import Reader
 from plait.nn import Graph, Module
 from plait.nn.graph._io.state_dict import TRAINING, graph_members
 from plait.nn.modules._state_dict import ExtraState, Targets
@@ -26,6 +26,7 @@ from plait.optim import Optimizer
 from plait.optim._state_dict import empty_state
 from plait.optim.lr_scheduler import _RATES, LRScheduler
 from plait.optim.optimizer import _form
+from plait.safetensors._checksums import Block
 
 # Making a global tensor is a step of all ranks, so it is put off until all have passed the checks.
 Later: TypeAlias = Callable[[], Any]
@@ -130,8 +131,11 @@ class Matcher:
         elif is_stateful(target):
             self._match_object(target, node, path)
         elif _is_filled_in_place(target):
-            members = self._match_members(children(target), self._members(node, path), path)
-            return lambda: with_members(target, {key: later() for key, later in members.items()})
+            items = children(target)
+            members = self._match_members(items, self._members(node, path), path)
+            return lambda: _with_members(
+                target, items | {k: later() for k, later in members.items()}
+            )
         else:
             return self._value(node, None, path)
         return lambda: target
@@ -146,10 +150,8 @@ class Matcher:
             self._refuse(path, f"has no place for the saved {extra!r:.500}; {_LENIENCE}")
         for key in missing:
             self._sources.setdefault(id(targets[key]), None)
-        return {
-            key: self._match(each, saved[key], (*path, key)) if key in saved else _constant(each)
-            for key, each in targets.items()
-        }
+        found = (key for key in targets if key in saved)
+        return {key: self._match(targets[key], saved[key], (*path, key)) for key in found}
 
     def _match_module(self, targets: Targets, node: Node, path: Path) -> None:
         saved = self._members(node, path)
@@ -196,7 +198,9 @@ class Matcher:
             for value in state.values()
             if isinstance(value, Tensor)
         }
-        self.changes.graphs.append((graph, self._match_members(training, saved, path)["calls"]()))
+        matched = self._match_members(training, saved, path)
+        calls = matched["calls"]() if "calls" in matched else training["calls"]
+        self.changes.graphs.append((graph, calls))
 
     def _verified(self, node: Node, like: Tensor, path: Path) -> str:
         """The name of the saved tensor, once the region that `like` holds is known to be sound."""
@@ -331,15 +335,11 @@ class Matcher:
         return lambda: reader.read(name)
 
 
-def _constant(value: Any) -> Later:
-    return lambda: value
-
-
 def _describe(node: Node) -> str:
     return f"a value of the kind {kind_of(node) or type(node).__name__!r}"
 
 
-def with_members(target: Any, members: dict[Any, Any]) -> Any:
+def _with_members(target: Any, members: dict[Any, Any]) -> Any:
     """A container of the kind of `target`."""
     if isinstance(target, Mapping):
         return members

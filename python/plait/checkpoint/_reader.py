@@ -11,8 +11,7 @@ from plait._io.loading import load_block, write_values
 from plait._tensor import Tensor
 from plait.checkpoint._index import CheckpointError, Piece, read_index
 from plait.safetensors import StoredTensor, open_file
-from plait.safetensors._checksums import Block as Block
-from plait.safetensors._checksums import touched_chunks as touched_chunks
+from plait.safetensors._checksums import Block
 from plait.safetensors._format import DTYPES
 
 # A map holds a file descriptor, and there is a shard for each rank that saved.

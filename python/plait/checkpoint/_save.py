@@ -38,8 +38,7 @@ class PendingSave:
 
     def wait(self) -> None:
         """Returns once the checkpoint is on the disk, or raises why not. All ranks call it."""
-        if self._thread is not None:
-            self._thread.join()
+        self._join()
         if self._is_agreed:
             return self._raise_failure()
         self._is_agreed = True
@@ -57,6 +56,10 @@ class PendingSave:
             _give_up(self._attempt)
             raise
         _C.record_save(b"", False)
+
+    def _join(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
@@ -84,7 +87,8 @@ class PendingSave:
         except RuntimeError:  # There is no thread to be had, as in an exit handler.
             return self._write_and_tell(chunks)
         self._thread = thread
-        _delay_termination()
+        # SIGTERM, as from a preemption, would end the process at once. A script's handler stays.
+        _replace_handler(signal.SIG_DFL, _terminate_when_written)
 
 
 def _give_up(attempt: _folder.Attempt) -> None:
@@ -95,8 +99,7 @@ def _give_up(attempt: _folder.Attempt) -> None:
 
 def _terminate_when_written(number: int, _frame: object) -> None:
     for pending in _unfinished:
-        if pending._thread is not None:
-            pending._thread.join()
+        pending._join()
     signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
 
@@ -105,11 +108,6 @@ def _replace_handler(old: Any, new: Any) -> None:
     if signal.getsignal(signal.SIGTERM) == old:
         with contextlib.suppress(ValueError):  # Only the main thread may do it.
             signal.signal(signal.SIGTERM, new)
-
-
-def _delay_termination() -> None:
-    """SIGTERM, as from a preemption, would end the process at once. A script's handler stays."""
-    _replace_handler(signal.SIG_DFL, _terminate_when_written)
 
 
 def _stop_delaying_termination() -> None:
@@ -135,8 +133,7 @@ def wait_for_earlier_save() -> None:
 def _report_unheard_failure() -> None:
     """Other ranks may be gone, so each speaks alone."""
     for pending in _unfinished:
-        if pending._thread is not None:
-            pending._thread.join()
+        pending._join()
         if pending._failure is not None:
             print(
                 f"plait: a background checkpoint.save failed: {pending._failure}", file=sys.stderr

@@ -40,17 +40,12 @@ def _check_distinct(op: str, tensor: Tensor) -> None:
         raise RuntimeError(f"{op}: cannot write to an expanded tensor; clone() it first")
 
 
-def _check_written(op: str, *tensors: Tensor) -> None:
-    for tensor in tensors:
-        _C.check_writable(op, tensor)
-
-
 def _check_rooted(op: str, tensor: Tensor, root: int, is_written: bool) -> None:
     _check_local(op, tensor)
     check_rank(op, root)
     _check_distinct(op, tensor)
     if is_written:
-        _check_written(op, tensor)
+        _C.check_writable(op, tensor)
 
 
 def _check_length(op: str, tensors: object, *kinds: type[Sequence[object]]) -> None:
@@ -145,7 +140,7 @@ def all_gather_into_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
     """Joins the ranks' tensors along the first axis of `output_tensor`."""
     with checked_on_all("all_gather"):
         pieces = _pieces("all_gather_into_tensor", output_tensor, input_tensor)
-        _check_written("all_gather_into_tensor", output_tensor)
+        _C.check_writable("all_gather_into_tensor", output_tensor)
     _C.copy_(pieces[_C.rank()], input_tensor)
     _all_gather(pieces)
 
@@ -192,7 +187,7 @@ def reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
     """Overwrites the `output` of rank i with the sum of all ranks' entries i."""
     with checked_on_all("reduce_scatter"):
         _check_alike("reduce_scatter", output, input_list)
-        _check_written("reduce_scatter", output)
+        _C.check_writable("reduce_scatter", output)
     _reduce_scatter(output, input_list)
 
 
@@ -201,7 +196,7 @@ def reduce_scatter_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
     """`reduce_scatter` of the pieces of `input_tensor` along its first axis."""
     with checked_on_all("reduce_scatter"):
         pieces = _pieces("reduce_scatter_tensor", input_tensor, output_tensor)
-        _check_written("reduce_scatter_tensor", output_tensor)
+        _C.check_writable("reduce_scatter_tensor", output_tensor)
     _reduce_scatter(output_tensor, pieces)
 
 
@@ -213,7 +208,8 @@ def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence
         _check_length(op, inputs)
         _check_alike(op, inputs[0], inputs)
         _check_alike(op, inputs[0], outputs)
-        _check_written(op, *outputs)
+        for output in outputs:
+            _C.check_writable(op, output)
     own = _C.op("clone")(inputs[_C.rank()])
     _C.collective(_Kind.all_to_all, _but_own(inputs), _but_own(outputs))
     _C.copy_(outputs[_C.rank()], own)

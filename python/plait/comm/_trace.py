@@ -1,11 +1,19 @@
 """Shows or forbids the transfers that a block of code makes."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
 
 from plait import _C
+
+
+def aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
+    """The lines of a table. `sides` has "<" or ">" for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, sides, widths, strict=False)
+        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells)
 
 
 class Trace:
@@ -36,14 +44,7 @@ class Trace:
         for key, events in alike.items():
             nbytes, received = sum(e.nbytes for e in events), sum(e.received for e in events)
             rows.append((*key, str(len(events)), f"{nbytes:,}", f"{received:,}"))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        cells = list(zip("<<<>>>", widths, strict=True))
-        return "\n".join(
-            "  ".join(
-                f"{cell:{side}{width}}" for cell, (side, width) in zip(row, cells, strict=True)
-            )
-            for row in rows
-        )
+        return "\n".join(aligned(rows, "<<<>>>"))
 
 
 def trace() -> Trace:

@@ -7,8 +7,8 @@ import sysconfig
 from typing import NoReturn
 
 
-def find_command() -> str:
-    """The `plait` program that was installed with this package."""
+def main() -> NoReturn:
+    """Becomes the `plait` program that was installed with this package."""
     folders = [
         sysconfig.get_path("scripts"),
         sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user")),
@@ -17,11 +17,6 @@ def find_command() -> str:
     command = shutil.which("plait", path=os.pathsep.join(folders))
     if command is None:
         sys.exit(f"plait: the `plait` command is not in {folders[0]} or on PATH; reinstall plait")
-    return command
-
-
-def main() -> NoReturn:
-    command = find_command()
     os.execv(command, [command, "launch", "--python", sys.executable, *sys.argv[1:]])
 
 

@@ -10,7 +10,7 @@ from plait import _C
 from plait import ops as prim
 from plait._core import tracing
 from plait._ops.arguments import widened
-from plait._ops.layouts import BROADCAST, without_partial
+from plait._ops.layouts import ranks_holding, replicated_on, without_partial
 from plait._tensor import Tensor
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
@@ -35,10 +35,6 @@ def _share(grad: Tensor, norm_type: float) -> Tensor:
     return (widened(without_partial(grad)).abs() ** norm_type).sum()
 
 
-def _replicated_on(x: Tensor, placement: _C.placement) -> Tensor:
-    return _C.global_to_global(x, placement, [BROADCAST] * placement.ranks.ndim, None, False)
-
-
 def _total_norm(grads: list[Tensor], norm_type: float) -> Tensor:
     join = {math.inf: prim.maximum, -math.inf: prim.minimum}.get(norm_type, prim.add)
     # Shares of one layout and dtype add up without a transfer, so only their sum is reduced.
@@ -52,10 +48,10 @@ def _total_norm(grads: list[Tensor], norm_type: float) -> Tensor:
     if any(each.is_global for each in totals):
         if not all(each.is_global for each in totals):
             raise RuntimeError("clip_grad_norm_: some gradients are local and some are global")
-        placements = list(dict.fromkeys(each.placement for each in totals))
-        ranks = sorted({int(rank) for each in placements for rank in each.ranks.flat})
-        common = placements[0] if len(placements) == 1 else _C.placement(placements[0].type, ranks)
-        totals = [_replicated_on(each, common) for each in totals]
+        common = totals[0].placement
+        if any(each.placement != common for each in totals):
+            common = _C.placement(common.type, ranks_holding(totals))
+        totals = [replicated_on(each, common) for each in totals]
     total = functools.reduce(join, totals)
     return total if math.isinf(norm_type) else total ** (1 / norm_type)
 
@@ -85,7 +81,7 @@ def clip_grad_norm_(
     for grad in grads:
         placement = grad.placement if grad.is_global else None
         if placement is not None and placement not in factors:
-            factors[placement] = _replicated_on(factor, placement)
+            factors[placement] = replicated_on(factor, placement)
         prim.mul(grad, _C.to_device(factors[placement], grad.is_cuda), out=grad)
     return _C.cast(norm, functools.reduce(_C.promote_types, {grad.dtype for grad in grads}))
 

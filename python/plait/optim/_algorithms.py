@@ -87,12 +87,8 @@ class Adam(Optimizer):
         step = _count_step(state)
         mean = _tensor_in(state, "exp_avg", parameter)
         square = _tensor_in(state, "exp_avg_sq", parameter)
-        lr, (beta1, beta2), eps, decay = (
-            group["lr"],
-            group["betas"],
-            group["eps"],
-            group["weight_decay"],
-        )
+        beta1, beta2 = group["betas"]
+        lr, eps, decay = group["lr"], group["eps"], group["weight_decay"]
         if not group["amsgrad"]:
             _C.adam_(
                 parameter, grad, mean, square, lr, beta1, beta2, eps, decay, step, self._decoupled

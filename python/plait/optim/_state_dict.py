@@ -151,7 +151,7 @@ def shared_settings(optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]) -
 def load(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
     """All that can be refused comes first. An old tensor then goes before its successor is made."""
     is_shared = replicas.is_collective(optimizer._parameters())
-    prepared = replicas.prepare_load(_OP, is_shared, lambda: _prepare(optimizer, state_dict))
+    _, prepared = replicas.prepare_load(_OP, is_shared, lambda: _prepare(optimizer, state_dict))
     if is_shared:
         collectives.check_same(_OP, shared_settings(optimizer, prepared.groups))
     for target, saved in prepared.filled:

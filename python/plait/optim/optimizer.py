@@ -140,10 +140,7 @@ class Optimizer:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops or zeroes the gradients, without communicating."""
         for parameter in self._parameters():
-            if set_to_none:
-                parameter.grad = None
-            else:
-                parameter._zero_grad()
+            parameter._clear_grad(set_to_none)
 
     def clip_grad(self, error_if_nonfinite: bool = False) -> None:
         """Clips each group that has a "clip_grad_max_norm", by its "clip_grad_norm_type" or 2.
@@ -238,9 +235,6 @@ class Optimizer:
     @property
     def _is_built_in(self) -> bool:
         return type(self)._update is not Optimizer._update
-
-    def _restored(self, name: str, saved: Any, parameter: Tensor) -> Any:
-        return _state_dict.restored(self, name, saved, parameter)
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]

@@ -83,7 +83,7 @@ class StoredTensor:
             return {self.name: (target, source)}, source
 
         is_shared = replicas.is_collective([target])
-        load_into(target, replicas.prepare_load("load_into", is_shared, prepare))
+        load_into(target, replicas.prepare_load("load_into", is_shared, prepare)[1])
 
     def release(self) -> None:
         """The pages stay in the system's cache, but no longer count as this process's memory."""

@@ -13,7 +13,7 @@ from plait._device import DeviceLike, is_gpu
 from plait._io import json_tree, replicas
 from plait._io.loading import load_into
 from plait._job import collectives
-from plait._ops.layouts import BROADCAST
+from plait._ops.layouts import BROADCAST, replicated_on
 from plait._tensor import Tensor
 from plait.comm._collectives import check_rank
 from plait.safetensors._checksums import (
@@ -123,7 +123,7 @@ def _read(
 ) -> tuple[json_tree.Node, dict[str, Tensor]]:
     """The structure and the tensors, each read straight to where it is wanted."""
 
-    def prepare() -> tuple[replicas.Loads, tuple[json_tree.Node, replicas.Loads]]:
+    def prepare() -> tuple[replicas.Loads, json_tree.Node]:
         where: tuple[Any, ...] = ()
         if isinstance(location, _C.placement):
             where = location, [BROADCAST] * location.ranks.ndim
@@ -133,10 +133,10 @@ def _read(
         structure = _structure_of(stored)
         targets = {name: _C.empty(each.shape, each.dtype, *where) for name, each in stored.items()}
         loads = {name: (each, stored[name]._source_for(each)) for name, each in targets.items()}
-        return loads, (structure, loads)
+        return loads, structure
 
     is_shared = isinstance(location, _C.placement) and location.ranks.size > 1
-    structure, loads = replicas.prepare_load("load", is_shared, prepare)
+    loads, structure = replicas.prepare_load("load", is_shared, prepare)
     for target, source in loads.values():
         load_into(target, source)
     return structure, {name: target for name, (target, _) in loads.items()}
@@ -146,7 +146,7 @@ def _moved(tensor: Tensor, location: DeviceLike | _C.placement | None) -> Tensor
     if location is None:
         return tensor
     if isinstance(location, _C.placement):
-        return _C.global_to_global(tensor, location, [BROADCAST] * location.ranks.ndim, None, False)
+        return replicated_on(tensor, location)
     return _C.to_device(_C.whole_value(tensor), is_gpu("load", location))
 
 
@@ -176,10 +176,8 @@ def load(
 
     location = collectives.on_all(check_arguments, "load")
     collectives.check_same("load", [f"the reader {global_src_rank}", f"{location} as map_location"])
-    structure, tensors = collectives.on_one(lambda: _read(path, None), global_src_rank) or (
-        None,
-        {},
-    )
+    read = collectives.on_one(lambda: _read(path, None), global_src_rank)
+    structure, tensors = read or (None, {})
     structure, names = collectives.broadcast([structure, list(tensors)], global_src_rank)
     source = _C.placement("cpu", [global_src_rank])
     # Each is moved before the next, so that the reader never holds two copies of them all.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple, TypeAlias
@@ -34,13 +35,12 @@ class Contents(NamedTuple):
 
 def arrange(tensors: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]) -> dict[str, Entry]:
     """Where each tensor is to lie in the file, under its own shape or the one in `shapes`."""
+    types = {}
     for name, tensor in tensors.items():
         if not isinstance(name, str) or name == METADATA:
             raise ValueError(f"save_file: {name!r} cannot be the name of a tensor")
         if not isinstance(tensor, Tensor):
             raise TypeError(f"save_file: {name!r} is a {type(tensor).__name__}, not a tensor")
-    types = {}
-    for name, tensor in tensors.items():
         shape = tuple(shapes.get(name, tensor.shape))
         if min(shape, default=0) < 0 or math.prod(shape) != tensor.numel():
             raise ValueError(f"save_file: {name!r} of {tuple(tensor.shape)} cannot become {shape}")
@@ -89,11 +89,6 @@ def _write(file: File, contents: Contents, chunks: Iterator[bytes | memoryview])
         del chunk, rest  # They would stay alive while the next one is made.
 
 
-def _exhaust(chunks: Iterator[object]) -> None:
-    for _ in chunks:
-        pass
-
-
 def write_file(op: str, file: File, prepare: Callable[[], Contents], writer: int | None) -> None:
     """With a `writer` all ranks call, that one writes, and all raise any rank's error."""
     is_stream = not isinstance(file, str | os.PathLike)
@@ -117,9 +112,9 @@ def write_file(op: str, file: File, prepare: Callable[[], Contents], writer: int
             if _C.rank() == writer:
                 _write(file, contents, chunks)
         except Exception:
-            _exhaust(chunks)  # The others are still sending.
+            deque(chunks, maxlen=0)  # The others are still sending.
             raise
-        _exhaust(chunks)
+        deque(chunks, maxlen=0)
 
     collectives.on_all(take_part, op)
 

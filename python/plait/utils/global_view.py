@@ -8,13 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from plait import _C
 from plait._core.global_mode import current_global_mode, global_mode
 from plait._core.placement import Sbps
 from plait._core.pytree import tree_leaves, tree_map
 from plait._ops import redistribute
 from plait._tensor import Tensor
-from plait.comm._bytes import receive_bytes, send_bytes
 
 __all__ = ["current_global_mode", "global_mode", "to_global", "to_local"]
 
@@ -36,6 +37,14 @@ def _passed_through(op: str, leaf: Any, warn: bool) -> Any:
     return leaf
 
 
+def _send(value: object, peer: int) -> None:
+    _C.send(_C.from_array(np.frombuffer(pickle.dumps(value), np.uint8)), peer, True, "to_global")
+
+
+def _receive(peer: int) -> Any:
+    return pickle.loads(_C.to_array(_C.receive(peer, None, True, "to_global")).tobytes())
+
+
 def _shared_structure(
     input: Any, placement: _C.placement, sbp_of: Callable[[Tensor], Sbps | None]
 ) -> Any:
@@ -44,15 +53,15 @@ def _shared_structure(
         return input
     ranks = placement.ranks.reshape(-1).tolist()
     if _C.rank() not in ranks:
-        send_bytes("to_global", bytes([input is None]), ranks[0])
-        return pickle.loads(receive_bytes("to_global", ranks[0])) if input is None else input
+        _send(input is None, ranks[0])
+        return _receive(ranks[0]) if input is None else input
     if _C.rank() == ranks[0]:
         for peer in sorted(set(range(_C.world_size())) - set(ranks)):
-            if receive_bytes("to_global", peer)[0]:
+            if _receive(peer):
                 outline = tree_map(
                     lambda leaf: _Absent(sbp_of(leaf)) if isinstance(leaf, Tensor) else leaf, input
                 )
-                send_bytes("to_global", pickle.dumps(outline), peer)
+                _send(outline, peer)
     return input
 
 

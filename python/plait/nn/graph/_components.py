@@ -121,8 +121,7 @@ class Components:
         self.config._inherit(base.config)
         if not base.config._modules:
             return
-        own, base_paths = self.tree(), base.tree().paths
-        by_path = {own.paths[id(module)]: module for module in own.modules}
+        by_path, base_paths = self.tree().modules, base.tree().paths
         for module, settings in base.config._modules.items():
             if (twin := by_path.get(base_paths.get(id(module), ""))) is not None:
                 self.config._modules.setdefault(twin, copy.copy(settings))

@@ -14,6 +14,7 @@ from plait import _C
 from plait._core import dry_run, tracing
 from plait._device import DeviceLike
 from plait._device import device as Device
+from plait._ops.layouts import ranks_holding
 from plait._tensor import Tensor
 from plait.amp import GradScaler, StaticGradScaler
 from plait.nn.graph._components import Components
@@ -215,14 +216,6 @@ class Graph:
             self._parts.calls.count += plan.trains or not self.training
             return call.finish(result)
 
-    def _compile_ahead(self, *args: Any) -> None:
-        """All of a call but the run."""
-        call = Call(args, {})
-        if dry_run.script is not None:
-            dry_run.script.plan(self, *call.arguments)
-        with self._turn(call):
-            self._plan_for(call)
-
     def _turn(self, call: Call) -> AbstractContextManager[Any]:
         shared = self._shared
         if not self._is_shareable and shared.base is self._parts:
@@ -231,7 +224,7 @@ class Graph:
             with call_order.alone(may_go_ahead=True):
                 weights = shared.base.named_tensors().values()
                 if shared.ranks is None:
-                    shared.ranks = call_order.ranks_holding([*call.tensors, *weights])
+                    shared.ranks = ranks_holding([*call.tensors, *weights])
         if len(shared.ranks) < 2 or _C.rank() not in shared.ranks:
             return call_order.alone(may_go_ahead=True)
         return call_order.in_turn(
@@ -418,8 +411,13 @@ class Graph:
         block of memory of which the graph holds only some; and for a newer format or damage.
         """
         self.config._check_open("load_runtime_state_dict")
-        if dry_run.skips_loading(self._has_build()):
-            return
+        if dry_run.script is not None:  # It compiles afresh, even if it is given a saved plan.
+            if self._has_build():
+                return
+            raise RuntimeError(
+                "load_runtime_state_dict: a dry run compiles a graph's build, and this one has "
+                "none; `plait inspect FILE` shows a saved plan"
+            )
         state_dict = job_plan.own_part(state_dict)
         with call_order.alone():
             for plan in loader.load(self, state_dict):

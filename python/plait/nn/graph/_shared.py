@@ -54,11 +54,8 @@ class SharedState:
             return parts.named_tensors(), {}
         base = self.base
         parts.last_tree = parts.last_tree or base.last_tree
-        if (parts.modules, parts.optimizers, parts.scaler) == (
-            base.modules,
-            base.optimizers,
-            base.scaler,
-        ):
+        trains_alike = parts.optimizers == base.optimizers and parts.scaler == base.scaler
+        if parts.modules == base.modules and trains_alike:
             if parts.optimizers:
                 self.lend_training(parts)
             return inherited, {}

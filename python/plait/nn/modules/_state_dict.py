@@ -112,10 +112,6 @@ def load(owner: str, targets: Targets, state: Mapping[str, Any], strict: bool) -
     is_shared = replicas.is_collective(targets.values())
     extras = {name: each for name, each in targets.items() if isinstance(each, ExtraState)}
 
-    def prepare() -> tuple[replicas.Loads, tuple[replicas.Loads, IncompatibleKeys]]:
-        loads, keys = _match(owner, targets, state, strict)
-        return loads, (loads, keys)
-
     def for_each_extra(action: Callable[[ExtraState, Any], None]) -> None:
         def step() -> None:
             for name, extra in extras.items():
@@ -124,7 +120,9 @@ def load(owner: str, targets: Targets, state: Mapping[str, Any], strict: bool) -
 
         return collectives.on_all(step, _OP) if is_shared else step()
 
-    loads, keys = replicas.prepare_load(_OP, is_shared, prepare)
+    loads, keys = replicas.prepare_load(
+        _OP, is_shared, partial(_match, owner, targets, state, strict)
+    )
     undos = [extra.undo() for name, extra in extras.items() if name in state]
     with undone_on_failure(undos):
         for_each_extra(ExtraState.try_out)

@@ -22,7 +22,7 @@ from plait.nn.modules._state_dict import EXTRA_STATE, ExtraState, IncompatibleKe
 from plait.nn.parameter import Parameter
 
 _Kind = TypeVar("_Kind")
-_TABLES = ("_parameters", "_modules", "_buffers")
+TABLES = ("_parameters", "_modules", "_buffers")
 _BUFFER = undo_log.Access(
     lambda module, name: module._buffers.get(name),
     lambda module, name, value: module._buffers.update({name: value}),
@@ -76,7 +76,7 @@ class Module:
         state = self.__dict__
         if "_parameters" not in state:
             raise AttributeError(f"{type(self).__name__} has no {name!r}; call super().__init__()")
-        for table in _TABLES:
+        for table in TABLES:
             if name in state[table]:
                 return state[table][name]
         if (hooks := state.get("_hooks")) is not None and name in hooks.attributes:
@@ -84,7 +84,7 @@ class Module:
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def _table_of(self, name: str) -> str | None:
-        return next((table for table in _TABLES if name in vars(self).get(table, ())), None)
+        return next((table for table in TABLES if name in vars(self).get(table, ())), None)
 
     def __setattr__(self, name: str, value: Any) -> None:
         table = self._table_of(name)
@@ -107,7 +107,7 @@ class Module:
             self._non_persistent_buffers_set.discard(name)
 
     def __dir__(self) -> list[str]:
-        members = (name for table in _TABLES for name in vars(self)[table] if name.isidentifier())
+        members = (name for table in TABLES for name in vars(self)[table] if name.isidentifier())
         return sorted({*super().__dir__(), *members})
 
     def _register(self, table: str, name: str, value: object) -> None:
@@ -268,10 +268,7 @@ class Module:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops or zeroes the gradients, without communicating."""
         for parameter in self.parameters():
-            if set_to_none:
-                parameter.grad = None
-            else:
-                parameter._zero_grad()
+            parameter._clear_grad(set_to_none)
 
     # Hooks
 

@@ -23,7 +23,7 @@ __all__ = ["DistributedDataParallel"]
 _Module = TypeVar("_Module", bound=Module)
 _NAME = "DistributedDataParallel"
 _replicas: weakref.WeakKeyDictionary[Module, weakref.ref[_Replica]] = weakref.WeakKeyDictionary()
-# A checkpoint keeps only rank 0's buffers of these, since they replace the others'.
+# All the buffers in and below these follow rank 0's, so a checkpoint keeps only those.
 _sharing_buffers: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
@@ -35,11 +35,6 @@ def _replicated_parameters(*, syncs: bool) -> list[Tensor]:
         if (replica := reference()) is not None and replica._syncs() == syncs
         for parameter in module.parameters()
     ]
-
-
-def _shares_buffers(module: Module) -> bool:
-    """Whether all the buffers of `module`, and of the modules below it, follow rank 0's."""
-    return module in _sharing_buffers
 
 
 def _copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
@@ -107,7 +102,7 @@ class _Replica:
         """Takes rank 0's buffers, and its values of the parameters that are new."""
         uncopied, self._uncopied = self._uncopied, []
         _copy_from_first_rank(uncopied)
-        if (module := self._module()) is not None and _shares_buffers(module):
+        if (module := self._module()) is not None and module in _sharing_buffers:
             _copy_from_first_rank(module.buffers())
         self._buffers_may_differ = False
 

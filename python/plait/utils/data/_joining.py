@@ -53,12 +53,7 @@ def _verdict_on(reports: dict[int, dict[str, Any]], varying: set[str]) -> dict[s
         raise RuntimeError("DataLoader: the sampler gave a batch with no samples")
     spec = joined({r: reports[r]["spec"] for _, r in sorted(speakers.items())})
     first_reader = speakers[min(speakers)]
-    return {
-        "order": first["order"],
-        "total": first["total"],
-        "spec": spec,
-        "by": first_reader,
-    }
+    return {"order": first["order"], "total": first["total"], "spec": spec, "by": first_reader}
 
 
 def _ending_with(error: Exception) -> dict[str, Any]:

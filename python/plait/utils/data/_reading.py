@@ -74,13 +74,10 @@ class Share(NamedTuple):
         ranks: list[int] = self.placement.ranks.ravel().tolist()
         return ranks
 
-    def reader_of(self, number: int) -> int:
-        """Whose turn batch `number` is."""
-        return self.readers[number % len(self.readers)]
-
     def rows_of(self, number: int, total: int) -> range:
         if self.takes_turns:
-            return range(total if self.reader_of(number) == self.rank else 0)
+            has_turn = self.readers[number % len(self.readers)] == self.rank
+            return range(total if has_turn else 0)
         (first,), (count,) = _C.region_in((total,), self.placement, self.sbp, self.rank)
         return range(first, first + count)
 

@@ -91,10 +91,9 @@ class _Loader:
             raise PlanError(f"it differs from the graph in whether it trains {_some(differing)}")
         if self._saved is None and (changes := self._scalars().changes()):
             raise PlanError(f"it was compiled for another value of {changes[0].name}")
-        self._generators = [_C.Generator() for _ in self._entry.get("generators", [])]
-        for generator, state in zip(
-            self._generators, self._entry.get("generators", []), strict=True
-        ):
+        states = self._entry.get("generators", [])
+        self._generators = [_C.Generator() for _ in states]
+        for generator, state in zip(self._generators, states, strict=True):
             generator._set_state(state)
         self._find_held()
         self._check_unheld_are_apart()
@@ -219,17 +218,16 @@ class _Loader:
         """A plan that does not say what it read of the modules depends on all that they hold."""
         guards, parts, base, saved = Guards(), self._parts, self._shared.base, self._host.settings
         for members in [parts.tree(), *([] if parts is base else [base.tree()])]:
-            for module in members.modules:
-                guards.add_module(members.paths[id(module)], module)
-        for module in parts.tree().modules:
-            path, held = parts.tree().paths[id(module)], vars(module)
+            for path, module in members.modules.items():
+                guards.add_module(path, module)
+        for path, module in parts.tree().modules.items():
+            held = vars(module)
             settings = held if saved is None else saved.get(path, {})
             for name, value in settings.items():
                 if name in held and is_constant(value):
                     guards.entries.add(f"{path}.{name}", held, name, value)
         if saved is not None and self._of_graph is not None:
-            modules = {parts.tree().paths[id(each)]: each for each in parts.tree().modules}
-            guards.add_saved_settings(saved, modules, self._of_graph)
+            guards.add_saved_settings(saved, parts.tree().modules, self._of_graph)
         return guards
 
 

@@ -87,7 +87,7 @@ def entries_of(graph: Graph, plans: list[Plan], with_eager: bool) -> list[dict[s
     has_constants = not is_base
     entries: list[dict[str, Any]] = []
     for plan in plans:
-        plan.fill_new_state()
+        plan.scalars.progress.fill_new_state()
         left_out = elsewhere.union(
             [] if with_eager else plan.weights,
             [] if trains_alone else _state_names(plan),

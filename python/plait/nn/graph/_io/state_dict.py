@@ -21,6 +21,7 @@ from plait.nn.graph._components import Components
 from plait.nn.graph._runtime.optimizers import STATE_NAMES, state_name
 from plait.nn.modules import _state_dict
 from plait.nn.modules.module import Module
+from plait.optim._state_dict import restored
 from plait.sbp import broadcast
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def graph_members(graph: Graph) -> dict[str, Any]:
         return found
     # A plan that has not run has yet to give its new state any values.
     for plan in graph._plans.values():
-        plan.fill_new_state()
+        plan.scalars.progress.fill_new_state()
     training: dict[str, Any] = {"calls": parts.calls.count}
     for kind, members in ("optimizer", parts.optimizers), ("scheduler", parts.schedulers):
         training |= {f"{kind}_{number}": each for number, each in enumerate(members)}
@@ -68,9 +69,8 @@ def state_dict_of(graph: Graph) -> dict[str, Any]:
     for path, tensor in parts.loose.items():
         top, _, name = path.partition(".")
         state.setdefault(top, OrderedDict())[name] = tensor.detach()
-    return (
-        state | _flat_training_state(parts, training["calls"]) if training.get("calls") else state
-    )
+    calls = training.get("calls")
+    return state | _flat_training_state(parts, calls) if calls else state
 
 
 def _flat_training_state(parts: Components, calls: int) -> dict[str, Any]:
@@ -132,8 +132,8 @@ def load(parts: Components, saved: Mapping[str, Any], strict: bool) -> None:
         owner, _, short = key.rpartition("-")
         if owner in tensors and id(tensors[owner]) in owners:
             parameter = tensors[owner]
-            restored = owners[id(parameter)]._restored(key, value, parameter)
-            states.append((parameter, own_names.get(short, short), restored))
+            loaded = restored(owners[id(parameter)], key, value, parameter)
+            states.append((parameter, own_names.get(short, short), loaded))
         elif owner not in tensors:
             unknown.append(key)
     missing = [name for name in parts.modules if name not in saved]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from plait import _C
+from plait.comm._trace import aligned
 from plait.nn.graph._report.outline import (
     ROUNDING,
     Outline,
@@ -64,12 +65,7 @@ def _table(
     if not rows:
         return []
     cells = [[printable(cell) for cell in row] for row in (columns, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = (
-        "  ".join(f"{c:{side}{width}}" for c, side, width in zip(row, sides, widths, strict=False))
-        for row in cells
-    )
-    return [heading, *(f"  {line}".rstrip() for line in lines)]
+    return [heading, *(f"  {line}".rstrip() for line in aligned(cells, sides))]
 
 
 def _memory(outline: Outline) -> list[str]:
@@ -125,12 +121,10 @@ def _traffic(outline: Outline) -> list[str]:
 def _schedule(outline: Outline) -> list[str]:
     if len(outline.schedule) < 2:
         return []
-    rows = [
-        (spell_ranks(stage), " ".join(map(str, turns[:_MOST_TURNS])))
-        if len(turns) <= _MOST_TURNS
-        else (spell_ranks(stage), " ".join([*map(str, turns[:_MOST_TURNS]), "...", str(turns[-1])]))
-        for stage, turns in outline.schedule.items()
-    ]
+    rows = []
+    for stage, turns in outline.schedule.items():
+        shown = turns if len(turns) <= _MOST_TURNS else [*turns[:_MOST_TURNS], "...", turns[-1]]
+        rows.append((spell_ranks(stage), " ".join(map(str, shown))))
     if len(rows) > _MOST_ROWS:
         rows[_MOST_ROWS - 2 : -1] = [("...", "")]
     columns = ("ranks", "forward (F) and backward (B) passes, by micro-batch")

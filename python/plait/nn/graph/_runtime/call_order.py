@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,11 +49,6 @@ def alone(may_go_ahead: bool = False) -> Iterator[None]:
     finally:
         if is_held:
             lock.release()
-
-
-def ranks_holding(tensors: Iterable[Tensor]) -> tuple[int, ...]:
-    placements = {tensor.placement for tensor in tensors if tensor.is_global}
-    return tuple(sorted({int(rank) for each in placements for rank in each.ranks.flat}))
 
 
 def key_of(name: str, outline: Any, inputs: list[Tensor]) -> int:

@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait import _C, _device
-from plait.nn.modules.module import Module
+from plait.nn.modules.module import TABLES, Module
 
 MISSING: Any = object()
 WHOLE: Any = object()
 """The key for all that a container holds."""
-TABLES = ("_parameters", "_buffers", "_modules")
 # Among a saved plan's settings, no module and no attribute can have these names.
 CODE, OF_GRAPH, GLOBALS = ".code", ".graph", ".globals of "
 _CONSTANTS = (

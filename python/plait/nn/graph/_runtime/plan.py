@@ -64,12 +64,9 @@ class Plan:
             changes.append(Change("the memory, layout, hooks or requires_grad of a tensor", False))
         return changes or self.scalars.changes()
 
-    def fill_new_state(self) -> None:
-        self.scalars.progress.fill_new_state()
-
     def run(self, inputs: list[Tensor]) -> Any:
-        self.fill_new_state()
         scalars = self.scalars
+        scalars.progress.fill_new_state()
         results, overflowed, has_updated, counts = self.executor.run(inputs, scalars.inputs())
         if self.scaler is not None and overflowed is not None:
             self.scaler._update(overflowed)

@@ -120,9 +120,8 @@ class Compiler:
         for optimizer, tensors in zip(parts.optimizers, states, strict=True):
             tensors.give_to(optimizer, state, scalars)
         if self._others:
-            base = shared.base.tree()
-            for module in base.modules:
-                guards.add_module(base.paths[id(module)], module)
+            for path, module in shared.base.tree().modules.items():
+                guards.add_module(path, module)
         found = [each for each in dict.fromkeys(step.schedulers) if each not in parts.schedulers]
         parts.schedulers += found
         parts.found_in_build += found
@@ -307,7 +306,7 @@ class Compiler:
         tracer.capture.begin_body()
         with tracer.following(reads, step):
             try:
-                returned, results = self._run_build(tracer, arguments, members.modules)
+                returned, results = self._run_build(tracer, arguments)
                 step.complete()
                 if not step.has_finished:
                     tracer.end_forward()
@@ -321,23 +320,21 @@ class Compiler:
             tracer.effects.undo()
         # With its model in eval mode, a build may leave the training out.
         is_given = any(each not in parts.found_in_build for each in parts.optimizers)
-        trains = self._has_grad and all(each.training for each in members.modules)
+        trains = self._has_grad and all(each.training for each in members.modules.values())
         if is_given and trains and not step.loss_count:
             raise RuntimeError(f"{graph.name} has an optimizer, so its build must call backward()")
         return _Run(returned, results, step, tracer.effects)
 
-    def _run_build(
-        self, tracer: Tracer, arguments: Any, modules: list[Any]
-    ) -> tuple[Any, list[Tensor]]:
+    def _run_build(self, tracer: Tracer, arguments: Any) -> tuple[Any, list[Tensor]]:
         config, build = self._parts.config, self._graph.build
         copies = _arguments.Copies(arguments)
         dtype = config.autocast_dtype
         precision = contextlib.nullcontext() if dtype is None else autocast.everywhere(dtype)
         roots = {"build": build} | self._call.named_leaves(build)
-        tracer.reads.start(self._graph, modules, roots)
+        tracer.reads.start(self._graph, self._parts.tree().modules.values(), roots)
         with set_grad_enabled(self._has_grad), precision:
             returned = build(*arguments[0], **arguments[1])
-        with tracer.unrecorded():
+        with tracer.reads.unrecorded():
             tracer.check_no_write_is_lost()
             returned = copies.with_stores(returned)
             results = []

@@ -20,7 +20,6 @@ from plait._tensor import Tensor
 from plait.nn.graph._runtime import arguments
 from plait.nn.graph._runtime.guards import (
     MISSING,
-    TABLES,
     WHOLE,
     Guards,
     changed_keys,
@@ -34,6 +33,7 @@ from plait.nn.graph._runtime.guards import (
 from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.graph._trace.guarding import guards_of
 from plait.nn.graph._trace.reads import Reads, position_of
+from plait.nn.modules.module import TABLES
 
 Replaced = list[tuple[str, Tensor, Tensor]]
 """State tensors, each between its name and its successor."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -15,7 +16,7 @@ import operator
 import pickle
 import random
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -25,7 +26,6 @@ from plait._tensor import Tensor
 from plait.amp import _Scaler
 from plait.nn.graph._runtime.guards import (
     MISSING,
-    TABLES,
     Guards,
     contents_of,
     is_constant,
@@ -37,7 +37,7 @@ from plait.nn.graph._runtime.symbolic import SymbolicScalar
 from plait.nn.graph._trace import interception, user_code
 from plait.nn.graph._trace.bytecode import Use, uses_in
 from plait.nn.graph._trace.user_code import is_library
-from plait.nn.modules.module import Module
+from plait.nn.modules.module import TABLES, Module
 from plait.nn.parameter import Parameter
 from plait.optim.lr_scheduler import LRScheduler
 from plait.optim.optimizer import Optimizer
@@ -158,7 +158,7 @@ class Reads:
         self.attribute_uses: dict[str, list[Use]] = {}
         """All that the user's code does with an attribute of that name, of whichever object."""
 
-    def start(self, graph: Any, modules: list[Module], roots: Mapping[str, Any]) -> None:
+    def start(self, graph: Any, modules: Iterable[Module], roots: Mapping[str, Any]) -> None:
         for kind in (Module, Optimizer, LRScheduler):
             self._intercept(kind)
         self.graph = graph
@@ -168,7 +168,8 @@ class Reads:
         for name, value in roots.items():
             self._note(value, name, is_state=False)
         self.is_recording = True
-        self._calls.start(self._unrecorded(self._note_code), self._unrecorded(self._note_function))
+        unrecorded = self.unrecorded()  # As a decorator, it serves any number of calls.
+        self._calls.start(unrecorded(self._note_code), unrecorded(self._note_function))
 
     def stop(self) -> None:
         self._calls.stop()
@@ -180,15 +181,14 @@ class Reads:
             if type(now) is SymbolicScalar:
                 put(place.holder, place.key, place.old if now is place.varying else now._value())
 
-    def _unrecorded(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*args: Any) -> Any:
-            was_recording, self.is_recording = self.is_recording, False
-            try:
-                return function(*args)
-            finally:
-                self.is_recording = was_recording
-
-        return run
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """The attributes that are read inside are not `build`'s."""
+        was_recording, self.is_recording = self.is_recording, False
+        try:
+            yield
+        finally:
+            self.is_recording = was_recording
 
     def _intercept(self, kind: type) -> None:
         if not issubclass(kind, tuple(self._kinds)):
@@ -211,7 +211,8 @@ class Reads:
         return get_plainly(target, name) if value is MISSING else value
 
     def set(self, target: Any, name: str, value: Any, set_plainly: Callable[..., None]) -> None:
-        seen = self._unrecorded(self._seen_as)(target)
+        with self.unrecorded():
+            seen = self._seen_as(target)
         if seen is not None:
             seen.written.add(name)
         if seen is None or seen.now is seen.real or _is_data_descriptor(type(target), name):
@@ -432,11 +433,8 @@ class Reads:
             parts = value.__func__, value.__self__
         else:
             self._see(value, name, is_state=False)
-            owner = (
-                getattr(value, "__self__", None)
-                if type(value).__flags__ & _IMMUTABLE_TYPE
-                else None
-            )
+            is_built_in = type(value).__flags__ & _IMMUTABLE_TYPE
+            owner = getattr(value, "__self__", None) if is_built_in else None
             parts = (owner,) if isinstance(owner, _RANDOM) else ()
         self._ignored[id(value)] = value
         for part in parts:

@@ -62,7 +62,7 @@ class Share:
 class Step:
     def __init__(self, tracer: Tracer, parts: Components, share: Share, has_grad: bool) -> None:
         self._tracer, self._capture, self._parts, self._share = tracer, tracer.capture, parts, share
-        self._trained = parts.trained()
+        self._trained, self._found = parts.trained(), parts.found_in_build
         self._numbers = {id(each): number for number, each in enumerate(parts.optimizers)}
         self.twins: dict[int, TracedOptimizer] = {}
         self.sections: list[tuple[int, int | None]] = []
@@ -163,12 +163,10 @@ class Step:
     # Loss scaling
 
     def _scales_for_build(self) -> bool:
-        parts = self._parts
-        is_given = parts.scaler is not None and parts.scaler not in parts.found_in_build
-        return is_given and not self._scales_itself and self._is_scaling()
-
-    def _is_scaling(self) -> bool:
-        return self._parts.scaler is not None and self._parts.scaler.is_enabled()
+        scaler = self._parts.scaler
+        if scaler is None or scaler in self._found or self._scales_itself:
+            return False
+        return scaler.is_enabled()
 
     def loss_scale(self) -> Any:
         return SymbolicScalar.of(self._tracer.scalars, Input("loss scale"))
@@ -176,7 +174,7 @@ class Step:
     def _check_scaler(self, scaler: _Scaler) -> None:
         own = self._parts.scaler
         if self._tracer.lent(scaler) is not own:
-            if own is None or (own in self._found() and not self._has_met_scaler):
+            if own is None or (own in self._found and not self._has_met_scaler):
                 raise Discovery(scaler)
             raise RuntimeError(f"a graph has one scaler, and that at {_C.user_line()} is another")
         self._has_met_scaler = True
@@ -222,7 +220,7 @@ class Step:
 
     def _twin(self, number: int) -> TracedOptimizer:
         if number not in self.twins:
-            with self._tracer.unrecorded():
+            with self._tracer.reads.unrecorded():
                 optimizer = self._parts.optimizers[number]
                 self.twins[number] = TracedOptimizer(optimizer, number, self._tracer.scalars)
         return self.twins[number]
@@ -245,14 +243,11 @@ class Step:
     def _step_scheduler(self, scheduler: LRScheduler, args: tuple[Any, ...]) -> None:
         if args or isinstance(scheduler, ReduceLROnPlateau):
             raise RuntimeError(f"call this scheduler's step() outside build, at {_C.user_line()}")
-        with self._tracer.unrecorded():
+        with self._tracer.reads.unrecorded():
             number = self._number_of(scheduler.optimizer)
-        if number not in self._stepped() and self._parts.optimizers[number] in self._found():
+        if number not in self._stepped() and self._parts.optimizers[number] in self._found:
             raise RuntimeError(f"step the scheduler after its optimizer, at {_C.user_line()}")
         self.schedulers.append(self._tracer.lent(scheduler))
-
-    def _found(self) -> list[Any]:
-        return self._parts.found_in_build
 
     def _stepped(self) -> set[int]:
         return {number for number, _ in self.sections}
@@ -274,7 +269,8 @@ class Step:
         tracer, twin = self._tracer, self._twin(number)
         self.is_updating = True
         phase = tracer.phase(_C.Phase.update, len(self.sections) - 1)
-        with phase, tracer.scope("optimizer"), no_grad(), autocast.disabled(), tracer.unrecorded():
+        unrecorded = tracer.reads.unrecorded()
+        with phase, tracer.scope("optimizer"), no_grad(), autocast.disabled(), unrecorded:
             twin.optimizer.step()
         self.is_updating = False
 
@@ -292,11 +288,10 @@ class Step:
             raise RuntimeError("the loss does not depend on any parameter of the optimizer")
         for optimizer in given:
             number = self._number_of(optimizer)
-            if parts.is_stepped_by_build.setdefault(number, number in stepped) != (
-                number in stepped
-            ):
+            is_stepped = number in stepped
+            if parts.is_stepped_by_build.setdefault(number, is_stepped) != is_stepped:
                 raise RuntimeError(_STEPS_SOMETIMES)
-            if number not in stepped:
+            if not is_stepped:
                 if parts.scaler is not None and self._scales_itself:
                     self.unscale(parts.scaler, optimizer)
                 self._update(number, self._unscaled.get(number))

@@ -20,7 +20,7 @@ from plait.nn.graph._trace import effects as _effects
 from plait.nn.graph._trace.reads import Reads
 from plait.nn.graph._trace.step import Step
 from plait.nn.modules.module import Module
-from plait.nn.parallel.distributed import _shares_buffers
+from plait.nn.parallel.distributed import _sharing_buffers
 
 _Kind = TypeVar("_Kind")
 
@@ -73,15 +73,6 @@ class Tracer:
             tracing.state.tracer = None
             reads.stop()
 
-    @contextmanager
-    def unrecorded(self) -> Iterator[None]:
-        """The attributes that are read inside are not `build`'s."""
-        was_recording, self.reads.is_recording = self.reads.is_recording, False
-        try:
-            yield
-        finally:
-            self.reads.is_recording = was_recording
-
     def set_phase(self, phase: _C.Phase, number: int = 0) -> None:
         self._phase = phase, number
         self.capture.set_phase(phase, number)
@@ -116,7 +107,7 @@ class Tracer:
             replaced.append(("a tensor's data", tensor, tensor.detach()))
             tensor._set_data(old)
         self._old_data.clear()
-        with self.unrecorded():
+        with self.reads.unrecorded():
             return replaced + self.effects.take_back()
 
     def end_forward(self) -> None:
@@ -171,21 +162,18 @@ class Tracer:
             yield
 
     def call_module(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.capture.enter_scope(self._paths.get(id(module)) or type(module).__name__)
-        try:
-            if _shares_buffers(module):
+        with self.scope(self._paths.get(id(module)) or type(module).__name__):
+            if module in _sharing_buffers:
                 self.step.replicas.append(module)
             if (settings := self._config._modules.get(module)) is None:
                 return module._call(args, kwargs)
             return self._call_as_set(module, settings, args, kwargs)
-        finally:
-            self.capture.leave_scope()
 
     def _call_as_set(
         self, module: Module, settings: GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if (stage := settings.stage_placement) is not None:
-            with self.unrecorded():
+            with self.reads.unrecorded():
                 moved = [_moved(x, stage) for x in arguments.tensors_in((args, kwargs))]
                 args, kwargs = arguments.with_tensors((args, kwargs), iter(moved))
         with self.checkpoint() if settings.activation_checkpointing else contextlib.nullcontext():
