@@ -34,18 +34,6 @@ def _as_bad_input(action: str) -> Iterator[None]:
         raise BadInput(str(error)) from None
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
-    with _as_bad_input("read"):
-        data = path.read_bytes()
-    try:
-        settings = json.loads(data)
-    except ValueError as error:
-        raise BadInput(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise BadInput(f"{path} is not a JSON object")
-    return settings
-
-
 class Settings:
     """A config.json or its like. The keys of `fixed` must have those values, or be left out."""
 
@@ -53,7 +41,14 @@ class Settings:
         self, folder: Path, fixed: Mapping[str, object], name: str = "config.json"
     ) -> None:
         self.path = folder / name
-        self.values = _read_settings(self.path)
+        with _as_bad_input("read"):
+            data = self.path.read_bytes()
+        try:
+            self.values: dict[str, Any] = json.loads(data)
+        except ValueError as error:
+            raise BadInput(f"{self.path} is not valid JSON: {error}") from None
+        if not isinstance(self.values, dict):
+            raise BadInput(f"{self.path} is not a JSON object")
         if "model_type" in fixed:
             self.values.setdefault("model_type", fixed["model_type"])
         for key, value in fixed.items():

@@ -42,14 +42,14 @@ def main() -> None:
     text = corpus.read_text(args.text, args.encoding)
     source = Pretrained(hub.locate(args.model), args.dropout)
     corpus.check_positions(args.model, source.config.positions, args.sequence)
-    tokens = source.encode(text)
+    tokens = source.tokenizer.encode(text)
     corpus.check_length(args.text, tokens, args.sequence)
     held_out = None
     if args.eval_text:
-        held_out = source.encode(corpus.read_text(args.eval_text, args.encoding))
+        held_out = source.tokenizer.encode(corpus.read_text(args.eval_text, args.encoding))
         corpus.check_length(args.eval_text, held_out, args.sequence)
         args.eval_every = args.eval_every or args.steps
-    prompt = source.encode(args.prompt) if args.prompt else tokens[:PROMPT_TOKENS]
+    prompt = source.tokenizer.encode(args.prompt) if args.prompt else tokens[:PROMPT_TOKENS]
     if args.output:
         prepare_output(args.output)
 
@@ -67,7 +67,7 @@ def main() -> None:
         sample = generate(
             model, layout, prompt.tolist(), args.sample_length, args.top_k, args.temperature, end
         )
-        say(f"sample:\n{source.decode(sample)}")
+        say(f"sample:\n{source.tokenizer.decode(sample)}")
 
 
 if __name__ == "__main__":

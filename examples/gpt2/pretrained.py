@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from common.console import BadInput
-from common.corpus import Tokens
 from common.folder import Settings, Shapes, Stored, check_weights, open_weights, save, tie
 from common.tokenizer import Tokenizer
 from model import GPT2, Config
@@ -103,13 +102,7 @@ class Pretrained:
         self.settings = Settings(folder, _FIXED)
         self.config = _config_of(self.settings, dropout)
         self._weights = _match_weights(open_weights(folder), self.config)
-        self._tokenizer = open_tokenizer(folder, self.config.vocabulary)
-
-    def encode(self, text: str) -> Tokens:
-        return self._tokenizer.encode(text)
-
-    def decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens)
+        self.tokenizer = open_tokenizer(folder, self.config.vocabulary)
 
     def load(self, model: GPT2) -> None:
         """Fills a model in any layout. Each rank reads only its own regions of the file."""

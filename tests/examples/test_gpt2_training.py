@@ -85,7 +85,7 @@ def test_top_k_draws_the_likeliest_tokens_as_often_as_their_logits_say(launch):
         model = layout.build(source.config)
         source.load(model)
         flow.manual_seed(0)
-        prompt = source.encode(sys.argv[2]).tolist()
+        prompt = source.tokenizer.encode(sys.argv[2]).tolist()
         drawn = [sampling.generate(model, layout, prompt, 1, 3, 0.25)[-1] for _ in range(400)]
         if flow.env.get_rank() == 0:
             print(drawn)

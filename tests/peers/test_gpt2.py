@@ -33,7 +33,8 @@ SAVE_LOGITS = """
     layout, source = layouts.choose("tp"), pretrained.Pretrained(Path("tuned"))
     model = layout.build(source.config)
     source.load(model)
-    logits = model.logits(model.features(layout.batch_of(source.encode(sys.argv[1])[None]))).numpy()
+    tokens = layout.batch_of(source.tokenizer.encode(sys.argv[1])[None])
+    logits = model.logits(model.features(tokens)).numpy()
     if flow.env.get_rank() == 0:
         numpy.save("logits.npy", logits)
 """

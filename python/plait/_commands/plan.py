@@ -75,10 +75,6 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return args
 
 
-class _Planned(SystemExit):
-    """Ends the script, past its `except Exception` and through its `finally`."""
-
-
 def _without_own_frames(frames: TracebackType | None) -> TracebackType | None:
     while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         frames = frames.tb_next
@@ -110,7 +106,7 @@ class _Command:
             os._exit(0)
         self._was_called = True
         self._job = compile_for_all_ranks(graph, args, kwargs, keeps_states=bool(self._file))
-        raise _Planned(0)
+        sys.exit(0)  # This ends the script past its `except Exception`, and through its `finally`.
 
     def run_script(self) -> None:
         args = self._args

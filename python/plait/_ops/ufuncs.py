@@ -41,14 +41,11 @@ def apply(tensor: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: 
     Any other ufunc works on the tensor's values, and gives an array.
     """
     is_operator = ufunc in _OPERATORS and method == "__call__" and not kwargs
-    if is_operator and any(_is_numeric(each) for each in inputs):
+    arrays = (each for each in inputs if isinstance(each, np.ndarray | np.generic))
+    if is_operator and any(each.dtype.kind in "biuf" for each in arrays):
         return _OPERATORS[ufunc](*(_operand(tensor, each) for each in inputs))
     targets = inputs[:1] if method == "at" else kwargs.get("out", ())
     if any(isinstance(each, _C.TensorBase) for each in targets):
         return NotImplemented
     options = {name: _as_array(value) for name, value in kwargs.items()}
     return getattr(ufunc, method)(*map(_as_array, inputs), **options)
-
-
-def _is_numeric(value: object) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"

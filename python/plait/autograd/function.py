@@ -23,13 +23,7 @@ def _zeros_maker(like: Tensor) -> Callable[[], Tensor]:
     shape, dtype, is_cuda = like.shape, like.dtype, like.is_cuda
     placement = like.placement if like.is_global else None
     sbps = summed_sbps(like) if placement else None
-
-    def make() -> Tensor:
-        zeros = _C.empty(shape, dtype, placement, sbps, is_cuda)
-        _C.fill_(zeros, 0)
-        return zeros
-
-    return make
+    return lambda: _C.empty(shape, dtype, placement, sbps, is_cuda).zero_()
 
 
 class FunctionCtx:

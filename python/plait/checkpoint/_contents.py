@@ -94,10 +94,10 @@ def flatten(state: Mapping[str, Any]) -> tuple[json_tree.Node, dict[str, Tensor]
             return None
         if is_plain(value, Graph):
             own = graph_members(value)
+        elif is_plain(value, Module):
+            own = value.state_dict(keep_vars=True)
         else:
-            own = (
-                value.state_dict(keep_vars=True) if is_plain(value, Module) else value.state_dict()
-            )
+            own = value.state_dict()
         node = {"kind": "object", "items": [json_tree.encode(own, special, path)]}
         if isinstance(value, Optimizer):
             optimizers.append((node, value))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import mmap
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeGuard
@@ -29,14 +28,6 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     begin: int
     end: int
-
-
-class Header(NamedTuple):
-    """A header that has been checked against its file."""
-
-    entries: dict[str, Entry]
-    metadata: dict[str, str]
-    data_start: int
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -65,12 +56,10 @@ def is_text_table(value: object) -> TypeGuard[dict[str, str]]:
     )
 
 
-def parse_header(file: mmap.mmap | memoryview) -> Header:
-    """Raises ValueError, with the cause, unless the header describes exactly this file."""
+def parse_header(file: memoryview) -> tuple[dict[str, Entry], dict[str, str], int]:
+    """The entries, the metadata, and where the data starts; a ValueError unless they fit `file`."""
     entries, metadata, data_start = read_safetensors_header(file)
-    return Header(
-        {name: Entry(*each) for name, each in entries.items()}, dict(metadata), data_start
-    )
+    return {name: Entry(*each) for name, each in entries.items()}, dict(metadata), data_start
 
 
 def lay_out(types: Mapping[str, tuple[str, tuple[int, ...]]]) -> dict[str, Entry]:

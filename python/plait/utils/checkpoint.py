@@ -7,7 +7,7 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from plait import _C
 from plait._core import tracing, undo_log
@@ -33,20 +33,12 @@ class _Place:
         self.number, self.attributes = number, dict(vars(tensor))
 
 
-class _ForeignGenerator(NamedTuple):
-    """The global generator of Python or of NumPy, which may choose a function's path."""
-
-    get_state: Callable[[], Any]
-    set_state: Callable[[Any], None]
-
-
-def _foreign_generators() -> list[_ForeignGenerator]:
-    found = [_ForeignGenerator(random.getstate, random.setstate)]
-    if (numpy := sys.modules.get("numpy.random")) is not None:
-        found.append(
-            _ForeignGenerator(lambda: _comparable(numpy.get_state(legacy=False)), numpy.set_state)
-        )
-    return found
+def _foreign_generators() -> list[tuple[Callable[[], Any], Callable[[Any], None]]]:
+    """How to get and set the states of Python's and NumPy's, which may choose a function's path."""
+    python, numpy = (random.getstate, random.setstate), sys.modules.get("numpy.random")
+    if numpy is None:
+        return [python]
+    return [python, (lambda: _comparable(numpy.get_state(legacy=False)), numpy.set_state)]
 
 
 def _comparable(state: Any) -> Any:
@@ -62,11 +54,11 @@ class _SecondRun:
         self._function, self._arguments, self._context = function, arguments, context
         self._global_mode = current_global_mode()
         self.replaced = undo_log.UndoLog()
-        self._states = [(each, each.get_state()) for each in _foreign_generators()]
+        self._states = [(get, put, get()) for get, put in _foreign_generators()]
 
     def end_first_run(self) -> None:
         """Leaves alone the generators that the function does not draw from."""
-        self._states = [(each, state) for each, state in self._states if each.get_state() != state]
+        self._states = [(get, put, state) for get, put, state in self._states if get() != state]
 
     @contextlib.contextmanager
     def _generators_as_before(self) -> Iterator[None]:
@@ -76,9 +68,9 @@ class _SecondRun:
             spare._set_state(own._state())
             own._swap(spare)
             undo.callback(own._swap, spare)
-            for generator, state in self._states:
-                undo.callback(generator.set_state, generator.get_state())
-                generator.set_state(state)
+            for get, put, state in self._states:
+                undo.callback(put, get())
+                put(state)
             yield
 
     def __call__(self, inputs: list[Tensor]) -> None:

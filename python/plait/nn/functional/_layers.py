@@ -136,10 +136,6 @@ def dropout2d(
     return _drop_channels("dropout2d", input, 2, p, training, inplace)
 
 
-def _with_leading(x: Tensor, leading: tuple[int, ...]) -> Tensor:
-    return _C.expand(x, (*leading, *x.shape[-2:]))
-
-
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -173,7 +169,7 @@ def scaled_dot_product_attention(
                 raise RuntimeError(f"{op}: the heads of {shapes} do not form groups")
             key, value = (x.repeat_interleave(heads // x.shape[-3], -3) for x in (key, value))
         leading = broadcast_shapes(*(x.shape[:-2] for x in (query, key, value)))
-        query, key, value = (_with_leading(x, leading) for x in (query, key, value))
+        query, key, value = (_C.expand(x, (*leading, *x.shape[-2:])) for x in (query, key, value))
     if attn_mask is None:
         return _C.attention(query, key, value, scale, is_causal, dropout_p)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from plait import _C
 from plait._tensor import Tensor
@@ -18,10 +18,11 @@ class ModuleTree:
         """By path. A shared one comes once, under its first path."""
         self.tensors: dict[str, Tensor] = {}
         """By name. A tied one comes once, under its first name."""
-        visited: set[Module] = set()
+        self.paths: dict[int, str] = {}
+        """By the module's id."""
         named: set[int] = set()
         for prefix, top in tops.items():
-            below = dict(Module.named_modules(top, visited, prefix))
+            below = dict(self._visit(prefix, top))
             self.modules |= below
             for table in "_parameters", "_buffers":
                 for path, module in below.items():
@@ -29,9 +30,15 @@ class ModuleTree:
                         if tensor is not None and id(tensor) not in named:
                             named.add(id(tensor))
                             self.tensors[f"{path}.{name}"] = tensor
-        self.paths = {id(module): path for path, module in self.modules.items()}
         self._tables = [getattr(x, table) for x in self.modules.values() for table in TABLES]
         self._held = _C.entries_of(self._tables)
+
+    def _visit(self, path: str, module: Module | None) -> Iterator[tuple[str, Module]]:
+        if module is not None and id(module) not in self.paths:
+            self.paths[id(module)] = path
+            yield path, module
+            for name, child in module._modules.items():
+                yield from self._visit(f"{path}.{name}", child)
 
     def are_all_of(self, tops: Mapping[str, Module]) -> bool:
         """Whether walking `tops` now would find the same."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from plait import _C
@@ -12,7 +11,6 @@ from plait._core import tracing
 from plait._tensor import Tensor
 from plait.autograd import no_grad
 from plait.nn.graph._components import Components
-from plait.nn.graph._config import GraphModule
 from plait.nn.graph._runtime import arguments, threads
 from plait.nn.graph._runtime.scalars import Input, Progress, Scalars
 from plait.nn.graph._runtime.symbolic import SymbolicScalar
@@ -73,18 +71,15 @@ class Tracer:
             tracing.state.tracer = None
             reads.stop()
 
-    def set_phase(self, phase: _C.Phase, number: int = 0) -> None:
-        self._phase = phase, number
-        self.capture.set_phase(phase, number)
-
     @contextmanager
     def phase(self, phase: _C.Phase, number: int = 0) -> Iterator[None]:
-        outer = self._phase
-        self.set_phase(phase, number)
+        outer, self._phase = self._phase, (phase, number)
+        self.capture.set_phase(phase, number)
         try:
             yield
         finally:
-            self.set_phase(*outer)
+            self._phase = outer
+            self.capture.set_phase(*outer)
 
     def lent(self, own: _Kind) -> _Kind:
         """A sharer's optimizer, scheduler or scaler stands for that of the graph that it shares."""
@@ -153,7 +148,7 @@ class Tracer:
     @contextmanager
     def checkpoint(self) -> Iterator[None]:
         """The backward pass computes again what is computed inside."""
-        with contextlib.ExitStack() as stack:
+        with ExitStack() as stack:
             if self._config.training and _C.is_grad_enabled():
                 if self._phase[0] == _C.Phase.epilogue and not self._accumulates:
                     stack.enter_context(self.phase(_C.Phase.forward))
@@ -167,17 +162,12 @@ class Tracer:
                 self.step.replicas.append(module)
             if (settings := self._config._modules.get(module)) is None:
                 return module._call(args, kwargs)
-            return self._call_as_set(module, settings, args, kwargs)
-
-    def _call_as_set(
-        self, module: Module, settings: GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if (stage := settings.stage_placement) is not None:
-            with self.reads.unrecorded():
-                moved = [_moved(x, stage) for x in arguments.tensors_in((args, kwargs))]
-                args, kwargs = arguments.with_tensors((args, kwargs), iter(moved))
-        with self.checkpoint() if settings.activation_checkpointing else contextlib.nullcontext():
-            return module._call(args, kwargs)
+            if (stage := settings.stage_placement) is not None:
+                with self.reads.unrecorded():
+                    moved = [_moved(x, stage) for x in arguments.tensors_in((args, kwargs))]
+                    args, kwargs = arguments.with_tensors((args, kwargs), iter(moved))
+            with self.checkpoint() if settings.activation_checkpointing else nullcontext():
+                return module._call(args, kwargs)
 
     # Functions with a backward pass of their own
 
