@@ -7,10 +7,9 @@
 
 #include <csignal>
 #include <filesystem>
-#include <fstream>
-#include <sstream>
 #include <thread>
 
+#include "control/env/ancestry.h"
 #include "control/system.h"
 #include "core/error.h"
 
@@ -39,23 +38,15 @@ std::vector<std::string> environment_with(const std::map<std::string, std::strin
 
 std::vector<pid_t> descendants_to_kill() {
   std::multimap<pid_t, pid_t> children;
-  const auto is_spared = [own_session = getsid(0), own_group = getpgrp()](pid_t group,
-                                                                          pid_t session) {
-    return own_session == getpid() ? group == own_group : session == own_session;
+  const auto is_spared = [own_session = getsid(0), own_group = getpgrp()](const ProcessInfo& one) {
+    return own_session == getpid() ? one.group == own_group : one.session == own_session;
   };
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
     const pid_t pid = std::atoi(entry.path().filename().c_str());
     if (pid == 0) continue;
-    std::string line;
-    std::getline(std::ifstream(entry.path() / "stat"), line, '\0');
-    // The fields follow the command's name, which may itself hold spaces and parentheses.
-    std::istringstream fields(line.substr(line.rfind(')') + 1));
-    char state = 0;
-    pid_t parent = 0, group = 0, session = 0;
-    if (fields >> state >> parent >> group >> session && !is_spared(group, session)) {
-      children.emplace(parent, pid);
-    }
+    const std::optional<ProcessInfo> process = ProcessInfo::of(pid);
+    if (process && !is_spared(*process)) children.emplace(process->parent, pid);
   }
   std::vector<pid_t> found{getpid()};
   for (size_t next = 0; next < found.size(); ++next) {

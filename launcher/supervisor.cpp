@@ -85,7 +85,8 @@ class Supervisor {
     } else {
       if (options.node_rank == 0)
         coordinator_.emplace(config, JobMonitor::Callbacks{callbacks.on_warning});
-      job_monitor_ = &link_.emplace(config, options.node_rank, attempt, callbacks, !shows_news());
+      link_ = NodeLink::start(config, options.node_rank, attempt, callbacks, !shows_news());
+      job_monitor_ = link_.get();
     }
     port_ = coordinator_ ? coordinator_->port() : config.master_port;
   }
@@ -263,7 +264,7 @@ class Supervisor {
   std::optional<Clock::time_point> terminate_at_, kill_at_;
   OutputForwarder forwarder_;
   std::optional<Coordinator> coordinator_;  // On node 0.
-  std::optional<NodeLink> link_;            // In a job of several nodes.
+  std::unique_ptr<NodeLink> link_;          // In a job of several nodes.
   JobMonitor* job_monitor_ = nullptr;
 };
 

@@ -167,18 +167,13 @@ class Coordinator::State {
 
   void admit(CallId call, const wire::Hello& hello) {
     const int rank = hello.rank();
-    wire::Notice notice;
     if (const std::string refusal = objection_to(hello); !refusal.empty()) {
       if (config_.node_count != 1) {
         warn(text("rank {} on {} cannot join the job: {}", rank, hello.host(), refusal));
       }
-      wire::JobResult& job_result = *notice.mutable_job_result();
-      job_result.set_kind(wire::JobResult::PEER_FAILURE);
-      job_result.set_report(
-          text("plait: rank {} cannot join the job at port {}: {}", rank, port(), refusal));
-      job_result.set_status(1);
-      job_result.set_printing_rank(rank);
-      return server_.send(call, notice);
+      const std::string report =
+          text("plait: rank {} cannot join the job at port {}: {}", rank, port(), refusal);
+      return server_.send(call, notice_of({JobResult::Kind::kPeerFailure, report, 1}, rank));
     }
     RankState& rank_state = table_[rank];
     rank_state.joined = true;
@@ -189,6 +184,7 @@ class Coordinator::State {
     rank_of_[call] = rank;
     absent_.erase(rank);
     log_event(text("rank {} has joined: process {} on {}", rank, hello.pid(), hello.host()));
+    wire::Notice notice;
     notice.set_welcome(std::string(bytes_of(salt_)));
     server_.send(call, ending_.value_or(notice));
     if (!config_.node_sizes.empty()) {
@@ -453,12 +449,7 @@ class Coordinator::State {
     log_event("the job has failed");
     report_lost_save(table_, job_result);
     const bool raised = fault_->kind == Fault::Kind::kRaised;
-    wire::JobResult& message = *ending_.emplace().mutable_job_result();
-    message.set_kind(static_cast<wire::JobResult::Kind>(job_result.kind));
-    message.set_report(job_result.report);
-    message.set_status(job_result.status);
-    message.set_printing_rank(config_.launched ? -1 : raised ? fault_->rank : 0);
-    message.set_exception(job_result.exception);
+    ending_ = notice_of(job_result, config_.launched ? -1 : raised ? fault_->rank : 0);
     ended_at_ = now;
     {
       const std::lock_guard lock(mutex_);

@@ -18,11 +18,9 @@ namespace {
 /// Nodes that start together are all there by then, and nothing need be said.
 constexpr double kFirstNoticeSeconds = 2;
 
-}  // namespace
-
-class NodeLink::State {
+class RpcNodeLink final : public NodeLink {
  public:
-  State(JobConfig config, int node_rank, Attempt proposed, Callbacks callbacks, bool is_quiet)
+  RpcNodeLink(JobConfig config, int node_rank, Attempt proposed, Callbacks callbacks, bool is_quiet)
       : config_(std::move(config)),
         node_rank_(node_rank),
         proposed_(std::move(proposed)),
@@ -35,11 +33,41 @@ class NodeLink::State {
     thread_ = std::thread([this] { serve(); });
   }
 
-  ~State() {
+  ~RpcNodeLink() override {
     end(std::nullopt);
     thread_.join();
   }
 
+  void process_started(int rank, int pid) override {
+    tell(rank, [&](wire::Process& process) { process.set_started_as(pid); });
+  }
+
+  void process_stopped(int rank, bool stopped) override {
+    tell(rank, [&](wire::Process& process) { process.set_stopped(stopped); });
+  }
+
+  void process_ended(int rank, ProcessEnd end) override {
+    tell(rank, [&](wire::Process& process) {
+      end.signal != 0 ? process.set_killed_by(end.signal) : process.set_exited_with(end.status);
+    });
+  }
+
+  std::optional<Attempt> attempt() const override {
+    const std::lock_guard lock(mutex_);
+    return attempt_;
+  }
+
+  bool await_end() override {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, kBlockingSlice, [&] { return over_; });
+  }
+
+  std::optional<JobResult> job_result() const override {
+    const std::lock_guard lock(mutex_);
+    return job_result_;
+  }
+
+ private:
   void tell(int rank, const std::function<void(wire::Process&)>& describe) {
     wire::Request request;
     request.mutable_process()->set_rank(rank);
@@ -49,22 +77,6 @@ class NodeLink::State {
     if (client_) client_->wake();
   }
 
-  std::optional<Attempt> attempt() const {
-    const std::lock_guard lock(mutex_);
-    return attempt_;
-  }
-
-  bool await_end() {
-    std::unique_lock lock(mutex_);
-    return changed_.wait_for(lock, kBlockingSlice, [&] { return over_; });
-  }
-
-  std::optional<JobResult> job_result() const {
-    const std::lock_guard lock(mutex_);
-    return job_result_;
-  }
-
- private:
   void call() {
     replace_client(std::make_unique<RpcClient>(
         destination_, [this](const wire::Notice* notice) { hear(notice); },
@@ -218,31 +230,13 @@ class NodeLink::State {
   std::thread thread_;
 };
 
-NodeLink::NodeLink(const JobConfig& config, int node_rank, const Attempt& proposed,
-                   Callbacks callbacks, bool leaves_news_to_node_0)
-    : state_(std::make_unique<State>(config, node_rank, proposed, std::move(callbacks),
-                                     leaves_news_to_node_0)) {}
+}  // namespace
 
-NodeLink::~NodeLink() = default;
-
-std::optional<Attempt> NodeLink::attempt() const { return state_->attempt(); }
-
-void NodeLink::process_started(int rank, int pid) {
-  state_->tell(rank, [&](wire::Process& process) { process.set_started_as(pid); });
+std::unique_ptr<NodeLink> NodeLink::start(const JobConfig& config, int node_rank,
+                                          const Attempt& proposed, Callbacks callbacks,
+                                          bool leaves_news_to_node_0) {
+  return std::make_unique<RpcNodeLink>(config, node_rank, proposed, std::move(callbacks),
+                                       leaves_news_to_node_0);
 }
-
-void NodeLink::process_stopped(int rank, bool stopped) {
-  state_->tell(rank, [&](wire::Process& process) { process.set_stopped(stopped); });
-}
-
-void NodeLink::process_ended(int rank, ProcessEnd end) {
-  state_->tell(rank, [&](wire::Process& process) {
-    end.signal != 0 ? process.set_killed_by(end.signal) : process.set_exited_with(end.status);
-  });
-}
-
-bool NodeLink::await_end() { return state_->await_end(); }
-
-std::optional<JobResult> NodeLink::job_result() const { return state_->job_result(); }
 
 }  // namespace plait

@@ -16,22 +16,12 @@ struct Attempt {
 class NodeLink : public JobMonitor {
  public:
   /// With `leaves_news_to_node_0`, the callbacks get only what the coordinator cannot know.
-  NodeLink(const JobConfig& config, int node_rank, const Attempt& proposed, Callbacks callbacks,
-           bool leaves_news_to_node_0);
-  ~NodeLink() override;
+  static std::unique_ptr<NodeLink> start(const JobConfig& config, int node_rank,
+                                         const Attempt& proposed, Callbacks callbacks,
+                                         bool leaves_news_to_node_0);
 
   /// What the nodes have agreed on, once all are there.
-  std::optional<Attempt> attempt() const;
-
-  void process_started(int rank, int pid) override;
-  void process_stopped(int rank, bool stopped) override;
-  void process_ended(int rank, ProcessEnd end) override;
-  bool await_end() override;
-  std::optional<JobResult> job_result() const override;
-
- private:
-  class State;
-  std::unique_ptr<State> state_;
+  virtual std::optional<Attempt> attempt() const = 0;
 };
 
 }  // namespace plait

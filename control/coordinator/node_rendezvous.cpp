@@ -110,11 +110,7 @@ void NodeRendezvous::place_candidates() {
 
 void NodeRendezvous::refuse(CallId call, const wire::Node& hello, const std::string& reason) {
   const std::string refusal = text("{} cannot join the job: {}", title_of(hello), reason);
-  wire::Notice notice;
-  notice.mutable_job_result()->set_kind(wire::JobResult::PEER_FAILURE);
-  notice.mutable_job_result()->set_report("plait: " + refusal);
-  notice.mutable_job_result()->set_status(1);
-  server_.send(call, notice);
+  server_.send(call, notice_of({JobResult::Kind::kPeerFailure, "plait: " + refusal, 1}));
   warn_(refusal);
 }
 

@@ -24,11 +24,13 @@ std::optional<ProcessInfo> ProcessInfo::of(pid_t pid) {
   const std::string facts = contents_of(pid, "stat");
   // The fields follow the command's name, which may itself hold spaces and parentheses.
   std::istringstream fields(facts.substr(facts.rfind(')') + 1));
+  ProcessInfo info{.pid = pid};
   char state = 0;
-  pid_t parent = 0, group = 0, session = 0;
   int terminal = 0;
-  if (!(fields >> state >> parent >> group >> session >> terminal)) return std::nullopt;
-  return ProcessInfo{.pid = pid, .parent = parent, .has_terminal = terminal != 0};
+  if (!(fields >> state >> info.parent >> info.group >> info.session >> terminal))
+    return std::nullopt;
+  info.has_terminal = terminal != 0;
+  return info;
 }
 
 Lines ProcessInfo::command() const { return split(contents_of(pid, "cmdline"), '\0'); }

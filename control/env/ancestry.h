@@ -19,7 +19,7 @@ struct ProcessInfo {
   /// The "NAME=value" entries that it was started with. Another user's process shows none.
   Lines first_environment() const;
 
-  pid_t pid = 0, parent = 0;
+  pid_t pid = 0, parent = 0, group = 0, session = 0;
   bool has_terminal = false;
 };
 

@@ -124,6 +124,17 @@ JobResult job_result_in(const wire::JobResult& words) {
           words.exception()};
 }
 
+wire::Notice notice_of(const JobResult& job_result, int printing_rank) {
+  wire::Notice notice;
+  wire::JobResult& words = *notice.mutable_job_result();
+  words.set_kind(static_cast<wire::JobResult::Kind>(job_result.kind));
+  words.set_report(job_result.report);
+  words.set_status(job_result.status);
+  words.set_exception(job_result.exception);
+  words.set_printing_rank(printing_rank);
+  return notice;
+}
+
 struct RpcServer::State {
   struct Call {
     explicit Call(std::function<void(wire::Request*)> deliver) : duplex(std::move(deliver)) {}

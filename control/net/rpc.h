@@ -21,6 +21,7 @@ class JobResult;
 const char* version();
 
 JobResult job_result_in(const wire::JobResult& words);
+wire::Notice notice_of(const JobResult& job_result, int printing_rank = 0);
 
 /// The kind of wait in which a rank needs all others to have joined.
 inline constexpr const char* kRendezvous = "rendezvous";

@@ -14,15 +14,15 @@
 #include "core/error.h"
 
 namespace plait {
+namespace {
 
-class HeartbeatClient::State {
+class RpcHeartbeatClient final : public HeartbeatClient {
  public:
-  State(const JobConfig& config, const FlightRecorder& flight_recorder,
-        ProgramCallbacks program_callbacks, std::atomic<bool>& session_over)
+  RpcHeartbeatClient(const JobConfig& config, const FlightRecorder& flight_recorder,
+                     ProgramCallbacks program_callbacks)
       : config_(config),
         flight_recorder_(flight_recorder),
         program_callbacks_(std::move(program_callbacks)),
-        session_over_(session_over),
         destination_(Destination::of(config, config.launched ? Destination::Patience::kNone
                                                              : Destination::Patience::kForServer)),
         client_(std::make_unique<RpcClient>(
@@ -31,13 +31,15 @@ class HeartbeatClient::State {
     thread_ = std::thread([this] { serve(); });
   }
 
-  void send(wire::Request request) {
-    const std::lock_guard lock(mutex_);
-    outbox_.push_back(std::move(request));
-    if (client_) client_->wake();
+  ~RpcHeartbeatClient() override { stop(); }
+
+  void publish(const std::string& address) override {
+    wire::Request request;
+    request.set_publish_address(address);
+    send(std::move(request));
   }
 
-  std::optional<std::string> address_of(int peer) {
+  std::optional<std::string> address_of(int peer) override {
     {
       const std::lock_guard lock(mutex_);
       const auto [entry, is_new] = addresses_.try_emplace(peer);
@@ -49,10 +51,14 @@ class HeartbeatClient::State {
     return std::nullopt;
   }
 
-  std::optional<Secret> data_key(Clock::duration limit) { return awaited(data_key_, limit); }
-  std::optional<Topology> topology(Clock::duration limit) { return awaited(topology_, limit); }
+  std::optional<Secret> data_key(Clock::duration limit) override {
+    return awaited(data_key_, limit);
+  }
+  std::optional<Topology> topology(Clock::duration limit) override {
+    return awaited(topology_, limit);
+  }
 
-  void report(const Mismatch& mismatch) {
+  void report(const Mismatch& mismatch) override {
     wire::Request request;
     wire::Mismatch& words = *request.mutable_mismatch();
     const auto name = [&](wire::MessageName& message, int sender, uint64_t sequence) {
@@ -70,7 +76,7 @@ class HeartbeatClient::State {
     send(std::move(request));
   }
 
-  void notify_exit(const ExitNotice& exit_notice) {
+  void notify_exit(const ExitNotice& exit_notice) override {
     wire::Request request;
     wire::ExitNotice& words = *request.mutable_exit_notice();
     words.set_kind(static_cast<wire::ExitNotice::Kind>(exit_notice.kind));
@@ -86,23 +92,23 @@ class HeartbeatClient::State {
     send(std::move(request));
   }
 
-  void heartbeat_now() {
+  void heartbeat_now() override {
     const std::lock_guard lock(mutex_);
     is_heartbeat_due_ = true;
     if (client_) client_->wake();
   }
 
-  void await_session_end() {
+  void await_session_end() override {
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, kBlockingSlice, [&] { return session_over_.load(); });
   }
 
-  std::optional<JobResult> job_result() const {
+  std::optional<JobResult> job_result() const override {
     const std::lock_guard lock(mutex_);
     return job_result_;
   }
 
-  void stop() {
+  void stop() override {
     if (!thread_.joinable()) return;
     {
       const std::lock_guard lock(mutex_);
@@ -121,6 +127,12 @@ class HeartbeatClient::State {
   }
 
  private:
+  void send(wire::Request request) {
+    const std::lock_guard lock(mutex_);
+    outbox_.push_back(std::move(request));
+    if (client_) client_->wake();
+  }
+
   template <class News>
   std::optional<News> awaited(const std::optional<News>& news, Clock::duration limit) {
     std::unique_lock lock(mutex_);
@@ -317,7 +329,6 @@ class HeartbeatClient::State {
   const JobConfig config_;
   const FlightRecorder& flight_recorder_;
   const ProgramCallbacks program_callbacks_;
-  std::atomic<bool>& session_over_;
   const Destination destination_;
   std::atomic<bool> is_heartbeat_due_ = false;
 
@@ -342,35 +353,13 @@ class HeartbeatClient::State {
   std::thread thread_;
 };
 
-HeartbeatClient::HeartbeatClient(const JobConfig& config, const FlightRecorder& flight_recorder,
-                                 ProgramCallbacks program_callbacks)
-    : state_(std::make_unique<State>(config, flight_recorder, std::move(program_callbacks),
-                                     session_over_)) {}
+}  // namespace
 
-HeartbeatClient::~HeartbeatClient() { stop(); }
-
-void HeartbeatClient::publish(const std::string& address) {
-  wire::Request request;
-  request.set_publish_address(address);
-  state_->send(std::move(request));
+std::unique_ptr<HeartbeatClient> HeartbeatClient::start(const JobConfig& config,
+                                                        const FlightRecorder& flight_recorder,
+                                                        ProgramCallbacks program_callbacks) {
+  return std::make_unique<RpcHeartbeatClient>(config, flight_recorder,
+                                              std::move(program_callbacks));
 }
-
-std::optional<std::string> HeartbeatClient::address_of(int peer) {
-  return state_->address_of(peer);
-}
-std::optional<Secret> HeartbeatClient::data_key(Clock::duration limit) {
-  return state_->data_key(limit);
-}
-std::optional<Topology> HeartbeatClient::topology(Clock::duration limit) {
-  return state_->topology(limit);
-}
-void HeartbeatClient::report(const Mismatch& mismatch) { state_->report(mismatch); }
-void HeartbeatClient::notify_exit(const ExitNotice& exit_notice) {
-  state_->notify_exit(exit_notice);
-}
-void HeartbeatClient::heartbeat_now() { state_->heartbeat_now(); }
-void HeartbeatClient::await_session_end() { state_->await_session_end(); }
-std::optional<JobResult> HeartbeatClient::job_result() const { return state_->job_result(); }
-void HeartbeatClient::stop() { state_->stop(); }
 
 }  // namespace plait

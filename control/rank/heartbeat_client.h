@@ -20,32 +20,31 @@ struct Topology {
 /// threads, so a rank that computes for an hour, even under Python's GIL, is still alive.
 class HeartbeatClient {
  public:
-  HeartbeatClient(const JobConfig& config, const FlightRecorder& flight_recorder,
-                  ProgramCallbacks program_callbacks);
-  ~HeartbeatClient();
+  static std::unique_ptr<HeartbeatClient> start(const JobConfig& config,
+                                                const FlightRecorder& flight_recorder,
+                                                ProgramCallbacks program_callbacks);
+  virtual ~HeartbeatClient() = default;
 
-  void publish(const std::string& address);
-  std::optional<std::string> address_of(int peer);
+  virtual void publish(const std::string& address) = 0;
+  virtual std::optional<std::string> address_of(int peer) = 0;
   /// Each waits up to `limit` for the coordinator to tell it.
-  std::optional<Secret> data_key(Clock::duration limit);
-  std::optional<Topology> topology(Clock::duration limit);
-  void report(const Mismatch& mismatch);
-  void notify_exit(const ExitNotice& exit_notice);
+  virtual std::optional<Secret> data_key(Clock::duration limit) = 0;
+  virtual std::optional<Topology> topology(Clock::duration limit) = 0;
+  virtual void report(const Mismatch& mismatch) = 0;
+  virtual void notify_exit(const ExitNotice& exit_notice) = 0;
   /// Sends the next heartbeat ahead of its time.
-  void heartbeat_now();
+  virtual void heartbeat_now() = 0;
 
   /// Whether the coordinator has sent its final notice, or is lost.
   bool is_session_over() const { return session_over_.load(std::memory_order_acquire); }
   /// Waits a moment for that.
-  void await_session_end();
-  std::optional<JobResult> job_result() const;
+  virtual void await_session_end() = 0;
+  virtual std::optional<JobResult> job_result() const = 0;
   /// Ends the thread and closes the connection. It waits for `ProgramCallbacks::locate` to return.
-  void stop();
+  virtual void stop() = 0;
 
- private:
-  class State;
+ protected:
   std::atomic<bool> session_over_ = false;
-  std::unique_ptr<State> state_;
 };
 
 }  // namespace plait

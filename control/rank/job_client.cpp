@@ -113,8 +113,8 @@ void JobClient::join() {
     };
     state.coordinator = std::make_unique<Coordinator>(state.config, Coordinator::Callbacks{warn});
   }
-  state.heartbeat_client = std::make_unique<HeartbeatClient>(state.config, state.flight_recorder,
-                                                             state.program_callbacks);
+  state.heartbeat_client =
+      HeartbeatClient::start(state.config, state.flight_recorder, state.program_callbacks);
   if (state.address) state.heartbeat_client->publish(*state.address);
   state.joined.store(true, std::memory_order_release);
 }
