@@ -13,78 +13,24 @@
 namespace plait {
 namespace {
 
-class ToGlobalNode : public Node {
+/// The backward step of a move. `Back` takes the gradient the other way.
+template <class Back>
+class MoveNode : public Node {
  public:
-  ToGlobalNode(const Tensor& input, std::optional<Layout> grad_layout)
-      : Node(input.worker(), "to_global", {&input, 1}, Wants::kAsItArrives),
-        input_layout_(input.layout()),
-        grad_layout_(std::move(grad_layout)) {}
+  MoveNode(Worker& worker, const char* name, std::span<const Tensor> inputs, Back back)
+      : Node(worker, name, inputs, Wants::kAsItArrives), back_(std::move(back)) {}
 
-  Tensors apply(Tensors grads, std::span<const uint8_t>) override {
-    const Layout& arrived = grads[0].layout();
-    const bool fits = arrived.mesh_axes() == input_layout_.mesh_axes();
-    return {to_global(grads[0],
-                      grad_layout_.value_or(fits ? Layout(input_layout_.placement(), arrived.sbp())
-                                                 : input_layout_))};
-  }
+  Tensors apply(Tensors grads, std::span<const uint8_t>) override { return {back_(grads[0])}; }
 
  private:
-  Layout input_layout_;
-  std::optional<Layout> grad_layout_;
+  Back back_;
 };
 
-class ToDeviceNode : public Node {
- public:
-  explicit ToDeviceNode(const Tensor& input)
-      : Node(input.worker(), "to", {&input, 1}, Wants::kAsItArrives), device_(input.device()) {}
-
-  Tensors apply(Tensors grads, std::span<const uint8_t>) override {
-    return {to_device(grads[0], device_)};
-  }
-
- private:
-  DeviceType device_;
-};
-
-class ToLocalNode : public Node {
- public:
-  explicit ToLocalNode(const Tensor& input)
-      : Node(input.worker(), "to_local", {&input, 1}, Wants::kAsItArrives),
-        grad_meta_(input.shape(), input.dtype(), input.layout().dual()),
-        grad_id_(mix(input.id(), {digest_of("gradient"), 0})) {
-    site = worker.site();
-  }
-
-  Tensors apply(Tensors grads, std::span<const uint8_t>) override {
-    const Tensor& local = grads[0];
-    Tensor grad = from_region(worker, local, grad_meta_, grad_id_);
-    if (this_thread.grad_enabled && local.requires_grad()) track_from_region(grad, local);
-    return {grad};
-  }
-
- private:
-  Meta grad_meta_;
-  TensorId grad_id_;
-};
-
-class FromRegionNode : public Node {
- public:
-  FromRegionNode(const Tensor& global, std::span<const Tensor> region)
-      : Node(global.worker(), "local_to_global", region, Wants::kAsItArrives),
-        grad_layout_(global.layout().dual()),
-        region_(region.empty() ? Meta() : region[0].meta()) {}
-
-  Tensors apply(Tensors grads, std::span<const uint8_t>) override {
-    const Tensor grad = to_global(grads[0], grad_layout_);
-    if (grad.is_held_here()) return {to_device(to_local(grad), region_.device())};
-    // The ignored input may come from a global tensor, whose backward pass all ranks must run.
-    return {region_ ? worker.ops().full(worker, region_, 0) : Tensor()};
-  }
-
- private:
-  Layout grad_layout_;
-  Meta region_;
-};
+template <class Back>
+void track(const Tensor& result, const char* name, std::span<const Tensor> inputs, Back back) {
+  std::make_shared<MoveNode<Back>>(result.worker(), name, inputs, std::move(back))
+      ->add_output(result);
+}
 
 bool tracks_gradient(const Tensor& tensor) {
   return this_thread.grad_enabled && tensor.requires_grad();
@@ -113,9 +59,13 @@ Tensor to_global(const Tensor& tensor, const Layout& layout, const ToGlobalOptio
     const RoutePtr route = worker.decisions().boxing_route(tensor.meta(), layout);
     return {with_no_recursive_boxing(kName, [&] { return box(tensor, *route, kName); })};
   })[0];
-  if (tracks_gradient(tensor)) {
-    std::make_shared<ToGlobalNode>(tensor, options.grad_layout)->add_output(result);
-  }
+  if (!tracks_gradient(tensor)) return result;
+  const auto back = [input = tensor.layout(), chosen = options.grad_layout](const Tensor& grad) {
+    const bool fits = grad.layout().mesh_axes() == input.mesh_axes();
+    return to_global(
+        grad, chosen.value_or(fits ? Layout(input.placement(), grad.layout().sbp()) : input));
+  };
+  track(result, kName, {&tensor, 1}, back);
   return result;
 }
 
@@ -127,7 +77,8 @@ Tensor to_device(const Tensor& tensor, DeviceType device) {
   sync_view(tensor);
   Tensor moved = Tensor::allocate(tensor.worker(), tensor.meta().with(Layout::local(device)));
   copy_region(tensor, tensor.view(), moved);
-  if (tracks_gradient(tensor)) std::make_shared<ToDeviceNode>(tensor)->add_output(moved);
+  const auto back = [from = tensor.device()](const Tensor& grad) { return to_device(grad, from); };
+  if (tracks_gradient(tensor)) track(moved, "to", {&tensor, 1}, back);
   return moved;
 }
 
@@ -145,7 +96,15 @@ Tensor to_local(const Tensor& tensor) {
   if (worker.dry_run() != nullptr && this_thread.recorder != nullptr && tensor.is_held_here()) {
     local->view_chain = block_of(source, source.meta());
   }
-  if (tracks_gradient(tensor)) std::make_shared<ToLocalNode>(tensor)->add_output(local);
+  if (!tracks_gradient(tensor)) return local;
+  const Meta grad_meta(tensor.shape(), tensor.dtype(), tensor.layout().dual());
+  const TensorId grad_id = mix(tensor.id(), {digest_of("gradient"), 0});
+  track(local, "to_local", {&tensor, 1}, [grad_meta, grad_id](const Tensor& part) {
+    Tensor grad = from_region(part.worker(), part, grad_meta, grad_id);
+    if (tracks_gradient(part)) track_from_region(grad, part);
+    return grad;
+  });
+  local->edge.node->site = worker.site();
   return local;
 }
 
@@ -183,7 +142,14 @@ Tensor from_region(Worker& worker, const Tensor& region, const Meta& meta, Tenso
 
 void track_from_region(const Tensor& global, const Tensor& region) {
   const std::span<const Tensor> inputs(&region, region && !region.is_global() ? 1 : 0);
-  std::make_shared<FromRegionNode>(global, inputs)->add_output(global);
+  const Meta local = inputs.empty() ? Meta() : region.meta();
+  const Layout layout = global.layout().dual();
+  track(global, "local_to_global", inputs, [local, layout](const Tensor& arrived) {
+    const Tensor grad = to_global(arrived, layout);
+    if (grad.is_held_here()) return to_device(to_local(grad), local.device());
+    // The ignored input may come from a global tensor, whose backward pass all ranks must run.
+    return local ? grad.worker().ops().full(grad.worker(), local, 0) : Tensor();
+  });
 }
 
 Tensor block_to_load(const Tensor& target) {
