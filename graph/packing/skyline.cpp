@@ -56,7 +56,7 @@ void Skyline::build(size_t node, std::span<int32_t> members) {
   build(2 * node + 2, members.subspan(middle + 1));
 }
 
-void Skyline::sync_view(size_t node) {
+void Skyline::refresh(size_t node) {
   Node& here = nodes_[node];
   here.max_urgency = here.urgency;
   here.most_urgent = static_cast<int32_t>(node);
@@ -72,7 +72,7 @@ void Skyline::remove(size_t node) {
   nodes_[node].urgency = 0;
   for (size_t above = node; nodes_[above].most_urgent == static_cast<int32_t>(node);
        above = (above - 1) / 2) {
-    sync_view(above);
+    refresh(above);
     if (above == 0) break;
   }
 }
@@ -96,7 +96,7 @@ void Skyline::find(size_t node, int64_t first, int64_t end, Choice& choice) cons
 int64_t Skyline::pack(std::span<const double> urgency, std::span<int64_t> offsets) {
   for (size_t node = nodes_.size(); node-- > 0;) {
     nodes_[node].urgency = urgency[nodes_[node].buffer];
-    sync_view(node);
+    refresh(node);
   }
   // The outline is `left`, then `here`, then `right` backwards. Valleys do not affect each other,
   // so the leftmost is as good as the lowest, and `left` only ever descends.

@@ -33,7 +33,7 @@ class Skyline {
   };
 
   void build(size_t node, std::span<int32_t> members);
-  void sync_view(size_t node);
+  void refresh(size_t node);
   void remove(size_t node);
   void find(size_t node, int64_t first, int64_t end, Choice& choice) const;
 

@@ -20,11 +20,11 @@ struct RunningTrace {
 };
 
 std::mutex traces_mutex;
-std::vector<RunningTrace> transfer_logs;
+std::vector<RunningTrace> traces;
 
 std::function<void()> wait_for_user_of(const Tensor& tensor) {
   const std::lock_guard lock(traces_mutex);
-  for (const auto& [recorder, thread, wait] : transfer_logs) {
+  for (const auto& [recorder, thread, wait] : traces) {
     if (thread != std::this_thread::get_id() && &recorder->worker() == &tensor.worker() &&
         recorder->uses(tensor)) {
       return wait;
@@ -37,15 +37,15 @@ std::function<void()> wait_for_user_of(const Tensor& tensor) {
 
 void Recorder::begin_recording(std::function<void()> wait) {
   const std::lock_guard lock(traces_mutex);
-  transfer_logs.push_back({this, std::this_thread::get_id(), std::move(wait)});
+  traces.push_back({this, std::this_thread::get_id(), std::move(wait)});
   ++running_traces;
   this_thread.recorder = this;
 }
 
 void Recorder::end_recording() {
   const std::lock_guard lock(traces_mutex);
-  running_traces -= static_cast<int>(std::erase_if(
-      transfer_logs, [&](const RunningTrace& each) { return each.recorder == this; }));
+  running_traces -= static_cast<int>(
+      std::erase_if(traces, [&](const RunningTrace& each) { return each.recorder == this; }));
   this_thread.recorder = nullptr;
 }
 
