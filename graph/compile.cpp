@@ -50,10 +50,7 @@ Digest agree_on_steps(Worker& worker, const Tape& tape, const Placement& group) 
       if (scalar.slot() < 0) mine += text("  {}", scalar.as_double());
     }
   }
-  std::vector<std::string> entries;
-  for (const FixedString& words : all_gather_pod(worker, kCompiling, group, FixedString(mine))) {
-    entries.push_back(words.str());
-  }
+  const auto entries = all_gather_pod(worker, kCompiling, group, FixedString(mine));
   fail<ConsistencyError>("ranks compiled different graphs, which first differ here:{}",
                          table_by_rank(group.ranks(), entries));
 }

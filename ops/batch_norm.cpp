@@ -1,7 +1,5 @@
 // Batch norm, as steps between which the sums over a split batch are joined.
 
-#include "ops/batch_norm.h"
-
 #include "kernels/batch_norm.h"
 #include "ops/defining.h"
 #include "worker/layout/box.h"

@@ -98,6 +98,10 @@ void tie_channels(const ShapeCall& c, size_t x, size_t weight) {
 constexpr std::string_view kGroupsNote =
     "with one group i is c; with more, c and o split by groups";
 
+Tensor convolved(G g, const Tensor& x, const Tensor& weight) {
+  return call(find("conv2d"), {x, weight}, g.attrs);
+}
+
 Tensor input_grad(G g, const Tensor& dy, const Tensor& weight, const Meta& x) {
   return call(find("conv2d_input_grad"), {dy, weight, meta_tensor(dy.worker(), x)}, g.attrs);
 }
@@ -106,7 +110,7 @@ Tensor weight_grad(G g, const Tensor& dy, const Tensor& x, const Meta& weight) {
   return call(find("conv2d_weight_grad"), {dy, x, meta_tensor(dy.worker(), weight)}, g.attrs);
 }
 
-const Op& kConvolution = define({
+[[maybe_unused]] const Op& kConvolution = define({
     .name = "conv2d",
     .rule = {.text = "n c _ _, o i! _ _, o? -> n o _ _", .addends = 0b100, .note = kGroupsNote},
     .accepts = Accepts::kFloating,
@@ -155,10 +159,7 @@ const Op& kConvolution = define({
         },
     .saves = {.partners = true},
     .gradient = [](G g) -> Tensors {
-      return {g.when(0,
-                     [&] {
-                       return call(kConvolution, {g.dy, g.in[1]}, g.attrs);
-                     }),
+      return {g.when(0, [&] { return convolved(g, g.dy, g.in[1]); }),
               g.when(1, [&] { return weight_grad(g, g.in[0], g.dy, g.input_metas[1]); }),
               no_influence(g, 2)};
     },
@@ -183,10 +184,7 @@ const Op& kConvolution = define({
         },
     .saves = {.partners = true},
     .gradient = [](G g) -> Tensors {
-      return {g.when(0,
-                     [&] {
-                       return call(kConvolution, {g.in[1], g.dy}, g.attrs);
-                     }),
+      return {g.when(0, [&] { return convolved(g, g.in[1], g.dy); }),
               g.when(1, [&] { return input_grad(g, g.in[0], g.dy, g.input_metas[1]); }),
               no_influence(g, 2)};
     },

@@ -86,13 +86,10 @@ Tensors pow_gradient(G g) {
 /// A tie shares the gradient.
 Tensors extreme_gradient(std::string_view loses, G g) {
   const Tensor share = where(apply("eq", {g.in[0], g.in[1]}), g.dy / 2, g.dy);
-  return {g.when(0,
-                 [&] {
-                   return where(apply(loses, {g.in[0], g.in[1]}), 0, share);
-                 }),
-          g.when(1, [&] {
-            return where(apply(loses, {g.in[1], g.in[0]}), 0, share);
-          })};
+  const auto part = [&](int own) {
+    return where(apply(loses, {g.in[own], g.in[1 - own]}), 0, share);
+  };
+  return {g.when(0, [&] { return part(0); }), g.when(1, [&] { return part(1); })};
 }
 
 Tensors modulo_gradient(std::string_view quotient, G g) {

@@ -95,6 +95,11 @@ Tensor matmul(const Tensor& a, const Tensor& b);
 Tensor dot(const Tensor& a, const Tensor& b, int64_t summed_axes, const Tensor& bias = {});
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
 
+// batch_norm.cpp
+/// The mean and the biased variance of each channel of x[n, c, ...], with no gradient. A split
+/// batch costs one all-reduce, or two for float64.
+std::pair<Tensor, Tensor> batch_moments(const Tensor& x);
+
 // fused.cpp
 
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, double scale, bool causal,

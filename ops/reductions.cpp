@@ -5,12 +5,13 @@
 namespace plait::ops {
 namespace {
 
-void check_not_empty(const ShapeCall& c) {
+void drop_nonempty_axes(const ShapeCall& c) {
   for (int64_t axis : c.attrs.axes) {
     if (c.shape(0)[axis] != 0) continue;
     fail<IndexError>("{}: Expected reduction dim {} to have non-zero size, but the shape is {}",
                      c.op, axis, c.shape(0));
   }
+  drop_reduced_axes(c);
 }
 
 const Op& reduction(const char* name, Reduction kind, Saves saves, Tensors (*gradient)(G)) {
@@ -25,10 +26,7 @@ const Op& reduction(const char* name, Reduction kind, Saves saves, Tensors (*gra
       .accepts = kind == Reduction::kLogSumExp ? Accepts::kFloating : Accepts::kAny,
       .precision = needs_elements ? Precision::kWidestInput : Precision::kFloat32,
       .axes = -1,
-      .refine = needs_elements ? +[](const ShapeCall& c) {
-        check_not_empty(c);
-        drop_reduced_axes(c);
-      } : drop_reduced_axes,
+      .refine = needs_elements ? drop_nonempty_axes : drop_reduced_axes,
       .kernel =
           [](const KernelCall& c) {
             kernels::reduce(c.stream, c.op.rule.reduction, c.in[0], c.out[0]);
@@ -73,20 +71,17 @@ const Op& kSum = reduction("sum", Reduction::kSum, {},
   return op;
 }());
 
-const Op& running(const char* name, Reduction kind, Saves saves, Tensors (*gradient)(G)) {
+template <Reduction kKind>
+const Op& running(const char* name, Saves saves, Tensors (*gradient)(G)) {
   return define({
       .name = name,
       .rule = {.text = "A... n! B... -> A... n B...",
                .sized = "A",
-               .linear = kind == Reduction::kSum ? kAll : Mask{0}},
+               .linear = kKind == Reduction::kSum ? kAll : Mask{0}},
       .accepts = Accepts::kNumbers,
       .precision = Precision::kFloat32,
       .axes = 1,
-      .kernel = kind == Reduction::kSum ? +[](const KernelCall& c) {
-        kernels::scan(c.stream, Reduction::kSum, c.in[0], c.axis(), c.out[0]);
-      } : +[](const KernelCall& c) {
-        kernels::scan(c.stream, Reduction::kProduct, c.in[0], c.axis(), c.out[0]);
-      },
+      .kernel = [](K c) { kernels::scan(c.stream, kKind, c.in[0], c.axis(), c.out[0]); },
       .saves = saves,
       .gradient = gradient,
   });
@@ -114,11 +109,7 @@ const Op& arg_extreme(const char* name) {
       .rule = {.text = "A... _ B... -> A... _ B...", .sized = "A"},
       .types = "T -> I",
       .axes = 1,
-      .refine =
-          [](const ShapeCall& c) {
-            check_not_empty(c);
-            drop_reduced_axes(c);
-          },
+      .refine = drop_nonempty_axes,
       .kernel =
           [](const KernelCall& c) {
             kernels::arg_reduce(c.stream, kKind, c.in[0], c.axis(), c.out[0]);
@@ -132,9 +123,9 @@ const Op& arg_extreme(const char* name) {
     &reduction("amin", Reduction::kMin, kBoth, extreme_gradient),
     &reduction("logsumexp", Reduction::kLogSumExp, kBoth,
                [](G g) -> Tensors { return {g.dy * apply("exp", {g.in[0] - g.out[0]})}; }),
-    &running("cumsum", Reduction::kSum, {},
-             [](G g) -> Tensors { return {sum_of_later(g.dy, g.attrs)}; }),
-    &running("cumprod", Reduction::kProduct, kBoth, cumprod_gradient),
+    &running<Reduction::kSum>("cumsum", {},
+                              [](G g) -> Tensors { return {sum_of_later(g.dy, g.attrs)}; }),
+    &running<Reduction::kProduct>("cumprod", kBoth, cumprod_gradient),
     &arg_extreme<Reduction::kMax>("argmax"),
     &arg_extreme<Reduction::kMin>("argmin"),
 };

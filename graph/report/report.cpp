@@ -13,6 +13,7 @@ using plan::Buffer;
 using plan::Role;
 using Lines = std::vector<std::string>;
 
+/// Accumulators, inputs and outputs.
 bool is_unreused(const Buffer& buffer) {
   return buffer.role != Role::kChunk && buffer.role != Role::kVariable;
 }
@@ -118,23 +119,15 @@ std::string spell_bytes(int64_t nbytes) {
                                    : text("{:.2f} TiB", nbytes / 0x1p40);
 }
 
-MemoryReport report_memory(const plan::Fragment& fragment) {
-  const std::vector<Block> blocks = blocks_in_chunk(fragment);
-  MemoryReport report{.chunk = {fragment.chunk_bytes, static_cast<int>(blocks.size())},
-                      .lower_bound = lower_bound(lifetimes_of(blocks))};
-  for (const Buffer& buffer : fragment.buffers) {
-    if (buffer.role == Role::kChunk || buffer.nbytes == 0) continue;
-    MemoryReport::Part& part = is_variable(buffer) ? report.variables : report.unreused;
-    part.nbytes += buffer.nbytes;
-    ++part.blocks;
-  }
-  return report;
-}
-
 plan::Footprint footprint_of(const plan::Fragment& fragment) {
-  const MemoryReport report = report_memory(fragment);
-  return {fragment.rank, report.chunk.nbytes, report.unreused.nbytes, report.variables.nbytes,
-          report.lower_bound};
+  plan::Footprint own{.rank = fragment.rank,
+                      .chunk = fragment.chunk_bytes,
+                      .lower_bound = lower_bound(lifetimes_of(blocks_in_chunk(fragment)))};
+  for (const Buffer& buffer : fragment.buffers) {
+    if (is_unreused(buffer)) own.unreused += buffer.nbytes;
+    if (is_variable(buffer)) own.variables += buffer.nbytes;
+  }
+  return own;
 }
 
 Peak find_peak(const plan::Fragment& fragment) {
@@ -159,16 +152,18 @@ Peak find_peak(const plan::Fragment& fragment) {
 }
 
 Lines memory_log(const plan::Fragment& fragment, const std::string& graph, int level) {
-  const MemoryReport report = report_memory(fragment);
-  const auto part = [](const char* name, const MemoryReport::Part& one) {
-    return text("  {:<9} {:>11} in {} blocks", name, spell_bytes(one.nbytes), one.blocks);
+  const plan::Footprint own = footprint_of(fragment);
+  const std::vector<Block> blocks = blocks_in_chunk(fragment);
+  const auto part = [](const char* name, int64_t nbytes, size_t count) {
+    return text("  {:<9} {:>11} in {} blocks", name, spell_bytes(nbytes), count);
   };
   Lines lines{
       text("graph {} on rank {}, device {}: total memory {}", graph, fragment.rank,
-           name_of(device_of(fragment)), spell_bytes(report.total())),
-      part("chunk", report.chunk) + text(", lower bound {}", spell_bytes(report.lower_bound)),
-      part("unreused", report.unreused), part("variables", report.variables)};
-  const std::vector<Block> blocks = blocks_in_chunk(fragment);
+           name_of(device_of(fragment)), spell_bytes(own.chunk + own.unreused + own.variables)),
+      part("chunk", own.chunk, blocks.size()) +
+          text(", lower bound {}", spell_bytes(own.lower_bound)),
+      part("unreused", own.unreused, largest_first(fragment, is_unreused).size()),
+      part("variables", own.variables, largest_first(fragment, is_variable).size())};
   add_checkpoints(lines, fragment);
   if (!blocks.empty()) add_peak(lines, fragment, level >= 2);
   if (level >= 2) add_blocks(lines, fragment, blocks);

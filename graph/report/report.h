@@ -4,22 +4,7 @@
 
 namespace plait::graph {
 
-/// Where one rank's bytes go.
-struct MemoryReport {
-  struct Part {
-    int64_t nbytes = 0;
-    int blocks = 0;
-  };
-  /// The unreused memory is that of accumulators, inputs and outputs.
-  Part chunk, unreused, variables;
-  /// The most bytes of the chunk that are live at once.
-  int64_t lower_bound = 0;
-
-  int64_t total() const { return chunk.nbytes + unreused.nbytes + variables.nbytes; }
-};
-
-MemoryReport report_memory(const plan::Fragment& fragment);
-
+/// Its `lower_bound` is the most bytes of the chunk that are live at once.
 plan::Footprint footprint_of(const plan::Fragment& fragment);
 
 /// The first step at which the most bytes of the chunk are live, and whose they are.

@@ -54,11 +54,16 @@ const Tensor* unwrap(nb::handle object) noexcept;
 nb::handle wrap(Tensor tensor) noexcept;
 /// False unless `object` is a Python or NumPy number that a Scalar holds.
 bool read_scalar(nb::handle object, Scalar& scalar) noexcept;
+/// An object that is not a number has no value.
+std::vector<std::optional<Scalar>> read_numbers(const nb::list& objects);
 /// An Error if it holds more than `kMaxDims`, and a TypeError if it is no sequence of integers.
 Dims read_dims(nb::handle sequence);
 /// `sbp` is one SBP or a sequence of them.
 Layout read_layout(const Placement& placement, nb::handle sbp);
 nb::tuple to_tuple(const Dims& dims);
+inline nb::bytes to_python_bytes(std::string_view data) {
+  return nb::bytes(data.data(), data.size());
+}
 inline DeviceType device_type(bool is_cuda) {
   return is_cuda ? DeviceType::kCuda : DeviceType::kCpu;
 }
@@ -74,6 +79,7 @@ void bind_job(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_dict_entries(nb::module_& module);
 void bind_capture(nb::module_& module);
+void bind_scalars(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_gpu(nb::module_& module);
@@ -117,6 +123,11 @@ struct type_caster<plait::Scalar> {
   NB_TYPE_CASTER(plait::Scalar, const_name("bool | int | float"))
   bool from_python(handle source, uint8_t, cleanup_list*) noexcept {
     return plait::python::read_scalar(source, value);
+  }
+  static handle from_cpp(Value number, rv_policy, cleanup_list*) noexcept {
+    if (number.kind() == plait::NumberKind::kBool) return PyBool_FromLong(number.as_int());
+    return number.is_floating() ? PyFloat_FromDouble(number.as_double())
+                                : PyLong_FromLongLong(number.as_int());
   }
 };
 

@@ -67,8 +67,7 @@ void bind_checkpoint(nb::module_& module) {
   module.def("read_checkpoint_index", read_index,
              "The fields of `plait.checkpoint._index.Index`, with the last two as text.");
   module.def("seal_checkpoint_index", [](nb::handle contents) {
-    const std::string file = checkpoint::seal_index(Borrowed(contents).bytes());
-    return nb::bytes(file.data(), file.size());
+    return to_python_bytes(checkpoint::seal_index(Borrowed(contents).bytes()));
   });
   module.def("checksum", [](nb::handle data) {
     const Borrowed borrowed(data);

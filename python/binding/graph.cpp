@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -14,7 +15,7 @@
 #include "graph/report/report.h"
 #include "graph/runtime/executor.h"
 #include "graph/runtime/load.h"
-#include "python/binding/scalars.h"
+#include "python/binding/binding.h"
 
 namespace plait::python {
 namespace {
@@ -92,13 +93,12 @@ Object<"dict[str, Tensor]"> variables_of(const Executor& self,
 Object<"tuple[list[Tensor], bool | None, bool, list[tuple[int, float]]]"> run(
     Executor& self, TensorList inputs, const nb::list& scalars) {
   const graph::Outcome outcome = self.run(inputs, read_numbers(scalars));
-  nb::list counts;
-  for (const auto& [index, value] : outcome.counts)
-    counts.append(nb::make_tuple(index, to_python(value)));
-  return nb::make_tuple(outcome.results, outcome.overflowed, outcome.has_updated, counts);
+  return nb::make_tuple(outcome.results, outcome.overflowed, outcome.has_updated, outcome.counts);
 }
 
-void bind_executor(nb::module_& module) {
+}  // namespace
+
+void bind_graph(nb::module_& module) {
   nb::class_<graph::Chunk>(module, "Chunk").def(nb::init<>());
   nb::class_<Executor>(module, "Executor")
       .def("__init__", compile, "Compiles, with all the ranks of the graph.")
@@ -109,22 +109,15 @@ void bind_executor(nb::module_& module) {
       .def("accepts", [](const Executor& self, TensorList inputs) { return self.accepts(inputs); })
       .def("is_current", &Executor::is_current, "trains"_a)
       .def("run", run, "The members of graph::Outcome.")
-      .def(
-          "memory", [](const Executor& self) -> Object<"tuple[int, int, int, int]"> {
-            const graph::MemoryReport report = graph::report_memory(self.fragment());
-            return nb::make_tuple(report.chunk.nbytes, report.unreused.nbytes,
-                                  report.variables.nbytes, report.lower_bound);
-          })
+      .def("memory",
+           [](const Executor& self) {
+             const plan::Footprint own = graph::footprint_of(self.fragment());
+             return std::tuple(own.chunk, own.unreused, own.variables, own.lower_bound);
+           })
       .def("tensors", [](const Executor& self) { return tensors_of(self.fragment()); })
       .def("memory_log", [](const Executor& self, const std::string& name, int level) {
         return graph::memory_log(self.fragment(), name, level);
       });
-}
-
-}  // namespace
-
-void bind_graph(nb::module_& module) {
-  bind_executor(module);
   module.def("user_line", [] { return name_of(user_site()); });
   module.def("log_verbosity", log_verbosity);
   module.def("log", [](const std::string& line) { log_always(line); });

@@ -110,6 +110,7 @@ NB_MODULE(_C, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_checkpoint(module);
   bind_dict_entries(module);
   bind_capture(module);
+  bind_scalars(module);
   bind_plan(module);
   bind_graph(module);
   bind_gpu(module);

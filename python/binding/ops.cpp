@@ -6,7 +6,6 @@
 
 #include "core/error.h"
 #include "kernels/joined_updates.h"
-#include "ops/batch_norm.h"
 #include "ops/elementwise.h"
 #include "ops/registry.h"
 #include "python/binding/binding.h"

@@ -92,8 +92,7 @@ nb::bytes for_rank(Self self, int rank, uint64_t id, const std::vector<int64_t>&
   for (plan::Footprint& each : plan.fragment.footprints) {
     std::tie(each.chunk, each.unreused, each.variables, each.lower_bound) = memory.at(each.rank);
   }
-  const std::string bytes = plan::to_bytes(plan);
-  return nb::bytes(bytes.data(), bytes.size());
+  return to_python_bytes(plan::to_bytes(plan));
 }
 
 void bind_view(nb::module_& module) {

@@ -11,7 +11,7 @@
 #include "graph/runtime/load.h"
 #include "plan/file.h"
 #include "plan/validate.h"
-#include "python/binding/scalars.h"
+#include "python/binding/binding.h"
 #include "worker/comm/pod.h"
 #include "worker/dry_run/dry_run.h"
 #include "worker/tensor/views.h"
@@ -41,10 +41,6 @@ Object<"list[tuple[tuple[int, ...], dtype, str, placement | None, tuple[sbp, ...
 std::vector<int> ranks_of(const plan::Plan& plan) {
   const Placement group = graph::ranks_of(plan.fragment.buffers, plan.fragment.rank);
   return group ? group.ranks() : std::vector<int>();
-}
-
-Placement line_of(const std::vector<int>& ranks) {
-  return {DeviceType::kCpu, ranks, {std::ssize(ranks)}};
 }
 
 /// Whether a run leaves no trace: it writes no variable, draws nothing and sends nothing.
@@ -98,15 +94,10 @@ void set_scalars(plan::Plan& self, const plan::Scalars& scalars,
 }  // namespace
 
 void bind_plan(nb::module_& module) {
-  bind_scalars(module);
   using plan::Plan;
   nb::class_<Plan>(module, "Plan", "One rank's compiled graph as plain data.")
       .def("__init__", [](Plan* self, nb::handle data) { new (self) Plan(read_plan(data)); })
-      .def("to_bytes",
-           [](const Plan& self) {
-             const std::string bytes = plan::to_bytes(self);
-             return nb::bytes(bytes.data(), bytes.size());
-           })
+      .def("to_bytes", [](const Plan& self) { return to_python_bytes(plan::to_bytes(self)); })
       .def("check_world_size", [](const Plan& x) { graph::check_world_size(default_worker(), x); })
       .def_rw("name", &Plan::name)
       .def_rw("host", &Plan::host)
@@ -127,12 +118,10 @@ void bind_plan(nb::module_& module) {
       .def_prop_ro("variable_buffers",
                    column_of([](const plan::Variable& x) { return x.operand.buffer; }));
   module.def("retarget_plan", [](const nb::bytes& data, bool to_cuda) {
-    const std::string bytes = plan::retargeted({data.c_str(), data.size()},
-                                               to_cuda ? DeviceType::kCuda : DeviceType::kCpu);
-    return nb::bytes(bytes.data(), bytes.size());
+    return to_python_bytes(plan::retargeted({data.c_str(), data.size()}, device_type(to_cuda)));
   });
   module.def("refuse_plan", [](const std::vector<int>& ranks, const std::string& reason) {
-    graph::refuse_load(default_worker(), line_of(ranks), reason);
+    graph::refuse_load(default_worker(), {DeviceType::kCpu, ranks, {std::ssize(ranks)}}, reason);
   });
   module.def("tell_turn", [](const std::vector<int>& ranks, uint64_t key) {
     broadcast_pod(default_worker(), "a call of a shared graph", ranks.at(0), ranks, key);

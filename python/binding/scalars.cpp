@@ -1,6 +1,6 @@
 // Building and evaluating the expressions of plan/scalars.h.
 
-#include "python/binding/scalars.h"
+#include "plan/scalars.h"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/error.h"
+#include "python/binding/binding.h"
 
 namespace plait::python {
 namespace {
@@ -49,7 +50,7 @@ Object<"list[tuple[str, int, int, str, int, float | None]]"> inputs_in(const Sca
   nb::list inputs;
   for (const auto& [source, optimizer, index, key, item, fallback] : self.inputs) {
     inputs.append(nb::make_tuple(plan::kSourceNames.at(static_cast<size_t>(source)), optimizer,
-                                 index, key, item, to_python(fallback)));
+                                 index, key, item, fallback));
   }
   return inputs;
 }
@@ -72,12 +73,6 @@ std::vector<Number> read_numbers(const nb::list& objects) {
     numbers.push_back(read_scalar(object, scalar) ? scalar : Number());
   }
   return numbers;
-}
-
-Object<"Any"> to_python(Number number) {
-  if (!number) return nb::none();
-  if (number->kind() == NumberKind::kBool) return nb::cast(number->as_bool());
-  return number->is_floating() ? nb::cast(number->as_double()) : nb::cast(number->as_int());
 }
 
 void bind_scalars(nb::module_& module) {
@@ -105,11 +100,12 @@ void bind_scalars(nb::module_& module) {
       .def("unmet", [](const Scalars& self, const nb::list& inputs) {
         return plan::unmet(self, plan::evaluate(self, read_numbers(inputs)));
       });
-  module.def("apply_to_numbers", [](std::string_view name, const nb::list& operands) {
-    const std::vector<Number> numbers = read_numbers(operands);
-    const auto operation = named<Operation>(plan::kOperationNames, name);
-    return to_python(plan::apply(operation, numbers.at(0), numbers.back()));
-  });
+  module.def(
+      "apply_to_numbers", [](std::string_view name, const nb::list& operands) -> Object<"Any"> {
+        const std::vector<Number> numbers = read_numbers(operands);
+        const auto operation = named<Operation>(plan::kOperationNames, name);
+        return nb::cast(plan::apply(operation, numbers.at(0), numbers.back()));
+      });
 }
 
 }  // namespace plait::python

@@ -60,9 +60,9 @@ void check(const char* heading, const char* op, const Tensor& tensor, bool with_
   const auto all = all_gather_pod(worker, heading, worker.world(), mine);
   const char* difference = find_difference(all);
   if (difference == nullptr) return;
-  std::vector<std::string> entries;
+  std::vector<FixedString> entries;
   entries.reserve(all.size());
-  for (const Holding& one : all) entries.push_back(one.description.str());
+  for (const Holding& one : all) entries.push_back(one.description);
   fail<ConsistencyError>("{}: {}{}", heading, difference,
                          table_by_rank(worker.world().ranks(), entries));
 }

@@ -83,11 +83,12 @@ FixedString::FixedString(std::string_view text) {
   text.copy(letters_, size);
 }
 
-std::string table_by_rank(std::span<const int> ranks, std::span<const std::string> entries) {
+std::string table_by_rank(std::span<const int> ranks, std::span<const FixedString> entries) {
   std::vector<std::pair<std::string, std::vector<int>>> rows;
   for (size_t i = 0; i < entries.size(); ++i) {
-    auto row = std::ranges::find(rows, entries[i], [](const auto& known) { return known.first; });
-    if (row == rows.end()) row = rows.insert(row, {entries[i], {}});
+    auto row =
+        std::ranges::find(rows, entries[i].str(), [](const auto& known) { return known.first; });
+    if (row == rows.end()) row = rows.insert(row, {entries[i].str(), {}});
     row->second.push_back(ranks[i]);
   }
   std::string table;

@@ -61,6 +61,6 @@ class FixedString {
 };
 
 /// A row for each different entry, with the ranks that gave it.
-std::string table_by_rank(std::span<const int> ranks, std::span<const std::string> entries);
+std::string table_by_rank(std::span<const int> ranks, std::span<const FixedString> entries);
 
 }  // namespace plait

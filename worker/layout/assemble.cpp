@@ -40,9 +40,9 @@ Piece describe(const Tensor& tensor, const Layout& layout) {
 
 [[noreturn]] void refuse(const char* op, std::string_view why, const Placement& group,
                          const std::vector<Piece>& pieces) {
-  std::vector<std::string> entries;
+  std::vector<FixedString> entries;
   entries.reserve(pieces.size());
-  for (const Piece& piece : pieces) entries.push_back(piece.description.str());
+  for (const Piece& piece : pieces) entries.push_back(piece.description);
   fail<ConsistencyError>("{}: {}{}", op, why, table_by_rank(group.ranks(), entries));
 }
 
