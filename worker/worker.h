@@ -115,7 +115,7 @@ class Worker {
   Stream& gpu_stream();
   Allocator& gpu_allocator();
   /// The GPU's stream, or its side stream, in order after all earlier transfers.
-  Stream& gpu_stream_for_transfer(bool is_aside);
+  Stream& gpu_stream_for_transfer(bool is_async);
   void transfer_with_gpu(std::span<boxing::Move> moves, const boxing::Cause& cause,
                          Reduction reduction);
   Event start_transfer_on_gpu(std::span<boxing::Move> moves, const boxing::Cause& cause);

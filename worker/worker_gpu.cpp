@@ -29,11 +29,11 @@ void Worker::copy(const View& from, DeviceType from_device, const View& to, Devi
   to_device == DeviceType::kCpu ? gpu().download(from, to) : gpu().upload(from, to);
 }
 
-Stream& Worker::gpu_stream_for_transfer(bool is_aside) {
+Stream& Worker::gpu_stream_for_transfer(bool is_async) {
   // The tags go by the host's transport, at once and on this thread.
   synchronize(DeviceType::kCpu);
   Gpu& gpu = this->gpu();
-  if (is_aside) {
+  if (is_async) {
     gpu.side_stream.wait(gpu.stream.record());
     return gpu.side_stream;
   }

@@ -76,13 +76,13 @@ void list_variables(const Capture& capture, std::span<const Named> names, BoundP
     if (!list.is_listed(tensor->storage.get(), tensor.view())) list.add_captured(tensor);
   }
   // Other parts of those storages, through tensors that may be gone by now.
-  for (const Assumption& met : capture.assumptions()) {
-    const View view = met.type->at(met.data);
-    if (list.is_listed(met.storage, view)) continue;
+  for (const Assumption& assumption : capture.assumptions()) {
+    const View view = assumption.type->at(assumption.data);
+    if (list.is_listed(assumption.storage, view)) continue;
     for (const auto& [buffer, tensor] : capture.variables()) {
-      if (tensor->storage.get() != met.storage) continue;
+      if (tensor->storage.get() != assumption.storage) continue;
       list.add_captured(
-          Tensor::on_storage(capture.worker(), met.type->meta, tensor->storage, view));
+          Tensor::on_storage(capture.worker(), assumption.type->meta, tensor->storage, view));
     }
   }
 }

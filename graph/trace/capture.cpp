@@ -99,7 +99,7 @@ void Capture::stop() {
 }
 
 void Capture::lift(const Tensor& tensor) {
-  if (!met_.insert(tensor.operator->()).second) return;
+  if (!captured_.insert(tensor.operator->()).second) return;
   ViewLink* link = tensor->link.get();
   before_.push_back({tensor, *tensor.operator->(), tensor.history(), tensor->storage->version,
                      link != nullptr ? link->seen : 0});

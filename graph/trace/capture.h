@@ -51,7 +51,7 @@ class Capture : public Recorder {
   bool name_variable(const Tensor& tensor, std::string_view name);
 
   /// Whether the trace has used this tensor from before it.
-  bool has_met(const Tensor& tensor) const { return met_.contains(tensor.operator->()); }
+  bool is_captured(const Tensor& tensor) const { return captured_.contains(tensor.operator->()); }
 
   /// Whether its value follows from an input, a weight, a draw or a run-time number.
   bool depends_on_call(const Tensor& tensor);
@@ -101,7 +101,7 @@ class Capture : public Recorder {
   std::shared_ptr<Storage> allocate(const Meta& meta, const View& region) override;
   void lift(const Tensor& tensor) override;
   bool uses(const Tensor& tensor) const override {
-    return has_met(tensor) || known_buffer(tensor->storage.get()) != plan::kNoBuffer;
+    return is_captured(tensor) || known_buffer(tensor->storage.get()) != plan::kNoBuffer;
   }
   std::span<const Scalar> begin_call(const char* name, std::span<const Scalar> scalars) override {
     return adjuster_.begin_call(name, scalars);
@@ -159,7 +159,7 @@ class Capture : public Recorder {
   plan::OperandTypes types_;
   std::vector<Variable> variables_;
   std::vector<Assumption> assumptions_;
-  std::unordered_set<const TensorState*> met_;
+  std::unordered_set<const TensorState*> captured_;
   std::vector<Before> before_;
   std::vector<std::unique_ptr<Collected>> collected_;
   std::unordered_map<const TensorState*, Collected*> collected_by_leaf_;

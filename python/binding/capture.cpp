@@ -132,7 +132,7 @@ void bind_capture(nb::module_& module) {
             return x->storage->trace == 0 ? x.dense_copy() : x.alias();
           },
           "Its value, which no later write to a variable changes.")
-      .def("has_met", &Capture::has_met)
+      .def("is_captured", &Capture::is_captured)
       .def("name_variable", &Capture::name_variable)
       .def("name_variables", name_variables)
       .def("depends_on_call", &Capture::depends_on_call)

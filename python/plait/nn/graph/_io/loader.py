@@ -217,8 +217,8 @@ class _Loader:
     def _guards(self) -> Guards:
         """A plan that does not say what it read of the modules depends on all that they hold."""
         guards, parts, base, saved = Guards(), self._parts, self._shared.base, self._host.settings
-        for members in [parts.tree(), *([] if parts is base else [base.tree()])]:
-            for path, module in members.modules.items():
+        for tree in [parts.tree(), *([] if parts is base else [base.tree()])]:
+            for path, module in tree.modules.items():
                 guards.add_module(path, module)
         for path, module in parts.tree().modules.items():
             held = vars(module)

@@ -105,7 +105,7 @@ class Compiler:
         attributes = {
             name: tensor
             for name, tensor in parts.tree().attributes().items()
-            if capture.has_met(tensor) and id(tensor) not in self._names
+            if capture.is_captured(tensor) and id(tensor) not in self._names
         }
         others = {name: x for name, x in (attributes | constants).items() if name not in named}
         new = {id(tensor): start for tensor, start in self._progress.unfilled}
@@ -299,9 +299,9 @@ class Compiler:
             for n in self._varying_arguments
         }
         arguments = self._call.replaced(inputs, floats)
-        members = parts.tree()
+        tree = parts.tree()
         step = Step(tracer, parts, share, self._has_grad)
-        reads = Reads(scalars, members.paths, self._others, self._varying.attributes, step.stand_in)
+        reads = Reads(scalars, tree.paths, self._others, self._varying.attributes, step.stand_in)
         reads.earlier = self._earlier
         tracer.capture.begin_body()
         with tracer.following(reads, step):
@@ -320,7 +320,7 @@ class Compiler:
             tracer.effects.undo()
         # With its model in eval mode, a build may leave the training out.
         is_given = any(each not in parts.found_in_build for each in parts.optimizers)
-        trains = self._has_grad and all(each.training for each in members.modules.values())
+        trains = self._has_grad and all(each.training for each in tree.modules.values())
         if is_given and trains and not step.loss_count:
             raise RuntimeError(f"{graph.name} has an optimizer, so its build must call backward()")
         return _Run(returned, results, step, tracer.effects)

@@ -146,7 +146,7 @@ class Effects:
         return bool(tensors) and not any(map(self._capture.depends_on_call, tensors))
 
     def _has_used(self, tensors: list[Tensor]) -> bool:
-        return any(map(self._capture.has_met, tensors))
+        return any(map(self._capture.is_captured, tensors))
 
     def sort(self) -> None:
         """At the end of the run."""

@@ -153,7 +153,7 @@ class Step:
         """Does what the hooks of `DistributedDataParallel` do in an eager backward pass."""
         if _C.world_size() == 1:
             return
-        grads = {x: x.grad for x in self._averaged if x.is_local and self._capture.has_met(x)}
+        grads = {x: x.grad for x in self._averaged if x.is_local and self._capture.is_captured(x)}
         shares = {x: grad / _C.world_size() for x, grad in grads.items() if grad is not None}
         for parameter, total in zip(shares, _C.sum_over_ranks([*shares.values()]), strict=True):
             parameter.grad = total
