@@ -456,7 +456,9 @@ class Graph:
     def state_dict(self, destination: dict[str, Any] | None = None) -> dict[str, Any]:
         """Each module's state dict by its name; once it trains, the optimizers' state too.
 
-        That has keys such as `model.0.weight-m`, and the count of calls.
+        That has keys such as `model.0.weight-m`, and the count of calls. It raises, as does a
+        checkpoint of the graph, if `build` trains with an optimizer, a scheduler or a scaler that
+        the graph was not given: save those objects and the model themselves.
         """
         state = collections.OrderedDict() if destination is None else destination
         state.update(_state_dict.state_dict_of(self))
