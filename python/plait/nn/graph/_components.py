@@ -81,6 +81,9 @@ class Components:
                 "add_optimizer() or set_grad_scaler()"
             )
 
+    def given_optimizers(self) -> list[Optimizer]:
+        return [each for each in self.optimizers if each not in self.found_in_build]
+
     def given_schedulers(self) -> list[LRScheduler]:
         return [each for each in self.schedulers if each not in self.found_in_build]
 

@@ -196,7 +196,7 @@ class Compiler:
             capture.name_variables(self._weights)
             inputs = [capture.add_input(x) for x in self._call.tensors]
             for parameter in parts.trained():
-                if (whole := parts.unsplit.get(id(parameter), None)) and parameter.is_global:
+                if (whole := parts.unsplit.get(id(parameter))) and parameter.is_global:
                     capture.use_zero(parameter, whole, parts.config.zero_stage)
             yield tracer, inputs
 
@@ -319,9 +319,8 @@ class Compiler:
         if self._earlier or not share.updates:
             tracer.effects.undo()
         # With its model in eval mode, a build may leave the training out.
-        is_given = any(each not in parts.found_in_build for each in parts.optimizers)
         trains = self._has_grad and all(each.training for each in tree.modules.values())
-        if is_given and trains and not step.loss_count:
+        if parts.given_optimizers() and trains and not step.loss_count:
             raise RuntimeError(f"{graph.name} has an optimizer, so its build must call backward()")
         return _Run(returned, results, step, tracer.effects)
 

@@ -75,7 +75,7 @@ class Step:
         # A `no_sync` around the call does not count, since the plan serves other calls too.
         self._paused_outside = _replicated_parameters(syncs=False)
         self._averaged: list[Tensor] = []
-        self.has_grad = has_grad
+        self._has_grad = has_grad
         self.loss_count = 0
         self.has_finished = self.is_updating = False
         self._is_in_backward = self._has_new_gradients = False
@@ -86,7 +86,7 @@ class Step:
 
     @contextmanager
     def backward_pass(self) -> Iterator[None]:
-        if not (self._parts.config.training and self.has_grad):
+        if not (self._parts.config.training and self._has_grad):
             raise Discovery(None)
         self._averaged = self._paused_outside + _replicated_parameters(syncs=True)
         if self.has_finished and self._share.accumulates:
@@ -281,7 +281,7 @@ class Step:
             return
         self.finish_gradients()
         stepped = self._stepped()
-        given = [each for each in parts.optimizers if each not in parts.found_in_build]
+        given = parts.given_optimizers()
         if not stepped and not given:
             raise RuntimeError(_NEEDS_OPTIMIZER)
         if not stepped and all(parameter.grad is None for parameter in self._trained):
